@@ -1,0 +1,33 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/ready
+
+.PHONY: setup test soak lint demo bench kafka
+
+setup: $(READY)
+
+$(READY): pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[dev]'
+	touch $@
+
+test: $(READY)
+	$(BIN)/pytest -n 2
+
+soak: $(READY)
+	$(BIN)/pytest -m soak --timeout 3600
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+demo: $(READY)
+	$(BIN)/python -m examples.flights.demo
+
+bench: $(READY)
+	$(BIN)/python -m benchmarks $(ONLY)
+
+kafka: $(READY)
+	$(BIN)/python -m tests.kafka.broker
