@@ -1,0 +1,1 @@
+"""Values, contracts and small tools that every layer shares."""

@@ -1,0 +1,87 @@
+"""The unit that moves between steps: parallel lists, with no wrapper object per record."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Collection, Sequence
+from itertools import compress
+from typing import Any, NamedTuple
+
+from .results import ErrorInfo
+
+
+class Origin(NamedTuple):
+    """The split that a batch was read from. The other fields are set only on a batch with no records."""
+
+    split: str
+    watermark: int | None = None
+    finished: bool = False
+    failures: Sequence[tuple[Any, ErrorInfo]] = ()
+
+
+class Batch:
+    """Records and their columns. Branches share the lists, so nothing changes a list once it is in a batch.
+
+    `watermarks[i]` is the watermark as it stood just before record i, and never falls along the batch.
+    Without that column every record has the receiver's present watermark.
+    """
+
+    __slots__ = ("keys", "origin", "timestamps", "values", "watermarks")
+
+    def __init__(
+        self,
+        values: list[Any],
+        timestamps: list[int] | None = None,
+        keys: list[Any] | None = None,
+        watermarks: list[int] | None = None,
+        origin: Origin | None = None,
+    ) -> None:
+        self.values = values
+        self.timestamps = timestamps
+        self.keys = keys
+        self.watermarks = watermarks
+        self.origin = origin
+
+    def with_values(self, values: list[Any]) -> "Batch":
+        return Batch(values, self.timestamps, self.keys, self.watermarks)
+
+    def with_keys(self, keys: list[Any] | None) -> "Batch":
+        return Batch(self.values, self.timestamps, keys, self.watermarks)
+
+    def with_watermarks(self, watermarks: list[int] | None) -> "Batch":
+        return Batch(self.values, self.timestamps, self.keys, watermarks)
+
+    def slice(self, start: int, stop: int | None = None) -> "Batch":
+        return self._reshape(lambda column: column[start:stop])
+
+    def select(self, mask: Sequence[object]) -> "Batch":
+        return self._reshape(lambda column: list(compress(column, mask)))
+
+    def pick(self, indices: Sequence[int]) -> "Batch":
+        return self._reshape(lambda column: [column[index] for index in indices])
+
+    def without(self, indices: Collection[int]) -> "Batch":
+        if not indices:
+            return self
+        mask = [True] * len(self.values)
+        for index in indices:
+            mask[index] = False
+        return self.select(mask)
+
+    def _reshape(self, change: Callable[[list[Any]], list[Any]]) -> "Batch":
+        timestamps, keys, watermarks = self.timestamps, self.keys, self.watermarks
+        return Batch(
+            change(self.values),
+            None if timestamps is None else change(timestamps),
+            None if keys is None else change(keys),
+            None if watermarks is None else change(watermarks),
+            self.origin,
+        )
+
+
+def clamp(watermarks: list[int], low: int, high: int) -> list[int]:
+    """Keeps a column of watermarks within bounds. It is sorted, so only its ends can be outside them."""
+    if watermarks[0] >= low and watermarks[-1] <= high:
+        return watermarks
+    if high <= low:
+        return [low] * len(watermarks)
+    first, last = bisect_left(watermarks, low), bisect_right(watermarks, high)
+    return [low] * first + watermarks[first:last] + [high] * (len(watermarks) - last)

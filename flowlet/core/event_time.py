@@ -1,0 +1,44 @@
+"""How a stream gets its time."""
+
+from collections.abc import Callable
+from datetime import datetime
+from typing import Generic, Literal, TypeVar
+
+from .options import require_choice
+from .selectors import Field, Selector
+from .times import Duration, to_ms
+
+T_contra = TypeVar("T_contra", contravariant=True)
+
+NANOSECONDS = {"s": 1_000_000_000, "ms": 1_000_000, "us": 1_000, "ns": 1}
+
+
+class EventTime(Generic[T_contra]):
+    """Takes each record's time from `fn`, or from the source's own timestamps.
+
+    `fn` returns an aware datetime, an ISO 8601 string with an offset, or a number of `unit` since the epoch.
+    A split's watermark trails its largest timestamp by `delay`. A split that has had nothing to read for
+    `idle_after` stops holding the watermark back. A time more than `max_future` ahead of the wall clock
+    is an error.
+    """
+
+    def __init__(
+        self,
+        fn: Field | Callable[[T_contra], datetime | str | float] | None = None,
+        *,
+        unit: Literal["s", "ms", "us", "ns"] | None = None,
+        delay: Duration = 0,
+        idle_after: Duration | None = None,
+        max_future: Duration | None = None,
+    ) -> None:
+        if unit is not None:
+            require_choice(unit, "EventTime's unit", NANOSECONDS)
+        self._selector = None if fn is None else Selector(fn, "EventTime")
+        self._unit = "ms" if fn is None else unit
+        self._delay_ms = to_ms(delay, "EventTime's delay")
+        self._idle_after_ms = None if idle_after is None else to_ms(idle_after, "EventTime's idle_after")
+        self._max_future_ms = None if max_future is None else to_ms(max_future, "EventTime's max_future")
+
+
+class IngestionTime:
+    """Stamps each record with the wall clock as it enters the flow, so that none is ever late."""

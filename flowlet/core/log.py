@@ -1,0 +1,18 @@
+"""Loggers whose records carry the job and the step."""
+
+import logging
+from typing import Any
+
+
+class Log(logging.LoggerAdapter[logging.Logger]):
+    def __init__(self, job: str, step: str | None = None) -> None:
+        super().__init__(logging.getLogger("flowlet"), {"job": job, "step": step})
+        self._job = job
+        self._prefix = job if step is None else f"{job}/{step}"
+
+    def for_step(self, step: str) -> "Log":
+        return Log(self._job, step)
+
+    def log(self, level: int, msg: object, *args: object, **kwargs: Any) -> None:
+        # The prefix is an argument, so that a % in a name stays text.
+        super().log(level, f"%s: {msg}", self._prefix, *args, **kwargs)

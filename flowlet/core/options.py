@@ -1,0 +1,31 @@
+"""Checks of the arguments that users pass."""
+
+import inspect
+from collections.abc import Collection
+
+from .errors import FlowError, brief
+
+
+def require_count(value: object, what: str, most: int | None = None) -> int:
+    if isinstance(value, bool) or not isinstance(value, int) or value < 1:
+        raise FlowError(f"{what} must be a whole number of at least 1, not {brief(value)}")
+    if most is not None and value > most:
+        raise FlowError(f"{what} can be at most {most}, not {value}")
+    return value
+
+
+def require_choice(value: object, what: str, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise FlowError(f"{what} must be one of {', '.join(map(repr, choices))}, not {brief(value)}")
+
+
+def is_async(fn: object) -> bool:
+    candidates = (fn, type(fn).__call__)
+    return any(inspect.iscoroutinefunction(each) or inspect.isasyncgenfunction(each) for each in candidates)
+
+
+def require_sync(fn: object, what: str) -> None:
+    if not callable(fn):
+        raise FlowError(f"{what} needs a function, not {brief(fn)}")
+    if is_async(fn):
+        raise FlowError(f"{what} cannot await an `async def` function: use a plain `def`, or map_async")

@@ -1,0 +1,34 @@
+"""Keeps each stretch of work on the event loop to about a millisecond."""
+
+import asyncio
+from collections.abc import Iterable
+
+from .clock import Clock
+
+SLICE_SECONDS = 0.001
+
+
+class Pace:
+    """How many items fit in a slice, from measured time. It starts small, since an item may be slow."""
+
+    __slots__ = ("_most", "size")
+
+    def __init__(self, most: int) -> None:
+        self._most = most
+        self.size = 1
+
+    def record(self, items: int, seconds: float) -> None:
+        if seconds > 1.5 * SLICE_SECONDS:
+            self.size = max(1, min(self.size, int(items * SLICE_SECONDS / seconds)))
+        elif items >= self.size and self.size < self._most:
+            fitting = int(items * SLICE_SECONDS / max(seconds, 1e-9))
+            self.size = min(max(self.size, fitting), 4 * self.size, self._most)
+
+
+async def run_in_slices(work: Iterable[object], clock: Clock) -> None:
+    """Runs a generator to its end, and lets the event loop in where it yields."""
+    deadline = clock.stopwatch() + SLICE_SECONDS
+    for _ in work:
+        if clock.stopwatch() >= deadline:
+            await asyncio.sleep(0)
+            deadline = clock.stopwatch() + SLICE_SECONDS

@@ -1,0 +1,67 @@
+"""Records that flowlet itself emits.
+
+Checkpoints pickle them, so each is stored under its public name and its fields keep their order for good.
+"""
+
+import traceback
+from dataclasses import dataclass, field
+from datetime import datetime, tzinfo
+from typing import Any, Generic, Literal, TypeVar
+
+from .times import to_datetime
+
+K_co = TypeVar("K_co", covariant=True)
+V_co = TypeVar("V_co", covariant=True)
+
+Timing = Literal["early", "on_time", "late"]
+
+
+@dataclass(slots=True)
+class WindowResult(Generic[K_co, V_co]):
+    """What one key's window `[start, end)` holds."""
+
+    key: K_co
+    value: V_co
+    start_ms: int
+    end_ms: int
+    timing: Timing = "on_time"
+    retracted: bool = False
+    _tz: tzinfo | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def start(self) -> datetime:
+        return to_datetime(self.start_ms, self._tz)
+
+    @property
+    def end(self) -> datetime:
+        return to_datetime(self.end_ms, self._tz)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        fields = (self.key, self.value, self.start_ms, self.end_ms, self.timing, self.retracted, self._tz)
+        return WindowResult, fields
+
+
+@dataclass(frozen=True)
+class ErrorInfo:
+    """An exception as plain data, because many exceptions do not unpickle."""
+
+    type: str
+    message: str
+    traceback: str
+
+
+def describe_error(error: BaseException) -> ErrorInfo:
+    return ErrorInfo(type(error).__name__, str(error), "".join(traceback.format_exception(error)))
+
+
+@dataclass(frozen=True)
+class Failure:
+    """A dead letter: the record that `step` failed on."""
+
+    step: str
+    record: Any
+    error: ErrorInfo
+
+
+for _stored in (WindowResult, ErrorInfo, Failure):
+    _stored.__module__ = "flowlet"

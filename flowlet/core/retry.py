@@ -1,0 +1,47 @@
+"""Trying one call again."""
+
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from .clock import Clock
+from .errors import FlowError, brief
+from .options import require_count
+from .times import Duration, to_seconds
+
+R = TypeVar("R")
+
+_LONGEST_PAUSE_SECONDS = 60.0
+
+
+def backoff_seconds(first: float, failures: int) -> float:
+    """The pause after so many failures in a row. It doubles, up to a minute."""
+    return min(first * 2.0 ** min(failures - 1, 32), max(first, _LONGEST_PAUSE_SECONDS))
+
+
+class Retry:
+    """Makes a call up to `attempts` times in all, while it raises one of `on`.
+
+    The first pause is `backoff`, and each further one is twice as long, up to a minute.
+    """
+
+    def __init__(
+        self,
+        attempts: int,
+        backoff: Duration = 0.1,
+        on: type[Exception] | tuple[type[Exception], ...] = Exception,
+    ) -> None:
+        self._attempts = require_count(attempts, "Retry's attempts")
+        self._backoff = to_seconds(backoff, "Retry's backoff")
+        self._on = on if isinstance(on, tuple) else (on,)
+        if not all(isinstance(kind, type) and issubclass(kind, Exception) for kind in self._on):
+            raise FlowError(f"Retry's `on` needs an exception class or a tuple of them, not {brief(on)}")
+
+
+async def call_with_retry(call: Callable[[], Awaitable[R]], retry: Retry | None, clock: Clock) -> R:
+    if retry is not None:
+        for failures in range(1, retry._attempts):
+            try:
+                return await call()
+            except retry._on:
+                await clock.sleep(backoff_seconds(retry._backoff, failures))
+    return await call()

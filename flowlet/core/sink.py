@@ -1,0 +1,98 @@
+"""The contracts of a sink: at least once, and exactly once."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Any, Generic, Protocol, TypeVar
+
+T = TypeVar("T")
+
+
+class Sink(ABC, Generic[T]):
+    """Delivers each record at least once: after a crash, what followed the last checkpoint comes again."""
+
+    problem: str | None = None
+    """Set while the sink cannot reach its target. The job is then unhealthy."""
+
+    async def open(self) -> None:
+        """Connects. An error here fails the job's start."""
+
+    @abstractmethod
+    async def write(self, records: list[T]) -> None:
+        """Returns when the records are safe. It must not change them: a checkpoint may be storing them.
+
+        Calls come in order and do not overlap, unless the step has a parallelism above 1.
+        """
+
+    async def close(self) -> None:
+        """Releases what `open` took. It is also called when `open` has failed."""
+
+
+class SinkContext(Protocol):
+    """What a transactional sink learns when it opens."""
+
+    @property
+    def name(self) -> str:
+        """`flow/step`: the same in every run, so a marker can be filed under it."""
+
+    @property
+    def checkpointing(self) -> bool:
+        """Whether the job takes checkpoints. If not, no transaction comes twice and markers are needless."""
+
+    @property
+    def position(self) -> Any:
+        """What the last confirmed `commit` returned, or else the first `open`. None on a fresh start."""
+
+    def check_marker(self, marker: str | None) -> None:
+        """Raises MarkerError unless the target's marker (None if it has none) fits the job's state."""
+
+
+class Transaction(Protocol):
+    """One checkpoint's output."""
+
+    @property
+    def marker(self) -> str:
+        """Names the store and the checkpoint. Write it in the same outside transaction as the records."""
+
+    @property
+    def position(self) -> Any:
+        """What the `commit` before this one returned, or else the first `open`."""
+
+    def batches(self) -> Iterator[list[Any]]:
+        """What `encode` returned, in order. It can be called again, and decodes one batch at a time."""
+
+    def is_published(self, marker: str | None) -> bool:
+        """Whether a target with this marker has the transaction already. Raises as `check_marker` does."""
+
+
+class TransactionalSink(ABC, Generic[T]):
+    """Delivers each record exactly once.
+
+    Records are encoded as they arrive and stored by the next checkpoint. Once that is durable they are handed
+    to `commit`, one transaction at a time and in order, and again after a crash until one call has returned.
+    """
+
+    eager: bool = False
+    """True commits without waiting for a checkpoint, which is sooner but only at least once."""
+
+    problem: str | None = None
+    """Set while the sink cannot reach its target. The job is then unhealthy."""
+
+    async def open(self, context: SinkContext) -> Any:
+        """Connects. On a fresh start, what it returns is the first position. An error fails the start."""
+
+    def encode(self, record: T) -> Any:
+        """Turns a record into something that pickles, and raises if the target would refuse it.
+
+        An error follows the step's `on_error`, before anything is stored.
+        """
+        return record
+
+    @abstractmethod
+    async def commit(self, transaction: Transaction) -> Any:
+        """Publishes whatever part of the transaction the target lacks, and returns the next position.
+
+        To know that part, compare `transaction.position` or a marker with the target.
+        """
+
+    async def close(self) -> None:
+        """Releases what `open` took. It is also called when `open` has failed."""

@@ -1,0 +1,102 @@
+"""The contract of a source."""
+
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Generic, Protocol, TypeVar
+
+T = TypeVar("T")
+
+
+@dataclass(slots=True)
+class Chunk(Generic[T]):
+    """Records read from one split, and the position from which to go on after them.
+
+    The job owns the lists and the position from the moment the chunk is yielded.
+    """
+
+    records: list[T]
+    position: Any = None
+    """Anything that pickles. None leaves the split's position as it was."""
+    _: KW_ONLY
+    split: str = ""
+    timestamps: Sequence[int | None] | None = None
+    """Epoch milliseconds, one for each record, for `EventTime()` without a function."""
+    watermark_ms: int | None = None
+    """The split's watermark after these records. See `Source.own_watermarks`."""
+    failures: Sequence[tuple[Any, Exception]] = ()
+    """Input before `position` that could not be decoded, each with its error. It follows `on_error`."""
+    finished: bool = False
+    """The split has ended, and no longer holds back the watermark."""
+
+
+class SourceContext(Protocol):
+    """What a running job offers its source. No method waits."""
+
+    @property
+    def positions(self) -> Mapping[str, Any]:
+        """The position of each split: at first as recovered, later as last yielded."""
+
+    @property
+    def limit(self) -> int:
+        """How many records the next chunk should hold at most. It changes with credit and speed."""
+
+    @property
+    def checkpointing(self) -> bool:
+        """Whether the job takes checkpoints."""
+
+    def add_split(self, split: str) -> None:
+        """Makes a split hold back the watermark before its first chunk.
+
+        A source that adds splits in `open` adds all that it is still to read: the rest are taken as finished.
+        """
+
+    def forget_split(self, split: str) -> None:
+        """Removes the stored position of a finished split that will never be seen again."""
+
+    def report_backlog(self, backlog: Mapping[str, int]) -> None:
+        """Tells how much of these splits is left after the chunks yielded so far, in any one unit.
+
+        A split with a backlog is never idle. A preloaded source has reached its present end when it reports
+        and no split has a backlog.
+        """
+
+    def watermark_ms(self, split: str) -> int | None:
+        """The split's own watermark, if it has one yet. Reading the split that is furthest behind keeps state small."""
+
+    def request_checkpoint(self) -> None:
+        """Asks for a checkpoint of all that has been yielded, without waiting for the interval."""
+
+
+class Source(ABC, Generic[T]):
+    """Where records come from.
+
+    A job calls `open`, iterates over `read`, and calls `close`. After a crash it does so again, with the
+    positions of its last checkpoint, and the source yields what follows them.
+    """
+
+    own_watermarks: bool = False
+    """True if only `Chunk.watermark_ms` moves the watermark, and timestamps do not."""
+
+    problem: str | None = None
+    """Set while the source cannot reach its input. The job is then unhealthy, and no split goes idle."""
+
+    async def open(self, context: SourceContext) -> None:
+        """Connects, and adds the splits. An error here fails the job's start."""
+
+    @abstractmethod
+    def read(self, context: SourceContext) -> AsyncIterator[Chunk[T]]:
+        """An async generator of chunks, whose end is the end of the input.
+
+        A chunk is the job's as soon as it is yielded. The generator is resumed only when there is credit,
+        and is cancelled when the job stops: release resources in `close`.
+        """
+
+    async def commit(self, positions: Mapping[str, Any]) -> None:
+        """Learns that a checkpoint of these positions is durable. Calls do not overlap `commit` or `close`.
+
+        It runs beside `read`, and a slow call makes the job skip to the newest positions.
+        """
+
+    async def close(self) -> None:
+        """Releases what `open` took. It is also called when `open` has failed."""

@@ -1,0 +1,45 @@
+"""Durations and instants. Inside the engine both are integer milliseconds."""
+
+import math
+from datetime import UTC, datetime, timedelta, tzinfo
+
+from .errors import FlowError, brief
+
+Duration = timedelta | float
+
+# The watermarks before any record and after the last one.
+START_OF_TIME = -(2**62)
+END_OF_TIME = 2**62
+
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_MILLISECOND = timedelta(milliseconds=1)
+
+
+def to_seconds(duration: Duration, what: str, *, signed: bool = False) -> float:
+    seconds = duration.total_seconds() if isinstance(duration, timedelta) else duration
+    if isinstance(seconds, bool) or not isinstance(seconds, int | float) or math.isnan(seconds):
+        raise FlowError(f"{what} must be a timedelta or a number of seconds, not {brief(duration)}")
+    if seconds < 0 and not signed:
+        raise FlowError(f"{what} must not be negative, but is {seconds} s")
+    return seconds
+
+
+def to_ms(duration: Duration, what: str, *, signed: bool = False) -> int:
+    seconds = to_seconds(duration, what, signed=signed)
+    if abs(seconds) * 1000 > LATEST_MS:
+        raise FlowError(f"{what} is out of range: {seconds} s. A plain number counts seconds")
+    return round(seconds * 1000)
+
+
+def epoch_ms(moment: datetime) -> int:
+    return (moment - _EPOCH) // _MILLISECOND
+
+
+def to_datetime(ms: int, tz: tzinfo | None = None) -> datetime:
+    moment = _EPOCH + _MILLISECOND * ms
+    return moment if tz is None else moment.astimezone(tz)
+
+
+# Event times stay a year inside datetime's range, so that a window's bounds can be shown.
+EARLIEST_MS = epoch_ms(datetime(2, 1, 1, tzinfo=UTC))
+LATEST_MS = epoch_ms(datetime(9999, 1, 1, tzinfo=UTC))

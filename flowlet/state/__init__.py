@@ -1,0 +1,1 @@
+"""Keyed state, its encoding, and the LMDB store under it."""

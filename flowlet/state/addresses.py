@@ -1,0 +1,82 @@
+"""The keys under which things lie in the store. All numbers are big-endian, so bytes sort as numbers do.
+
+m                                   the manifest
+b blob                              an in-flight batch, or a batch of pending output
+s step c table time group key       one entry of a table that has outgrown memory
+s step j table time group chunk     a chunk of a table's journal; group is the writer's first key group
+s step o subtask                    an operator's memo
+s step p split                      a source's position
+s step t                            a transactional sink's position
+"""
+
+from hashlib import blake2b
+from typing import NamedTuple
+
+from flowlet.core.keys import encode_key
+
+MANIFEST = b"m"
+BLOBS = b"b"
+
+COLD = b"c"
+JOURNAL = b"j"
+MEMO = b"o"
+POSITION = b"p"
+SINK_POSITION = b"t"
+
+# LMDB's keys end at 511 bytes, and one address may hold two of these.
+_LONGEST_KEY = 200
+_TIME_BIAS = 2**63
+_TABLE_AT = 6
+TIME_AT = 10
+GROUP_AT = 18
+
+
+class Span(NamedTuple):
+    """The addresses from `start` up to, but without, `stop`."""
+
+    start: bytes
+    stop: bytes
+
+
+def span_of(prefix: bytes) -> Span:
+    stem = prefix.rstrip(b"\xff")
+    return Span(prefix, stem[:-1] + bytes([stem[-1] + 1]))
+
+
+def after(address: bytes) -> bytes:
+    return address + b"\x00"
+
+
+def blob(number: int) -> bytes:
+    return BLOBS + number.to_bytes(8)
+
+
+def step(step_id: int, section: bytes = b"") -> bytes:
+    return b"s" + step_id.to_bytes(4) + section
+
+
+def memo(step_id: int, subtask: int) -> bytes:
+    return step(step_id, MEMO) + subtask.to_bytes(2)
+
+
+def position(step_id: int, split: str) -> bytes:
+    return step(step_id, POSITION) + fit(encode_key(split))
+
+
+def table(step_id: int, section: bytes, table_id: int) -> bytes:
+    return step(step_id, section) + table_id.to_bytes(4)
+
+
+def time(ms: int) -> bytes:
+    return (ms + _TIME_BIAS).to_bytes(8)
+
+
+def table_and_time(address: bytes) -> tuple[int, int]:
+    return int.from_bytes(address[_TABLE_AT:TIME_AT]), int.from_bytes(address[TIME_AT:GROUP_AT]) - _TIME_BIAS
+
+
+def fit(encoded_key: bytes) -> bytes:
+    """A long key is replaced by its digest. The value holds the key itself."""
+    if len(encoded_key) <= _LONGEST_KEY:
+        return encoded_key
+    return b"#" + blake2b(encoded_key, digest_size=32).digest()

@@ -1,0 +1,64 @@
+"""How state and in-flight records become bytes. They must come back as the same types, hence pickle."""
+
+import pickle
+from collections.abc import Iterator
+from typing import Any
+
+from flowlet.core.errors import StateError, StepError, type_name
+
+_PROTOCOL = 5
+_DEEPEST_SEARCH = 12
+
+
+def encode(value: object, step: str, what: str) -> bytes:
+    try:
+        return pickle.dumps(value, _PROTOCOL)
+    except Exception as error:
+        path = [type_name(part) for part in _path_to_unpicklable(value)]
+        holder = next((name for name in path[:-1] if "." in name), None)
+        inside = f" (inside a {holder})" if holder else ""
+        raise StepError(
+            step,
+            f"its {what} cannot be checkpointed, because a value of type {path[-1]}{inside} does not pickle "
+            f"({error}). Use plain data, or classes defined at the top of a module",
+        ) from error
+
+
+def decode(data: bytes, step: str) -> Any:
+    try:
+        return pickle.loads(data)
+    except Exception as error:
+        raise StateError(
+            f"what is stored for step {step!r} cannot be loaded: {type(error).__name__}: {error}. "
+            f"Bring back the class under its old name, or give the state up with drop_state=[{step!r}]"
+        ) from error
+
+
+def _path_to_unpicklable(value: object) -> Iterator[object]:
+    for _ in range(_DEEPEST_SEARCH):
+        yield value
+        for part in _parts(value):
+            if not _pickles(part):
+                value = part
+                break
+        else:
+            return
+
+
+def _parts(value: object) -> list[object]:
+    if isinstance(value, dict):
+        return [*value, *value.values()]
+    if isinstance(value, list | tuple | set | frozenset):
+        return list(value)
+    if not _pickles(type(value)):
+        return []
+    slots = [getattr(value, name, None) for name in getattr(value, "__slots__", ())]
+    return [*slots, *getattr(value, "__dict__", {}).values()]
+
+
+def _pickles(value: object) -> bool:
+    try:
+        pickle.dumps(value, _PROTOCOL)
+    except Exception:
+        return False
+    return True

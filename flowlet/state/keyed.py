@@ -1,0 +1,132 @@
+"""All the keyed state of one subtask."""
+
+from collections.abc import Collection, Iterator, Sequence
+from typing import TypeVar
+
+from flowlet.core.keys import subtask_of_group
+
+from . import addresses, codec
+from .addresses import Span
+from .changes import Changes
+from .home import Home
+from .slices import Slices
+from .table import ScanPosition, StateTable
+
+TableT = TypeVar("TableT", bound=StateTable)
+TableKey = tuple[int, int]
+
+_TABLE_KINDS: dict[str, type[StateTable]] = {kind.kind: kind for kind in (StateTable,)}
+
+
+class KeyedState:
+    """Hands out tables by name, the same one for the same name and kind."""
+
+    def __init__(self, home: Home) -> None:
+        self.home = home
+        self.tables: dict[TableKey, StateTable] = {}
+        # True from a spill until it is durable. The subtask does not run meanwhile.
+        self.unreadable = False
+        self._slices: dict[int, Slices] = {}
+        self._dropped: list[StateTable] = []
+
+    def table(self, name: str, kind: type[TableT]) -> TableT:
+        table = self._table_at(self.home.catalog.table_id(name, kind.kind), 0)
+        assert isinstance(table, kind)
+        return table
+
+    def slices(self, name: str) -> Slices:
+        return self._slices_of(self.home.catalog.table_id(name, Slices.kind))
+
+    @property
+    def dirty(self) -> bool:
+        return bool(self._dropped) or any(table.dirty for table in self.tables.values())
+
+    @property
+    def empty(self) -> bool:
+        return all(table.empty for table in self.tables.values())
+
+    def scan_positions(self) -> dict[TableKey, ScanPosition]:
+        return {key: table.scan_position for key, table in self.tables.items() if table.scan_position}
+
+    def resume_scans(self, positions: dict[TableKey, ScanPosition]) -> None:
+        for key, position in positions.items():
+            self._table_at(*key).scan_position = position
+
+    def save(self, changes: Changes, spill: Collection[StateTable] = ()) -> Iterator[None]:
+        for table in self._dropped:
+            table.erase(changes)
+            yield
+        self._dropped = []
+        for table in list(self.tables.values()):
+            if table in spill:
+                self.unreadable = True
+                yield from table.spill(changes)
+            elif table.dirty:
+                yield from table.save(changes)
+
+    def _table_at(self, table_id: int, time: int) -> StateTable:
+        table = self.tables.get((table_id, time))
+        if table is not None:
+            return table
+        _, kind = self.home.catalog.tables[table_id]
+        if kind == Slices.kind:
+            return self._slices_of(table_id).at(time)
+        return self.tables.setdefault((table_id, 0), _TABLE_KINDS[kind](self.home, table_id))
+
+    def _slices_of(self, table_id: int) -> Slices:
+        def create(time: int) -> StateTable:
+            table = self.tables[table_id, time] = StateTable(self.home, table_id, time)
+            return table
+
+        def discard(time: int) -> None:
+            table = self.tables.pop((table_id, time))
+            table.forget()
+            if self.home.store is not None:
+                self._dropped.append(table)
+
+        if table_id not in self._slices:
+            self._slices[table_id] = Slices(create, discard)
+        return self._slices[table_id]
+
+
+def recover_step(subtasks: Sequence[KeyedState], rescaled: bool, changes: Changes) -> Iterator[None]:
+    """Loads a step's journals into its subtasks. What has been spilled stays on disk until it is needed."""
+    catalog, store = subtasks[0].home.catalog, subtasks[0].home.disk
+    yield from _find_spilled(subtasks)
+    journals = addresses.span_of(addresses.step(catalog.step_id, addresses.JOURNAL))
+    for address, data in store.scan(journals, page_size=4):
+        table_key = addresses.table_and_time(address)
+        keys, values = codec.decode(data, catalog.step)
+        if rescaled:
+            group_of = _TABLE_KINDS.get(catalog.tables[table_key[0]][1], StateTable).group_of
+            shares: dict[int, list[int]] = {}
+            for index, key in enumerate(keys):
+                shares.setdefault(subtask_of_group(group_of(key), len(subtasks)), []).append(index)
+            for subtask, share in shares.items():
+                own_values = None if values is None else [values[index] for index in share]
+                table = subtasks[subtask]._table_at(*table_key)
+                table.replay(None, len(data) * len(share) // len(keys), [keys[i] for i in share], own_values)
+        else:
+            owner = subtasks[subtask_of_group(address[addresses.GROUP_AT], len(subtasks))]
+            owner._table_at(*table_key).replay(address, len(data), keys, values)
+        yield
+    if rescaled:
+        # The next checkpoint writes them anew, for the new subtasks.
+        changes.clear(journals)
+    for state in subtasks:
+        for table in state.tables.values():
+            yield from table.recovered()
+
+
+def _find_spilled(subtasks: Sequence[KeyedState]) -> Iterator[None]:
+    """One seek for each spilled table, however many entries it has."""
+    catalog, store = subtasks[0].home.catalog, subtasks[0].home.disk
+    span = addresses.span_of(addresses.step(catalog.step_id, addresses.COLD))
+    while page := store.page(span, 1):
+        address = page[0][0]
+        table_id, time = addresses.table_and_time(address)
+        for state in subtasks:
+            state._table_at(table_id, time).find_on_disk()
+        sliced = catalog.tables[table_id][1] == Slices.kind
+        span = Span(addresses.span_of(address[: addresses.GROUP_AT if sliced else addresses.TIME_AT]).stop, span.stop)
+        yield
