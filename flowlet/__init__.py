@@ -1,0 +1,62 @@
+"""Stream processing with event time, keyed state, backpressure and exactly-once output, in one asyncio process."""
+
+from flowlet import agg, windows
+from flowlet.api.flow import Flow
+from flowlet.api.keyed import KeyedStream
+from flowlet.api.stream import Stream
+from flowlet.api.windowed import WindowedStream
+from flowlet.checkpoint.history import CheckpointInfo
+from flowlet.checkpoint.options import Checkpoints
+from flowlet.core.errors import (
+    CheckpointError,
+    ConnectorError,
+    FlowError,
+    FlowletError,
+    JobError,
+    MarkerError,
+    StateError,
+    StepError,
+)
+from flowlet.core.event_time import EventTime, IngestionTime
+from flowlet.core.results import ErrorInfo, Failure, WindowResult
+from flowlet.core.retry import Retry
+from flowlet.core.sink import Sink, SinkContext, Transaction, TransactionalSink
+from flowlet.core.source import Chunk, Source, SourceContext
+from flowlet.core.threads import run_blocking
+from flowlet.job.job import Job
+from flowlet.job.status import JobStatus
+
+__all__ = [
+    "CheckpointError",
+    "CheckpointInfo",
+    "Checkpoints",
+    "Chunk",
+    "ConnectorError",
+    "ErrorInfo",
+    "EventTime",
+    "Failure",
+    "Flow",
+    "FlowError",
+    "FlowletError",
+    "IngestionTime",
+    "Job",
+    "JobError",
+    "JobStatus",
+    "KeyedStream",
+    "MarkerError",
+    "Retry",
+    "Sink",
+    "SinkContext",
+    "Source",
+    "SourceContext",
+    "StateError",
+    "StepError",
+    "Stream",
+    "Transaction",
+    "TransactionalSink",
+    "WindowResult",
+    "WindowedStream",
+    "agg",
+    "run_blocking",
+    "windows",
+]

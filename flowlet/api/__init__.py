@@ -1,0 +1,1 @@
+"""The classes that describe a flow. They only build a graph."""

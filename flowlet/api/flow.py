@@ -1,0 +1,71 @@
+"""The root of a dataflow."""
+
+from typing import TypeVar, Unpack
+
+from flowlet.core.errors import FlowError, brief
+from flowlet.core.event_time import EventTime, IngestionTime
+from flowlet.core.results import Failure
+from flowlet.core.source import Source
+from flowlet.job.job import Job, JobOptions
+from flowlet.operators.assign_time import stamp_operator
+from flowlet.operators.outputs import MAIN
+from flowlet.plan.graph import Graph, Tap
+
+from .steps import StepOptions, deals_out, new_step
+from .stream import Stream, require_time
+
+T = TypeVar("T")
+
+
+class Flow:
+    """Describes sources, steps and sinks. Nothing runs until a Job does."""
+
+    def __init__(self, name: str) -> None:
+        if not isinstance(name, str) or not name:
+            raise FlowError(f"a flow's name must be a string that is not empty, not {brief(name)}")
+        self._graph = Graph(name)
+
+    @property
+    def name(self) -> str:
+        return self._graph.name
+
+    def source(
+        self,
+        source: Source[T],
+        *,
+        time: EventTime[T] | IngestionTime | None = None,
+        preload: bool = False,
+        **options: Unpack[StepOptions],
+    ) -> Stream[T]:
+        """Reads a source. With `preload`, it is read to its present end before the others start.
+
+        One reader sees all its splits; `parallelism` deals them out to that many subtasks of the next step.
+        """
+        with new_step(self._graph, "source", [], options) as node:
+            if not isinstance(source, Source):
+                raise FlowError(f"{brief(source)} is not a flowlet.Source: wrap a list in IterableSource")
+            if time is not None:
+                require_time(time)
+            node.build = lambda context: stamp_operator(context, time, source)
+            node.connector, node.preload = source, preload
+            node.definition = {"connector": type(source).__name__}
+            node.heads_chain = node.makes_watermarks = True
+            deals_out(node)
+        return Stream(self._graph, Tap(node, MAIN), timed=time is not None)
+
+    @property
+    def dead_letters(self) -> Stream[Failure]:
+        """The failures of every step that has `on_error="dead_letter"`."""
+        if self._graph.dead_letters is None:
+            with new_step(self._graph, "dead_letters", [], {"name": "dead_letters"}) as node:
+                node.heads_chain, node.parallelism = True, 1
+            self._graph.dead_letters = node
+        return Stream(self._graph, Tap(self._graph.dead_letters, MAIN), timed=False)
+
+    async def run(self, **options: Unpack[JobOptions]) -> None:
+        """Runs the flow to the end of its input. It takes the options of Job."""
+        async with Job(self, **options) as job:
+            await job.wait()
+
+    def __repr__(self) -> str:
+        return f"Flow({self.name!r})"

@@ -1,0 +1,206 @@
+"""Streams, and the steps that any stream can take."""
+
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, Unpack, overload
+
+from flowlet.core.errors import FlowError, brief
+from flowlet.core.event_time import EventTime, IngestionTime
+from flowlet.core.options import require_sync
+from flowlet.core.retry import Retry
+from flowlet.core.selectors import Field, Selector
+from flowlet.core.sink import Sink, TransactionalSink
+from flowlet.operators.assign_time import needs_alarms, stamp_operator
+from flowlet.operators.base import Context, Operator
+from flowlet.operators.key_by import KeyBy
+from flowlet.operators.outbox import Outbox, StageOutput
+from flowlet.operators.outputs import MAIN
+from flowlet.operators.sink import WriteToSink
+from flowlet.operators.stateless import Filter, FlatMap, Map, MapBatch, Split, branch_port
+from flowlet.plan.graph import Graph, Node, Routing, Tap
+from flowlet.windows import Tumbling
+
+from .steps import StepOptions, deals_out, new_step
+
+if TYPE_CHECKING:
+    from .keyed import KeyedStream
+    from .windowed import WindowedStream
+
+T = TypeVar("T")
+U = TypeVar("U")
+K = TypeVar("K")
+
+
+def require_time(time: object) -> None:
+    if not isinstance(time, EventTime | IngestionTime):
+        raise FlowError(f"time must be EventTime(...) or IngestionTime(), not {brief(time)}")
+
+
+class Stream(Generic[T]):
+    """Records of type T. No call changes the stream, and a stream that is used twice feeds both branches."""
+
+    def __init__(self, graph: Graph, tap: Tap, timed: bool) -> None:
+        self._graph = graph
+        self._tap = tap
+        self._timed = timed
+
+    # One record at a time
+
+    @overload
+    def map(self, fn: Callable[[T], U], **options: Unpack[StepOptions]) -> "Stream[U]": ...
+    @overload
+    def map(self, fn: Field, **options: Unpack[StepOptions]) -> "Stream[Any]": ...
+    def map(self, fn: Callable[[T], Any] | Field, **options: Unpack[StepOptions]) -> "Stream[Any]":
+        return self._selecting("map", Map, fn, options)
+
+    def filter(self, fn: Callable[[T], object] | Field, **options: Unpack[StepOptions]) -> Self:
+        return self._selecting("filter", Filter, fn, options)
+
+    @overload
+    def flat_map(self, fn: Callable[[T], Iterable[U]], **options: Unpack[StepOptions]) -> "Stream[U]": ...
+    @overload
+    def flat_map(self, fn: Field, **options: Unpack[StepOptions]) -> "Stream[Any]": ...
+    def flat_map(self, fn: Callable[[T], Iterable[Any]] | Field, **options: Unpack[StepOptions]) -> "Stream[Any]":
+        return self._selecting("flat_map", FlatMap, fn, options)
+
+    def map_batch(self, fn: Callable[[list[T]], Iterable[U]], **options: Unpack[StepOptions]) -> "Stream[U]":
+        """`fn` takes a list of records, and returns one result for each. If it fails, the whole list has."""
+        with self._step("map_batch", options) as node:
+            require_sync(fn, "map_batch")
+            node.build = partial(MapBatch, fn=fn)
+        mapped: Stream[Any] = self._following(node)
+        return mapped
+
+    def assign_time(self, time: EventTime[T] | IngestionTime, **options: Unpack[StepOptions]) -> Self:
+        """Gives the records new timestamps, and the stream new watermarks."""
+        with self._step("assign_time", options) as node:
+            require_time(time)
+            node.build = partial(stamp_operator, time=time)
+            node.makes_watermarks, node.heads_chain = True, needs_alarms(time)
+        stream = self._following(node)
+        stream._timed = True
+        return stream
+
+    # Keys and windows
+
+    @overload
+    def key_by(self, fn: Callable[[T], K], **options: Unpack[StepOptions]) -> "KeyedStream[K, T]": ...
+    @overload
+    def key_by(self, fn: Field, **options: Unpack[StepOptions]) -> "KeyedStream[Any, T]": ...
+    def key_by(self, fn: Callable[[T], Any] | Field, **options: Unpack[StepOptions]) -> "KeyedStream[Any, T]":
+        """Sends each key's records to one subtask, in order. `parallelism` is that of the keyed step after it."""
+        from .keyed import KeyedStream
+
+        return KeyedStream(self._graph, Tap(self._keying("key_by", fn, options), MAIN, "key"), self._timed)
+
+    def window(self, assigner: Tumbling) -> "WindowedStream[None, T]":
+        """Windows over the whole stream. Their key is None."""
+        from .windowed import WindowedStream
+
+        return WindowedStream(self, assigner, keyed=False)
+
+    # Branching
+
+    def union(self, *others: "Stream[U]", **options: Unpack[StepOptions]) -> "Stream[T | U]":
+        """Merges streams as their records come. The result has event time only if all of them have."""
+        with new_step(self._graph, "union", [self._tap], options) as node:
+            node.inputs += [self._same_flow(other)._tap for other in others]
+            node.heads_chain = True
+        return Stream(self._graph, Tap(node, MAIN), self._timed and all(other._timed for other in others))
+
+    def split(
+        self, fn: Callable[[T], K] | Field, names: Iterable[K], **options: Unpack[StepOptions]
+    ) -> Mapping[K, Self]:
+        """Sends each record to the branch that `fn` names."""
+        with self._step("split", options) as node:
+            branches = [] if isinstance(names, str) else list(names)
+            if not branches or len(set(map(branch_port, branches))) < len(branches):
+                raise FlowError(f"split needs a list of distinct names, not {brief(branches or names)}")
+            node.build = partial(Split, selector=Selector(fn, "split"), names=branches)
+        return {name: self._following(node, branch_port(name)) for name in branches}
+
+    # Routing to the subtasks of the next step
+
+    def shuffle(self) -> "Stream[T]":
+        """To a subtask chosen at random."""
+        return self._routed("shuffle")
+
+    def rebalance(self) -> "Stream[T]":
+        """To each subtask in turn."""
+        return self._routed("rebalance")
+
+    def rescale(self) -> "Stream[T]":
+        """To each in turn of the subtasks that are next to the sender."""
+        return self._routed("rescale")
+
+    def broadcast(self) -> "Stream[T]":
+        """To every subtask. They share the record, so none may change it."""
+        return self._routed("broadcast")
+
+    def partition_by(self, fn: Callable[[T], object] | Field, **options: Unpack[StepOptions]) -> "Stream[T]":
+        """To subtask `fn(record) % parallelism`. Any other valid key is hashed."""
+        return Stream(self._graph, Tap(self._keying("partition_by", fn, options), MAIN, "partition"), self._timed)
+
+    # Output
+
+    def sink(
+        self,
+        sink: Sink[T] | TransactionalSink[T],
+        *,
+        retry: Retry | None = None,
+        **options: Unpack[StepOptions],
+    ) -> None:
+        """`retry` repeats a failed `write` or `commit`. `on_error` covers `encode`, or a whole `write`."""
+        with self._step("sink", options) as node:
+            if isinstance(sink, TransactionalSink):
+                node.build, node.share = partial(StageOutput, sink=sink), Outbox
+                node.definition = {"connector": type(sink).__name__}
+            elif isinstance(sink, Sink):
+                node.build = partial(WriteToSink, sink=sink, retry=retry)
+            else:
+                raise FlowError(
+                    f"{brief(sink)} is not a flowlet.Sink or TransactionalSink: for a function, use for_each"
+                )
+            if not isinstance(retry, Retry | None):
+                raise FlowError(f"retry must be Retry(attempts), not {brief(retry)}")
+            node.connector, node.retry = sink, retry
+            node.heads_chain = node.terminal = True
+
+    # For the classes of this package
+
+    def _step(self, kind: str, options: StepOptions) -> AbstractContextManager[Node]:
+        return new_step(self._graph, kind, [self._tap], options)
+
+    def _following(self, node: Node, port: str = MAIN) -> Self:
+        """The output of a step that keeps each record's key and time."""
+        return type(self)(self._graph, Tap(node, port), self._timed)
+
+    def _same_flow(self, other: "Stream[U]") -> "Stream[U]":
+        if not isinstance(other, Stream) or other._graph is not self._graph:
+            raise FlowError(f"{brief(other)} is not a stream of the flow {self._graph.name!r}")
+        return other
+
+    def _selecting(
+        self,
+        kind: str,
+        operator: Callable[[Context, Selector], Operator],
+        fn: Callable[[T], Any] | Field,
+        options: StepOptions,
+    ) -> Self:
+        with self._step(kind, options) as node:
+            selector = Selector(fn, kind)
+            node.build = lambda context: operator(context, selector)
+        return self._following(node)
+
+    def _keying(self, kind: str, fn: Callable[[T], Any] | Field, options: StepOptions) -> Node:
+        with self._step(kind, options) as node:
+            node.build = partial(KeyBy, selector=Selector(fn, kind))
+            deals_out(node)
+        return node
+
+    def _routed(self, routing: Routing) -> "Stream[T]":
+        return Stream(self._graph, self._tap._replace(routing=routing), self._timed)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} from step {self._tap.node.name!r}>"

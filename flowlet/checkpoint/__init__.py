@@ -1,0 +1,1 @@
+"""Taking checkpoints, recovering from them, and publishing the output they hold."""

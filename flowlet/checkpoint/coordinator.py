@@ -1,0 +1,231 @@
+"""Takes a job's checkpoints, one at a time."""
+
+import asyncio
+from collections.abc import Mapping
+from itertools import chain
+
+from flowlet.core.clock import Alarm
+from flowlet.core.errors import CheckpointError
+from flowlet.core.pace import run_in_slices
+from flowlet.core.retry import backoff_seconds
+from flowlet.core.times import to_ms
+from flowlet.runtime.channel import Signal
+from flowlet.runtime.network import Network
+
+from .acknowledger import Acknowledger
+from .budget import tables_to_spill
+from .committer import Committer
+from .history import CheckpointInfo, History
+from .ledger import Ledger
+from .manifest import in_flight
+from .options import Checkpoints
+from .snapshot import Snapshot
+
+_FIRST_RETRY_SECONDS = 0.05
+_LONGEST_RETRY_SECONDS = 1.0
+
+Waiter = asyncio.Future[CheckpointInfo]
+
+
+class Coordinator:
+    def __init__(
+        self,
+        network: Network,
+        committers: Mapping[str, Committer],
+        ledger: Ledger,
+        options: Checkpoints,
+        history: History,
+    ) -> None:
+        self.acknowledgers = [Acknowledger(reader, network.conditions) for reader in network.readers.values()]
+        self._network = network
+        self._committers = committers
+        self._ledger = ledger
+        self._options = options
+        self._history = history
+        self._clock = network.environment.clock
+        self._log = network.environment.log
+        # Those who wait for the next checkpoint, and for the one being taken.
+        self._waiting: list[Waiter] = []
+        self._served: list[Waiter] = []
+        self._due = False
+        self._timed_out = False
+        self._halted = False
+        self._failures_in_a_row = 0
+        self._next_periodic: Alarm | None = None
+
+    @property
+    def needed(self) -> bool:
+        """Whether anything but an idle watermark has moved since the last checkpoint."""
+        network = self._network
+        return (
+            bool(self._ledger.changes)
+            or any(task.moved or task.head.context.state.dirty for task in network.tasks)
+            or any(reader.moved_splits for reader in network.readers.values())
+            or any(committer.moved for committer in self._committers.values())
+        )
+
+    async def checkpoint(self, *, unaligned: bool = False) -> CheckpointInfo:
+        """Waits for a checkpoint whose cut comes after this call."""
+        if self._halted:
+            raise CheckpointError("the job is no longer running")
+        waiter: Waiter = asyncio.get_running_loop().create_future()
+        self._waiting.append(waiter)
+        if unaligned:
+            self._network.demand.make()
+        self._network.conditions.notify()
+        return await waiter
+
+    def halt(self) -> None:
+        """After a failure the tasks' state may be half changed, so nothing more is written."""
+        self._halted = True
+        if self._next_periodic is not None:
+            self._next_periodic.cancel()
+        self._served += self._waiting
+        self._answer(CheckpointError("the job ended before the checkpoint was complete"))
+
+    async def run(self) -> None:
+        network = self._network
+        self._schedule(self._clock.now_ms())
+        while not self._halted:
+            await network.conditions.until(lambda: self._due or self._waiting or network.demand.made)
+            started_ms = self._clock.now_ms()
+            if self._waiting or network.demand.made or self.needed:
+                await self._attempt()
+            self._schedule(started_ms)
+
+    def _schedule(self, last_start_ms: int) -> None:
+        self._due = False
+        if self._next_periodic is not None:
+            self._next_periodic.cancel()
+        if self._options.interval is not None and not self._halted:
+            interval_ms, now_ms = to_ms(self._options.interval, "interval"), self._clock.now_ms()
+            # The last start is in the future if the wall clock has been set back.
+            by_interval = min(last_start_ms, now_ms) + interval_ms
+            at_ms = max(by_interval, now_ms + to_ms(self._options.min_pause, "min_pause"))
+            self._next_periodic = self._clock.call_at(at_ms, self._become_due)
+
+    def _become_due(self) -> None:
+        self._due = True
+        self._network.conditions.notify()
+
+    async def _attempt(self) -> None:
+        started, demanded = self._clock.stopwatch(), self._network.demand.made
+        self._timed_out = False
+        deadline = self._clock.call_at(self._clock.now_ms() + to_ms(self._options.timeout, "timeout"), self._time_out)
+        try:
+            snapshot = None
+            if self._options.mode != "unaligned" and not demanded:
+                snapshot = await self._cut_behind_barriers()
+            if snapshot is None:
+                demanded = self._network.demand.made
+                snapshot = await self._cut_at_once()
+            await self._write(snapshot, started)
+        except CheckpointError as error:
+            deadline.cancel()
+            await self._failed(error, demanded)
+        finally:
+            deadline.cancel()
+
+    def _begin(self) -> Snapshot:
+        self._served += self._waiting
+        self._waiting = []
+        snapshot = Snapshot(self._network, self._committers, self._ledger)
+        for acknowledger in self.acknowledgers:
+            snapshot.cut_source(acknowledger.reader)
+            acknowledger.cut()
+        return snapshot
+
+    async def _cut_at_once(self) -> Snapshot:
+        """On one event loop an unaligned barrier reaches every task in the same instant."""
+        network = self._network
+        network.demand.made = False
+        network.scheduler.pause()
+        snapshot = self._begin()
+        snapshot.finished |= network.ended
+        spill = tables_to_spill(network, self._options.cache_bytes)
+        encodings = [snapshot.cut_task(task, with_channels=True, spill=spill) for task in network.tasks]
+        await run_in_slices(chain.from_iterable(encodings), self._clock)
+        network.scheduler.resume()
+        return snapshot
+
+    async def _cut_behind_barriers(self) -> Snapshot | None:
+        """Returns None if a demand, which cannot wait for the barriers, takes their place."""
+        network = self._network
+        snapshot = self._begin()
+        uncut = list(network.tasks)
+        for task in uncut:
+            task.inputs.aligning = self._options.mode == "aligned"
+            task.at_barrier = not task.inputs.channels
+        for reader in network.readers.values():
+            reader.channel.put_signal(Signal.BARRIER)
+        while uncut:
+            await network.conditions.until(
+                lambda: self._timed_out or network.demand.made or any(task.at_barrier for task in uncut)
+            )
+            if self._timed_out or network.demand.made:
+                for task in network.tasks:
+                    task.withdraw_barrier()
+                if self._timed_out:
+                    raise self._timeout_error(f": no barrier had reached step {uncut[0].head.context.step!r}")
+                return None
+            task = next(task for task in uncut if task.at_barrier)
+            await run_in_slices(snapshot.cut_task(task, with_channels=False), self._clock)
+            uncut.remove(task)
+            task.pass_barrier()
+        return snapshot
+
+    async def _write(self, snapshot: Snapshot, started: float) -> None:
+        if self._halted:
+            return
+        ledger, history = self._ledger, self._history
+        manifest = snapshot.complete()
+        await ledger.store.write(ledger.changes)
+        ledger.changes.reset()
+        ledger.manifest = manifest
+        for committer in self._committers.values():
+            committer.release()
+        for acknowledger in self.acknowledgers:
+            acknowledger.release()
+        for task in self._network.tasks:
+            if task.head.context.state.unreadable:
+                task.head.context.state.unreadable = False
+                task.wake()
+        records = sum(batch["records"] for batch in in_flight(manifest))
+        duration = self._clock.stopwatch() - started
+        history.last = CheckpointInfo(snapshot.id, duration, snapshot.state_bytes, records, snapshot.in_flight_bytes)
+        history.completed += 1
+        history.problem = None
+        self._failures_in_a_row = 0
+        self._log.debug("%s", history.last)
+        self._answer(history.last)
+        self._network.conditions.notify()
+
+    async def _failed(self, error: CheckpointError, demanded: bool) -> None:
+        self._failures_in_a_row += 1
+        self._history.failed += 1
+        if self._history.problem != str(error):
+            self._log.error("a checkpoint failed, and will be tried again: %s", error)
+        self._history.problem = str(error)
+        self._answer(error)
+        # Cuts have cleared the tasks' marks, though what they took may not have reached the changes.
+        self._network.tasks[0].moved = True
+        if demanded or any(task.head.context.state.unreadable for task in self._network.tasks):
+            pause = backoff_seconds(_FIRST_RETRY_SECONDS, self._failures_in_a_row)
+            await self._clock.sleep(min(pause, _LONGEST_RETRY_SECONDS))
+            self._network.demand.make()
+
+    def _time_out(self) -> None:
+        """A write that has begun goes on, and counts if it succeeds. Those who wait are told now."""
+        self._timed_out = True
+        self._answer(self._timeout_error(""))
+        self._network.conditions.notify()
+
+    def _timeout_error(self, detail: str) -> CheckpointError:
+        seconds = to_ms(self._options.timeout, "timeout") / 1000
+        return CheckpointError(f"the checkpoint timed out after {seconds:g} s{detail}")
+
+    def _answer(self, outcome: CheckpointInfo | CheckpointError) -> None:
+        for waiter in self._served:
+            if not waiter.done():
+                waiter.set_exception(outcome) if isinstance(outcome, Exception) else waiter.set_result(outcome)
+        self._served = []

@@ -1,0 +1,115 @@
+"""Decides whether a stored checkpoint fits the flow as it is now. Nothing stored is given up in silence."""
+
+import re
+from collections.abc import Collection, Iterable
+from typing import Any
+
+from flowlet.core.errors import StateError
+from flowlet.core.selectors import ANY_FUNCTION
+from flowlet.plan.planner import ChannelId, Plan, StepLayout, make_plan
+from flowlet.state import addresses
+from flowlet.state.changes import Changes
+
+from .manifest import Manifest, StoredChannel, StoredStep, batches_in, held_by, in_flight, pending_output
+
+
+def fit_to_plan(manifest: Manifest, plan: Plan, drop_state: Collection[str], changes: Changes) -> Plan:
+    """Removes from the manifest what the flow gives up, and returns the plan to start with.
+
+    That is `plan` itself, unless records in flight need the parallelism and chaining they were stored with.
+    """
+    stored_names = list(manifest["steps"])
+    with_records = {name for channel in manifest["channels"] for name in _ends(channel)}
+    layout = {name: StepLayout(len(step["subtasks"]), step["heads_chain"]) for name, step in manifest["steps"].items()}
+    given_up = set()
+    for name, stored in list(manifest["steps"].items()):
+        problem = _misfit(name, stored, plan, stored_names)
+        if name in drop_state and (problem or name not in manifest["dropped"]):
+            given_up.add(name)
+        elif problem is None:
+            continue
+        elif _has_data(stored) or name in with_records:
+            raise StateError(_refusal(name, stored, problem, name in with_records))
+        changes.clear(addresses.span_of(addresses.step(stored["id"])))
+        del manifest["steps"][name]
+    manifest["dropped"] = sorted(drop_state)
+
+    as_stored = make_plan(plan.graph, chaining=plan.chaining, keep=layout)
+    places = set(as_stored.channel_ids())
+    kept = []
+    for channel in manifest["channels"]:
+        channel_id = ChannelId(*channel["id"])
+        # A source that starts afresh will read its queued records again.
+        if channel_id in places and not (channel_id.sender is None and channel_id.receiver in given_up):
+            kept.append(channel)
+        elif given_up.isdisjoint(_ends(channel)):
+            raise StateError(_no_place(channel))
+    manifest["channels"] = kept
+    return as_stored if _needs_its_layout(manifest, plan, as_stored) else plan
+
+
+def _ends(channel: StoredChannel) -> list[str]:
+    channel_id = ChannelId(*channel["id"])
+    return [name for name in (channel_id.sender, channel_id.receiver) if name is not None]
+
+
+def _has_data(stored: StoredStep) -> bool:
+    has_state = any(subtask["has_state"] for subtask in stored["subtasks"])
+    return has_state or stored["has_position"] or stored["ended"] or bool(held_by(stored) or pending_output(stored))
+
+
+def _misfit(name: str, stored: StoredStep, plan: Plan, stored_names: Iterable[str]) -> str | None:
+    step = plan.steps.get(name)
+    if step is None:
+        return f"the flow has no step of that name. If it is still there, give it name={name!r}"
+    node = step.node
+    before, now = {"kind": stored["kind"], **stored["definition"]}, {"kind": node.kind, **node.definition}
+    if not _same_meaning(before, now):
+        return f"its definition has changed from {before} to {now}. Change it back"
+    if not node.named and _ranked(node.kind, stored_names) != _ranked(node.kind, plan.steps):
+        return (
+            f"unnamed {node.kind} steps have come or gone, so the name may now mean another step. "
+            f"Give the step that was called so name={name!r}"
+        )
+    return None
+
+
+def _ranked(kind: str, names: Iterable[str]) -> set[str]:
+    return {name for name in names if re.fullmatch(rf"{re.escape(kind)}-\d+", name)}
+
+
+def _same_meaning(before: Any, now: Any) -> bool:
+    if isinstance(before, dict) and isinstance(now, dict):
+        return before.keys() == now.keys() and all(_same_meaning(before[key], now[key]) for key in before)
+    return bool(before == now) or ANY_FUNCTION in (before, now)
+
+
+def _refusal(name: str, stored: StoredStep, problem: str, in_channels: bool) -> str:
+    if pending_output(stored):
+        what = "unpublished output"
+    else:
+        what = "state" if _has_data(stored) and not held_by(stored) else "records in flight"
+    also = ", let the old program stop cleanly first" if in_channels or what != "state" else ""
+    return (
+        f"the checkpoint holds {what} for step {name!r}, but {problem}{also}, "
+        f"or give that up with drop_state=[{name!r}]"
+    )
+
+
+def _no_place(channel: StoredChannel) -> str:
+    channel_id = ChannelId(*channel["id"])
+    records = sum(batch["records"] for batch in batches_in(channel))
+    return (
+        f"the checkpoint holds {records} records on their way from step {channel_id.sender!r} to step "
+        f"{channel_id.receiver!r}, and the flow no longer joins the two in that way. Let the old program stop "
+        f"cleanly first, or give up these records and that step's state with drop_state=[{channel_id.receiver!r}]"
+    )
+
+
+def _needs_its_layout(manifest: Manifest, plan: Plan, as_stored: Plan) -> bool:
+    steps = manifest["steps"]
+    firing = any(s["input_watermark"] > s["watermark"] for step in steps.values() for s in step["subtasks"])
+    if not firing and not any(True for _ in in_flight(manifest)):
+        return False
+    rescaled = any(step.parallelism != plan.steps[name].parallelism for name, step in as_stored.steps.items())
+    return rescaled or not {ChannelId(*channel["id"]) for channel in manifest["channels"]} <= set(plan.channel_ids())

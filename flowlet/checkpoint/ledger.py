@@ -1,0 +1,41 @@
+"""What one run of a job knows of its store: the last manifest, and the changes that are not yet durable."""
+
+from collections.abc import Collection
+
+from flowlet.plan.planner import Plan
+from flowlet.state.changes import Changes
+from flowlet.state.home import Catalog
+from flowlet.state.store import Store
+
+from .blobs import Blobs
+from .fit import fit_to_plan
+from .manifest import blobs_of, read_manifest
+
+
+class Ledger:
+    def __init__(self, store: Store, plan: Plan, drop_state: Collection[str]) -> None:
+        self.store = store
+        self.changes = Changes()
+        self.manifest = manifest = read_manifest(store)
+        self.blobs = Blobs(store, self.changes, blobs_of(manifest), manifest["next_blob"])
+        self.plan = fit_to_plan(manifest, plan, drop_state, self.changes)
+        self.catalogs = {name: self._catalog(name) for name in plan.steps}
+        # Small values as last written, so that only those that change are written again.
+        self._small_values: dict[bytes, bytes | None] = {}
+
+    def get_small(self, address: bytes) -> bytes | None:
+        value = self._small_values[address] = self.store.get(address)
+        return value
+
+    def put_small(self, address: bytes, value: bytes | None) -> None:
+        if value != self._small_values.get(address):
+            self._small_values[address] = value
+            self.changes.values[address] = value
+            self.changes.bytes_put += len(value or b"")
+
+    def _catalog(self, name: str) -> Catalog:
+        stored = self.manifest["steps"].get(name)
+        if stored is not None:
+            return Catalog(name, stored["id"], [(table, kind) for table, kind in stored["tables"]])
+        self.manifest["next_step_id"] += 1
+        return Catalog(name, self.manifest["next_step_id"] - 1)

@@ -1,0 +1,126 @@
+"""The JSON document that describes a checkpoint. Everything else in the store is found through it."""
+
+from collections.abc import Iterator
+from typing import Any, TypedDict
+from uuid import uuid4
+
+import orjson
+
+from flowlet.core.errors import StateError
+from flowlet.state import addresses
+from flowlet.state.store import Store
+
+FORMAT = 1
+
+
+class StoredBatch(TypedDict):
+    blob: int
+    records: int
+
+
+class StoredChannel(TypedDict):
+    id: list[Any]  # A ChannelId
+    watermark: int
+    elements: list[StoredBatch | int]
+
+
+class StoredSubtask(TypedDict):
+    # The watermark that has reached it, that it has dealt with, and that it has passed on.
+    input_watermark: int
+    watermark: int
+    output_watermark: int
+    has_state: bool
+    held: list[StoredBatch]
+
+
+class StoredShipment(TypedDict):
+    checkpoint: int
+    marker: str
+    batches: list[StoredBatch]
+
+
+class StoredOutbox(TypedDict):
+    confirmed_marker: str | None
+    shipments: list[StoredShipment]
+
+
+class StoredStep(TypedDict):
+    id: int
+    kind: str
+    definition: dict[str, Any]
+    heads_chain: bool
+    tables: list[tuple[str, str]]
+    subtasks: list[StoredSubtask]
+    # For a source or a sink.
+    has_position: bool
+    ended: bool
+    outbox: StoredOutbox | None
+
+
+class Manifest(TypedDict):
+    format: int
+    store_id: str
+    flow: str
+    checkpoint: int
+    time_ms: int
+    finished: bool
+    next_step_id: int
+    next_blob: int
+    # The names in `drop_state` that have been acted on, so that a restart does not drop their new state.
+    dropped: list[str]
+    steps: dict[str, StoredStep]
+    channels: list[StoredChannel]
+
+
+def first_manifest(flow: str) -> Manifest:
+    return Manifest(
+        format=FORMAT,
+        store_id=uuid4().hex,
+        flow=flow,
+        checkpoint=0,
+        time_ms=0,
+        finished=False,
+        next_step_id=0,
+        next_blob=0,
+        dropped=[],
+        steps={},
+        channels=[],
+    )
+
+
+def encode_manifest(manifest: Manifest) -> bytes:
+    return orjson.dumps(manifest)
+
+
+def read_manifest(store: Store) -> Manifest:
+    manifest: Manifest = orjson.loads(store.require(addresses.MANIFEST))
+    if manifest["format"] > FORMAT:
+        raise StateError(
+            f"{store.path} has format {manifest['format']}, and this flowlet reads up to {FORMAT}: upgrade flowlet"
+        )
+    return manifest
+
+
+def batches_in(channel: StoredChannel) -> list[StoredBatch]:
+    return [element for element in channel["elements"] if not isinstance(element, int)]
+
+
+def held_by(step: StoredStep) -> list[StoredBatch]:
+    return [batch for subtask in step["subtasks"] for batch in subtask["held"]]
+
+
+def pending_output(step: StoredStep) -> list[StoredBatch]:
+    shipments = step["outbox"]["shipments"] if step["outbox"] else []
+    return [batch for shipment in shipments for batch in shipment["batches"]]
+
+
+def in_flight(manifest: Manifest) -> Iterator[StoredBatch]:
+    for channel in manifest["channels"]:
+        yield from batches_in(channel)
+    for step in manifest["steps"].values():
+        yield from held_by(step)
+
+
+def blobs_of(manifest: Manifest) -> set[int]:
+    pending = (batch for step in manifest["steps"].values() for batch in pending_output(step))
+    return {batch["blob"] for batch in (*in_flight(manifest), *pending)}

@@ -1,0 +1,103 @@
+"""Puts a checkpoint back into a network whose tasks have not started."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from flowlet.core.batch import Batch
+from flowlet.operators.base import Operator
+from flowlet.operators.outbox import Parcel, Shipment
+from flowlet.plan.planner import ChannelId
+from flowlet.runtime.network import Network
+from flowlet.runtime.reader import Reader
+from flowlet.state import addresses, codec
+from flowlet.state.keyed import recover_step
+
+from .committer import Committer
+from .ledger import Ledger
+from .manifest import StoredStep, StoredSubtask
+
+
+def recover(network: Network, committers: Mapping[str, Committer], ledger: Ledger | None) -> Iterator[None]:
+    stored_steps = ledger.manifest["steps"] if ledger else {}
+    for name, operators in network.operators.items():
+        if ledger is None or name not in stored_steps:
+            for operator in operators:
+                operator.recover(None, [])
+            continue
+        stored = stored_steps[name]
+        yield from _recover_subtasks(network, ledger, name, stored)
+        if name in network.readers:
+            yield from _recover_source(network.readers[name], ledger, stored)
+        if name in committers:
+            yield from _recover_outbox(committers[name], ledger, stored)
+    if ledger is not None:
+        yield from _refill_channels(network, ledger)
+        # Watermarks that nothing followed are not stored in the channels, so each step sends its own again.
+        for operator in network.task_of:
+            operator.outputs.announce()
+
+
+def _recover_subtasks(network: Network, ledger: Ledger, name: str, stored: StoredStep) -> Iterator[None]:
+    operators = network.operators[name]
+    rescaled = len(operators) != len(stored["subtasks"])
+    yield from recover_step([operator.context.state for operator in operators], rescaled, ledger.changes)
+    if rescaled:
+        ledger.changes.clear(addresses.span_of(addresses.step(stored["id"], addresses.MEMO)))
+    # What any subtask has closed must stay closed, whichever one now has its keys.
+    furthest = max(stored["subtasks"], key=lambda subtask: subtask["watermark"])
+    for index, operator in enumerate(operators):
+        subtask = furthest if rescaled else stored["subtasks"][index]
+        _recover_watermarks(network, operator, subtask)
+        memo: Any = None
+        held: list[Batch] = []
+        if not rescaled:
+            if data := ledger.get_small(addresses.memo(stored["id"], index)):
+                memo, scans = codec.decode(data, name)
+                operator.context.state.resume_scans(scans)
+            for batch in subtask["held"]:
+                held.append(ledger.blobs.get_batch(batch, name))
+                yield
+        operator.recover(memo, held)
+
+
+def _recover_watermarks(network: Network, operator: Operator, subtask: StoredSubtask) -> None:
+    operator.watermark = subtask["watermark"]
+    operator.outputs.watermark = subtask["output_watermark"]
+    task = network.task_of[operator]
+    if operator is task.head:
+        task.inputs.watermark = subtask["input_watermark"]
+
+
+def _recover_source(reader: Reader, ledger: Ledger, stored: StoredStep) -> Iterator[None]:
+    reader.ended = stored["ended"]
+    for _, data in ledger.store.scan(addresses.span_of(addresses.step(stored["id"], addresses.POSITION))):
+        split, position = codec.decode(data, reader.name)
+        reader.positions[split] = position
+        yield
+
+
+def _recover_outbox(committer: Committer, ledger: Ledger, stored: StoredStep) -> Iterator[None]:
+    assert stored["outbox"] is not None
+    committer.confirmed_marker = stored["outbox"]["confirmed_marker"]
+    if data := ledger.get_small(addresses.step(stored["id"], addresses.SINK_POSITION)):
+        committer.position = codec.decode(data, committer.step)
+    for each in stored["outbox"]["shipments"]:
+        shipment = Shipment(each["checkpoint"], each["marker"], released=True)
+        committer.outbox.shipments.append(shipment)
+        for batch in each["batches"]:
+            shipment.parcels.append(Parcel(ledger.blobs.get(batch["blob"]), batch["records"], batch["blob"]))
+            committer.outbox.resize(len(shipment.parcels[-1].data))
+            yield
+
+
+def _refill_channels(network: Network, ledger: Ledger) -> Iterator[None]:
+    """Whatever their credit: a channel that is over it only holds its sender back for longer."""
+    for stored in ledger.manifest["channels"]:
+        channel = network.channels[ChannelId(*stored["id"])]
+        channel.watermark = stored["watermark"]
+        for element in stored["elements"]:
+            if isinstance(element, int):
+                channel.put_watermark(element)
+            else:
+                channel.put(ledger.blobs.get_batch(element, channel.id.receiver))
+                yield

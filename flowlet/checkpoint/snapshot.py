@@ -1,0 +1,162 @@
+"""Turns the cuts of a network's sources and tasks into changes to the store, and a manifest."""
+
+from collections.abc import Collection, Iterator, Mapping
+
+from flowlet.core.batch import Batch
+from flowlet.operators.base import Operator
+from flowlet.operators.outbox import StageOutput
+from flowlet.plan.planner import Step
+from flowlet.runtime.channel import Channel, Signal
+from flowlet.runtime.network import Network
+from flowlet.runtime.reader import Reader
+from flowlet.runtime.task import Task
+from flowlet.state import addresses, codec
+from flowlet.state.table import StateTable
+
+from .committer import Committer
+from .ledger import Ledger
+from .manifest import (
+    FORMAT,
+    Manifest,
+    StoredBatch,
+    StoredChannel,
+    StoredOutbox,
+    StoredShipment,
+    StoredStep,
+    StoredSubtask,
+    blobs_of,
+    encode_manifest,
+)
+
+
+class Snapshot:
+    """One attempt at a checkpoint. If it is given up, its changes stay in the ledger and the next builds on them."""
+
+    def __init__(self, network: Network, committers: Mapping[str, Committer], ledger: Ledger) -> None:
+        self.id = ledger.manifest["checkpoint"] + 1
+        self.finished = ledger.manifest["finished"]
+        self.state_bytes = 0
+        self.in_flight_bytes = 0
+        self._network = network
+        self._committers = committers
+        self._ledger = ledger
+        self._subtasks: dict[Operator, StoredSubtask] = {}
+        self._channels: list[StoredChannel] = []
+        # By source: whether it has positions, and whether it has ended.
+        self._sources: dict[str, tuple[bool, bool]] = {}
+
+    def cut_source(self, reader: Reader) -> None:
+        changes, step_id = self._ledger.changes, self._ledger.catalogs[reader.name].step_id
+        for split in reader.moved_splits:
+            if split in reader.positions:
+                data = codec.encode((split, reader.positions[split]), reader.name, "position")
+                changes.put(addresses.position(step_id, split), data)
+            else:
+                changes.delete(addresses.position(step_id, split))
+        reader.moved_splits.clear()
+        self._sources[reader.name] = bool(reader.positions), reader.ended
+
+    def cut_task(self, task: Task, *, with_channels: bool, spill: Collection[StateTable] = ()) -> Iterator[None]:
+        """Cuts at once, and returns the encoding still to be done. The task must not run until that is over."""
+        task.moved = False
+        held = {operator: self._cut_operator(operator, task) for operator in task.operators}
+        queued = [
+            (
+                channel,
+                channel.watermark,
+                [element for element in channel.elements if not isinstance(element, Signal)],
+            )
+            for channel in (task.inputs.channels if with_channels else ())
+        ]
+
+        def encode() -> Iterator[None]:
+            for channel, watermark, elements in queued:
+                yield from self._encode_channel(channel, watermark, elements)
+            for operator, batches in held.items():
+                for batch in batches:
+                    self._subtasks[operator]["held"].append(self._encode_batch(batch, operator.context.step))
+                    yield
+                before = self._ledger.changes.bytes_put
+                yield from operator.context.state.save(self._ledger.changes, spill)
+                self.state_bytes += self._ledger.changes.bytes_put - before
+
+        return encode()
+
+    def complete(self) -> Manifest:
+        """Adds the manifest to the changes, once every task has been cut and encoded."""
+        ledger = self._ledger
+        steps = {name: self._describe(step) for name, step in self._network.plan.steps.items()}
+        manifest = ledger.manifest | {
+            "format": FORMAT,
+            "flow": self._network.plan.graph.name,
+            "checkpoint": self.id,
+            "time_ms": self._network.environment.clock.now_ms(),
+            "finished": self.finished,
+            "next_blob": ledger.blobs.next_number,
+            "steps": steps,
+            "channels": self._channels,
+        }
+        ledger.blobs.keep_only(blobs_of(manifest))
+        ledger.changes.put(addresses.MANIFEST, encode_manifest(manifest))
+        return manifest
+
+    def _cut_operator(self, operator: Operator, task: Task) -> list[Batch]:
+        context = operator.context
+        self._subtasks[operator] = StoredSubtask(
+            input_watermark=task.inputs.watermark if operator is task.head else operator.watermark,
+            watermark=operator.watermark,
+            output_watermark=operator.outputs.watermark,
+            has_state=not context.state.empty,
+            held=[],
+        )
+        memo, scans = operator.memo(), context.state.scan_positions()
+        data = codec.encode((memo, scans), context.step, "state") if memo is not None or scans else None
+        self._ledger.put_small(addresses.memo(context.state.home.catalog.step_id, context.subtask), data)
+        if isinstance(operator, StageOutput):
+            self._committers[context.step].seal(operator.take_staged(), self.id)
+        return operator.held()
+
+    def _encode_channel(self, channel: Channel, watermark: int, elements: list[Batch | int]) -> Iterator[None]:
+        if not any(isinstance(element, Batch) for element in elements):
+            return
+        stored = StoredChannel(id=list(channel.id), watermark=watermark, elements=[])
+        self._channels.append(stored)
+        maker = channel.id.sender or channel.id.receiver
+        for element in elements:
+            stored["elements"].append(element if isinstance(element, int) else self._encode_batch(element, maker))
+            yield
+
+    def _encode_batch(self, batch: Batch, step: str) -> StoredBatch:
+        before = self._ledger.changes.bytes_put
+        stored = self._ledger.blobs.put_batch(batch, step)
+        self.in_flight_bytes += self._ledger.changes.bytes_put - before
+        return stored
+
+    def _describe(self, step: Step) -> StoredStep:
+        catalog, committer = self._ledger.catalogs[step.name], self._committers.get(step.name)
+        has_position, ended = self._sources.get(step.name, (False, False))
+        return StoredStep(
+            id=catalog.step_id,
+            kind=step.node.kind,
+            definition=step.node.definition,
+            heads_chain=step.heads_chain,
+            tables=list(catalog.tables),
+            subtasks=[self._subtasks[operator] for operator in self._network.operators[step.name]],
+            has_position=has_position if committer is None else committer.position is not None,
+            ended=ended,
+            outbox=None if committer is None else self._store_outbox(committer, catalog.step_id),
+        )
+
+    def _store_outbox(self, committer: Committer, step_id: int) -> StoredOutbox:
+        committer.moved = False
+        position = None if committer.position is None else codec.encode(committer.position, committer.step, "position")
+        self._ledger.put_small(addresses.step(step_id, addresses.SINK_POSITION), position)
+        shipments = []
+        for shipment in committer.outbox.shipments:
+            batches = []
+            for parcel in shipment.parcels:
+                if parcel.blob is None:
+                    parcel.blob = self._ledger.blobs.put(parcel.data)
+                batches.append(StoredBatch(blob=parcel.blob, records=parcel.records))
+            shipments.append(StoredShipment(checkpoint=shipment.checkpoint, marker=shipment.marker, batches=batches))
+        return StoredOutbox(confirmed_marker=committer.confirmed_marker, shipments=shipments)

@@ -1,0 +1,1 @@
+"""The life of a job: start, run, stop."""

@@ -1,0 +1,62 @@
+"""Opens and closes a run's sources and sinks."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import AsyncExitStack
+
+import anyio
+
+from flowlet.checkpoint.committer import Committer
+from flowlet.core.errors import StateError, StepError
+from flowlet.runtime.network import Network
+
+from .stop import StopRequest
+
+_LONGEST_CLOSE_SECONDS = 10.0
+_SHORTEST_CLOSE_SECONDS = 1.0
+
+
+def blame(step: str, error: BaseException) -> Exception:
+    """One error that names a step, never a nest of exception groups."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return error if isinstance(error, StepError | StateError) else StepError(step, error)
+
+
+class Connectors:
+    def __init__(
+        self,
+        network: Network,
+        committers: Mapping[str, Committer],
+        stop: StopRequest,
+        fail: Callable[[Exception], None],
+    ) -> None:
+        self._network = network
+        self._committers = committers
+        self._stop = stop
+        self._fail = fail
+
+    async def open(self, stack: AsyncExitStack, *, only_to_publish: bool) -> None:
+        """Sources open first, so that no sink has touched its target when one of them fails to."""
+        for step in sorted(self._network.plan.steps.values(), key=lambda step: not step.is_source):
+            connector, committer = step.node.connector, self._committers.get(step.name)
+            reader = self._network.readers.get(step.name)
+            if connector is None or (reader and reader.ended):
+                continue
+            if only_to_publish and (committer is None or committer.done):
+                continue
+            stack.push_async_callback(self._close, step.name, connector.close)
+            opener: Callable[..., Awaitable[object]] = (reader or committer or connector).open
+            try:
+                await opener()
+            except Exception as error:
+                raise blame(step.name, error)  # noqa: B904 (blame sets the cause)
+
+    async def _close(self, step: str, close: Callable[[], Awaitable[None]]) -> None:
+        seconds = max(_SHORTEST_CLOSE_SECONDS, min(_LONGEST_CLOSE_SECONDS, self._stop.seconds_left))
+        with anyio.move_on_after(seconds, shield=True) as scope:
+            try:
+                await close()
+            except Exception as error:
+                self._fail(blame(step, error))
+        if scope.cancelled_caught:
+            self._network.environment.log.for_step(step).warning("gave up on close() after %.1f s", seconds)

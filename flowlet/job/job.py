@@ -1,0 +1,233 @@
+"""A flow that runs, on the caller's event loop."""
+
+import asyncio
+from collections.abc import AsyncIterator, Collection
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from pathlib import Path
+from types import TracebackType
+from typing import Self, TypedDict
+
+import anyio
+
+from flowlet.checkpoint.history import CheckpointInfo, History
+from flowlet.checkpoint.ledger import Ledger
+from flowlet.checkpoint.manifest import encode_manifest, first_manifest
+from flowlet.checkpoint.options import Checkpoints
+from flowlet.core.errors import FlowError, FlowletError, JobError, brief
+from flowlet.core.log import Log
+from flowlet.core.options import require_count
+from flowlet.core.threads import run_blocking
+from flowlet.core.times import Duration, to_seconds
+from flowlet.observe.metrics import JobMetrics, collect_metrics
+from flowlet.plan.graph import Described
+from flowlet.plan.planner import make_plan
+from flowlet.runtime.network import Environment
+from flowlet.state.lock import lock_directory
+from flowlet.state.store import Store
+
+from .run import Run
+from .status import JobStatus
+from .stop import StopRequest
+
+
+class JobOptions(TypedDict, total=False):
+    checkpoints: Checkpoints | None
+    drop_state: Collection[str]
+    batch_size: int
+    capacity: int
+    chaining: bool
+
+
+class Job:
+    """Runs a flow inside `async with`. Building it checks the flow, and touches no event loop and no file.
+
+    `batch_size` is the most records that move together, and `capacity` is a channel's credit in records.
+    `drop_state` names steps whose stored state is given up, once.
+    """
+
+    def __init__(
+        self,
+        flow: Described,
+        *,
+        checkpoints: Checkpoints | None = None,
+        drop_state: Collection[str] = (),
+        batch_size: int = 1024,
+        capacity: int = 8192,
+        chaining: bool = True,
+    ) -> None:
+        if not isinstance(checkpoints, Checkpoints | None):
+            raise FlowError(f"checkpoints must be Checkpoints(directory), not {brief(checkpoints)}")
+        if isinstance(drop_state, str):
+            raise FlowError(f"drop_state is a list of step names: write drop_state=[{drop_state!r}]")
+        self.name = flow._graph.name
+        self._plan = make_plan(flow._graph, chaining=chaining)
+        self._checkpoints = checkpoints
+        self._drop_state = tuple(drop_state)
+        self._log = Log(self.name)
+        self._environment = Environment(
+            self._log, require_count(batch_size, "batch_size"), require_count(capacity, "capacity")
+        )
+        self._status = JobStatus.CREATED
+        self._history = History()
+        self._stop = StopRequest()
+        self._failure: BaseException | None = None
+        self._failure_seen = False
+        self._run: Run | None = None
+        self._task: asyncio.Task[None] | None = None
+        self._scope: anyio.CancelScope | None = None
+
+    @property
+    def status(self) -> JobStatus:
+        return JobStatus.UNHEALTHY if self._status is JobStatus.RUNNING and self.problems else self._status
+
+    @property
+    def problems(self) -> dict[str, str]:
+        """Why the job is unhealthy, by step. Failing checkpoints are under "checkpoints"."""
+        connectors = {name: step.node.connector for name, step in self._plan.steps.items()}
+        problems = {name: connector.problem for name, connector in connectors.items() if connector is not None}
+        problems.setdefault("checkpoints", self._history.problem)
+        return {name: problem for name, problem in problems.items() if problem is not None}
+
+    def metrics(self) -> JobMetrics:
+        return collect_metrics(self._plan, self._environment, self._run.network if self._run else None, self._history)
+
+    async def checkpoint(self) -> CheckpointInfo:
+        """Takes a checkpoint now. Raises CheckpointError if it fails, and the job goes on."""
+        if self._checkpoints is None:
+            raise JobError(f"the job {self.name!r} has no checkpoints: give it checkpoints=Checkpoints(directory)")
+        if self._status is JobStatus.FINISHED and self._history.last is not None:
+            return self._history.last  # A short input can end before its caller gets here.
+        if self._status not in (JobStatus.RUNNING, JobStatus.STOPPING) or not self._run or not self._run.coordinator:
+            raise JobError(
+                f"the job {self.name!r} cannot take a checkpoint: its status is {self._status}"
+            ) from self._failure
+        return await self._run.coordinator.checkpoint()
+
+    async def stop(self, drain: bool = False, timeout: Duration = 10) -> None:
+        """Stops reading, empties the channels, checkpoints and commits. Open windows stay open for the next start.
+
+        Past `timeout` it checkpoints what is still in flight. `drain` also fires all windows and finishes the
+        job. Raises the job's failure, if it fails while it stops.
+        """
+        seconds = to_seconds(timeout, "stop's timeout")
+        if self._task is None or self._task.done():
+            return
+        if self._status is JobStatus.STARTING:
+            self._abort()
+        self._status = JobStatus.STOPPING
+        self._stop.make(drain, seconds)
+        await self.wait()
+
+    async def wait(self) -> None:
+        """Waits until the job has finished or stopped, and raises its failure."""
+        if self._task is None:
+            raise JobError(f"the job {self.name!r} has not been started: use `async with job`")
+        await asyncio.wait([self._task])
+        if self._failure is not None:
+            self._failure_seen = True
+            raise self._failure
+
+    @asynccontextmanager
+    async def lifespan(self, app: object = None) -> AsyncIterator[None]:
+        """For `FastAPI(lifespan=job.lifespan)`."""
+        async with self:
+            yield
+
+    async def __aenter__(self) -> Self:
+        if self._task is not None and not self._task.done():
+            raise JobError(f"the job {self.name!r} is already running")
+        self._status, self._failure, self._failure_seen = JobStatus.STARTING, None, False
+        self._stop, self._history, self._run = StopRequest(), History(), None
+        self._environment.counters.clear()
+        self._scope = anyio.CancelScope()
+        started: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        # A task of its own, so that a failure never cancels the program around the job.
+        self._task = asyncio.create_task(self._supervise(self._scope, started), name=f"flowlet {self.name}")
+        try:
+            await asyncio.wait([started, self._task], return_when=asyncio.FIRST_COMPLETED)
+        except BaseException:
+            await self._abort_and_join()
+            raise
+        if not started.done():
+            await self.wait()
+        return self
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        seen = self._failure_seen
+        try:
+            with suppress(Exception):  # It is the job's failure, which follows.
+                await self.stop()
+        except BaseException:
+            await self._abort_and_join()
+            raise
+        if self._failure is not None and error is None and not seen:
+            raise self._failure
+
+    def _abort(self) -> None:
+        """Ends the job as a crash would, but releases everything."""
+        if self._scope is not None:
+            self._scope.cancel()
+
+    async def _abort_and_join(self) -> None:
+        self._abort()
+        with anyio.CancelScope(shield=True):
+            while self._task is not None and not self._task.done():
+                with suppress(asyncio.CancelledError):  # The caller is being cancelled, and raises it next.
+                    await asyncio.wait([self._task])
+
+    async def _supervise(self, scope: anyio.CancelScope, started: asyncio.Future[None]) -> None:
+        def on_started() -> None:
+            if not started.done():
+                started.set_result(None)
+                if self._status is JobStatus.STARTING:
+                    self._status = JobStatus.RUNNING
+
+        outcome = JobStatus.STOPPED
+        try:
+            with scope:
+                async with AsyncExitStack() as stack:
+                    store = await self._open_store(stack)
+                    while self._run is None or (self._run.temporary and not (self._run.finished or self._stop.made)):
+                        self._run = self._prepare_run(store)
+                        await self._run.execute(on_started)
+                    if self._run.finished:
+                        outcome = JobStatus.FINISHED
+        except Exception as error:
+            outcome, self._failure = JobStatus.FAILED, _as_flowlet_error(error)
+            if started.done():
+                self._log.error("%s", self._failure, exc_info=self._failure)
+        finally:
+            self._stop.close()
+            self._status = outcome
+
+    async def _open_store(self, stack: AsyncExitStack) -> Store | None:
+        if self._checkpoints is None:
+            return None
+        directory = Path(self._checkpoints.directory).expanduser().absolute()
+        await stack.enter_async_context(
+            lock_directory(directory, to_seconds(self._checkpoints.lock_timeout, "lock_timeout"))
+        )
+        manifest = encode_manifest(first_manifest(self.name))
+
+        def open_store() -> Store:
+            store = Store.open(directory, manifest)
+            stack.callback(store.close)  # Here, because a cancelled run_blocking returns nothing to close.
+            return store
+
+        return await run_blocking(open_store)
+
+    def _prepare_run(self, store: Store | None) -> Run:
+        storage = None
+        if store is not None and self._checkpoints is not None:
+            storage = Ledger(store, self._plan, self._drop_state), self._checkpoints
+        return Run(self._plan, self._environment, storage, self._history, self._stop)
+
+
+def _as_flowlet_error(error: Exception) -> FlowletError:
+    if isinstance(error, FlowletError):
+        return error
+    wrapped = JobError(f"the job failed: {type(error).__name__}: {error}")
+    wrapped.__cause__ = error
+    return wrapped

@@ -1,0 +1,211 @@
+"""One run of a plan: recover, open, work, and end with a checkpoint."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack, suppress
+
+import anyio
+from anyio.abc import TaskGroup
+
+from flowlet.checkpoint.committer import Committer
+from flowlet.checkpoint.coordinator import Coordinator
+from flowlet.checkpoint.history import History
+from flowlet.checkpoint.ledger import Ledger
+from flowlet.checkpoint.manifest import in_flight
+from flowlet.checkpoint.options import Checkpoints
+from flowlet.checkpoint.recovery import recover
+from flowlet.core.errors import CheckpointError, StepError
+from flowlet.core.pace import run_in_slices
+from flowlet.core.sink import TransactionalSink
+from flowlet.plan.planner import Plan
+from flowlet.runtime.network import Environment, Network
+from flowlet.state.home import Catalog
+
+from .connectors import Connectors, blame
+from .stop import StopRequest
+
+# Even a stop that is out of time lets its last checkpoint's output be published, if that is quick.
+_GRACE_SECONDS = 1.0
+
+
+class Run:
+    def __init__(
+        self,
+        plan: Plan,
+        environment: Environment,
+        storage: tuple[Ledger, Checkpoints] | None,
+        history: History,
+        stop: StopRequest,
+    ) -> None:
+        self._ledger = ledger = storage[0] if storage else None
+        catalogs = ledger.catalogs if ledger else {name: Catalog(name, 0) for name in plan.steps}
+        self.network = network = Network(
+            ledger.plan if ledger else plan, environment, catalogs, ledger.store if ledger else None
+        )
+        # It has the layout that restored records need, and ends when they are through.
+        self.temporary = network.plan is not plan
+        self.committers = {
+            step.name: Committer(step, network, ledger.manifest["store_id"] if ledger else "")
+            for step in network.plan.steps.values()
+            if isinstance(step.node.connector, TransactionalSink)
+        }
+        self.coordinator = Coordinator(network, self.committers, *storage, history) if storage else None
+        self.finished = False
+        self._finished_before = ledger is not None and ledger.manifest["finished"]
+        self._history = history
+        self._stop = stop
+        self._log = environment.log
+        self._until = network.conditions.until
+        self._failure: Exception | None = None
+        self._children: TaskGroup | None = None
+        stop.on_change = network.conditions.notify
+
+    async def execute(self, on_started: Callable[[], None]) -> None:
+        await run_in_slices(recover(self.network, self.committers, self._ledger), self.network.environment.clock)
+        self._report_recovery()
+        async with AsyncExitStack() as stack:
+            try:
+                for resource in () if self._finished_before else self.network.plan.graph.resources:
+                    await stack.enter_async_context(resource())
+                connectors = Connectors(self.network, self.committers, self._stop, self._fail)
+                await connectors.open(stack, only_to_publish=self._finished_before)
+            except Exception as error:
+                # Not raised through the resources, which could wrap or swallow it.
+                self._fail(error)
+            else:
+                await self._work(on_started)
+        if self._failure is not None:
+            raise self._failure
+
+    async def _work(self, on_started: Callable[[], None]) -> None:
+        async with anyio.create_task_group() as self._children:
+            try:
+                self._start_children()
+                on_started()
+                await self._direct()
+            except Exception as error:
+                self._fail(error)
+            finally:
+                self._halt()
+
+    def _start_children(self) -> None:
+        network = self.network
+        for committer in self.committers.values():
+            self._start(committer.step, committer.run)
+        if self.coordinator is not None:
+            self._start("checkpoints", self.coordinator.run)
+            for acknowledger in self.coordinator.acknowledgers:
+                self._start(acknowledger.reader.name, acknowledger.run)
+        if self._finished_before:
+            return
+        for task in network.tasks:
+            self._start(task.head.context.step, task.run)
+            self._start(task.head.context.step, task.head.run)
+        preloading = any(reader.preload for reader in network.readers.values())
+        for reader in network.readers.values():
+            if self.temporary:
+                reader.hold()
+            if preloading and not reader.preload:
+                reader.hold()
+            self._start(reader.name, reader.run)
+        if preloading:
+            self._start("preload", self._release_after_preload)
+
+    def _start(self, step: str, child: Callable[[], Awaitable[None]]) -> None:
+        children = self._children
+        assert children is not None
+
+        async def watched() -> None:
+            try:
+                await child()
+            except Exception as error:
+                self._fail(blame(step, error))
+            except asyncio.CancelledError as error:
+                # User code can raise this by awaiting something that was cancelled. The job must not just vanish.
+                if anyio.current_effective_deadline() > anyio.current_time():
+                    self._fail(StepError(step, error))
+                raise
+
+        children.start_soon(watched, name=f"flowlet {self.network.plan.graph.name}/{step}")
+
+    async def _release_after_preload(self) -> None:
+        readers = self.network.readers.values()
+        preloaded = [reader for reader in readers if reader.preload]
+        await self._until(lambda: all(reader.caught_up for reader in preloaded))
+        for reader in preloaded:
+            reader.hold()
+        await self._until(lambda: self.network.settled)
+        for reader in readers:
+            reader.release()
+
+    async def _direct(self) -> None:
+        network, stop = self.network, self._stop
+        if not self._finished_before:
+            await self._until(lambda: network.ended or stop.made or (self.temporary and network.settled))
+            if stop.made:
+                await self._empty_the_channels()
+            network.scheduler.pause()
+            if self.coordinator is not None:
+                await self.coordinator.checkpoint(unaligned=True)
+            if self.temporary and not (stop.made or network.ended):
+                return
+        published = await self._publish()
+        self.finished = published and (self._finished_before or network.ended)
+
+    async def _empty_the_channels(self) -> None:
+        network, stop = self.network, self._stop
+        for reader in network.readers.values():
+            reader.stop(stop.drain)
+
+        def empty() -> bool:
+            return network.settled and all(reader.exited for reader in network.readers.values())
+
+        await self._until(lambda: stop.overdue or empty())
+        if not network.settled:
+            fate = "the checkpoint keeps them" if self.coordinator else "without checkpoints they are lost"
+            self._log.warning("the stop timed out with records in flight: %s", fate)
+
+    async def _publish(self) -> bool:
+        waiting = [*self.committers.values(), *(self.coordinator.acknowledgers if self.coordinator else ())]
+
+        def done() -> bool:
+            return all(each.done for each in waiting)
+
+        with anyio.move_on_after(_GRACE_SECONDS):
+            await self._until(done)
+        await self._until(lambda: self._stop.overdue or done())
+        if self.coordinator is not None and any(committer.moved for committer in self.committers.values()):
+            with suppress(CheckpointError):  # It only confirms, and the next start can do that again.
+                await self.coordinator.checkpoint(unaligned=True)
+        unpublished = [committer.step for committer in self.committers.values() if not committer.done]
+        for step in unpublished:
+            fate = "the next start will publish it" if self.coordinator else "without checkpoints it is lost"
+            self._log.for_step(step).warning("the stop timed out with output unpublished: %s", fate)
+        return not unpublished
+
+    def _report_recovery(self) -> None:
+        if self._ledger is None or not self._ledger.manifest["checkpoint"]:
+            return
+        manifest, history = self._ledger.manifest, self._history
+        records = sum(batch["records"] for batch in in_flight(manifest))
+        if history.resumed_from is None:
+            history.resumed_from, history.restored_records = manifest["checkpoint"], records
+        if self._finished_before:
+            self._log.info("has already finished. To run it again, give it an empty state directory")
+        else:
+            self._log.info("resumed from checkpoint %d with %d records in flight", manifest["checkpoint"], records)
+
+    def _fail(self, error: Exception) -> None:
+        if self._failure is None:
+            self._failure = error
+        else:
+            self._log.debug("a further error", exc_info=error)
+        self._halt()
+
+    def _halt(self) -> None:
+        """At once, since cancellation takes a round of the loop to arrive."""
+        self.network.scheduler.pause()
+        if self.coordinator is not None:
+            self.coordinator.halt()
+        if self._children is not None:
+            self._children.cancel_scope.cancel()

@@ -1,0 +1,17 @@
+"""What a job is doing."""
+
+from enum import StrEnum
+
+
+class JobStatus(StrEnum):
+    CREATED = "created"
+    STARTING = "starting"
+    RUNNING = "running"
+    UNHEALTHY = "unhealthy"
+    """It runs, but a connector cannot reach its server or checkpoints fail. `job.problems` says which."""
+    STOPPING = "stopping"
+    STOPPED = "stopped"
+    """It can be resumed from its directory."""
+    FINISHED = "finished"
+    """Its input has ended, or it was drained."""
+    FAILED = "failed"

@@ -1,0 +1,114 @@
+"""What a task asks of the operators in its chain."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from flowlet.core.batch import Batch
+from flowlet.core.clock import Clock
+from flowlet.core.counters import Counters
+from flowlet.core.log import Log
+from flowlet.core.times import START_OF_TIME
+from flowlet.state.keyed import KeyedState
+
+from .guard import Guard
+from .outputs import Outputs
+
+
+class Host(Protocol):
+    """The task that runs an operator."""
+
+    @property
+    def stalled_ms(self) -> int:
+        """How long it has been without credit, in all."""
+
+    def waiting(self) -> Iterable[Batch]:
+        """The batches queued at its inputs."""
+
+    def wake(self) -> None:
+        """Makes it look at the operator's flags again, after they changed outside its turn."""
+
+    def note_change(self) -> None:
+        """Says that the next checkpoint would differ, though no record came in and no table changed."""
+
+
+@dataclass
+class Context:
+    """What one subtask of a step is given."""
+
+    step: str
+    subtask: int
+    outputs: Outputs
+    guard: Guard
+    state: KeyedState
+    counters: Counters
+    clock: Clock
+    log: Log
+    host: Host
+    batch_size: int
+    # Whether a later step acts on watermarks, so that the column of them is worth making.
+    watermarks_wanted: bool
+    # What `Node.share` made for all the subtasks of the step.
+    shared: Any
+
+
+class Operator:
+    """Synchronous: between two calls its state is consistent, and a checkpoint may store it.
+
+    A chained operator only gets `process` and `advance`, and must complete both. Everything else is for the
+    head of a chain. A `limit` is how many things (windows, timers) should be done in this call.
+    """
+
+    # Whether it takes another batch now.
+    accepting = True
+    # Whether it holds records that it has taken but not dealt with. The end of input waits for them.
+    busy = False
+    # Whether `work` has something to do.
+    has_work = False
+    # The processing time at which `work` should be called.
+    alarm_ms: int | None = None
+    # Whether it has gone quiet, and later steps should not wait for its watermark.
+    idle = False
+    # How many records it wants at once, joined from several batches, whatever they cost. 0 is by time.
+    gathers = 0
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self.outputs = context.outputs
+        self.guard = context.guard
+        # All that is due at or before this watermark has been emitted.
+        self.watermark = START_OF_TIME
+
+    def process(self, batch: Batch, port: int) -> int | None:
+        """Takes the batch from input `port`, or returns how many of its first records it took.
+
+        It stops early at a record whose watermark makes something due. The task then calls `advance` up to
+        that watermark, and offers the rest again.
+        """
+        raise NotImplementedError
+
+    def advance(self, watermark: int, limit: int) -> bool:
+        """Emits what is due at `watermark`. It is called again, with nothing in between, until it says True."""
+        self.watermark = watermark
+        self.outputs.advance(watermark)
+        return True
+
+    def work(self, limit: int) -> None:
+        """Does what `has_work` or `alarm_ms` announced, and updates them."""
+
+    def finish(self, limit: int) -> bool:
+        """Emits what is left at the end of input, until it says True. A restart may repeat it."""
+        return True
+
+    async def run(self) -> None:
+        """Does the waiting, as a child task for the life of the job. It never emits or touches keyed state."""
+
+    def memo(self) -> Any:
+        """A small value to store with the subtask, or None. A change of parallelism loses it."""
+
+    def held(self) -> list[Batch]:
+        """Unfinished work, stored as records in flight. The same Batch object is not encoded twice."""
+        return []
+
+    def recover(self, memo: Any, held: list[Batch]) -> None:
+        """Is called at every start, once state and watermarks are in place and before anything else."""

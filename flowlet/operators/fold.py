@@ -1,0 +1,24 @@
+"""Adds a batch to the accumulators of its keys."""
+
+from typing import Any
+
+from flowlet.agg import Aggregator
+from flowlet.core.batch import Batch
+from flowlet.state.table import StateTable
+
+from .guard import Guard, last_index
+from .key_by import keys_of
+
+
+def fold(aggregator: Aggregator[Any, Any, Any], table: StateTable, batch: Batch, guard: Guard) -> None:
+    inputs = batch.values
+    if aggregator._input is not None:
+        batch, inputs = guard.select(aggregator._input, batch)
+    keys = keys_of(batch)
+    table.load(keys)
+    remaining_keys, remaining_inputs = iter(keys), iter(inputs)
+    while True:
+        try:
+            return aggregator._fold(table.changed, table.saved, remaining_keys, remaining_inputs)
+        except Exception as error:
+            guard.reject(batch.values[last_index(keys, remaining_keys)], error)

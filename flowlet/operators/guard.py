@@ -1,0 +1,81 @@
+"""A step's `on_error`. It costs nothing until something fails, and never runs user code twice."""
+
+from collections.abc import Callable, Iterator, Sized
+from operator import length_hint
+from typing import Any, Literal, get_args
+
+from flowlet.core.batch import Batch
+from flowlet.core.counters import Counters
+from flowlet.core.errors import StateError, StepError, brief
+from flowlet.core.log import Log
+from flowlet.core.results import ErrorInfo, Failure, describe_error
+from flowlet.core.selectors import Selector
+
+from .outputs import DEAD_LETTERS, Outputs
+
+OnError = Literal["fail", "skip", "dead_letter"]
+ON_ERROR_CHOICES = get_args(OnError)
+
+
+def last_index(column: Sized, remaining: Iterator[Any]) -> int:
+    """Where a loop over a list was when it failed, so that the loop need not count."""
+    return len(column) - length_hint(remaining) - 1
+
+
+class Guard:
+    def __init__(self, step: str, on_error: OnError, outputs: Outputs, counters: Counters, log: Log) -> None:
+        self.step = step
+        self.on_error = on_error
+        self._outputs = outputs
+        self._counters = counters
+        self._log = log
+
+    def reject(self, record: Any, error: Exception) -> None:
+        """Fails the job, or returns when the record has been skipped or sent to the dead letters."""
+        if isinstance(error, StateError):  # The store is at fault, and the record must not be given up.
+            raise error
+        if self.on_error == "fail":
+            self._counters.failed += 1
+            raise StepError(self.step, error, record) from error
+        if self.on_error == "dead_letter" or not self._counters.failed:
+            self.set_aside(record, describe_error(error))
+        else:
+            self._counters.failed += 1
+
+    def reject_all(self, records: list[Any], error: Exception) -> None:
+        """For a call that took many records. The job's failure names them as one list."""
+        if self.on_error == "fail":
+            self.reject(records, error)
+        described = describe_error(error)
+        for record in records:
+            self.set_aside(record, described)
+
+    def set_aside(self, record: Any, error: ErrorInfo) -> None:
+        if not self._counters.failed:
+            fate = "skipped" if self.on_error == "skip" else "sent to the dead letters"
+            message = "%s was %s: %s: %s. Further failures are counted, not logged"
+            self._log.warning(message, brief(record), fate, error.type, error.message)
+        self._counters.failed += 1
+        if self.on_error == "dead_letter":
+            self._counters.dead_lettered += 1
+            self._outputs.emit(Batch([Failure(self.step, record, error)]), DEAD_LETTERS)
+
+    def apply(self, fn: Callable[[Any], Any], batch: Batch, column: list[Any] | None = None) -> tuple[Batch, list[Any]]:
+        """The records that did not fail, and `fn` of each, or of its entry in `column`."""
+        column = batch.values if column is None else column
+        results: list[Any] = []
+        failed: list[int] = []
+        remaining = iter(column)
+        while True:
+            try:
+                # Not map(): it would take a StopIteration from `fn` for the end of the batch.
+                for item in remaining:
+                    results.append(fn(item))
+                return batch.without(failed), results
+            except Exception as error:
+                failed.append(last_index(column, remaining))
+                self.reject(batch.values[failed[-1]], error)
+
+    def select(self, selector: Selector, batch: Batch) -> tuple[Batch, list[Any]]:
+        column = selector.whole_column(batch.values)
+        return self.apply(selector.get, batch) if column is None else (batch, column)

@@ -1,0 +1,32 @@
+"""Gives records their keys. The channel after it does the routing."""
+
+from typing import Any
+
+from flowlet.core.batch import Batch
+from flowlet.core.keys import encode_key, plainly_valid
+from flowlet.core.selectors import Selector
+
+from .base import Context, Operator
+
+
+def _checked(key: Any) -> Any:
+    encode_key(key)
+    hash(key)
+    return key
+
+
+class KeyBy(Operator):
+    def __init__(self, context: Context, selector: Selector) -> None:
+        super().__init__(context)
+        self._selector = selector
+
+    def process(self, batch: Batch, port: int) -> None:
+        batch, keys = self.guard.select(self._selector, batch)
+        if not plainly_valid(keys):
+            batch, keys = self.guard.apply(_checked, batch, keys)
+        self.outputs.emit(batch.with_keys(keys))
+
+
+def keys_of(batch: Batch) -> list[Any]:
+    """A stream that was never keyed has the one key None."""
+    return [None] * len(batch.values) if batch.keys is None else batch.keys

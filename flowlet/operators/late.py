@@ -1,0 +1,22 @@
+"""What becomes of records that arrive behind the watermark."""
+
+from flowlet.core.batch import Batch
+from flowlet.core.times import to_datetime
+
+from .base import Context
+from .outputs import LATE
+
+
+def divert_late(context: Context, late: Batch, port: str = LATE) -> None:
+    if not late.values:
+        return
+    if not context.counters.late and late.timestamps:
+        fate = "went to .late" if context.outputs.consumed(port) else "was dropped, as nothing consumes .late"
+        context.log.warning(
+            "a record of %s came too late and %s. A longer delay in EventTime waits for such records. "
+            "Further ones are counted, not logged",
+            to_datetime(late.timestamps[0]).isoformat(),
+            fate,
+        )
+    context.counters.late += len(late.values)
+    context.outputs.emit(late, port)

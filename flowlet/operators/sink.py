@@ -1,0 +1,60 @@
+"""Hands batches to an at-least-once sink, one call at a time."""
+
+from typing import Any
+
+from flowlet.core.batch import Batch
+from flowlet.core.conditions import Conditions
+from flowlet.core.retry import Retry, call_with_retry
+from flowlet.core.sink import Sink
+
+from .base import Context, Operator
+
+
+class WriteToSink(Operator):
+    def __init__(self, context: Context, sink: Sink[Any], retry: Retry | None) -> None:
+        super().__init__(context)
+        # Most sinks cost per call, so a slow one gets larger batches, not smaller.
+        self.gathers = context.batch_size
+        self._sink = sink
+        self._retry = retry
+        self._unwritten: Batch | None = None
+        self._error: Exception | None = None
+        self._changes = Conditions()
+
+    def process(self, batch: Batch, port: int) -> None:
+        self._hold(Batch(batch.values))
+
+    def held(self) -> list[Batch]:
+        return [] if self._unwritten is None else [self._unwritten]
+
+    def recover(self, memo: Any, held: list[Batch]) -> None:
+        if held:
+            self._hold(held[0])
+
+    async def run(self) -> None:
+        while True:
+            await self._changes.until(lambda: self._unwritten is not None and self._error is None)
+            try:
+                await call_with_retry(self._write, self._retry, self.context.clock)
+            except Exception as error:
+                self._error, self.has_work = error, True
+            else:
+                self.context.counters.records_out += len(self.held()[0].values)
+                self._hold(None)
+            self.context.host.note_change()
+            self.context.host.wake()
+
+    def work(self, limit: int) -> None:
+        assert self._error is not None
+        self.guard.reject_all(self.held()[0].values, self._error)
+        self._error, self.has_work = None, False
+        self._hold(None)
+
+    async def _write(self) -> None:
+        await self._sink.write(self.held()[0].values.copy())
+
+    def _hold(self, batch: Batch | None) -> None:
+        self._unwritten = batch
+        self.busy = batch is not None
+        self.accepting = batch is None
+        self._changes.notify()

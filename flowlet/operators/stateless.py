@@ -1,0 +1,122 @@
+"""Steps that look at one record, or one batch, and remember nothing."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from flowlet.core.batch import Batch
+from flowlet.core.errors import brief
+from flowlet.core.selectors import Selector
+
+from .base import Context, Operator
+from .guard import last_index
+
+
+class Forward(Operator):
+    """A union: the task in front of it has done the merging."""
+
+    def process(self, batch: Batch, port: int) -> None:
+        self.outputs.emit(batch)
+
+
+class Map(Operator):
+    def __init__(self, context: Context, selector: Selector) -> None:
+        super().__init__(context)
+        self._selector = selector
+
+    def process(self, batch: Batch, port: int) -> None:
+        batch, results = self.guard.select(self._selector, batch)
+        self.outputs.emit(batch.with_values(results))
+
+
+class Filter(Operator):
+    def __init__(self, context: Context, selector: Selector) -> None:
+        super().__init__(context)
+        self._keep = selector.get
+
+    def process(self, batch: Batch, port: int) -> None:
+        keep, values = self._keep, batch.values
+        bare = batch.timestamps is None and batch.keys is None
+        kept: list[Any] = []
+        mask: list[bool] = []
+        remaining = iter(values)
+        while True:
+            try:
+                if bare:
+                    for value in remaining:
+                        if keep(value):
+                            kept.append(value)
+                else:
+                    for value in remaining:
+                        mask.append(True if keep(value) else False)  # noqa: SIM210 (bool() is a call)
+                break
+            except Exception as error:
+                mask.append(False)
+                self.guard.reject(values[last_index(values, remaining)], error)
+        self.outputs.emit(Batch(kept) if bare else batch.select(mask))
+
+
+class FlatMap(Operator):
+    """One record's expansion is atomic: if it fails halfway, none of it is emitted."""
+
+    def __init__(self, context: Context, selector: Selector) -> None:
+        super().__init__(context)
+        self._expand: Callable[[Any], Iterable[Any]] = selector.get
+
+    def process(self, batch: Batch, port: int) -> None:
+        expand = self._expand
+        results: list[Any] = []
+        parents: list[int] = []
+        remaining = enumerate(batch.values)
+        while True:
+            try:
+                for index, value in remaining:
+                    results.extend(expand(value))
+                    parents += [index] * (len(results) - len(parents))
+                break
+            except Exception as error:
+                del results[len(parents) :]
+                self.guard.reject(value, error)
+        bare = batch.timestamps is None and batch.keys is None
+        self.outputs.emit(Batch(results) if bare else batch.pick(parents).with_values(results))
+
+
+class MapBatch(Operator):
+    def __init__(self, context: Context, fn: Callable[[list[Any]], Iterable[Any]]) -> None:
+        super().__init__(context)
+        self._fn = fn
+
+    def process(self, batch: Batch, port: int) -> None:
+        try:
+            results = list(self._fn(batch.values.copy()))
+            if len(results) != len(batch.values):
+                raise ValueError(
+                    f"map_batch's function returned {len(results)} results for {len(batch.values)} records: "
+                    "return one for each, and use filter or flat_map to change their number"
+                )
+        except Exception as error:
+            self.guard.reject_all(batch.values, error)
+        else:
+            self.outputs.emit(batch.with_values(results))
+
+
+def branch_port(name: object) -> str:
+    return f"branch {name}"
+
+
+class Split(Operator):
+    def __init__(self, context: Context, selector: Selector, names: Sequence[Any]) -> None:
+        super().__init__(context)
+        self._selector = selector
+        self._ports = {name: branch_port(name) for name in names}
+
+    def process(self, batch: Batch, port: int) -> None:
+        batch, names = self.guard.select(self._selector, batch)
+        batch, ports = self.guard.apply(self._port_of, batch, names)
+        for chosen in dict.fromkeys(ports):
+            self.outputs.emit(batch.select([each is chosen for each in ports]), chosen)
+
+    def _port_of(self, name: Any) -> str:
+        try:
+            return self._ports[name]
+        except KeyError:
+            raise ValueError(f"{brief(name)} is not one of split's names, {list(self._ports)}") from None

@@ -1,0 +1,1 @@
+"""From the graph that a flow describes to a checked, chained and parallel plan."""

@@ -1,0 +1,93 @@
+"""The logical graph: steps, and the streams between them."""
+
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any, Literal, NamedTuple, Protocol, get_args
+
+from flowlet.core.errors import FlowError
+from flowlet.core.retry import Retry
+from flowlet.core.sink import Sink, TransactionalSink
+from flowlet.core.source import Source
+from flowlet.operators.base import Context, Operator
+from flowlet.operators.guard import OnError
+from flowlet.operators.stateless import Forward
+
+Chain = Literal["always", "head", "never"]
+CHAIN_CHOICES = get_args(Chain)
+
+# "keep keys" is forward routing of a keyed stream: it goes by key only if the parallelism changes.
+Routing = Literal["forward", "keep keys", "key", "partition", "shuffle", "rebalance", "rescale", "broadcast"]
+
+
+class Tap(NamedTuple):
+    """One output of a step, as the input of another."""
+
+    node: "Node"
+    port: str
+    routing: Routing = "forward"
+    # Which of the receiver's logical inputs this is, such as the left or right side of a join.
+    side: int = 0
+    # False for broadcast and lookup inputs, whose watermarks the receiver ignores.
+    holds_watermark: bool = True
+
+
+@dataclass(eq=False)
+class Node:
+    kind: str
+    build: Callable[[Context], Operator] = Forward
+    inputs: list[Tap] = field(default_factory=list)
+    name: str = ""
+    named: bool = False
+    # None takes the parallelism of a forward input.
+    parallelism: int | None = None
+    # For a step that only deals records out (a source, `key_by`): the default parallelism of those it feeds.
+    deals_to: int | None = None
+    chain: Chain = "always"
+    on_error: OnError = "fail"
+    # Operators with state, alarms or child tasks are driven by the task loop, so they come first in a chain.
+    heads_chain: bool = False
+    # Whether it acts on its input's watermarks, and whether it ignores them to make its own.
+    uses_watermarks: bool = False
+    makes_watermarks: bool = False
+    # Whether a flow may end in it: a sink or a table.
+    terminal: bool = False
+    # JSON that must stay the same for the step's stored state to keep its meaning.
+    definition: dict[str, Any] = field(default_factory=dict)
+    # Makes the object that all subtasks of one run find as `Context.shared`.
+    share: Callable[[], Any] = lambda: None
+    connector: Source[Any] | Sink[Any] | TransactionalSink[Any] | None = None
+    retry: Retry | None = None
+    preload: bool = False
+
+
+class Graph:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.nodes: list[Node] = []
+        # Where the failures of all steps meet, once the flow has asked for them.
+        self.dead_letters: Node | None = None
+        # Entered in order before any connector opens, and left after all have closed.
+        self.resources: list[Callable[[], AbstractAsyncContextManager[Any]]] = []
+
+    def default_name(self, kind: str) -> str:
+        """The kind and its rank, or the next rank that is free."""
+        rank = sum(node.kind == kind for node in self.nodes)
+        taken = {node.name for node in self.nodes}
+        return next(name for number in count(rank + 1) if (name := f"{kind}-{number}") not in taken)
+
+    def add(self, node: Node) -> Node:
+        for other in self.nodes:
+            if other.name == node.name:
+                if other.named:
+                    raise FlowError(f"two steps are named {node.name!r}: give each a name of its own")
+                other.name = self.default_name(other.kind)
+        self.nodes.append(node)
+        return node
+
+
+class Described(Protocol):
+    """A Flow, as the layers below it know it."""
+
+    _graph: Graph

@@ -1,0 +1,158 @@
+"""Decides each step's parallelism, which steps fuse into one task, and which channels join the tasks."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from .checks import checked_inputs
+from .graph import Graph, Node, Routing, Tap
+
+
+class ChannelId(NamedTuple):
+    """Names a channel across runs. The channel from a source's reader has no sender."""
+
+    sender: str | None
+    port: str
+    sender_subtask: int
+    receiver: str
+    # The receiver's logical input, and which of several equal taps (as in `a.union(a)`) this is.
+    side: int
+    repeat: int
+    receiver_subtask: int
+
+
+class StepLayout(NamedTuple):
+    parallelism: int
+    heads_chain: bool
+
+
+@dataclass(eq=False)
+class Step:
+    node: Node
+    parallelism: int
+    inputs: list["Edge"] = field(default_factory=list)
+    outputs: list["Edge"] = field(default_factory=list)
+    # Whether any later step acts on this one's watermarks.
+    watermarks_wanted: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.node.name
+
+    @property
+    def is_source(self) -> bool:
+        return self.node.kind == "source"
+
+    @property
+    def heads_chain(self) -> bool:
+        return not (self.inputs and self.inputs[0].chained)
+
+    @property
+    def chain(self) -> list["Step"]:
+        """This step and those fused to it."""
+        return [self, *(step for edge in self.outputs if edge.chained for step in edge.receiver.chain)]
+
+
+@dataclass(eq=False)
+class Edge:
+    sender: Step
+    receiver: Step
+    tap: Tap
+    repeat: int
+    routing: Routing
+    chained: bool
+
+    @property
+    def carries_watermarks(self) -> bool:
+        node = self.receiver.node
+        passes_them_on = self.receiver.watermarks_wanted and not node.makes_watermarks
+        return self.tap.holds_watermark and (node.uses_watermarks or passes_them_on)
+
+    def targets(self, subtask: int) -> range:
+        """The receiver's subtasks that one of the sender's can reach."""
+        senders, receivers = self.sender.parallelism, self.receiver.parallelism
+        if self.routing not in ("forward", "rescale"):
+            return range(receivers)
+        first = subtask * receivers // senders
+        return range(first, max(first + 1, (subtask + 1) * receivers // senders))
+
+    def channel_id(self, subtask: int, target: int) -> ChannelId:
+        return ChannelId(
+            self.sender.name, self.tap.port, subtask, self.receiver.name, self.tap.side, self.repeat, target
+        )
+
+
+def reader_channel_id(source: str) -> ChannelId:
+    return ChannelId(None, "", 0, source, 0, 0, 0)
+
+
+@dataclass
+class Plan:
+    graph: Graph
+    # Every step comes after those that feed it.
+    steps: dict[str, Step]
+    chaining: bool
+
+    @property
+    def heads(self) -> list[Step]:
+        return [step for step in self.steps.values() if step.heads_chain]
+
+    def channel_ids(self) -> Iterator[ChannelId]:
+        for step in self.heads:
+            if step.is_source:
+                yield reader_channel_id(step.name)
+            for edge in step.inputs:
+                for subtask in range(edge.sender.parallelism):
+                    yield from (edge.channel_id(subtask, target) for target in edge.targets(subtask))
+
+
+def make_plan(graph: Graph, *, chaining: bool = True, keep: Mapping[str, StepLayout] | None = None) -> Plan:
+    """Checks the graph and plans it. Steps in `keep` get the layout that their stored records need."""
+    steps: dict[str, Step] = {}
+    for node, taps in checked_inputs(graph).items():
+        kept = keep.get(node.name) if keep and node.kind != "source" else None
+        step = steps[node.name] = Step(node, kept.parallelism if kept else _parallelism(node, taps, steps))
+        may_chain = chaining and len(taps) == 1 and not (kept and kept.heads_chain)
+        for index, tap in enumerate(taps):
+            sender = steps[tap.node.name]
+            routing = _routing(tap, sender, step)
+            chained = may_chain and routing == "forward" and _can_fuse(sender, step)
+            repeat = sum((t.node, t.port, t.side) == (tap.node, tap.port, tap.side) for t in taps[:index])
+            edge = Edge(sender, step, tap, repeat, routing, chained)
+            sender.outputs.append(edge)
+            step.inputs.append(edge)
+    for step in reversed(steps.values()):
+        step.watermarks_wanted = any(edge.carries_watermarks for edge in step.outputs)
+    return Plan(graph, steps, chaining)
+
+
+def _parallelism(node: Node, taps: list[Tap], steps: Mapping[str, Step]) -> int:
+    if node.parallelism is not None:
+        return node.parallelism
+    if len(taps) != 1 or node.terminal:
+        return 1
+    sender = steps[taps[0].node.name]
+    if sender.node.deals_to is not None:
+        return sender.node.deals_to
+    inherits = taps[0].routing in ("forward", "keep keys") or (
+        taps[0].routing == "key" and sender.node.kind != "key_by"
+    )
+    return sender.parallelism if inherits else 1
+
+
+def _routing(tap: Tap, sender: Step, receiver: Step) -> Routing:
+    if tap.routing not in ("forward", "keep keys"):
+        return tap.routing
+    if sender.parallelism == receiver.parallelism or receiver.parallelism == 1:
+        return "forward"
+    dealt_by_split = sender.is_source and sender.node.deals_to is not None
+    return "key" if tap.routing == "keep keys" or dealt_by_split else "rescale"
+
+
+def _can_fuse(sender: Step, receiver: Step) -> bool:
+    return (
+        sender.parallelism == receiver.parallelism
+        and sender.node.chain != "never"
+        and receiver.node.chain == "always"
+        and not receiver.node.heads_chain
+    )

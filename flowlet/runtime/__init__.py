@@ -1,0 +1,1 @@
+"""The task loop, and the channels and turns that connect tasks."""

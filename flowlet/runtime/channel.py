@@ -1,0 +1,84 @@
+"""A bounded queue from one task to another. Its free capacity is the sender's credit."""
+
+from collections import deque
+from collections.abc import Callable
+from enum import Enum
+
+from flowlet.core.batch import Batch
+from flowlet.core.times import START_OF_TIME
+from flowlet.plan.planner import ChannelId
+
+
+class Signal(Enum):
+    BARRIER = "barrier"
+    END = "end"
+    IDLE = "idle"
+    ACTIVE = "active"
+
+
+# An int is a watermark.
+Element = Batch | int | Signal
+
+
+def weight(batch: Batch) -> int:
+    """A batch without records still takes room, or a source of nothing but failures would have no bound."""
+    return len(batch.values) or (batch.origin is not None and len(batch.origin.failures)) or 1
+
+
+class Channel:
+    """Putting never waits: what exceeds the credit stays as an overdraft, and the sender stops taking input."""
+
+    def __init__(self, name: ChannelId, capacity: int, batch_size: int, holds_watermark: bool = True) -> None:
+        self.id = name
+        self.capacity = capacity
+        self.credit = capacity
+        self.elements: deque[Element] = deque()
+        self.holds_watermark = holds_watermark
+        self.wake_receiver: Callable[[], None] = lambda: None
+        self.wake_senders: list[Callable[[], None]] = []
+        self._batch_size = batch_size
+        # What the receiver has seen so far.
+        self.watermark = START_OF_TIME
+        self.idle = False
+        self.ended = False
+        self.delivered_barrier = False
+
+    def put(self, batch: Batch) -> None:
+        size, most = len(batch.values), self._batch_size
+        if size <= most:
+            self.elements.append(batch)
+        else:
+            self.elements.extend(batch.slice(start, start + most) for start in range(0, size, most))
+        self.credit -= weight(batch)
+        self.wake_receiver()
+
+    def put_watermark(self, watermark: int) -> None:
+        """Watermarks need no credit, because one with nothing after it is overwritten by the next."""
+        elements = self.elements
+        if elements and type(last := elements[-1]) is int:
+            elements[-1] = max(last, watermark)
+        else:
+            elements.append(watermark)
+            self.wake_receiver()
+
+    def put_signal(self, signal: Signal) -> None:
+        self.elements.append(signal)
+        self.wake_receiver()
+
+    def consume(self, batch: Batch, records: int) -> None:
+        """Removes the first records of the batch at the head."""
+        if records >= len(batch.values):
+            self.elements.popleft()
+            records = weight(batch)
+        elif records:
+            self.elements[0] = batch.slice(records)
+        was_exhausted = self.credit <= 0
+        self.credit += records
+        if was_exhausted and self.credit > 0:
+            for wake in self.wake_senders:
+                wake()
+
+    def withdraw_barrier(self) -> None:
+        self.delivered_barrier = False
+        if Signal.BARRIER in self.elements:
+            self.elements.remove(Signal.BARRIER)

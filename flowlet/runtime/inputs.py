@@ -1,0 +1,91 @@
+"""The receiving end of a task's channels: whose turn it is, their common watermark, and barrier alignment."""
+
+from flowlet.core.batch import Batch
+from flowlet.core.times import END_OF_TIME, START_OF_TIME
+
+from .channel import Channel, Signal
+
+
+class Inputs:
+    def __init__(self) -> None:
+        self.channels: list[Channel] = []
+        # The least of the channels' watermarks. It never goes back, even when an idle channel returns.
+        self.watermark = START_OF_TIME
+        # Whether a channel that has delivered its barrier is paused until all have.
+        self.aligning = True
+        self._turn = 0
+
+    @property
+    def ended(self) -> bool:
+        return all(channel.ended for channel in self.channels)
+
+    @property
+    def idle(self) -> bool:
+        open_ones = [channel.idle for channel in self._timed() if not channel.ended]
+        return bool(open_ones) and all(open_ones)
+
+    @property
+    def empty(self) -> bool:
+        return not any(channel.elements for channel in self.channels)
+
+    @property
+    def barrier_complete(self) -> bool:
+        return all(channel.delivered_barrier for channel in self.channels)
+
+    def next_ready(self, *, barriers_only: bool = False) -> Channel | None:
+        """Takes the channels in turn, so that none can starve another."""
+        channels = self.channels
+        for _ in channels:
+            self._turn = (self._turn + 1) % len(channels)
+            channel = channels[self._turn]
+            if not channel.elements or (channel.delivered_barrier and self.aligning):
+                continue
+            if not barriers_only or channel.elements[0] is Signal.BARRIER:
+                return channel
+        return None
+
+    def take_control(self, channel: Channel) -> None:
+        """Takes the watermark or signal at the head of a channel."""
+        element = channel.elements.popleft()
+        if element is Signal.BARRIER:
+            channel.delivered_barrier = True
+        elif element is Signal.END:
+            channel.ended = True
+            self.raise_watermark(channel, END_OF_TIME)
+        elif isinstance(element, int):
+            self.raise_watermark(channel, element)
+        else:
+            channel.idle = element is Signal.IDLE
+            self.raise_watermark(channel, channel.watermark)
+
+    def raise_watermark(self, channel: Channel, watermark: int) -> None:
+        channel.watermark = max(channel.watermark, watermark)
+        least = self.least()
+        if least == END_OF_TIME:
+            # Idle channels have not ended. Each follows the clock, and the furthest leads.
+            idle = [c.watermark for c in self._timed() if c.watermark < END_OF_TIME]
+            least = max(idle, default=END_OF_TIME if self._timed() or self.ended else START_OF_TIME)
+        self.watermark = max(self.watermark, least)
+
+    def least(self, besides: Channel | None = None) -> int:
+        least = END_OF_TIME
+        for channel in self.channels:
+            if channel.watermark < least and channel.holds_watermark and not channel.idle and channel is not besides:
+                least = channel.watermark
+        return least
+
+    def gather(self, first: Channel, most: int) -> Batch:
+        """Joins the values of the batches at the heads of the channels, up to `most`."""
+        values: list[object] = []
+        channel: Channel | None = first
+        while channel is not None and len(values) < most and isinstance(batch := channel.elements[0], Batch):
+            room = most - len(values)
+            if values and len(batch.values) > room:
+                break
+            values += batch.values[:room]
+            channel.consume(batch, room)
+            channel = self.next_ready()
+        return Batch(values)
+
+    def _timed(self) -> list[Channel]:
+        return [channel for channel in self.channels if channel.holds_watermark]

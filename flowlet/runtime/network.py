@@ -1,0 +1,144 @@
+"""Builds the tasks, channels and readers of one run of a plan."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from random import Random
+from typing import Any
+
+from flowlet.core.clock import Clock
+from flowlet.core.conditions import Conditions
+from flowlet.core.counters import Counters
+from flowlet.core.keys import groups_of_subtask
+from flowlet.core.log import Log
+from flowlet.operators.base import Context, Operator
+from flowlet.operators.guard import Guard
+from flowlet.operators.outputs import Outputs
+from flowlet.plan.planner import ChannelId, Edge, Plan, Step, reader_channel_id
+from flowlet.state.home import Catalog, Home
+from flowlet.state.keyed import KeyedState
+from flowlet.state.store import Store
+
+from .channel import Channel
+from .demand import Demand
+from .reader import Reader
+from .routing import Router
+from .scheduler import Scheduler
+from .task import Chained, Task
+
+# A reader may run this many batches ahead of its task.
+_READ_AHEAD_BATCHES = 1
+
+
+@dataclass
+class Environment:
+    """Everything that a run takes from outside the flow. Tests replace time, chance and the order of turns."""
+
+    log: Log
+    batch_size: int
+    capacity: int
+    clock: Clock = field(default_factory=Clock)
+    random: Random = field(default_factory=Random)
+    scheduler: type[Scheduler] = Scheduler
+    # By step and subtask. They outlast a run, since a job may take several.
+    counters: dict[tuple[str, int], Counters] = field(default_factory=dict)
+
+
+class Network:
+    def __init__(
+        self, plan: Plan, environment: Environment, catalogs: Mapping[str, Catalog], store: Store | None
+    ) -> None:
+        self.plan = plan
+        self.environment = environment
+        self.catalogs = catalogs
+        self.store = store
+        self.scheduler = environment.scheduler()
+        # Notified whenever a task comes to rest, or something happens that the job may be waiting for.
+        self.conditions = Conditions()
+        self.demand = Demand(self.conditions)
+        self.tasks: list[Task] = []
+        self.channels: dict[ChannelId, Channel] = {}
+        self.readers: dict[str, Reader] = {}
+        # By step, one for each subtask.
+        self.operators: dict[str, list[Operator]] = {name: [] for name in plan.steps}
+        self.task_of: dict[Operator, Task] = {}
+        self.shared: dict[str, Any] = {name: step.node.share() for name, step in plan.steps.items()}
+        for head in plan.heads:
+            for subtask in range(head.parallelism):
+                self._add_task(head, subtask)
+        for step in plan.steps.values():
+            for edge in step.outputs:
+                for subtask, operator in enumerate(self.operators[step.name]):
+                    self._connect(edge, subtask, operator)
+        for step in plan.heads:
+            if step.is_source:
+                self._add_reader(step)
+
+    @property
+    def settled(self) -> bool:
+        return all(task.settled for task in self.tasks)
+
+    @property
+    def ended(self) -> bool:
+        return all(task.ended for task in self.tasks)
+
+    def _add_task(self, head: Step, subtask: int) -> None:
+        environment = self.environment
+        task = Task(self.scheduler, environment.clock, environment.batch_size, self.conditions.notify)
+        self.tasks.append(task)
+        for step in head.chain:
+            operator = step.node.build(self._context(step, subtask, task))
+            task.operators.append(operator)
+            self.operators[step.name].append(operator)
+            self.task_of[operator] = task
+
+    def _context(self, step: Step, subtask: int, task: Task) -> Context:
+        environment = self.environment
+        counters = environment.counters.setdefault((step.name, subtask), Counters())
+        outputs = Outputs(counters)
+        log = environment.log.for_step(step.name)
+        groups = groups_of_subtask(subtask, step.parallelism)
+        return Context(
+            step=step.name,
+            subtask=subtask,
+            outputs=outputs,
+            guard=Guard(step.name, step.node.on_error, outputs, counters, log),
+            state=KeyedState(Home(self.catalogs[step.name], groups, environment.clock, self.store)),
+            counters=counters,
+            clock=environment.clock,
+            log=log,
+            host=task,
+            batch_size=environment.batch_size,
+            watermarks_wanted=step.watermarks_wanted,
+            shared=self.shared[step.name],
+        )
+
+    def _connect(self, edge: Edge, subtask: int, sender: Operator) -> None:
+        receivers = self.operators[edge.receiver.name]
+        if edge.chained:
+            sender.outputs.connect(edge.tap.port, Chained(receivers[subtask]))
+            return
+        task = self.task_of[sender]
+        channels = [
+            self._add_channel(edge.channel_id(subtask, target), self.environment.capacity, edge.tap.holds_watermark)
+            for target in edge.targets(subtask)
+        ]
+        for channel in channels:
+            channel.wake_senders.append(task.wake)
+        task.outputs += channels
+        sender.outputs.connect(edge.tap.port, Router(edge, channels, self.environment.random))
+
+    def _add_channel(self, name: ChannelId, capacity: int, holds_watermark: bool = True) -> Channel:
+        channel = self.channels[name] = Channel(name, capacity, self.environment.batch_size, holds_watermark)
+        receiver = self.task_of[self.operators[name.receiver][name.receiver_subtask]]
+        receiver.inputs.channels.append(channel)
+        channel.wake_receiver = receiver.wake
+        return channel
+
+    def _add_reader(self, step: Step) -> None:
+        environment = self.environment
+        capacity = min(environment.capacity, _READ_AHEAD_BATCHES * environment.batch_size)
+        self._add_channel(reader_channel_id(step.name), capacity)
+        task = self.task_of[self.operators[step.name][0]]
+        self.readers[step.name] = Reader(
+            step, task, self.scheduler, self.store is not None, self.conditions, self.demand
+        )

@@ -1,0 +1,73 @@
+"""Deals one subtask's output to the channels of the next step."""
+
+from collections.abc import Callable, Sequence
+from random import Random
+from typing import Any
+
+from flowlet.core.batch import Batch
+from flowlet.core.keys import key_group, subtask_of_group
+from flowlet.core.times import END_OF_TIME
+from flowlet.operators.key_by import keys_of
+from flowlet.plan.planner import Edge
+
+from .channel import Channel
+
+# Hashing a key in Python costs ten times a dict lookup.
+_REMEMBERED_KEYS = 65_536
+
+
+class _Owners(dict[Any, int]):
+    def __init__(self, find: Callable[[Any], int]) -> None:
+        self._find = find
+
+    def __missing__(self, key: Any) -> int:
+        if len(self) >= _REMEMBERED_KEYS:
+            self.clear()
+        owner = self[key] = self._find(key)
+        return owner
+
+
+class Router:
+    def __init__(self, edge: Edge, channels: Sequence[Channel], random: Random) -> None:
+        self._channels = channels
+        self._routing = edge.routing
+        self._keeps_keys = edge.tap.routing in ("key", "keep keys")
+        self._carries_watermarks = edge.carries_watermarks
+        self._random = random
+        self._next = 0
+        self._owners = _Owners(self._owner)
+
+    def receive(self, batch: Batch) -> None:
+        keys = batch.keys if self._keeps_keys else None
+        sent = Batch(batch.values, batch.timestamps, keys, batch.watermarks if self._carries_watermarks else None)
+        channels = self._channels
+        if len(channels) == 1 or self._routing == "broadcast":
+            for channel in channels:
+                channel.put(sent)
+            return
+        shares: list[list[int]] = [[] for _ in channels]
+        for index, target in enumerate(self._targets(batch)):
+            shares[target].append(index)
+        for channel, share in zip(channels, shares):
+            if share:
+                channel.put(sent.pick(share))
+
+    def advance(self, watermark: int) -> None:
+        if self._carries_watermarks or watermark == END_OF_TIME:
+            for channel in self._channels:
+                channel.put_watermark(watermark)
+
+    def _targets(self, batch: Batch) -> list[int]:
+        size, width = len(batch.values), len(self._channels)
+        if self._routing in ("key", "partition"):
+            owners = self._owners
+            return [owners[key] for key in keys_of(batch)]
+        if self._routing == "shuffle":
+            return self._random.choices(range(width), k=size)
+        first, self._next = self._next, (self._next + size) % width
+        return [turn % width for turn in range(first, first + size)]
+
+    def _owner(self, key: Any) -> int:
+        if self._routing == "partition" and isinstance(key, int | float) and key % 1 == 0:
+            return int(key) % len(self._channels)
+        return subtask_of_group(key_group(key), len(self._channels))

@@ -1,0 +1,73 @@
+"""Turns on the event loop. However many tasks a job has, one of them runs in each round of the loop."""
+
+import asyncio
+from collections import deque
+
+Ticket = asyncio.Future[None]
+
+
+class Scheduler:
+    def __init__(self) -> None:
+        self._queue: deque[Ticket] = deque()
+        # Whether a ticket has been called whose holder has not yet run.
+        self._called = False
+        self._pauses = 0
+
+    @property
+    def quiet(self) -> bool:
+        return not self._called and not self._queue
+
+    def pause(self) -> None:
+        """No turn starts until as many calls of `resume` have come."""
+        self._pauses += 1
+
+    def resume(self) -> None:
+        self._pauses -= 1
+        self._call_next()
+
+    def enqueue(self, ticket: Ticket) -> None:
+        self._queue.append(ticket)
+        self._call_next()
+
+    async def wait(self, ticket: Ticket) -> None:
+        while True:
+            try:
+                await (asyncio.sleep(0) if ticket.done() else ticket)
+            finally:
+                if ticket.done() and not ticket.cancelled():
+                    self._called = False
+                    self._call_next()
+            if not self._pauses:
+                return
+            ticket = asyncio.get_running_loop().create_future()
+            self._queue.appendleft(ticket)
+
+    def _call_next(self) -> None:
+        while self._queue and not self._called and not self._pauses:
+            ticket = self._choose()
+            if not ticket.done():
+                self._called = True
+                ticket.set_result(None)
+
+    def _choose(self) -> Ticket:
+        return self._queue.popleft()
+
+
+class Seat:
+    """One coroutine's place with the scheduler."""
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+        self._parked: Ticket | None = None
+
+    def wake(self) -> None:
+        if self._parked is not None:
+            ticket, self._parked = self._parked, None
+            self._scheduler.enqueue(ticket)
+
+    async def turn(self, ready: bool) -> None:
+        """Waits for the next turn; unless `ready`, only once `wake` has been called."""
+        ticket = self._parked = asyncio.get_running_loop().create_future()
+        if ready:
+            self.wake()
+        await self._scheduler.wait(ticket)

@@ -1,0 +1,247 @@
+"""The coroutine that runs one chain of operators.
+
+Its one rule: whenever it is suspended, its state and its channels are consistent.
+"""
+
+from collections.abc import Callable, Iterator
+
+from flowlet.core.batch import Batch, clamp
+from flowlet.core.clock import Alarm, Clock
+from flowlet.core.pace import SLICE_SECONDS, Pace
+from flowlet.operators.base import Operator
+
+from .channel import Channel, Signal
+from .inputs import Inputs
+from .scheduler import Scheduler, Seat
+
+
+class Chained:
+    """Passes records to the next operator of a chain by a plain call."""
+
+    def __init__(self, operator: Operator) -> None:
+        self._operator = operator
+        self._counters = operator.context.counters
+
+    def receive(self, batch: Batch) -> None:
+        self._counters.records_in += len(batch.values)
+        self._operator.process(batch, 0)
+
+    def advance(self, watermark: int) -> None:
+        if watermark > self._operator.watermark:
+            self._operator.advance(watermark, 0)
+
+
+class Task:
+    def __init__(self, scheduler: Scheduler, clock: Clock, batch_size: int, on_rest: Callable[[], None]) -> None:
+        # The first one is the head.
+        self.operators: list[Operator] = []
+        self.inputs = Inputs()
+        self.outputs: list[Channel] = []
+        # It has passed on the end of its input. It lives on, for the job's last checkpoints.
+        self.ended = False
+        # Its barriers are complete, and it waits until its state has been encoded.
+        self.at_barrier = False
+        # Whether a checkpoint would differ from the last, apart from watermarks and keyed state.
+        self.moved = False
+        self.busy_seconds = 0.0
+        self._seat = Seat(scheduler)
+        self.wake = self._seat.wake
+        self._clock = clock
+        self._on_rest = on_rest
+        self._record_pace = Pace(batch_size)
+        self._firing_pace = Pace(batch_size)
+        self._work_pace = Pace(batch_size)
+        self._worked_last = False
+        self._announced_idle = False
+        self._alarm: Alarm | None = None
+        self._alarm_ms: int | None = None
+        self._stalled_ms = 0
+        self._stalled_since_ms: int | None = None
+
+    @property
+    def head(self) -> Operator:
+        return self.operators[0]
+
+    @property
+    def firing(self) -> bool:
+        return self.inputs.watermark > self.head.watermark
+
+    @property
+    def settled(self) -> bool:
+        """Nothing is in flight here, and nothing will happen until there is new input or an alarm."""
+        unfinished = self.inputs.ended and not self.ended
+        return self.inputs.empty and not (self.firing or self.head.busy or self.head.has_work or unfinished)
+
+    @property
+    def stalled_ms(self) -> int:
+        since = self._stalled_since_ms
+        return self._stalled_ms + (0 if since is None else self._clock.now_ms() - since)
+
+    def credit(self) -> int:
+        credit = 1 << 30
+        for channel in self.outputs:
+            if channel.credit < credit:
+                credit = channel.credit
+        return credit
+
+    def waiting(self) -> Iterator[Batch]:
+        return (e for channel in self.inputs.channels for e in channel.elements if isinstance(e, Batch))
+
+    def note_change(self) -> None:
+        self.moved = True
+
+    def pass_barrier(self) -> None:
+        for channel in self.inputs.channels:
+            channel.delivered_barrier = False
+        self._signal(Signal.BARRIER)
+        self.at_barrier = False
+        self.wake()
+
+    def withdraw_barrier(self) -> None:
+        for channel in self.inputs.channels:
+            channel.withdraw_barrier()
+        self.at_barrier = False
+        self.wake()
+
+    async def run(self) -> None:
+        more = True
+        try:
+            while True:
+                await self._seat.turn(ready=more)
+                more = self._take_turn()
+                if not more:
+                    self._set_alarm(self.head.alarm_ms)
+                    self._on_rest()
+        finally:
+            self._set_alarm(None)
+
+    def _take_turn(self) -> bool:
+        """Works for one slice, and says whether there may be more to do."""
+        stopwatch = self._clock.stopwatch
+        now = started = stopwatch()
+        # A step that starts late in the slice may be sized for a whole one.
+        while (more := self._step()) and (now := stopwatch()) - started < SLICE_SECONDS / 2:
+            pass
+        self.busy_seconds += now - started
+        return more
+
+    def _step(self) -> bool:
+        head = self.head
+        if self.at_barrier or head.context.state.unreadable:
+            return False
+        credit = self.credit()
+        self._track_stall(credit <= 0)
+        if credit > 0:
+            if self.firing:
+                return self._fire(credit)
+            # Input and the operator's own work alternate, so that neither starves the other.
+            if not self._worked_last and self._work(credit):
+                return True
+        self._worked_last = False
+        if head.accepting and not self.firing:
+            if self.inputs.channels and self.inputs.barrier_complete:
+                self.at_barrier = True
+                return False
+            channel = self.inputs.next_ready(barriers_only=credit <= 0)
+            if channel is not None:
+                self._take(channel, credit)
+                return True
+        return credit > 0 and (self._work(credit) or self._finish(credit))
+
+    def _take(self, channel: Channel, credit: int) -> None:
+        batch, head = channel.elements[0], self.head
+        if not isinstance(batch, Batch):
+            self.inputs.take_control(channel)
+            self._announce_idleness()
+            return
+        self.moved = True
+        if head.gathers:
+            batch = self.inputs.gather(channel, head.gathers)
+            head.context.counters.records_in += len(batch.values)
+            head.process(batch, 0)
+            return
+        self._announce_idleness(active=True)
+        piece = self._piece(batch, channel, credit)
+        started = self._clock.stopwatch()
+        taken = head.process(piece, channel.id.side)
+        if taken is None:
+            taken = len(piece.values)
+        self._record_pace.record(taken, self._clock.stopwatch() - started)
+        head.context.counters.records_in += taken
+        channel.consume(batch, taken)
+        if batch.watermarks is not None:
+            self.inputs.raise_watermark(channel, batch.watermarks[min(taken, len(batch.values) - 1)])
+
+    def _piece(self, batch: Batch, channel: Channel, credit: int) -> Batch:
+        """As much of the batch as fits in a slice, with the watermarks that this task would see record by record."""
+        size, fitting = len(batch.values), self._record_pace.size
+        if size > credit or size > 1.5 * fitting:
+            batch = batch.slice(0, min(credit, fitting))
+        if batch.watermarks is not None:
+            watermarks = clamp(batch.watermarks, self.inputs.watermark, self.inputs.least(besides=channel))
+            if watermarks is not batch.watermarks:
+                return batch.with_watermarks(watermarks)
+        return batch
+
+    def _fire(self, credit: int) -> bool:
+        limit, started = min(credit, self._firing_pace.size), self._clock.stopwatch()
+        if not self.head.advance(self.inputs.watermark, limit):
+            self._firing_pace.record(limit, self._clock.stopwatch() - started)
+        return True
+
+    def _work(self, credit: int) -> bool:
+        if not self._has_work():
+            return False
+        limit, started = min(credit, self._work_pace.size), self._clock.stopwatch()
+        self.head.work(limit)
+        if self._has_work():
+            self._work_pace.record(limit, self._clock.stopwatch() - started)
+        self._worked_last = True
+        self._announce_idleness()
+        return True
+
+    def _has_work(self) -> bool:
+        head = self.head
+        return head.has_work or (head.alarm_ms is not None and head.alarm_ms <= self._clock.now_ms())
+
+    def _finish(self, credit: int) -> bool:
+        if self.ended or self.head.busy or not self.inputs.ended:
+            return False
+        limit, started = min(credit, self._firing_pace.size), self._clock.stopwatch()
+        if not self.head.finish(limit):
+            self._firing_pace.record(limit, self._clock.stopwatch() - started)
+        elif not self.head.busy:
+            self.head.alarm_ms = None
+            self.ended = True
+            self._signal(Signal.END)
+        return True
+
+    def _announce_idleness(self, active: bool = False) -> None:
+        head = self.head
+        idle = not active and not head.busy and (head.idle or self.inputs.idle)
+        if idle != self._announced_idle:
+            self._announced_idle = idle
+            self._signal(Signal.IDLE if idle else Signal.ACTIVE)
+
+    def _signal(self, signal: Signal) -> None:
+        for channel in self.outputs:
+            channel.put_signal(signal)
+
+    def _track_stall(self, stalled: bool) -> None:
+        if stalled != (self._stalled_since_ms is not None):
+            self._stalled_ms = self.stalled_ms
+            self._stalled_since_ms = self._clock.now_ms() if stalled else None
+
+    def _set_alarm(self, at_ms: int | None) -> None:
+        # An alarm that is due but could not be served needs no timer: credit or a resume will wake the task.
+        if at_ms is not None and (self.at_barrier or self.credit() <= 0 or self.head.context.state.unreadable):
+            at_ms = None
+        if at_ms != self._alarm_ms:
+            if self._alarm is not None:
+                self._alarm.cancel()
+            self._alarm_ms = at_ms
+            self._alarm = None if at_ms is None else self._clock.call_at(at_ms, self._ring)
+
+    def _ring(self) -> None:
+        self._alarm = self._alarm_ms = None
+        self.wake()
