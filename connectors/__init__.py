@@ -1,0 +1,1 @@
+"""Sources and sinks. They are built on flowlet's public names alone."""

@@ -1,0 +1,5 @@
+"""Sources and sinks over files."""
+
+from .json_lines import JsonLinesSink, JsonLinesSource
+
+__all__ = ["JsonLinesSink", "JsonLinesSource"]

@@ -1,0 +1,21 @@
+"""Which files a path or pattern means, and what each is called as a split."""
+
+import glob
+from itertools import takewhile
+from pathlib import Path
+
+from flowlet import ConnectorError
+
+
+def list_files(pattern: Path) -> dict[str, Path]:
+    """By split name, which leaves out the folder that all share, so that the folder can be moved."""
+    if pattern.is_file():
+        return {pattern.name: pattern}
+    root = Path(*takewhile(lambda part: not glob.has_magic(part), pattern.parts))
+    if root == pattern:
+        what = f"is a folder: use a pattern such as {pattern / '*'}" if pattern.is_dir() else "does not exist"
+        raise ConnectorError(f"{pattern} {what}")
+    found = sorted(path for name in glob.glob(str(pattern), recursive=True) if (path := Path(name)).is_file())
+    if not found:
+        raise ConnectorError(f"no file matches {pattern}")
+    return {path.relative_to(root).as_posix(): path for path in found}
