@@ -12,7 +12,7 @@ $(READY): pyproject.toml
 	touch $@
 
 test: $(READY)
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 --dist loadgroup
 
 soak: $(READY)
 	$(BIN)/pytest -m soak --timeout 3600

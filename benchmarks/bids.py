@@ -1,0 +1,34 @@
+"""The seeded input of the workloads: bids at 10,000 a second of event time, each up to 1,999 ms behind."""
+
+import random
+
+import orjson
+
+from benchmarks.harness import CACHE
+
+START_MS = 1_700_000_000_000
+DELAY_MS = 2000
+CHANNELS = ("web", "ios", "android", "partner")
+
+
+def bids(count, seed=1):
+    uniform = random.Random(seed).random
+    for number in range(count):
+        yield {
+            "auction": int(1000 * uniform() ** 3),
+            "bidder": int(100_000 * uniform()),
+            "price": 1 + int(10_000 * uniform()),
+            "channel": CHANNELS[int(len(CHANNELS) * uniform())],
+            "ts": START_MS + number // 10 - int(DELAY_MS * uniform()),
+        }
+
+
+def bids_file(count):
+    path = CACHE / f"bids-{count}.jsonl"
+    if not path.exists():
+        CACHE.mkdir(parents=True, exist_ok=True)
+        draft = path.with_suffix(".draft")
+        with draft.open("wb") as file:
+            file.writelines(orjson.dumps(bid, option=orjson.OPT_APPEND_NEWLINE) for bid in bids(count))
+        draft.rename(path)
+    return path

@@ -1,0 +1,91 @@
+"""Measuring on a noisy machine: contestants take turns, and only ratios within one round are compared."""
+
+import multiprocessing
+import os
+import platform
+import statistics
+import time
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+CACHE = Path(__file__).parent.parent / ".cache" / "benchmarks"
+ROUNDS = int(os.environ.get("ROUNDS", "3"))
+
+
+@dataclass
+class Measurement:
+    answer: Any
+    cpu_seconds: float
+    wall_seconds: float
+    peak_mb: float
+
+
+def memory_mb(field="VmHWM"):
+    """A line of the process's status: VmHWM is the peak resident size, and RssAnon the heap without mapped files."""
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith(field)) / 1024
+
+
+def _timed(fn, args):
+    cpu, wall = time.process_time(), time.perf_counter()
+    answer = fn(*args)
+    return Measurement(answer, time.process_time() - cpu, time.perf_counter() - wall, memory_mb())
+
+
+def measure(fn, *args):
+    """Calls a module-level function in a fresh process. Importing its module is not timed."""
+    with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_timed, fn, args).result()
+
+
+def in_turns(contestants, rounds=ROUNDS):
+    """`{name: (fn, *args)}` gives `{name: [one Measurement for each round]}`."""
+    measured = {name: [] for name in contestants}
+    for number in range(rounds):
+        for name in list(contestants)[:: -1 if number % 2 else 1]:
+            measured[name].append(measure(*contestants[name]))
+    return measured
+
+
+def speed_ratio(ours, theirs, seconds="cpu_seconds"):
+    """How many times as fast `ours` was: the median over the rounds."""
+    return statistics.median(getattr(b, seconds) / getattr(a, seconds) for a, b in zip(ours, theirs))
+
+
+def median(measurements, field):
+    return statistics.median(getattr(measurement, field) for measurement in measurements)
+
+
+def percentile(values, share):
+    return sorted(values)[min(len(values) - 1, int(share * len(values)))]
+
+
+def require_same_answer(what, measured):
+    answers = {name: [each.answer for each in runs] for name, runs in measured.items()}
+    first = next(iter(answers.values()))[0]
+    if any(answer != first for runs in answers.values() for answer in runs):
+        raise SystemExit(f"{what}: the answers differ: {answers}")
+
+
+def verdict(met):
+    """A miss is shown, but does not fail the run: one noisy round can cause it."""
+    return "met" if met else "MISSED"
+
+
+def show(title, columns, rows):
+    table = Table(*columns, title=title, title_justify="left", box=box.MARKDOWN)
+    for row in rows:
+        table.add_row(*map(str, row))
+    Console(width=140, markup=False).print(table)
+
+
+def machine():
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    model = next((line.split(":")[1].strip() for line in lines if line.startswith("model name")), platform.machine())
+    return f"{model}, {os.cpu_count()} cores, {platform.python_implementation()} {platform.python_version()}\n"

@@ -1,0 +1,41 @@
+"""Runs the Python in the README and the docs, so that they cannot drift."""
+
+import ast
+import inspect
+import re
+import sys
+import types
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(
+    r"^```python(?P<no_run> no-run)?\n(?P<code>.*?)^```\n(?:\s*^```text\n# prints\n(?P<printed>.*?)^```)?", re.M | re.S
+)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name)
+async def test_code_blocks_run_and_print_what_the_page_says(page, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    # A real module, so that the page's classes can be pickled.
+    module = types.ModuleType(f"docs_{page.stem.replace('-', '_')}")
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    text = page.read_text()
+    for block in BLOCK.finditer(text):
+        lines_before = "\n" * text.count("\n", 0, block.start("code"))
+        code = compile(lines_before + block["code"], page, "exec", flags=ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+        if block["no_run"]:
+            continue
+        if inspect.iscoroutine(outcome := eval(code, vars(module))):
+            await outcome
+        printed = capsys.readouterr().out
+        assert block["printed"] in (None, printed), f"the block after line {len(lines_before)} printed:\n{printed}"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files_that_exist(page):
+    prose = re.sub(r"```.*?```|`.*?`", "", page.read_text(), flags=re.S)
+    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", prose)
+    assert [target for target in targets if not (page.parent / target).exists()] == []
