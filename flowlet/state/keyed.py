@@ -11,11 +11,12 @@ from .changes import Changes
 from .home import Home
 from .slices import Slices
 from .table import ScanPosition, StateTable
+from .timers import TimerTable
 
 TableT = TypeVar("TableT", bound=StateTable)
 TableKey = tuple[int, int]
 
-_TABLE_KINDS: dict[str, type[StateTable]] = {kind.kind: kind for kind in (StateTable,)}
+_TABLE_KINDS: dict[str, type[StateTable]] = {kind.kind: kind for kind in (StateTable, TimerTable)}
 
 
 class KeyedState:

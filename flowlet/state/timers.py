@@ -1,0 +1,127 @@
+"""State that falls due: entries filed under a time and a key, and taken in time order."""
+
+from collections.abc import Iterable, Iterator
+from heapq import heappop, heappush
+from itertools import count
+from typing import Any
+
+from flowlet.core.keys import encode_key, group_of_encoded, key_group
+from flowlet.core.times import END_OF_TIME, START_OF_TIME
+
+from . import addresses
+from .addresses import Span
+from .changes import Changes
+from .home import Home
+from .table import StateTable
+
+# A time and a key.
+Due = tuple[int, Any]
+
+_PAGE = 256
+_TOLERATED_STALE = 1024
+_SIFTED_PER_DELETE = 8
+
+
+class TimerTable(StateTable):
+    """`{(time, key): value}`. Keys that are due at one time come in the order they were put, unless spilled.
+
+    Change it through its methods only: a heap indexes the entries in memory, and pages of those on disk
+    join it as their time comes near.
+    """
+
+    kind = "timers"
+
+    def __init__(self, home: Home, table_id: int, time: int = 0) -> None:
+        super().__init__(home, table_id, time)
+        self._ranks = count()
+        self._reset_index()
+
+    def first(self) -> Due | None:
+        """The entry with the earliest time. It stays until it is deleted."""
+        while True:
+            heap = self._heap
+            if self._sifting and (not heap or self._sifting[0] < heap[0]):
+                heap = self._sifting
+            if heap and self._rank_of.get(heap[0][2]) != heap[0][1]:
+                heappop(heap)
+            elif self.on_disk and self._paged_until < (heap[0][0] if heap else END_OF_TIME + 1):
+                self._page_in()
+            else:
+                return heap[0][2] if heap else None
+
+    def get(self, key: Due, default: Any = None) -> Any:
+        value = super().get(key, default)
+        if key in self.changed and key not in self._rank_of:
+            self._index(key)
+        return value
+
+    def put(self, key: Due, value: Any) -> None:
+        if key not in self._rank_of:
+            self._index(key)
+        self.changed[key] = value
+
+    def delete(self, key: Due) -> None:
+        self._rank_of.pop(key, None)
+        super().delete(key)
+        if self._sifting or len(self._heap) > 2 * len(self._rank_of) + _TOLERATED_STALE:
+            self._sift()
+
+    def load(self, keys: Iterable[Due]) -> None:
+        for key in keys:
+            self.get(key)
+
+    def spill(self, changes: Changes) -> Iterator[None]:
+        yield from super().spill(changes)
+        self._reset_index()
+
+    def recovered(self) -> Iterator[None]:
+        def index(keys: list[Due]) -> None:
+            for key in keys:
+                self._index(key)
+
+        return self._home.in_pieces(self.saved, index)
+
+    @staticmethod
+    def group_of(key: Due) -> int:
+        return key_group(key[1])
+
+    def _index(self, key: Due) -> None:
+        rank = self._rank_of[key] = next(self._ranks)
+        heappush(self._heap, (key[0], rank, key))
+
+    def _reset_index(self) -> None:
+        self._heap: list[tuple[int, int, Due]] = []
+        # The former heap, while what is still alive in it moves to the new one.
+        self._sifting: list[tuple[int, int, Due]] = []
+        # The one heap entry that is alive for each timer in memory.
+        self._rank_of: dict[Due, int] = {}
+        self._unpaged = self._span()
+        self._paged_until = START_OF_TIME - 1
+
+    def _sift(self) -> None:
+        """Deleted entries stay in the heap. Timers that keep moving would pile them up, so they go a few at a time."""
+        if not self._sifting:
+            self._sifting, self._heap = self._heap, []
+        for _ in range(min(_SIFTED_PER_DELETE, len(self._sifting))):
+            entry = self._sifting.pop()  # Without its last leaf, a heap is still a heap.
+            if self._rank_of.get(entry[2]) == entry[1]:
+                heappush(self._heap, entry)
+
+    def _page_in(self) -> None:
+        page = self._home.disk.page(self._unpaged, _PAGE)
+        if not page:
+            self._paged_until = END_OF_TIME + 1
+            return
+        last = page[-1][0]
+        self._unpaged = Span(addresses.after(last), self._unpaged.stop)
+        self._paged_until = addresses.table_and_time(last)[1]
+        groups = self._home.groups
+        for key, value in self._visible(entry for entry in page if entry[0][addresses.GROUP_AT] in groups):
+            self.put(key, value)
+
+    def _address(self, key: Due) -> bytes:
+        encoded = encode_key(key[1])
+        return b"%b%b%c%b" % (self._cold, addresses.time(key[0]), group_of_encoded(encoded), addresses.fit(encoded))
+
+    def _span(self) -> Span:
+        return addresses.span_of(self._cold)

@@ -1,0 +1,71 @@
+import random
+
+import pytest
+
+from flowlet.core.clock import Clock
+from flowlet.core.keys import groups_of_subtask, key_group, subtask_of_group
+from flowlet.state.changes import Changes
+from flowlet.state.home import Catalog, Home
+from flowlet.state.keyed import KeyedState, recover_step
+from flowlet.state.store import Store
+from flowlet.state.timers import TimerTable
+
+
+def subtasks(catalog, store, parallelism):
+    return [KeyedState(Home(catalog, groups_of_subtask(n, parallelism), Clock(), store)) for n in range(parallelism)]
+
+
+def timers_of(state):
+    return state.table("timers", TimerTable)
+
+
+@pytest.mark.parametrize("seed", range(8))
+async def test_timers_come_in_time_order_through_saves_spills_restarts_and_rescaling(seed, tmp_path):
+    chance, model, changes = random.Random(seed), {}, Changes()
+    store, catalog = Store.open(tmp_path, b"{}"), Catalog("step", 0)
+    states = subtasks(catalog, store, 1)
+
+    def owner(due):
+        return timers_of(states[subtask_of_group(key_group(due[1]), len(states))])
+
+    def take_first():
+        firsts = [due for state in states if (due := timers_of(state).first()) is not None]
+        due = min(firsts, key=lambda due: due[0])
+        assert due[0] == min(time for time, _ in model)
+        assert owner(due).peek(due) == model.pop(due)
+        owner(due).delete(due)
+
+    for _ in range(25):
+        for _ in range(chance.randrange(150)):
+            due, action = (chance.randrange(-20, 60), chance.randrange(30)), chance.random()
+            if action < 0.6:
+                model[due] = chance.random()
+                owner(due).put(due, model[due])
+            elif action < 0.7:
+                assert owner(due).get(due) == model.get(due)
+            elif action < 0.85:
+                model.pop(due, None)
+                owner(due).delete(due)
+            elif model:
+                take_first()
+        for state in states:
+            list(state.save(changes, [timers_of(state)] if chance.random() < 0.2 else []))
+        await store.write(changes)
+        changes.reset()
+        if chance.random() < 0.4:
+            before, states = len(states), subtasks(catalog, store, chance.choice([1, 3]))
+            list(recover_step(states, before != len(states), changes))
+    while model:
+        take_first()
+    assert [timers_of(state).first() for state in states] == [None] * len(states)
+    store.close()
+
+
+def test_a_timer_that_keeps_moving_leaves_no_pile_behind():
+    timers = timers_of(subtasks(Catalog("step", 0), None, 1)[0])
+    timers.put((0, "stays"), None)
+    for time in range(1, 20_000):
+        timers.put((time % 3, "moves"), None)
+        timers.delete((time % 3, "moves"))
+    assert timers.first() == (0, "stays")
+    assert len(timers._heap) + len(timers._sifting) < 2000
