@@ -1,0 +1,14 @@
+"""The `flowlet` command. Each subcommand has a file of its own."""
+
+import click
+
+from .plan import plan
+from .run import run
+
+__all__ = ["main"]
+
+
+@click.group(commands=[run, plan], context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
+@click.version_option(package_name="flowlet-dataflow", prog_name="flowlet")
+def main() -> None:
+    """Run and inspect flowlet dataflows."""

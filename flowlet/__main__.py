@@ -1,0 +1,6 @@
+"""`python -m flowlet`."""
+
+from flowlet.cli import main
+
+if __name__ == "__main__":
+    main(prog_name="flowlet")

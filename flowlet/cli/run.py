@@ -1,0 +1,108 @@
+"""`flowlet run`."""
+
+import asyncio
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, get_args
+
+import click
+from click.core import ParameterSource
+
+from flowlet.checkpoint.options import Checkpoints, Mode
+from flowlet.core.errors import FlowError
+from flowlet.core.log import Log
+from flowlet.core.times import to_seconds
+from flowlet.job.job import Job
+
+from .logs import WorkerLog
+from .target import load_flow
+from .worker import work
+
+
+def _default(owner: Callable[..., object], parameter: str) -> Any:
+    return inspect.signature(owner).parameters[parameter].default
+
+
+def _seconds(default: float) -> dict[str, Any]:
+    return {"type": click.FloatRange(min=0), "metavar": "SECONDS", "default": default}
+
+
+def _count(default: int) -> dict[str, Any]:
+    return {"type": click.IntRange(min=1), "metavar": "N", "default": default}
+
+
+@click.command()
+@click.argument("target", metavar="FILE[:NAME]|MODULE[:NAME]")
+@click.option(
+    "--state",
+    type=click.Path(file_okay=False, path_type=Path),
+    metavar="DIR",
+    help="Keep checkpoints here, and resume from them. Without it nothing is recovered.",
+)
+@click.option("--interval", **_seconds(_default(Checkpoints, "interval")), help="Time between checkpoints.")
+@click.option(
+    "--mode", type=click.Choice(get_args(Mode)), default=_default(Checkpoints, "mode"), help="Kind of checkpoint."
+)
+@click.option("--min-pause", **_seconds(_default(Checkpoints, "min_pause")), help="Least time after a checkpoint.")
+@click.option(
+    "--checkpoint-timeout", "timeout", **_seconds(_default(Checkpoints, "timeout")), help="A slower checkpoint fails."
+)
+@click.option("--lock-timeout", **_seconds(_default(Checkpoints, "lock_timeout")), help="Wait for a DIR in use.")
+@click.option("--cache-bytes", **_count(_default(Checkpoints, "cache_bytes")), help="Keyed state to keep in memory.")
+@click.option("--drop-state", multiple=True, metavar="STEP", help="Give up this step's stored state. Repeatable.")
+@click.option("--batch-size", **_count(_default(Job, "batch_size")), help="Most records that move together.")
+@click.option("--capacity", **_count(_default(Job, "capacity")), help="A channel's credit, in records.")
+@click.option("--chaining/--no-chaining", default=True, help="Fuse consecutive steps into one task.")
+@click.option("--stop-timeout", **_seconds(_default(Job.stop, "timeout")), help="Time for a stop to empty the queues.")
+@click.option("--drain", is_flag=True, help="On a signal, also fire all windows and finish the job for good.")
+@click.option("--progress/--no-progress", default=True, help="A bar on a terminal, log lines elsewhere.")
+@click.option(
+    "--log-level",
+    type=click.Choice(["debug", "info", "warning", "error"], case_sensitive=False),
+    default="info",
+    help="With debug, tracebacks include the engine.",
+)
+def run(
+    target: str,
+    state: Path | None,
+    drop_state: tuple[str, ...],
+    batch_size: int,
+    capacity: int,
+    chaining: bool,
+    stop_timeout: float,
+    drain: bool,
+    progress: bool,
+    log_level: str,
+    **checkpoint_options: Any,
+) -> None:
+    """Run a flow until its input ends or a signal stops it. NAME is `flow` unless given."""
+    if state is None:
+        _refuse_without_state({*checkpoint_options, "drop_state"})
+    handler = WorkerLog(log_level)
+    try:
+        to_seconds(stop_timeout, "--stop-timeout")
+        checkpoints = None if state is None else Checkpoints(state, **checkpoint_options)
+    except FlowError as error:
+        raise click.UsageError(str(error)) from error
+    try:
+        job = Job(
+            load_flow(target),
+            checkpoints=checkpoints,
+            drop_state=drop_state,
+            batch_size=batch_size,
+            capacity=capacity,
+            chaining=chaining,
+        )
+    except FlowError as error:
+        raise click.ClickException(str(error)) from error
+    Log(job.name).info("starting %s", f"with state in {state}" if state else "without --state: nothing is recovered")
+    if not asyncio.run(work(job, handler, stop_timeout=stop_timeout, drain=drain, progress=progress)):
+        raise SystemExit(1)
+
+
+def _refuse_without_state(names: set[str]) -> None:
+    context = click.get_current_context()
+    for option in context.command.params:
+        if option.name in names and context.get_parameter_source(option.name) is not ParameterSource.DEFAULT:
+            raise click.UsageError(f"{option.opts[0]} needs --state DIR")

@@ -1,0 +1,73 @@
+"""Runs one job as the whole process."""
+
+import asyncio
+import gc
+import sys
+import time
+from contextlib import suppress
+
+import click
+
+from flowlet.core.errors import FlowletError
+from flowlet.core.log import Log
+from flowlet.job.job import Job
+
+from .logs import WorkerLog
+from .signals import handle_signals
+from .summary import progress_line, summary
+
+_PROGRESS_SECONDS = 10.0
+
+
+async def work(job: Job, handler: WorkerLog, *, stop_timeout: float, drain: bool, progress: bool) -> bool:
+    """Returns whether the job finished or stopped without a failure."""
+    loop, signalled, log = asyncio.get_running_loop(), asyncio.Event(), Log(job.name)
+
+    def on_signal() -> None:
+        if not loop.is_closed():
+            loop.call_soon_threadsafe(signalled.set)
+
+    async def stop_when_signalled() -> None:
+        await signalled.wait()
+        with suppress(FlowletError):  # `wait` raises it too.
+            await job.stop(drain, stop_timeout)
+
+    handle_signals(on_signal, stop_timeout)
+    _tune_garbage_collector()
+    # Begun before the job, so that a signal also ends a start that waits for a lock or a server.
+    helpers = [asyncio.create_task(stop_when_signalled())]
+    if progress:
+        helpers.append(asyncio.create_task(_show_progress(job, log)))
+    began, started, succeeded = time.monotonic(), False, True
+    try:
+        async with job:
+            started = True
+            await job.wait()
+    except FlowletError as error:
+        succeeded = False
+        if error is not handler.last_error:
+            log.error("%s", error, exc_info=error)
+    finally:
+        for helper in helpers:
+            helper.cancel()
+        await asyncio.wait(helpers)
+    if started:
+        click.echo(summary(job, time.monotonic() - began), err=True)
+    return succeeded
+
+
+async def _show_progress(job: Job, log: Log) -> None:
+    if sys.stderr.isatty():
+        from .bar import show_bars
+
+        await show_bars(job)
+    else:
+        while True:
+            await asyncio.sleep(_PROGRESS_SECONDS)
+            log.info("%s: %s", job.status, progress_line(job.metrics()))
+
+
+def _tune_garbage_collector() -> None:
+    """What the imports made lives for ever, and a batch of records should be gone before a collection sees it."""
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 20)
