@@ -31,10 +31,10 @@ class Map(Operator):
 class Filter(Operator):
     def __init__(self, context: Context, selector: Selector) -> None:
         super().__init__(context)
-        self._keep = selector.get
+        self._selector = selector
 
     def process(self, batch: Batch, port: int) -> None:
-        keep, values = self._keep, batch.values
+        keep, values = self._selector.getter_for(batch.values), batch.values
         bare = batch.timestamps is None and batch.keys is None
         kept: list[Any] = []
         mask: list[bool] = []
@@ -60,10 +60,10 @@ class FlatMap(Operator):
 
     def __init__(self, context: Context, selector: Selector) -> None:
         super().__init__(context)
-        self._expand: Callable[[Any], Iterable[Any]] = selector.get
+        self._selector = selector
 
     def process(self, batch: Batch, port: int) -> None:
-        expand = self._expand
+        expand = self._selector.getter_for(batch.values)
         results: list[Any] = []
         parents: list[int] = []
         remaining = enumerate(batch.values)
