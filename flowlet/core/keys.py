@@ -7,7 +7,7 @@ stored format, and no key's bytes are a prefix of another's.
 import struct
 from collections.abc import Sequence
 from datetime import UTC, date, datetime, timedelta
-from enum import Enum
+from enum import Enum, Flag
 from typing import Any
 from uuid import UUID
 from zlib import crc32
@@ -30,6 +30,14 @@ def _integer(tag: bytes, number: int) -> bytes:
     return _sized(tag, number.to_bytes(number.bit_length() // 8 + 1, signed=True))
 
 
+def _encode_datetime(key: datetime) -> bytes:
+    if key.utcoffset() is None:
+        raise ValueError(f"the naive datetime {key} cannot be a key: give it a tzinfo")
+    # Where the clocks change, Python takes both readings of a local time as equal, and neither as equal to UTC.
+    first, second = key.replace(fold=0), key.replace(fold=1)
+    return _integer(b"t" if first.utcoffset() == second.utcoffset() else b"T", (first - _EPOCH) // _MICROSECOND)
+
+
 def encode_key(key: object) -> bytes:
     """Raises TypeError or ValueError for a value that cannot be a key."""
     if isinstance(key, str):
@@ -49,14 +57,13 @@ def encode_key(key: object) -> bytes:
     if isinstance(key, UUID):
         return b"u" + key.bytes
     if isinstance(key, datetime):
-        if key.utcoffset() is None:
-            raise ValueError(f"the naive datetime {key} cannot be a key: give it a tzinfo")
-        return _integer(b"t", (key - _EPOCH) // _MICROSECOND)
+        return _encode_datetime(key)
     if isinstance(key, date):
         return _integer(b"d", key.toordinal())
     if isinstance(key, Enum):
-        # A Flag with no member set has no name.
-        return _sized(b"e", f"{type(key).__qualname__}.{key.name}".encode())
+        # A Flag may have no name, or one that depends on the order of its class's members.
+        member = key.value if isinstance(key, Flag) else key.name
+        return _sized(b"e", f"{type(key).__qualname__}.{member}".encode())
     raise TypeError(
         f"{brief(key)}, of type {type_name(key)}, cannot be a key: use None, a bool, int, float, str, bytes, "
         "UUID, date, aware datetime, enum member, or a tuple of these"
@@ -67,7 +74,7 @@ def all_ints(column: Sequence[Any]) -> bool:
     """Whether a column holds only ints, in a fifth of the time that a look at each type takes."""
     try:
         return type(column[0]) is int and type(sum(column)) is int
-    except (TypeError, OverflowError):
+    except Exception:
         return False
 
 
