@@ -57,8 +57,10 @@ class Flow:
     def dead_letters(self) -> Stream[Failure]:
         """The failures of every step that has `on_error="dead_letter"`."""
         if self._graph.dead_letters is None:
-            with new_step(self._graph, "dead_letters", [], {"name": "dead_letters"}) as node:
-                node.heads_chain, node.parallelism = True, 1
+            # It gives way to a step of the user's with this name, which is the obvious one for its sink.
+            taken = any(node.name == "dead_letters" for node in self._graph.nodes)
+            with new_step(self._graph, "dead_letters", [], {"name": None if taken else "dead_letters"}) as node:
+                node.heads_chain, node.parallelism, node.named = True, 1, False
             self._graph.dead_letters = node
         return Stream(self._graph, Tap(self._graph.dead_letters, MAIN), timed=False)
 

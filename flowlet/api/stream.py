@@ -1,7 +1,7 @@
 """Streams, and the steps that any stream can take."""
 
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, Unpack, overload
 
@@ -35,6 +35,15 @@ K = TypeVar("K")
 def require_time(time: object) -> None:
     if not isinstance(time, EventTime | IngestionTime):
         raise FlowError(f"time must be EventTime(...) or IngestionTime(), not {brief(time)}")
+
+
+def _branch_names(names: Iterable[K]) -> list[K]:
+    with suppress(TypeError):
+        branches = [] if isinstance(names, str) else list(names)
+        # Names must differ as values, and also as the text that channels are stored under.
+        if 0 < len(branches) == len(set(branches)) == len(set(map(branch_port, branches))):
+            return branches
+    raise FlowError(f"split needs a list of distinct names, not {brief(names)}")
 
 
 class Stream(Generic[T]):
@@ -114,9 +123,7 @@ class Stream(Generic[T]):
     ) -> Mapping[K, Self]:
         """Sends each record to the branch that `fn` names."""
         with self._step("split", options) as node:
-            branches = [] if isinstance(names, str) else list(names)
-            if not branches or len(set(map(branch_port, branches))) < len(branches):
-                raise FlowError(f"split needs a list of distinct names, not {brief(branches or names)}")
+            branches = _branch_names(names)
             node.build = partial(Split, selector=Selector(fn, "split"), names=branches)
         return {name: self._following(node, branch_port(name)) for name in branches}
 

@@ -12,7 +12,17 @@ NO_RECORD: Any = object()
 
 def brief(value: object) -> str:
     """A repr short enough for a message."""
-    return _brief.repr(value)
+    try:
+        return _brief.repr(value)
+    except Exception:  # Such as an int of thousands of digits. A bad record must not break its own report.
+        return f"<{type_name(value)}>"
+
+
+def message_of(error: BaseException) -> str:
+    try:
+        return str(error)
+    except Exception:
+        return "<its __str__ failed>"
 
 
 def type_name(value: object) -> str:
@@ -57,6 +67,6 @@ class StepError(FlowletError):
         if isinstance(problem, BaseException):
             self.__cause__ = problem
             prefix = "" if isinstance(problem, FlowletError) else f"{type(problem).__name__}: "
-            problem = f"{prefix}{problem}"
+            problem = prefix + message_of(problem)
         where = "" if record is NO_RECORD else f" on {brief(record)}"
         super().__init__(f"step {step!r} failed{where}: {problem}")

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from datetime import datetime, tzinfo
 from typing import Any, Generic, Literal, TypeVar
 
+from .errors import message_of
 from .times import to_datetime
 
 K_co = TypeVar("K_co", covariant=True)
@@ -51,7 +52,7 @@ class ErrorInfo:
 
 
 def describe_error(error: BaseException) -> ErrorInfo:
-    return ErrorInfo(type(error).__name__, str(error), "".join(traceback.format_exception(error)))
+    return ErrorInfo(type(error).__name__, message_of(error), "".join(traceback.format_exception(error)))
 
 
 @dataclass(frozen=True)

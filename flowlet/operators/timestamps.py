@@ -2,6 +2,7 @@
 
 from datetime import datetime
 from decimal import Decimal
+from math import isfinite
 from numbers import Integral, Real
 from typing import Any
 
@@ -28,7 +29,7 @@ class TimestampReader:
     def read(self, batch: Batch) -> tuple[Batch, list[int]]:
         """The records that have a usable time, and their times."""
         if self._time._max_future_ms is not None:
-            self._latest = self._clock.now_ms() + self._time._max_future_ms
+            self._latest = min(LATEST_MS, self._clock.now_ms() + self._time._max_future_ms)
         column: list[Any]
         if self._time._selector is not None:
             batch, column = self._guard.select(self._time._selector, batch)
@@ -37,7 +38,10 @@ class TimestampReader:
         if self._unit is not None and column and all_ints(column):
             unit = self._unit
             times = column if unit == _MILLISECOND else [number * unit // _MILLISECOND for number in column]
-            if min(times) >= EARLIEST_MS and max(times) <= self._latest:
+            earliest = min(times)
+            # A bool passes for an int in `all_ints`, but is no later than one second.
+            usable = earliest > 1000 or (earliest >= EARLIEST_MS and bool not in set(map(type, column)))
+            if usable and max(times) <= self._latest:
                 return batch, times
         return self._guard.apply(self._checked_ms, batch, column)
 
@@ -74,5 +78,7 @@ class TimestampReader:
             raise ValueError(f"the timestamp {time} is a number: give EventTime unit='s', 'ms', 'us' or 'ns'")
         if isinstance(time, Integral):
             return int(time) * self._unit // _MILLISECOND
+        if not isfinite(time):
+            raise ValueError(f"the timestamp {time} is not a finite number")
         # Rounded to microseconds first, or 1.001 s would be 1000 ms.
         return round(float(time) * (self._unit / 1000)) // 1000

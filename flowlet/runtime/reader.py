@@ -1,14 +1,14 @@
 """The child task that pulls chunks from a source, and the context that the source sees."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Coroutine, Mapping
 from typing import Any
 
 import anyio
 
 from flowlet.core.batch import Batch, Origin
 from flowlet.core.conditions import Conditions
-from flowlet.core.errors import StepError, type_name
+from flowlet.core.errors import StepError, brief, type_name
 from flowlet.core.pace import SLICE_SECONDS, Pace
 from flowlet.core.results import describe_error
 from flowlet.core.source import Chunk, Source
@@ -131,6 +131,8 @@ class Reader:
     async def _read(self) -> None:
         chunks = self.source.read(self)
         if not isinstance(chunks, AsyncIterator):
+            if isinstance(chunks, Coroutine):
+                chunks.close()
             raise StepError(self.name, f"{type_name(self.source)}.read must be an async generator that yields Chunks")
         try:
             with self._scope:
@@ -152,8 +154,9 @@ class Reader:
             turn_started = now = stopwatch()
             while self._has_credit() and now - turn_started < SLICE_SECONDS / 2 and self._suspensions == before:
                 started = now
-                chunk = await anext(chunks, None)
-                if chunk is None:
+                try:
+                    chunk = await anext(chunks)
+                except StopAsyncIteration:
                     return
                 self._admit(chunk)
                 now = stopwatch()
@@ -166,15 +169,25 @@ class Reader:
     def _has_credit(self) -> bool:
         return not self._holds and self.channel.credit > 0 and self._task.credit() > 0
 
-    def _admit(self, chunk: Chunk[Any]) -> None:
+    def _check(self, chunk: Chunk[Any]) -> None:
         if not isinstance(chunk, Chunk):
-            raise StepError(self.name, f"{type_name(self.source)}.read must yield Chunks, not {type_name(chunk)}")
+            problem = f"{type_name(self.source)}.read must yield Chunks, not {type_name(chunk)}"
+        elif not isinstance(chunk.records, list | tuple):
+            problem = f"a Chunk's records must be a list, not {type_name(chunk.records)}"
+        elif chunk.timestamps is not None and len(chunk.timestamps) != len(chunk.records):
+            problem = f"a Chunk has {len(chunk.records)} records but {len(chunk.timestamps)} timestamps"
+        elif chunk.watermark_ms is not None and type(chunk.watermark_ms) is not int:
+            problem = f"a Chunk's watermark_ms must be an int of epoch milliseconds, not {brief(chunk.watermark_ms)}"
+        else:
+            return
+        raise StepError(self.name, problem)
+
+    def _admit(self, chunk: Chunk[Any]) -> None:
+        self._check(chunk)
         split, records = chunk.split, chunk.records
         if chunk.failures and self._context.guard.on_error == "fail":
             # Before the position moves, so that input which has been repaired is read again.
             self._context.guard.reject(*chunk.failures[0])
-        if chunk.timestamps is not None and len(chunk.timestamps) != len(records):
-            raise StepError(self.name, f"a Chunk has {len(records)} records but {len(chunk.timestamps)} timestamps")
         if records:
             timestamps: Any = None if chunk.timestamps is None else list(chunk.timestamps)
             keys = [split] * len(records) if self._deals_by_split else None
