@@ -14,9 +14,6 @@ R = TypeVar("R")
 class Aggregator(ABC, Generic[T, A, R]):
     """Folds records of type T into an accumulator of type A, which must pickle, and shows it as an R."""
 
-    # If set, `_fold` is given this part of each record instead of the record.
-    _input: Selector | None = None
-
     @abstractmethod
     def create(self) -> A:
         """A new accumulator with nothing in it."""
@@ -67,6 +64,7 @@ class OfValues(Aggregator[T, A, R]):
     """A built-in that looks at one value of each record: a field, a function of it, or the record itself."""
 
     def __init__(self, fn: Field | Callable[[T], Any] | None = None) -> None:
+        # If set, `_fold` is given this part of each record instead of the record.
         self._input = None if fn is None else Selector(fn, f"agg.{type(self).__name__}")
 
     def add(self, accumulator: A, record: T, /) -> A:

@@ -3,6 +3,7 @@
 from typing import Any, TypeVar, final
 
 from flowlet.core.errors import FlowError, brief
+from flowlet.core.options import is_async
 
 from .base import Aggregator
 
@@ -12,6 +13,9 @@ T = TypeVar("T")
 def require_aggregator(candidate: object, what: str) -> None:
     if not isinstance(candidate, Aggregator):
         raise FlowError(f"{what} needs an aggregator, such as agg.Count() or agg.Sum('price'), not {brief(candidate)}")
+    for method in (candidate.create, candidate.add, candidate.result):
+        if is_async(method):
+            raise FlowError(f"{what} cannot await {brief(method)}: make an aggregator's methods plain `def`s")
 
 
 @final

@@ -1,11 +1,14 @@
 """Aggregators whose accumulator is a plain value, which the garbage collector need not visit."""
 
-from collections.abc import Iterator
-from typing import Any, TypeVar, final
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, TypeVar, final, overload
+
+from flowlet.core.selectors import Field
 
 from .base import Aggregator, OfValues
 
 T = TypeVar("T")
+V = TypeVar("V")
 
 
 @final
@@ -32,7 +35,15 @@ class Count(Aggregator[Any, int, int]):
 
 
 @final
-class Sum(OfValues[T, Any, Any]):
+class Sum(OfValues[T, Any, V]):
+    if TYPE_CHECKING:
+
+        @overload
+        def __init__(self, fn: Callable[[T], V]) -> None: ...
+        @overload
+        def __init__(self: "Sum[T, Any]", fn: Field | None = None) -> None: ...
+        def __init__(self, fn: Any = None) -> None: ...
+
     def create(self) -> Any:
         return 0
 
@@ -55,7 +66,7 @@ class Sum(OfValues[T, Any, Any]):
             changed[key] = (older(key, 0) if total is None else total) + value
 
 
-class _Extreme(OfValues[T, Any, Any]):
+class _Extreme(OfValues[T, Any, V]):
     def create(self) -> Any:
         return None
 
@@ -72,7 +83,15 @@ class _Extreme(OfValues[T, Any, Any]):
 
 
 @final
-class Min(_Extreme[T]):
+class Min(_Extreme[T, V]):
+    if TYPE_CHECKING:
+
+        @overload
+        def __init__(self, fn: Callable[[T], V]) -> None: ...
+        @overload
+        def __init__(self: "Min[T, Any]", fn: Field | None = None) -> None: ...
+        def __init__(self, fn: Any = None) -> None: ...
+
     def _add_value(self, accumulator: Any, value: Any) -> Any:
         if accumulator is None:
             return self._first(value)
@@ -80,7 +99,15 @@ class Min(_Extreme[T]):
 
 
 @final
-class Max(_Extreme[T]):
+class Max(_Extreme[T, V]):
+    if TYPE_CHECKING:
+
+        @overload
+        def __init__(self, fn: Callable[[T], V]) -> None: ...
+        @overload
+        def __init__(self: "Max[T, Any]", fn: Field | None = None) -> None: ...
+        def __init__(self, fn: Any = None) -> None: ...
+
     def _add_value(self, accumulator: Any, value: Any) -> Any:
         if accumulator is None:
             return self._first(value)

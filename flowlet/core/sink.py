@@ -4,10 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any, Generic, Protocol, TypeVar
 
-T = TypeVar("T")
+T_contra = TypeVar("T_contra", contravariant=True)
 
 
-class Sink(ABC, Generic[T]):
+class Sink(ABC, Generic[T_contra]):
     """Delivers each record at least once: after a crash, what followed the last checkpoint comes again."""
 
     problem: str | None = None
@@ -17,7 +17,7 @@ class Sink(ABC, Generic[T]):
         """Connects. An error here fails the job's start."""
 
     @abstractmethod
-    async def write(self, records: list[T]) -> None:
+    async def write(self, records: list[T_contra]) -> None:
         """Returns when the records are safe. It must not change them: a checkpoint may be storing them.
 
         Calls come in order and do not overlap, unless the step has a parallelism above 1.
@@ -64,7 +64,7 @@ class Transaction(Protocol):
         """Whether a target with this marker has the transaction already. Raises as `check_marker` does."""
 
 
-class TransactionalSink(ABC, Generic[T]):
+class TransactionalSink(ABC, Generic[T_contra]):
     """Delivers each record exactly once.
 
     Records are encoded as they arrive and stored by the next checkpoint. Once that is durable they are handed
@@ -80,7 +80,7 @@ class TransactionalSink(ABC, Generic[T]):
     async def open(self, context: SinkContext) -> Any:
         """Connects. On a fresh start, what it returns is the first position. An error fails the start."""
 
-    def encode(self, record: T) -> Any:
+    def encode(self, record: T_contra) -> Any:
         """Turns a record into something that pickles, and raises if the target would refuse it.
 
         An error follows the step's `on_error`, before anything is stored.

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from flowlet.agg import Aggregator
+from flowlet.agg.base import Aggregator, OfValues
 from flowlet.core.batch import Batch
 from flowlet.state.table import StateTable
 
@@ -12,7 +12,7 @@ from .key_by import keys_of
 
 def fold(aggregator: Aggregator[Any, Any, Any], table: StateTable, batch: Batch, guard: Guard) -> None:
     inputs = batch.values
-    if aggregator._input is not None:
+    if isinstance(aggregator, OfValues) and aggregator._input is not None:
         batch, inputs = guard.select(aggregator._input, batch)
     keys = keys_of(batch)
     table.load(keys)
