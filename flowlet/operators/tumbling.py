@@ -20,6 +20,9 @@ class TumblingWindows(Operator):
         self._aggregator = aggregator
         self._by_end = context.state.slices("windows")
 
+    def owes_output(self) -> bool:
+        return bool(self._by_end.times)
+
     def process(self, batch: Batch, port: int) -> None:
         """Firing can wait for the end of the batch: a record for a window that is due is late either way."""
         assert batch.timestamps is not None

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 from .checks import checked_inputs
@@ -52,6 +53,19 @@ class Step:
         """This step and those fused to it."""
         return [self, *(step for edge in self.outputs if edge.chained for step in edge.receiver.chain)]
 
+    @cached_property
+    def time_origins(self) -> list[frozenset[tuple[str, int]]]:
+        """For each subtask, the steps and subtasks that make the watermarks it passes on."""
+        if self.node.makes_watermarks:
+            return [frozenset({(self.name, subtask)}) for subtask in range(self.parallelism)]
+        found: list[set[tuple[str, int]]] = [set() for _ in range(self.parallelism)]
+        for edge in self.inputs:
+            if edge.tap.holds_watermark:
+                for subtask, origins in enumerate(edge.sender.time_origins):
+                    for target in edge.targets(subtask):
+                        found[target] |= origins
+        return [frozenset(origins) for origins in found]
+
 
 @dataclass(eq=False)
 class Edge:
@@ -71,7 +85,9 @@ class Edge:
     def targets(self, subtask: int) -> range:
         """The receiver's subtasks that one of the sender's can reach."""
         senders, receivers = self.sender.parallelism, self.receiver.parallelism
-        if self.routing not in ("forward", "rescale"):
+        # A channel that can carry no record would only make lateness depend on its sender's progress.
+        keys_stay = senders == receivers and _divided_by_key(self.tap)
+        if self.routing not in ("forward", "rescale") and not keys_stay:
             return range(receivers)
         first = subtask * receivers // senders
         return range(first, max(first + 1, (subtask + 1) * receivers // senders))
@@ -134,10 +150,12 @@ def _parallelism(node: Node, taps: list[Tap], steps: Mapping[str, Step]) -> int:
     sender = steps[taps[0].node.name]
     if sender.node.deals_to is not None:
         return sender.node.deals_to
-    inherits = taps[0].routing in ("forward", "keep keys") or (
-        taps[0].routing == "key" and sender.node.kind != "key_by"
-    )
-    return sender.parallelism if inherits else 1
+    return sender.parallelism if taps[0].routing in ("forward", "keep keys") or _divided_by_key(taps[0]) else 1
+
+
+def _divided_by_key(tap: Tap) -> bool:
+    """Whether a tap that asks for routing by key comes from a step whose subtasks already have their own keys."""
+    return tap.routing == "key" and tap.node.kind != "key_by"
 
 
 def _routing(tap: Tap, sender: Step, receiver: Step) -> Routing:

@@ -1,5 +1,7 @@
 """The receiving end of a task's channels: whose turn it is, their common watermark, and barrier alignment."""
 
+from collections.abc import Hashable
+
 from flowlet.core.batch import Batch
 from flowlet.core.times import END_OF_TIME, START_OF_TIME
 
@@ -9,6 +11,9 @@ from .channel import Channel, Signal
 class Inputs:
     def __init__(self) -> None:
         self.channels: list[Channel] = []
+        # What makes each channel's watermarks. Channels with one origin are idle only together: after a quiet
+        # spell, a record on the longer of two paths must not be overtaken by a watermark on the shorter.
+        self.origins: dict[Channel, Hashable] = {}
         # The least of the channels' watermarks. It never goes back, even when an idle channel returns.
         self.watermark = START_OF_TIME
         # Whether a channel that has delivered its barrier is paused until all have.
@@ -62,15 +67,19 @@ class Inputs:
         channel.watermark = max(channel.watermark, watermark)
         least = self.least()
         if least == END_OF_TIME:
-            # Idle channels have not ended. Each follows the clock, and the furthest leads.
-            idle = [c.watermark for c in self._timed() if c.watermark < END_OF_TIME]
-            least = max(idle, default=END_OF_TIME if self._timed() or self.ended else START_OF_TIME)
+            least = self._furthest_idle()
         self.watermark = max(self.watermark, least)
 
     def least(self, besides: Channel | None = None) -> int:
         least = END_OF_TIME
+        active: set[Hashable] | None = None
         for channel in self.channels:
-            if channel.watermark < least and channel.holds_watermark and not channel.idle and channel is not besides:
+            if channel.watermark < least and channel.holds_watermark and channel is not besides:
+                if channel.idle:
+                    if active is None:
+                        active = {self._origin(each) for each in self._timed() if not each.idle}
+                    if self._origin(channel) not in active:
+                        continue
                 least = channel.watermark
         return least
 
@@ -86,6 +95,17 @@ class Inputs:
             channel.consume(batch, room)
             channel = self.next_ready()
         return Batch(values)
+
+    def _furthest_idle(self) -> int:
+        """Idle origins have not ended. Each follows the clock, and the furthest leads."""
+        by_origin: dict[Hashable, int] = {}
+        for channel in self._timed():
+            if channel.watermark < by_origin.get(self._origin(channel), END_OF_TIME):
+                by_origin[self._origin(channel)] = channel.watermark
+        return max(by_origin.values(), default=END_OF_TIME if self._timed() or self.ended else START_OF_TIME)
+
+    def _origin(self, channel: Channel) -> Hashable:
+        return self.origins.get(channel, channel)
 
     def _timed(self) -> list[Channel]:
         return [channel for channel in self.channels if channel.holds_watermark]
