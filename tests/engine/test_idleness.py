@@ -1,0 +1,130 @@
+import pytest
+
+from flowlet import Flow, agg, windows
+from tests.helpers import Gated, Scripted
+
+from .flows import collect, counted, driven, own_time
+
+needs_origins = pytest.mark.xfail(strict=True, reason="Network does not fill Inputs.origins")
+needs_owed_output = pytest.mark.xfail(strict=True, reason="Task goes idle without asking Operator.owes_output")
+
+
+def quiet_source(flow, splits=(), **options):
+    source = Scripted(splits=splits)
+    return source, flow.source(source, time=own_time(idle_after=1), **options)
+
+
+@pytest.fixture
+def flow():
+    return Flow("test")
+
+
+async def test_an_idle_split_holds_nothing_back_until_it_returns(flow):
+    source, stream = quiet_source(flow, "ab")
+    _, late = counted(stream)
+    async with driven(flow) as run:
+        await run.advance(800)
+        await run.send(source, 50, split="a")
+        assert run.watermark() is None
+        await run.advance(300)
+        assert run.watermark() == 50
+        await run.send(source, 5, 60, split="b")
+        await run.send(source, 200, split="a")
+        assert (run.watermark(), late) == (60, [5])
+
+
+@pytest.mark.parametrize("mid_stream", [False, True])
+async def test_a_quiet_streams_watermark_follows_the_clock_from_where_it_stood(flow, mid_stream):
+    source = Scripted()
+    time = own_time(idle_after=1)
+    stream = flow.source(source).assign_time(time, name="t") if mid_stream else flow.source(source, time=time, name="t")
+    out, late = counted(stream, size_ms=1000)
+    async with driven(flow, now_ms=10**12) as run:
+        await run.send(source, 100)
+        await run.advance(1800)
+        assert (run.watermark("t"), out) == (900, [])
+        await run.advance(100)
+        assert out == [(0, 1)]
+        await run.send(source, 1500)
+        await run.advance(900)
+        assert (run.watermark("t"), late) == (1500, [])
+
+
+async def test_a_source_with_no_splits_is_not_the_end_of_time(flow):
+    source, stream = quiet_source(flow)
+    out, late = counted(stream)
+    async with driven(flow, now_ms=10**12) as run:
+        await run.advance(3000)
+        await run.send(source, 1, 10)
+        assert (out, late) == ([(0, 1)], [])
+
+
+@pytest.mark.parametrize("reason", ["backlog", "problem"])
+async def test_a_split_that_has_more_to_give_is_never_idle(flow, reason):
+    source, stream = quiet_source(flow, "ab")
+    out, late = counted(stream)
+    async with driven(flow) as run:
+        if reason == "backlog":
+            source.context.report_backlog({"b": 2})
+        else:
+            source.problem = "unreachable"
+        await run.send(source, 50, split="a")
+        await run.advance(5000)
+        await run.send(source, 1, 10, split="b")
+        assert (out, late) == ([(0, 1)], [])
+
+
+async def test_backpressure_makes_no_split_idle(flow):
+    source, stream = quiet_source(flow, "ab")
+    _, late = counted(stream)
+    stream.sink(sink := Gated())
+    async with driven(flow, batch_size=4, capacity=4) as run:
+        for split in "ab":
+            for ms in range(100):
+                source.add(ms, split=split)
+        await run.advance(5000)
+        sink.gate.set()
+        await run.settle()
+        assert (len(sink.items), late) == (200, [])
+
+
+async def test_an_idle_source_does_not_stall_a_union(flow):
+    (busy, one), (quiet, other) = quiet_source(flow), quiet_source(flow)
+    out, late = counted(one.union(other.map(int, parallelism=2)))
+    async with driven(flow) as run:
+        await run.advance(800)
+        await run.send(busy, 1, 15)
+        assert out == []
+        await run.advance(300)
+        assert out == [(0, 1)]
+        await run.send(quiet, 16)
+        await run.send(busy, 500)
+        assert out == [(0, 1)]
+        await run.advance(1500)
+        assert (out, late) == ([(0, 1), (10, 2), (500, 1)], [])
+
+
+@needs_origins
+async def test_after_a_quiet_spell_a_watermark_does_not_overtake_records_on_a_longer_path(flow):
+    source, stream = quiet_source(flow)
+    short, long = stream.filter(lambda ms: ms % 2), stream.filter(lambda ms: not ms % 2)
+    for _ in range(8):
+        long = long.map(int, chain="never")
+    out, late = counted(short.union(long))
+    async with driven(flow) as run:
+        await run.advance(2000)
+        await run.send(source, 2, 101)
+        assert (out, late) == ([(0, 1)], [])
+
+
+@needs_owed_output
+async def test_a_quiet_streams_window_results_are_not_late_for_the_next_window(flow):
+    (busy, one), (quiet, other) = quiet_source(flow), quiet_source(flow)
+    second = windows.Tumbling(1)
+    both = one.union(other.window(second).aggregate(agg.Count())).window(second)
+    out, late = collect(both.aggregate(agg.Count()).map(lambda r: (r.start_ms, r.value))), collect(both.late)
+    async with driven(flow) as run:
+        await run.send(quiet, 1)
+        await run.send(busy, 2, 5000)
+        await run.advance(4000)
+        assert (out, late) == ([(0, 2), (5000, 1)], [])

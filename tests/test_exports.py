@@ -1,0 +1,59 @@
+"""A public name has to keep working for ever, so adding one takes a change here too."""
+
+from importlib import import_module
+
+import pytest
+
+import flowlet
+
+EXPORTS = {
+    "flowlet": [
+        "CheckpointError",
+        "CheckpointInfo",
+        "Checkpoints",
+        "Chunk",
+        "ConnectorError",
+        "ErrorInfo",
+        "EventTime",
+        "Failure",
+        "Flow",
+        "FlowError",
+        "FlowletError",
+        "IngestionTime",
+        "Job",
+        "JobError",
+        "JobStatus",
+        "KeyedStream",
+        "MarkerError",
+        "Retry",
+        "Sink",
+        "SinkContext",
+        "Source",
+        "SourceContext",
+        "StateError",
+        "StepError",
+        "Stream",
+        "Transaction",
+        "TransactionalSink",
+        "WindowResult",
+        "WindowedStream",
+        "agg",
+        "run_blocking",
+        "windows",
+    ],
+    "flowlet.agg": ["Aggregator", "Count", "Fields", "Max", "Mean", "Min", "Sum"],
+    "flowlet.windows": ["Tumbling"],
+    "flowlet.connectors.memory": ["IterableSource", "ListSink"],
+}
+
+
+@pytest.mark.parametrize("name", EXPORTS)
+def test_a_module_exports_exactly_these_names(name):
+    module = import_module(name)
+    assert sorted(module.__all__) == EXPORTS[name]
+    assert all(hasattr(module, exported) for exported in module.__all__)
+
+
+def test_every_error_is_a_flowlet_error():
+    errors = [getattr(flowlet, name) for name in flowlet.__all__ if name.endswith("Error")]
+    assert all(issubclass(error, flowlet.FlowletError) for error in errors)
