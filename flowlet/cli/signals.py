@@ -1,8 +1,10 @@
 """SIGINT and SIGTERM: the first stops the job cleanly, and the second ends the process at once."""
 
 import os
+import select
 import signal
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
@@ -10,6 +12,8 @@ from typing import NoReturn
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 # After the stop's timeout, the job still has to checkpoint, publish and close.
 _GRACE_SECONDS = 5.0
+# Signals this close together are one: `timeout` and other wrappers signal both the process and its group.
+_ECHO_SECONDS = 0.1
 
 
 def handle_signals(stop: Callable[[], object], timeout: float) -> None:
@@ -21,6 +25,7 @@ def handle_signals(stop: Callable[[], object], timeout: float) -> None:
 
     def on_signal(number: int, frame: object) -> None:
         if os.getpid() != 1:  # The kernel drops a signal that a container's first process does not handle.
+            time.sleep(_ECHO_SECONDS)
             _restore_defaults()
         stop()
 
@@ -50,7 +55,11 @@ def _watch(received: int, timeout: float) -> None:
             pass
         return signal.Signals(number)
 
-    _say(f"{next_signal().name}: stopping. A second signal ends the process at once")
+    first = next_signal()
+    time.sleep(_ECHO_SECONDS)
+    while select.select([received], [], [], 0)[0]:
+        os.read(received, 1)
+    _say(f"{first.name}: stopping. A second signal ends the process at once")
     seconds = min(timeout + _GRACE_SECONDS, threading.TIMEOUT_MAX)
     deadline = threading.Timer(seconds, _give_up, [seconds])
     deadline.daemon = True
