@@ -21,3 +21,6 @@ class Tumbling:
 
     def _definition(self) -> dict[str, Any]:
         return {"window": "Tumbling", "size_ms": self._size_ms, "offset_ms": self._offset_ms % self._size_ms}
+
+
+Assigner = Tumbling

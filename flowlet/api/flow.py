@@ -7,10 +7,10 @@ from flowlet.core.event_time import EventTime, IngestionTime
 from flowlet.core.results import Failure
 from flowlet.core.source import Source
 from flowlet.job.job import Job, JobOptions
-from flowlet.operators.assign_time import stamp_operator
 from flowlet.operators.outputs import MAIN
 from flowlet.plan.graph import Graph, Tap
 
+from .attach import attach_source
 from .steps import StepOptions, deals_out, new_step
 from .stream import Stream, require_time
 
@@ -42,13 +42,10 @@ class Flow:
         One reader sees all its splits; `parallelism` deals them out to that many subtasks of the next step.
         """
         with new_step(self._graph, "source", [], options) as node:
-            if not isinstance(source, Source):
-                raise FlowError(f"{brief(source)} is not a flowlet.Source: wrap a list in IterableSource")
             if time is not None:
                 require_time(time)
-            node.build = lambda context: stamp_operator(context, time, source)
-            node.connector, node.preload = source, preload
-            node.definition = {"connector": type(source).__name__}
+            node.time, node.preload = time, preload
+            attach_source(node, source)
             node.heads_chain = node.makes_watermarks = True
             deals_out(node)
         return Stream(self._graph, Tap(node, MAIN), timed=time is not None)

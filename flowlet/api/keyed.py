@@ -9,11 +9,11 @@ from flowlet.core.selectors import Field
 from flowlet.operators.outputs import MAIN
 from flowlet.operators.stateful_map import StatefulMap
 from flowlet.plan.graph import Node, Tap
-from flowlet.windows import Tumbling
+from flowlet.windows import Assigner
 
 from .steps import StepOptions, holds_keyed_state
 from .stream import Stream
-from .windowed import WindowedStream
+from .windowed import WindowedStream, WindowOptions
 
 K = TypeVar("K")
 S = TypeVar("S")
@@ -38,9 +38,9 @@ class KeyedStream(Stream[T], Generic[K, T]):
         mapped: KeyedStream[K, Any] = self._following(node)
         return mapped
 
-    def window(self, assigner: Tumbling) -> WindowedStream[K, T]:  # type: ignore[override]
+    def window(self, assigner: Assigner, **options: Unpack[WindowOptions]) -> WindowedStream[K, T]:  # type: ignore[override]
         """Windows for each key."""
-        return WindowedStream(self, assigner, keyed=True)
+        return WindowedStream(self, assigner, options, keyed=True)
 
     def _following(self, node: Node, port: str = MAIN) -> Self:
         return type(self)(self._graph, Tap(node, port, "keep keys"), self._timed)

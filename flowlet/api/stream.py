@@ -14,18 +14,18 @@ from flowlet.core.sink import Sink, TransactionalSink
 from flowlet.operators.assign_time import needs_alarms, stamp_operator
 from flowlet.operators.base import Context, Operator
 from flowlet.operators.key_by import KeyBy
-from flowlet.operators.outbox import Outbox, StageOutput
 from flowlet.operators.outputs import MAIN
-from flowlet.operators.sink import WriteToSink
 from flowlet.operators.stateless import Filter, FlatMap, Map, MapBatch, Split, branch_port
 from flowlet.plan.graph import Graph, Node, Routing, Tap
-from flowlet.windows import Tumbling
+from flowlet.windows import Assigner
 
+from .attach import attach_sink
 from .steps import StepOptions, deals_out, new_step
 
 if TYPE_CHECKING:
+    from .connected import ConnectedStreams
     from .keyed import KeyedStream
-    from .windowed import WindowedStream
+    from .windowed import WindowedStream, WindowOptions
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -103,11 +103,11 @@ class Stream(Generic[T]):
 
         return KeyedStream(self._graph, Tap(self._keying("key_by", fn, options), MAIN, "key"), self._timed)
 
-    def window(self, assigner: Tumbling) -> "WindowedStream[None, T]":
+    def window(self, assigner: Assigner, **options: "Unpack[WindowOptions]") -> "WindowedStream[None, T]":
         """Windows over the whole stream. Their key is None."""
         from .windowed import WindowedStream
 
-        return WindowedStream(self, assigner, keyed=False)
+        return WindowedStream(self, assigner, options, keyed=False)
 
     # Branching
 
@@ -117,6 +117,12 @@ class Stream(Generic[T]):
             node.inputs += [self._same_flow(other)._tap for other in others]
             node.heads_chain = True
         return Stream(self._graph, Tap(node, MAIN), self._timed and all(other._timed for other in others))
+
+    def connect(self, other: "Stream[U]") -> "ConnectedStreams[None, T, U]":
+        """Feeds two streams to one `process` function."""
+        from .connected import ConnectedStreams
+
+        return ConnectedStreams(self, self._same_flow(other))
 
     def split(
         self, fn: Callable[[T], K] | Field, names: Iterable[K], **options: Unpack[StepOptions]
@@ -160,18 +166,10 @@ class Stream(Generic[T]):
     ) -> None:
         """`retry` repeats a failed `write` or `commit`. `on_error` covers `encode`, or a whole `write`."""
         with self._step("sink", options) as node:
-            if isinstance(sink, TransactionalSink):
-                node.build, node.share = partial(StageOutput, sink=sink), Outbox
-                node.definition = {"connector": type(sink).__name__}
-            elif isinstance(sink, Sink):
-                node.build = partial(WriteToSink, sink=sink, retry=retry)
-            else:
-                raise FlowError(
-                    f"{brief(sink)} is not a flowlet.Sink or TransactionalSink: for a function, use for_each"
-                )
             if not isinstance(retry, Retry | None):
                 raise FlowError(f"retry must be Retry(attempts), not {brief(retry)}")
-            node.connector, node.retry = sink, retry
+            node.retry = retry
+            attach_sink(node, sink)
             node.heads_chain = node.terminal = True
 
     # For the classes of this package

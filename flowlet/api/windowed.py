@@ -1,7 +1,7 @@
 """A stream cut into windows, waiting to be told what to keep of each."""
 
 from functools import partial
-from typing import Any, Generic, TypeVar, Unpack
+from typing import Any, Generic, TypedDict, TypeVar, Unpack
 
 from flowlet.agg import Aggregator
 from flowlet.agg.fields import require_aggregator
@@ -20,8 +20,12 @@ R = TypeVar("R")
 T = TypeVar("T")
 
 
+class WindowOptions(TypedDict, total=False):
+    pass
+
+
 class WindowedStream(Generic[K, T]):
-    def __init__(self, stream: Stream[T], assigner: Tumbling, keyed: bool) -> None:
+    def __init__(self, stream: Stream[T], assigner: Tumbling, options: WindowOptions, keyed: bool) -> None:
         self._stream = stream
         self._assigner = assigner
         self._keyed = keyed

@@ -20,7 +20,7 @@ class Pace:
     def record(self, items: int, seconds: float) -> None:
         if seconds > 1.5 * SLICE_SECONDS:
             self.size = max(1, min(self.size, int(items * SLICE_SECONDS / seconds)))
-        elif items >= self.size and self.size < self._most:
+        elif 2 * items >= self.size and self.size < self._most:  # Sources and filters seldom fill a slice exactly.
             fitting = int(items * SLICE_SECONDS / max(seconds, 1e-9))
             self.size = min(max(self.size, fitting), 4 * self.size, self._most)
 

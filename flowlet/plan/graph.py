@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Any, Literal, NamedTuple, Protocol, get_args
 
 from flowlet.core.errors import FlowError
+from flowlet.core.event_time import EventTime, IngestionTime
 from flowlet.core.retry import Retry
 from flowlet.core.sink import Sink, TransactionalSink
 from flowlet.core.source import Source
@@ -59,6 +60,7 @@ class Node:
     share: Callable[[], Any] = lambda: None
     connector: Source[Any] | Sink[Any] | TransactionalSink[Any] | None = None
     retry: Retry | None = None
+    time: EventTime[Any] | IngestionTime | None = None
     preload: bool = False
 
 
@@ -70,6 +72,17 @@ class Graph:
         self.dead_letters: Node | None = None
         # Entered in order before any connector opens, and left after all have closed.
         self.resources: list[Callable[[], AbstractAsyncContextManager[Any]]] = []
+
+    def copy(self) -> "Graph":
+        """A graph whose nodes can be changed without changing these."""
+        graph = Graph(self.name)
+        copies = {node: replace(node) for node in self.nodes}
+        for node in copies.values():
+            node.inputs = [tap._replace(node=copies.get(tap.node, tap.node)) for tap in node.inputs]
+        graph.nodes = list(copies.values())
+        graph.dead_letters = self.dead_letters and copies[self.dead_letters]
+        graph.resources = self.resources.copy()
+        return graph
 
     def default_name(self, kind: str) -> str:
         """The kind and its rank, or the next rank that is free."""

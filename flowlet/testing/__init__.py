@@ -1,1 +1,5 @@
 """Tools for testing flows."""
+
+from .harness import Harness
+
+__all__ = ["Harness"]

@@ -1,0 +1,1 @@
+"""Connectors for the program that embeds a job."""
