@@ -1,0 +1,1 @@
+"""Steps that await user code."""

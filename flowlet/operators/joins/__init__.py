@@ -1,0 +1,1 @@
+"""The operators behind `join` and `interval_join`."""
