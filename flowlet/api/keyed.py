@@ -11,8 +11,9 @@ from flowlet.operators.stateful_map import StatefulMap
 from flowlet.plan.graph import Node, Tap
 from flowlet.windows import Assigner
 
+from .joins import JoinSteps
 from .steps import StepOptions, holds_keyed_state
-from .stream import Stream
+from .table_steps import TableSteps
 from .windowed import WindowedStream, WindowOptions
 
 K = TypeVar("K")
@@ -21,7 +22,7 @@ T = TypeVar("T")
 U = TypeVar("U")
 
 
-class KeyedStream(Stream[T], Generic[K, T]):
+class KeyedStream(JoinSteps[K, T], TableSteps[K, T], Generic[K, T]):
     """Each record keeps its key through `map`, `filter`, `flat_map`, `map_batch`, `split` and `stateful_map`."""
 
     def stateful_map(
