@@ -41,9 +41,22 @@ def _decode_each(lines: Lines, path: Path) -> tuple[list[Any], Failures]:
             try:
                 records.append(orjson.loads(line))
             except orjson.JSONDecodeError as error:
-                problem = f"{path}, line {number}, column {error.colno}: not one JSON value in UTF-8 ({error.msg})"
+                problem = f"{path}, line {number}: {_explain(line, error)}"
                 failures.append((line.removesuffix(b"\r"), ConnectorError(problem)))
     return records, failures
+
+
+def _explain(line: bytes, error: orjson.JSONDecodeError) -> str:
+    try:
+        text = line.decode()
+    except UnicodeDecodeError as undecodable:
+        byte = f"byte {undecodable.start + 1} is {line[undecodable.start]:#04x}"
+        return f"not UTF-8 ({byte}). The file is compressed or in another encoding: save it as plain UTF-8"
+    if "\0" in text:
+        return "has NUL bytes. The file is damaged or in UTF-16: save it as UTF-8"
+    if "\r" in text.strip():
+        return "not one JSON value, and has a CR inside. Lines must end in LF or CRLF"
+    return f"not one JSON value ({error.msg}, at column {error.colno})"
 
 
 class JsonLinesSink(FileSink[Any]):

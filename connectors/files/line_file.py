@@ -50,16 +50,27 @@ class LineFile:
         size = _BLOCK_BYTES
         while True:
             before, block = self._read(size)
-            if len(block) < size:
-                return before, block, True
-            if end := block.rfind(b"\n") + 1:
-                return before, block[:end], False
-            if size > self._max_line_bytes:
+            too_long = self._find_long_line(block)
+            if too_long == 0:
                 raise ConnectorError(
                     f"{self.path}, line {self.position[1] + 1} is longer than {self._max_line_bytes} bytes. "
                     "If the file does have one record on each line, raise max_line_bytes"
                 )
+            if too_long is None and len(block) < size:
+                return before, block, True
+            if end := too_long or block.rfind(b"\n") + 1:
+                return before, block[:end], False
             size = min(2 * size, self._max_line_bytes + 1)
+
+    def _find_long_line(self, block: bytes) -> int | None:
+        """Where the first line past the limit starts. It moves in strides of the limit, and not line by line."""
+        start = 0
+        while len(block) - start > self._max_line_bytes:
+            line_break = block.rfind(b"\n", start, start + self._max_line_bytes + 1)
+            if line_break < 0:
+                return start
+            start = line_break + 1
+        return None
 
     def cut(self, before: bytes, block: bytes, last: bool, limit: Callable[[], int]) -> Iterator[Lines]:
         """Cuts a block into pieces of at most `limit()` lines, and moves the position past each as it is yielded."""

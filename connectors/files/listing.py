@@ -12,9 +12,12 @@ def list_files(pattern: Path) -> dict[str, Path]:
     if pattern.is_file():
         return {pattern.name: pattern}
     root = Path(*takewhile(lambda part: not glob.has_magic(part), pattern.parts))
+    if pattern.is_dir():
+        raise ConnectorError(f"{pattern} is a folder: use a pattern such as {Path(glob.escape(str(pattern)), '*')}")
+    if pattern.exists():
+        raise ConnectorError(f"{pattern} is a pipe or a device, where a job cannot resume: save its data to a file")
     if root == pattern:
-        what = f"is a folder: use a pattern such as {pattern / '*'}" if pattern.is_dir() else "does not exist"
-        raise ConnectorError(f"{pattern} {what}")
+        raise ConnectorError(f"{pattern} does not exist")
     found = sorted(path for name in glob.glob(str(pattern), recursive=True) if (path := Path(name)).is_file())
     if not found:
         raise ConnectorError(f"no file matches {pattern}")

@@ -1,5 +1,6 @@
 """What all sinks to a file have in common: it only ever grows, by committed records, exactly once."""
 
+import fcntl
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -25,18 +26,35 @@ class FileSink(TransactionalSink[T]):
         self._path = Path(path).expanduser()
         self._if_exists = if_exists
         self._durable = True
+        self._claim: BinaryIO | None = None
 
     async def open(self, context: SinkContext) -> Position:
         self._durable = context.checkpointing
-        if context.position is None:
-            return await run_blocking(self._start)
-        return await run_blocking(self._append, context.position, [])
+        return await run_blocking(self._open, context.position)
 
     async def commit(self, transaction: Transaction) -> Position:
         return await run_blocking(self._append, transaction.position, map(b"".join, transaction.batches()))
 
+    async def close(self) -> None:
+        if self._claim is not None:
+            self._claim.close()
+
+    def _open(self, position: Position | None) -> Position:
+        if self._path.exists() and not self._path.is_file():
+            raise ConnectorError(f"{self._path} is a folder, a pipe or a device: this sink needs a regular file")
+        if position is None:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+        elif not self._path.exists():
+            raise self._changed("is gone")
+        # Two writers would each take the other's equal lines for their own, and overwrite the rest.
+        self._claim = self._path.open("ab")
+        try:
+            fcntl.flock(self._claim, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise ConnectorError(f"another sink is writing to {self._path}: give each a file of its own") from None
+        return self._start() if position is None else self._append(position, [])
+
     def _start(self) -> Position:
-        self._path.parent.mkdir(parents=True, exist_ok=True)
         with self._path.open("a+b") as file:
             if file.tell() and self._if_exists == "fail":
                 raise ConnectorError(
@@ -64,7 +82,9 @@ class FileSink(TransactionalSink[T]):
             for piece in pieces:
                 present = file.read(len(piece))
                 if not piece.startswith(present):
-                    raise self._changed(f"has been written to by something else after byte {offset}")
+                    raise self._changed(
+                        "has content that this job did not write", f"Cut it back to its first {offset} bytes"
+                    )
                 file.write(piece[len(present) :])
                 offset += len(piece)
             return self._synced(file, offset)
@@ -75,8 +95,8 @@ class FileSink(TransactionalSink[T]):
             os.fsync(file.fileno())
         return offset, fingerprint(read_before(file, offset))
 
-    def _changed(self, how: str) -> ConnectorError:
+    def _changed(self, how: str, fix: str = "Put the file back as it was") -> ConnectorError:
         return ConnectorError(
             f"{self._path} {how}, so this job cannot go on writing to it exactly once. "
-            "Put the file back as it was, or start it anew with drop_state for this sink"
+            f"{fix}, or start it anew with drop_state for this sink"
         )

@@ -1,11 +1,11 @@
 """What all sources over files of lines have in common."""
 
 from abc import abstractmethod
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from flowlet import Chunk, ConnectorError, Source, SourceContext, run_blocking
+from flowlet import Chunk, ConnectorError, FlowError, Source, SourceContext, run_blocking
 
 from .line_file import LineFile, Lines, Position
 from .listing import list_files
@@ -19,6 +19,8 @@ class FileSource(Source[T]):
     """Each file is a split. With event time the one furthest behind is read next, and without it they go by name."""
 
     def __init__(self, path: str | Path, *, max_line_bytes: int = 16 << 20) -> None:
+        if not isinstance(max_line_bytes, int) or max_line_bytes < 1:
+            raise FlowError(f"max_line_bytes must be a whole number of at least 1, not {max_line_bytes!r}")
         self._pattern = Path(path).expanduser()
         self._max_line_bytes = max_line_bytes
         self._unfinished: dict[str, LineFile] = {}
@@ -34,7 +36,7 @@ class FileSource(Source[T]):
 
     async def read(self, context: SourceContext) -> AsyncIterator[Chunk[T]]:
         while self._unfinished:
-            split = min(self._unfinished, key=lambda split: _unread_first(context.watermark_ms(split)))
+            split = _furthest_behind(self._unfinished, context)
             file = self._unfinished[split]
             for lines in file.cut(*await run_blocking(file.read_block), lambda: context.limit):
                 records, failures = self._decode(lines, file.path)
@@ -58,5 +60,11 @@ class FileSource(Source[T]):
         return {split: file for split, file in files.items() if not file.finished}
 
 
-def _unread_first(watermark: int | None) -> float:
-    return float("-inf") if watermark is None else watermark
+def _furthest_behind(splits: Iterable[str], context: SourceContext) -> str:
+    watermarks = {}
+    for split in splits:
+        watermark = context.watermark_ms(split)
+        if watermark is None:  # At once: to look at all of many small files for each would take quadratic time.
+            return split
+        watermarks[split] = watermark
+    return min(watermarks, key=watermarks.__getitem__)
