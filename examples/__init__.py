@@ -1,0 +1,1 @@
+"""Programs that show flowlet at work."""

@@ -1,0 +1,1 @@
+"""A year of departures from New York, counted by hour and airport."""
