@@ -19,6 +19,8 @@ FILE_NAME = "state.mdb"
 # The map is only address space. Where that is limited, it starts smaller and grows.
 _MAP_SIZES = (1 << 40, 1 << 28)
 _PAGE_OF_SCAN = 256
+_LONGEST_ENTRY_HEAD = 512
+_SPARE_BYTES = 1 << 20
 _RESTORE = "Restore the directory from a backup or a savepoint"
 
 
@@ -97,6 +99,19 @@ class Store:
             raise CheckpointError(f"cannot write to {self.path}: {error}") from error
 
     def _write(self, changes: Changes) -> None:
+        """LMDB leaves out last pages that one transaction both took and freed, which looks like truncation.
+
+        So a hole at its end makes the file long enough beforehand, wherever a crash may fall.
+        """
+        # Every page may be copied, and a new one may be only a third full.
+        growth = self._bytes_in_use() + 3 * (changes.bytes_put + _LONGEST_ENTRY_HEAD * len(changes.values))
+        os.truncate(self.path, self._bytes_in_use() + growth + _SPARE_BYTES)
+        try:
+            self._commit(changes)
+        finally:
+            os.truncate(self.path, self._bytes_in_use())
+
+    def _commit(self, changes: Changes) -> None:
         with self._env.begin(write=True) as transaction:
             cursor = transaction.cursor()
             for span in changes.cleared:
@@ -109,9 +124,6 @@ class Store:
                     transaction.delete(address)
                 else:
                     transaction.put(address, _sealed(address, value))
-        # LMDB leaves out last pages that one transaction both took and freed, which looks like truncation.
-        if self.path.stat().st_size < self._bytes_in_use():
-            os.truncate(self.path, self._bytes_in_use())
 
     def _bytes_in_use(self) -> int:
         return (self._env.info()["last_pgno"] + 1) * self._env.stat()["psize"]
