@@ -37,11 +37,19 @@ class Channel:
         self.wake_receiver: Callable[[], None] = lambda: None
         self.wake_senders: list[Callable[[], None]] = []
         self._batch_size = batch_size
+        # Credit that has run out comes back in one piece. Senders cut batches to fit their credit, so if it
+        # came back as it is freed, backpressure would grind batches down to single records.
+        self._least_grant = max(1, min(batch_size, capacity // 2))
+        self._withheld = 0
         # What the receiver has seen so far.
         self.watermark = START_OF_TIME
         self.idle = False
         self.ended = False
         self.delivered_barrier = False
+
+    @property
+    def queued(self) -> int:
+        return self.capacity - self.credit - self._withheld
 
     def put(self, batch: Batch) -> None:
         size, most = len(batch.values), self._batch_size
@@ -72,9 +80,12 @@ class Channel:
             records = weight(batch)
         elif records:
             self.elements[0] = batch.slice(records)
-        was_exhausted = self.credit <= 0
-        self.credit += records
-        if was_exhausted and self.credit > 0:
+        if self.credit > 0:
+            self.credit += records
+            return
+        self._withheld += records
+        if self.credit + self._withheld >= self._least_grant:
+            self.credit, self._withheld = self.credit + self._withheld, 0
             for wake in self.wake_senders:
                 wake()
 
