@@ -11,9 +11,10 @@ from flowlet.core.retry import backoff_seconds
 from flowlet.core.times import to_ms
 from flowlet.runtime.channel import Signal
 from flowlet.runtime.network import Network
+from flowlet.runtime.task import Task
 
 from .acknowledger import Acknowledger
-from .budget import tables_to_spill
+from .budget import Budget
 from .committer import Committer
 from .history import CheckpointInfo, History
 from .ledger import Ledger
@@ -37,6 +38,8 @@ class Coordinator:
         history: History,
     ) -> None:
         self.acknowledgers = [Acknowledger(reader, network.conditions) for reader in network.readers.values()]
+        self.budget = Budget(network, options.cache_bytes)
+        self.halted = False
         self._network = network
         self._committers = committers
         self._ledger = ledger
@@ -49,7 +52,8 @@ class Coordinator:
         self._served: list[Waiter] = []
         self._due = False
         self._timed_out = False
-        self._halted = False
+        # The tasks that an aligned checkpoint still waits for, upstream first.
+        self._uncut: list[Task] = []
         self._failures_in_a_row = 0
         self._next_periodic: Alarm | None = None
 
@@ -66,7 +70,7 @@ class Coordinator:
 
     async def checkpoint(self, *, unaligned: bool = False) -> CheckpointInfo:
         """Waits for a checkpoint whose cut comes after this call."""
-        if self._halted:
+        if self.halted:
             raise CheckpointError("the job is no longer running")
         waiter: Waiter = asyncio.get_running_loop().create_future()
         self._waiting.append(waiter)
@@ -77,7 +81,7 @@ class Coordinator:
 
     def halt(self) -> None:
         """After a failure the tasks' state may be half changed, so nothing more is written."""
-        self._halted = True
+        self.halted = True
         if self._next_periodic is not None:
             self._next_periodic.cancel()
         self._served += self._waiting
@@ -86,7 +90,7 @@ class Coordinator:
     async def run(self) -> None:
         network = self._network
         self._schedule(self._clock.now_ms())
-        while not self._halted:
+        while not self.halted:
             await network.conditions.until(lambda: self._due or self._waiting or network.demand.made)
             started_ms = self._clock.now_ms()
             if self._waiting or network.demand.made or self.needed:
@@ -97,7 +101,7 @@ class Coordinator:
         self._due = False
         if self._next_periodic is not None:
             self._next_periodic.cancel()
-        if self._options.interval is not None and not self._halted:
+        if self._options.interval is not None and not self.halted:
             interval_ms, now_ms = to_ms(self._options.interval, "interval"), self._clock.now_ms()
             # The last start is in the future if the wall clock has been set back.
             by_interval = min(last_start_ms, now_ms) + interval_ms
@@ -114,7 +118,8 @@ class Coordinator:
         deadline = self._clock.call_at(self._clock.now_ms() + to_ms(self._options.timeout, "timeout"), self._time_out)
         try:
             snapshot = None
-            if self._options.mode != "unaligned" and not demanded:
+            # A job that is ending has paused its tasks for good, and they would pass no barrier on.
+            if self._options.mode != "unaligned" and not demanded and not self._network.scheduler.paused:
                 snapshot = await self._cut_behind_barriers()
             if snapshot is None:
                 demanded = self._network.demand.made
@@ -140,9 +145,10 @@ class Coordinator:
         network = self._network
         network.demand.made = False
         network.scheduler.pause()
+        self._uncut = []
         snapshot = self._begin()
         snapshot.finished |= network.ended
-        spill = tables_to_spill(network, self._options.cache_bytes)
+        spill = self.budget.tables_to_spill()
         encodings = [snapshot.cut_task(task, with_channels=True, spill=spill) for task in network.tasks]
         await run_in_slices(chain.from_iterable(encodings), self._clock)
         network.scheduler.resume()
@@ -152,7 +158,7 @@ class Coordinator:
         """Returns None if a demand, which cannot wait for the barriers, takes their place."""
         network = self._network
         snapshot = self._begin()
-        uncut = list(network.tasks)
+        uncut = self._uncut = list(network.tasks)
         for task in uncut:
             task.inputs.aligning = self._options.mode == "aligned"
             task.at_barrier = not task.inputs.channels
@@ -166,7 +172,7 @@ class Coordinator:
                 for task in network.tasks:
                     task.withdraw_barrier()
                 if self._timed_out:
-                    raise self._timeout_error(f": no barrier had reached step {uncut[0].head.context.step!r}")
+                    raise self._timeout_error()
                 return None
             task = next(task for task in uncut if task.at_barrier)
             await run_in_slices(snapshot.cut_task(task, with_channels=False), self._clock)
@@ -175,7 +181,7 @@ class Coordinator:
         return snapshot
 
     async def _write(self, snapshot: Snapshot, started: float) -> None:
-        if self._halted:
+        if self.halted:
             return
         ledger, history = self._ledger, self._history
         manifest = snapshot.complete()
@@ -217,10 +223,11 @@ class Coordinator:
     def _time_out(self) -> None:
         """A write that has begun goes on, and counts if it succeeds. Those who wait are told now."""
         self._timed_out = True
-        self._answer(self._timeout_error(""))
+        self._answer(self._timeout_error())
         self._network.conditions.notify()
 
-    def _timeout_error(self, detail: str) -> CheckpointError:
+    def _timeout_error(self) -> CheckpointError:
+        detail = f": no barrier had reached step {self._uncut[0].head.context.step!r}" if self._uncut else ""
         seconds = to_ms(self._options.timeout, "timeout") / 1000
         return CheckpointError(f"the checkpoint timed out after {seconds:g} s{detail}")
 

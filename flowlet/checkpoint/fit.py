@@ -55,7 +55,9 @@ def _ends(channel: StoredChannel) -> list[str]:
 
 def _has_data(stored: StoredStep) -> bool:
     has_state = any(subtask["has_state"] for subtask in stored["subtasks"])
-    return has_state or stored["has_position"] or stored["ended"] or bool(held_by(stored) or pending_output(stored))
+    has_marker = stored["outbox"] is not None and stored["outbox"]["confirmed_marker"] is not None
+    has_records = bool(held_by(stored) or pending_output(stored))
+    return has_state or has_marker or has_records or stored["has_position"] or stored["ended"]
 
 
 def _misfit(name: str, stored: StoredStep, plan: Plan, stored_names: Iterable[str]) -> str | None:

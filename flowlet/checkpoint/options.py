@@ -36,6 +36,11 @@ class Checkpoints:
         require_count(self.cache_bytes, "Checkpoints' cache_bytes")
         to_ms(self.min_pause, "Checkpoints' min_pause")
         to_seconds(self.lock_timeout, "Checkpoints' lock_timeout")
-        for name, duration in (("interval", self.interval), ("timeout", self.timeout)):
-            if duration is not None and to_ms(duration, f"Checkpoints' {name}") < 1:
-                raise FlowError(f"Checkpoints' {name} must be at least a millisecond, not {duration}")
+        _require_a_millisecond(self.timeout, "Checkpoints' timeout")
+        if self.interval is not None:
+            _require_a_millisecond(self.interval, "Checkpoints' interval")
+
+
+def _require_a_millisecond(duration: Duration, what: str) -> None:
+    if to_ms(duration, what) < 1:
+        raise FlowError(f"{what} must be at least a millisecond, not {duration}")

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from flowlet.core.batch import Batch
+from flowlet.core.errors import StateError
 from flowlet.operators.base import Operator
 from flowlet.operators.outbox import Parcel, Shipment
 from flowlet.plan.planner import ChannelId
@@ -43,10 +44,8 @@ def _recover_subtasks(network: Network, ledger: Ledger, name: str, stored: Store
     yield from recover_step([operator.context.state for operator in operators], rescaled, ledger.changes)
     if rescaled:
         ledger.changes.clear(addresses.span_of(addresses.step(stored["id"], addresses.MEMO)))
-    # What any subtask has closed must stay closed, whichever one now has its keys.
-    furthest = max(stored["subtasks"], key=lambda subtask: subtask["watermark"])
     for index, operator in enumerate(operators):
-        subtask = furthest if rescaled else stored["subtasks"][index]
+        subtask = _merged(stored["subtasks"]) if rescaled else stored["subtasks"][index]
         _recover_watermarks(network, operator, subtask)
         memo: Any = None
         held: list[Batch] = []
@@ -58,6 +57,15 @@ def _recover_subtasks(network: Network, ledger: Ledger, name: str, stored: Store
                 held.append(ledger.blobs.get_batch(batch, name))
                 yield
         operator.recover(memo, held)
+
+
+def _merged(subtasks: list[StoredSubtask]) -> StoredSubtask:
+    """Starts where the slowest stood and fires up to the furthest, before it takes any input.
+
+    So what any subtask has closed stays closed, and what another had yet to fire is not skipped.
+    """
+    slowest = min(subtasks, key=lambda subtask: subtask["watermark"])
+    return slowest | {"input_watermark": max(subtask["input_watermark"] for subtask in subtasks)}
 
 
 def _recover_watermarks(network: Network, operator: Operator, subtask: StoredSubtask) -> None:
@@ -98,6 +106,14 @@ def _refill_channels(network: Network, ledger: Ledger) -> Iterator[None]:
         for element in stored["elements"]:
             if isinstance(element, int):
                 channel.put_watermark(element)
-            else:
-                channel.put(ledger.blobs.get_batch(element, channel.id.receiver))
-                yield
+                continue
+            step = channel.id.receiver
+            try:
+                channel.put(ledger.blobs.get_batch(element, step))
+            except StateError:
+                # A step's queue outlives `drop_state`, except for what can no longer be loaded.
+                if step not in ledger.manifest["dropped"]:
+                    raise
+                log = network.environment.log.for_step(step)
+                log.warning("gave up %d records in flight that cannot be loaded", element["records"])
+            yield

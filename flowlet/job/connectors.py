@@ -1,7 +1,8 @@
 """Opens and closes a run's sources and sinks."""
 
-from collections.abc import Awaitable, Callable, Mapping
-from contextlib import AsyncExitStack
+import asyncio
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import AsyncExitStack, contextmanager
 
 import anyio
 
@@ -11,7 +12,7 @@ from flowlet.runtime.network import Network
 
 from .stop import StopRequest
 
-_LONGEST_CLOSE_SECONDS = 10.0
+LONGEST_CLOSE_SECONDS = 10.0
 _SHORTEST_CLOSE_SECONDS = 1.0
 
 
@@ -20,6 +21,29 @@ def blame(step: str, error: BaseException) -> Exception:
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     return error if isinstance(error, StepError | StateError) else StepError(step, error)
+
+
+@contextmanager
+def blaming(step: str, fail: Callable[[Exception], None]) -> Iterator[None]:
+    """Hands whatever a step raises to `fail`. Only the job's own cancellation and the program's end pass on."""
+    try:
+        yield
+    except asyncio.CancelledError as error:
+        # User code can raise this by awaiting something that was cancelled. The job must not just vanish.
+        if anyio.current_effective_deadline() <= anyio.current_time():
+            raise
+        fail(blame(step, error))
+    except (KeyboardInterrupt, SystemExit) as error:
+        fail(blame(step, error))
+        raise
+    except GeneratorExit:
+        raise
+    except BaseException as error:
+        fail(blame(step, error))
+
+
+def _raise(error: Exception) -> None:
+    raise error
 
 
 class Connectors:
@@ -46,17 +70,12 @@ class Connectors:
                 continue
             stack.push_async_callback(self._close, step.name, connector.close)
             opener: Callable[..., Awaitable[object]] = (reader or committer or connector).open
-            try:
+            with blaming(step.name, _raise):
                 await opener()
-            except Exception as error:
-                raise blame(step.name, error)  # noqa: B904 (blame sets the cause)
 
     async def _close(self, step: str, close: Callable[[], Awaitable[None]]) -> None:
-        seconds = max(_SHORTEST_CLOSE_SECONDS, min(_LONGEST_CLOSE_SECONDS, self._stop.seconds_left))
-        with anyio.move_on_after(seconds, shield=True) as scope:
-            try:
-                await close()
-            except Exception as error:
-                self._fail(blame(step, error))
+        seconds = max(_SHORTEST_CLOSE_SECONDS, min(LONGEST_CLOSE_SECONDS, self._stop.seconds_left))
+        with anyio.move_on_after(seconds, shield=True) as scope, blaming(step, self._fail):
+            await close()
         if scope.cancelled_caught:
             self._network.environment.log.for_step(step).warning("gave up on close() after %.1f s", seconds)

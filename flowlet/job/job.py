@@ -13,7 +13,8 @@ from flowlet.checkpoint.history import CheckpointInfo, History
 from flowlet.checkpoint.ledger import Ledger
 from flowlet.checkpoint.manifest import encode_manifest, first_manifest
 from flowlet.checkpoint.options import Checkpoints
-from flowlet.core.errors import FlowError, FlowletError, JobError, brief
+from flowlet.core.conditions import Conditions
+from flowlet.core.errors import CheckpointError, FlowError, FlowletError, JobError, brief
 from flowlet.core.log import Log
 from flowlet.core.options import require_count
 from flowlet.core.threads import run_blocking
@@ -73,6 +74,8 @@ class Job:
         self._failure: BaseException | None = None
         self._failure_seen = False
         self._run: Run | None = None
+        # Notified when a run is replaced, and when the job ends.
+        self._changes = Conditions()
         self._task: asyncio.Task[None] | None = None
         self._scope: anyio.CancelScope | None = None
 
@@ -95,13 +98,18 @@ class Job:
         """Takes a checkpoint now. Raises CheckpointError if it fails, and the job goes on."""
         if self._checkpoints is None:
             raise JobError(f"the job {self.name!r} has no checkpoints: give it checkpoints=Checkpoints(directory)")
+        while self._active and (run := self._run) is not None and run.coordinator is not None:
+            try:
+                return await run.coordinator.checkpoint()
+            except CheckpointError:
+                if not run.coordinator.halted:
+                    raise
+            await self._changes.until(lambda: self._run is not run or not self._active)
         if self._status is JobStatus.FINISHED and self._history.last is not None:
             return self._history.last  # A short input can end before its caller gets here.
-        if self._status not in (JobStatus.RUNNING, JobStatus.STOPPING) or not self._run or not self._run.coordinator:
-            raise JobError(
-                f"the job {self.name!r} cannot take a checkpoint: its status is {self._status}"
-            ) from self._failure
-        return await self._run.coordinator.checkpoint()
+        raise JobError(
+            f"the job {self.name!r} cannot take a checkpoint: its status is {self._status}"
+        ) from self._failure
 
     async def stop(self, drain: bool = False, timeout: Duration = 10) -> None:
         """Stops reading, empties the channels, checkpoints and commits. Open windows stay open for the next start.
@@ -165,6 +173,10 @@ class Job:
         if self._failure is not None and error is None and not seen:
             raise self._failure
 
+    @property
+    def _active(self) -> bool:
+        return self._status in (JobStatus.RUNNING, JobStatus.STOPPING)
+
     def _abort(self) -> None:
         """Ends the job as a crash would, but releases everything."""
         if self._scope is not None:
@@ -189,11 +201,15 @@ class Job:
             with scope:
                 async with AsyncExitStack() as stack:
                     store = await self._open_store(stack)
-                    while self._run is None or (self._run.temporary and not (self._run.finished or self._stop.made)):
+                    while self._run is None or self._run.superseded:
                         self._run = self._prepare_run(store)
+                        self._changes.notify()
                         await self._run.execute(on_started)
                     if self._run.finished:
                         outcome = JobStatus.FINISHED
+        except asyncio.CancelledError:
+            outcome, self._failure = JobStatus.FAILED, JobError(f"the task of the job {self.name!r} was cancelled")
+            raise
         except Exception as error:
             outcome, self._failure = JobStatus.FAILED, _as_flowlet_error(error)
             if started.done():
@@ -201,6 +217,7 @@ class Job:
         finally:
             self._stop.close()
             self._status = outcome
+            self._changes.notify()
 
     async def _open_store(self, stack: AsyncExitStack) -> Store | None:
         if self._checkpoints is None:

@@ -1,6 +1,5 @@
 """One run of a plan: recover, open, work, and end with a checkpoint."""
 
-import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, suppress
 
@@ -14,14 +13,14 @@ from flowlet.checkpoint.ledger import Ledger
 from flowlet.checkpoint.manifest import in_flight
 from flowlet.checkpoint.options import Checkpoints
 from flowlet.checkpoint.recovery import recover
-from flowlet.core.errors import CheckpointError, StepError
+from flowlet.core.errors import CheckpointError
 from flowlet.core.pace import run_in_slices
 from flowlet.core.sink import TransactionalSink
 from flowlet.plan.planner import Plan
 from flowlet.runtime.network import Environment, Network
 from flowlet.state.home import Catalog
 
-from .connectors import Connectors, blame
+from .connectors import LONGEST_CLOSE_SECONDS, Connectors, blaming
 from .stop import StopRequest
 
 # Even a stop that is out of time lets its last checkpoint's output be published, if that is quick.
@@ -51,6 +50,8 @@ class Run:
         }
         self.coordinator = Coordinator(network, self.committers, *storage, history) if storage else None
         self.finished = False
+        # It was temporary and its records are through, so a run of the job's own plan follows.
+        self.superseded = False
         self._finished_before = ledger is not None and ledger.manifest["finished"]
         self._history = history
         self._stop = stop
@@ -58,24 +59,47 @@ class Run:
         self._until = network.conditions.until
         self._failure: Exception | None = None
         self._children: TaskGroup | None = None
-        stop.on_change = network.conditions.notify
+        self._opening = anyio.CancelScope()
+        stop.on_change = self._on_stop
+        self._on_stop()
 
     async def execute(self, on_started: Callable[[], None]) -> None:
-        await run_in_slices(recover(self.network, self.committers, self._ledger), self.network.environment.clock)
-        self._report_recovery()
-        async with AsyncExitStack() as stack:
-            try:
-                for resource in () if self._finished_before else self.network.plan.graph.resources:
-                    await stack.enter_async_context(resource())
-                connectors = Connectors(self.network, self.committers, self._stop, self._fail)
-                await connectors.open(stack, only_to_publish=self._finished_before)
-            except Exception as error:
-                # Not raised through the resources, which could wrap or swallow it.
-                self._fail(error)
-            else:
-                await self._work(on_started)
+        try:
+            await run_in_slices(recover(self.network, self.committers, self._ledger), self.network.environment.clock)
+            self._report_recovery()
+            # Around the resources, since one may hold a task group, and scopes must nest.
+            with anyio.CancelScope() as scope:
+                async with AsyncExitStack() as resources:
+                    try:
+                        for resource in () if self._finished_before else self.network.plan.graph.resources:
+                            await resources.enter_async_context(resource())
+                        await self._connect_and_work(on_started)
+                    except Exception as error:
+                        # Not raised through the resources, which could wrap or swallow it.
+                        self._fail(error)
+                    finally:
+                        scope.shield, scope.deadline = True, anyio.current_time() + LONGEST_CLOSE_SECONDS
+        finally:
+            self._halt()
         if self._failure is not None:
             raise self._failure
+
+    async def _connect_and_work(self, on_started: Callable[[], None]) -> None:
+        connectors = Connectors(self.network, self.committers, self._stop, self._fail)
+        async with AsyncExitStack() as stack:
+            try:
+                with self._opening:
+                    await connectors.open(stack, only_to_publish=self._finished_before)
+            except Exception as error:
+                self._fail(error)  # Before any error of a `close` that follows from it.
+                return
+            if not self._opening.cancelled_caught:
+                await self._work(on_started)
+
+    def _on_stop(self) -> None:
+        if self._stop.overdue:
+            self._opening.cancel()
+        self.network.conditions.notify()
 
     async def _work(self, on_started: Callable[[], None]) -> None:
         async with anyio.create_task_group() as self._children:
@@ -94,9 +118,11 @@ class Run:
             self._start(committer.step, committer.run)
         if self.coordinator is not None:
             self._start("checkpoints", self.coordinator.run)
+            self._start("checkpoints", self.coordinator.budget.run)
             for acknowledger in self.coordinator.acknowledgers:
                 self._start(acknowledger.reader.name, acknowledger.run)
         if self._finished_before:
+            network.scheduler.pause()
             return
         for task in network.tasks:
             self._start(task.head.context.step, task.run)
@@ -116,15 +142,8 @@ class Run:
         assert children is not None
 
         async def watched() -> None:
-            try:
+            with blaming(step, self._fail):
                 await child()
-            except Exception as error:
-                self._fail(blame(step, error))
-            except asyncio.CancelledError as error:
-                # User code can raise this by awaiting something that was cancelled. The job must not just vanish.
-                if anyio.current_effective_deadline() > anyio.current_time():
-                    self._fail(StepError(step, error))
-                raise
 
         children.start_soon(watched, name=f"flowlet {self.network.plan.graph.name}/{step}")
 
@@ -142,12 +161,14 @@ class Run:
         network, stop = self.network, self._stop
         if not self._finished_before:
             await self._until(lambda: network.ended or stop.made or (self.temporary and network.settled))
-            if stop.made:
+            stopping = stop.made
+            if stopping:
                 await self._empty_the_channels()
             network.scheduler.pause()
             if self.coordinator is not None:
                 await self.coordinator.checkpoint(unaligned=True)
-            if self.temporary and not (stop.made or network.ended):
+            self.superseded = self.temporary and not (stopping or network.ended)
+            if self.superseded:
                 return
         published = await self._publish()
         self.finished = published and (self._finished_before or network.ended)

@@ -17,6 +17,10 @@ class Scheduler:
     def quiet(self) -> bool:
         return not self._called and not self._queue
 
+    @property
+    def paused(self) -> bool:
+        return self._pauses > 0
+
     def pause(self) -> None:
         """No turn starts until as many calls of `resume` have come."""
         self._pauses += 1
