@@ -1,20 +1,24 @@
 """Tracebacks that show the user's code and leave out the engine's."""
 
 import sys
-from itertools import dropwhile
 from traceback import StackSummary, TracebackException, walk_tb
 
 from flowlet.core.errors import FlowletError
 
-_MACHINERY = {"flowlet", "anyio", *sys.stdlib_module_names}
+# Their frames belong to whoever called them.
+_SHARED = {"anyio", *sys.stdlib_module_names}
 
 
 def users_traceback(error: BaseException) -> str:
     """Empty if none of the user's code was running, as when a line of input is malformed."""
     report = TracebackException.from_exception(error)
-    packages = [frame.f_globals.get("__name__", "").partition(".")[0] for frame, _ in walk_tb(error.__traceback__)]
-    from_users_code = dropwhile(lambda pair: pair[0] in _MACHINERY, zip(packages, report.stack))
-    frames = [frame for package, frame in from_users_code if package != "flowlet"]
+    frames, in_users_code = [], False
+    for (frame, _), summary in zip(walk_tb(error.__traceback__), report.stack):
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if package not in _SHARED:
+            in_users_code = package != "flowlet"
+        if in_users_code:
+            frames.append(summary)
     if frames or isinstance(error, SyntaxError):
         report.stack = StackSummary.from_list(frames)
         return "".join(report.format()).rstrip()
