@@ -59,7 +59,7 @@ def _step_metrics(name: str, kind: str, environment: Environment, network: Netwo
     return StepMetrics(
         kind,
         **totals,
-        queued=sum(c.capacity - c.credit for c in network.channels.values() if c.id.receiver == name),
+        queued=sum(c.queued for c in network.channels.values() if c.id.receiver == name),
         watermark_ms=watermark if START_OF_TIME < watermark < END_OF_TIME else None,
         backlog=sum(reader.backlog.values()) if reader and reader.backlog else None,
     )

@@ -50,6 +50,8 @@ class Context:
     watermarks_wanted: bool
     # What `Node.share` made for all the subtasks of the step.
     shared: Any
+    # Whether to look for mistakes that cost too much to look for outside a test.
+    strict: bool
 
 
 class Operator:
@@ -92,6 +94,10 @@ class Operator:
         self.watermark = watermark
         self.outputs.advance(watermark)
         return True
+
+    def owes_output(self) -> bool:
+        """Whether a later watermark will make it emit. Until then it is not idle, or that output could be late."""
+        return False
 
     def work(self, limit: int) -> None:
         """Does what `has_work` or `alarm_ms` announced, and updates them."""

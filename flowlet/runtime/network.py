@@ -39,6 +39,7 @@ class Environment:
     clock: Clock = field(default_factory=Clock)
     random: Random = field(default_factory=Random)
     scheduler: type[Scheduler] = Scheduler
+    strict: bool = False
     # By step and subtask. They outlast a run, since a job may take several.
     counters: dict[tuple[str, int], Counters] = field(default_factory=dict)
 
@@ -110,6 +111,7 @@ class Network:
             batch_size=environment.batch_size,
             watermarks_wanted=step.watermarks_wanted,
             shared=self.shared[step.name],
+            strict=environment.strict,
         )
 
     def _connect(self, edge: Edge, subtask: int, sender: Operator) -> None:
@@ -124,6 +126,8 @@ class Network:
         ]
         for channel in channels:
             channel.wake_senders.append(task.wake)
+            receiver = self.task_of[receivers[channel.id.receiver_subtask]]
+            receiver.inputs.origins[channel] = edge.sender.time_origins[subtask]
         task.outputs += channels
         sender.outputs.connect(edge.tap.port, Router(edge, channels, self.environment.random))
 

@@ -218,7 +218,7 @@ class Task:
 
     def _announce_idleness(self, active: bool = False) -> None:
         head = self.head
-        idle = not active and not head.busy and (head.idle or self.inputs.idle)
+        idle = not active and not head.busy and (head.idle or self.inputs.idle) and not head.owes_output()
         if idle != self._announced_idle:
             self._announced_idle = idle
             self._signal(Signal.IDLE if idle else Signal.ACTIVE)

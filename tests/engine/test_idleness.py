@@ -5,9 +5,6 @@ from tests.helpers import Gated, Scripted
 
 from .flows import collect, counted, driven, own_time
 
-needs_origins = pytest.mark.xfail(strict=True, reason="Network does not fill Inputs.origins")
-needs_owed_output = pytest.mark.xfail(strict=True, reason="Task goes idle without asking Operator.owes_output")
-
 
 def quiet_source(flow, splits=(), **options):
     source = Scripted(splits=splits)
@@ -104,7 +101,6 @@ async def test_an_idle_source_does_not_stall_a_union(flow):
         assert (out, late) == ([(0, 1), (10, 2), (500, 1)], [])
 
 
-@needs_origins
 async def test_after_a_quiet_spell_a_watermark_does_not_overtake_records_on_a_longer_path(flow):
     source, stream = quiet_source(flow)
     short, long = stream.filter(lambda ms: ms % 2), stream.filter(lambda ms: not ms % 2)
@@ -117,7 +113,6 @@ async def test_after_a_quiet_spell_a_watermark_does_not_overtake_records_on_a_lo
         assert (out, late) == ([(0, 1)], [])
 
 
-@needs_owed_output
 async def test_a_quiet_streams_window_results_are_not_late_for_the_next_window(flow):
     (busy, one), (quiet, other) = quiet_source(flow), quiet_source(flow)
     second = windows.Tumbling(1)
