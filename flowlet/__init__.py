@@ -1,6 +1,6 @@
 """Stream processing with event time, keyed state, backpressure and exactly-once output, in one asyncio process."""
 
-from flowlet import agg, windows
+from flowlet import agg, triggers, windows
 from flowlet.api.flow import Flow
 from flowlet.api.keyed import KeyedStream
 from flowlet.api.stream import Stream
@@ -58,5 +58,6 @@ __all__ = [
     "WindowedStream",
     "agg",
     "run_blocking",
+    "triggers",
     "windows",
 ]

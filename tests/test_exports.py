@@ -17,6 +17,7 @@ EXPORTS = {
         "EventTime",
         "Failure",
         "Flow",
+        "triggers",
         "FlowError",
         "FlowletError",
         "IngestionTime",
