@@ -9,7 +9,7 @@ from .job import flow, hourly
 
 __all__ = ["flow"]
 
-ROWS_PER_SECOND = 2500
+ROWS_PER_SECOND = 1000
 
 
 class SlowSink(Sink[Any]):
