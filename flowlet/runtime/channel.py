@@ -32,24 +32,20 @@ class Channel:
         self.id = name
         self.capacity = capacity
         self.credit = capacity
+        self.queued = 0
         self.elements: deque[Element] = deque()
         self.holds_watermark = holds_watermark
         self.wake_receiver: Callable[[], None] = lambda: None
         self.wake_senders: list[Callable[[], None]] = []
         self._batch_size = batch_size
-        # Credit that has run out comes back in one piece. Senders cut batches to fit their credit, so if it
-        # came back as it is freed, backpressure would grind batches down to single records.
-        self._least_grant = max(1, min(batch_size, capacity // 2))
-        self._withheld = 0
+        # Less room than this is no credit. Senders cut batches to fit their credit, so if any room counted,
+        # backpressure would grind batches down to single records.
+        self._least_credit = max(1, min(batch_size, capacity // 2))
         # What the receiver has seen so far.
         self.watermark = START_OF_TIME
         self.idle = False
         self.ended = False
         self.delivered_barrier = False
-
-    @property
-    def queued(self) -> int:
-        return self.capacity - self.credit - self._withheld
 
     def put(self, batch: Batch) -> None:
         size, most = len(batch.values), self._batch_size
@@ -57,7 +53,7 @@ class Channel:
             self.elements.append(batch)
         else:
             self.elements.extend(batch.slice(start, start + most) for start in range(0, size, most))
-        self.credit -= weight(batch)
+        self._count(weight(batch))
         self.wake_receiver()
 
     def put_watermark(self, watermark: int) -> None:
@@ -80,12 +76,9 @@ class Channel:
             records = weight(batch)
         elif records:
             self.elements[0] = batch.slice(records)
-        if self.credit > 0:
-            self.credit += records
-            return
-        self._withheld += records
-        if self.credit + self._withheld >= self._least_grant:
-            self.credit, self._withheld = self.credit + self._withheld, 0
+        had_credit = self.credit
+        self._count(-records)
+        if self.credit and not had_credit:
             for wake in self.wake_senders:
                 wake()
 
@@ -93,3 +86,8 @@ class Channel:
         self.delivered_barrier = False
         if Signal.BARRIER in self.elements:
             self.elements.remove(Signal.BARRIER)
+
+    def _count(self, records: int) -> None:
+        self.queued += records
+        room = self.capacity - self.queued
+        self.credit = room if room >= self._least_credit else 0

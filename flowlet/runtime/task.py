@@ -118,12 +118,20 @@ class Task:
     def _take_turn(self) -> bool:
         """Works for one slice, and says whether there may be more to do."""
         stopwatch = self._clock.stopwatch
-        now = started = stopwatch()
-        # A step that starts late in the slice may be sized for a whole one.
-        while (more := self._step()) and (now := stopwatch()) - started < SLICE_SECONDS / 2:
+        started = stopwatch()
+        # Steps are sized for a whole slice, so none starts late in one, unless it only passes a watermark on.
+        while (more := self._step()) and (stopwatch() - started < SLICE_SECONDS / 2 or self._only_tidying()):
             pass
-        self.busy_seconds += now - started
+        self.busy_seconds += stopwatch() - started
         return more
+
+    def _only_tidying(self) -> bool:
+        """Whether what is left is too little to be worth another round of the event loop."""
+        if self.head.has_work or self.head.alarm_ms is not None or self.inputs.ended:
+            return False
+        if self.firing:
+            return not self.head.owes_output()
+        return not any(isinstance(c.elements[0], Batch) for c in self.inputs.channels if c.elements)
 
     def _step(self) -> bool:
         head = self.head
