@@ -1,5 +1,7 @@
 """The root of a dataflow."""
 
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
 from typing import TypeVar, Unpack
 
 from flowlet.core.errors import FlowError, brief
@@ -11,6 +13,7 @@ from flowlet.operators.outputs import MAIN
 from flowlet.plan.graph import Graph, Tap
 
 from .attach import attach_source
+from .resource import Resource
 from .steps import StepOptions, deals_out, new_step
 from .stream import Stream, require_time
 
@@ -49,6 +52,12 @@ class Flow:
             node.heads_chain = node.makes_watermarks = True
             deals_out(node)
         return Stream(self._graph, Tap(node, MAIN), timed=time is not None)
+
+    def resource(self, factory: Callable[[], AbstractAsyncContextManager[T]]) -> Resource[T]:
+        """Enters `factory()` before any connector opens, and leaves it after the last call of a step has ended."""
+        resource = Resource(factory)
+        self._graph.resources.append(resource._open)
+        return resource
 
     @property
     def dead_letters(self) -> Stream[Failure]:

@@ -1,6 +1,6 @@
 """Streams, and the steps that any stream can take."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, Unpack, overload
@@ -8,10 +8,13 @@ from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, Unpack, overload
 from flowlet.core.errors import FlowError, brief
 from flowlet.core.event_time import EventTime, IngestionTime
 from flowlet.core.options import require_sync
-from flowlet.core.retry import Retry
+from flowlet.core.retry import Retry, require_retry
 from flowlet.core.selectors import Field, Selector
 from flowlet.core.sink import Sink, TransactionalSink
+from flowlet.core.times import Duration
 from flowlet.operators.assign_time import needs_alarms, stamp_operator
+from flowlet.operators.asynchronous.for_each import ForEach
+from flowlet.operators.asynchronous.map_async import MapAsync
 from flowlet.operators.base import Context, Operator
 from flowlet.operators.key_by import KeyBy
 from flowlet.operators.outputs import MAIN
@@ -19,6 +22,7 @@ from flowlet.operators.stateless import Filter, FlatMap, Map, MapBatch, Split, b
 from flowlet.plan.graph import Graph, Node, Routing, Tap
 from flowlet.windows import Assigner
 
+from .async_steps import checked_caller, checked_overlap
 from .attach import attach_sink
 from .steps import StepOptions, deals_out, new_step
 
@@ -78,6 +82,29 @@ class Stream(Generic[T]):
         with self._step("map_batch", options) as node:
             require_sync(fn, "map_batch")
             node.build = partial(MapBatch, fn=fn)
+        mapped: Stream[Any] = self._following(node)
+        return mapped
+
+    def map_async(
+        self,
+        fn: Callable[[T], Awaitable[U]],
+        *,
+        concurrency: int = 16,
+        ordered: bool = True,
+        per_key: int | None = None,
+        timeout: Duration | None = None,
+        retry: Retry | None = None,
+        **options: Unpack[StepOptions],
+    ) -> "Stream[U]":
+        """Awaits `fn(record)`, for up to `concurrency` records at once. `timeout` is for each attempt.
+
+        On a keyed stream one key has `per_key` calls at a time (one by default), and its results keep their
+        order even without `ordered`. After a crash, calls that the last checkpoint saw unfinished are made again.
+        """
+        with self._step("map_async", options) as node:
+            caller = checked_caller(node, fn, timeout, retry)
+            node.build = partial(MapAsync, caller=caller, overlap=checked_overlap(node, concurrency, per_key, ordered))
+            node.heads_chain = True
         mapped: Stream[Any] = self._following(node)
         return mapped
 
@@ -166,10 +193,24 @@ class Stream(Generic[T]):
     ) -> None:
         """`retry` repeats a failed `write` or `commit`. `on_error` covers `encode`, or a whole `write`."""
         with self._step("sink", options) as node:
-            if not isinstance(retry, Retry | None):
-                raise FlowError(f"retry must be Retry(attempts), not {brief(retry)}")
-            node.retry = retry
+            node.retry = require_retry(retry)
             attach_sink(node, sink)
+            node.heads_chain = node.terminal = True
+
+    def for_each(
+        self,
+        fn: Callable[[T], object],
+        *,
+        concurrency: int = 1,
+        per_key: int | None = None,
+        timeout: Duration | None = None,
+        retry: Retry | None = None,
+        **options: Unpack[StepOptions],
+    ) -> None:
+        """Calls `fn`, plain or async, at least once for each record. The options are those of `map_async`."""
+        with self._step("for_each", options) as node:
+            caller = checked_caller(node, fn, timeout, retry)
+            node.build = partial(ForEach, caller=caller, overlap=checked_overlap(node, concurrency, per_key, False))
             node.heads_chain = node.terminal = True
 
     # For the classes of this package

@@ -37,6 +37,12 @@ class Retry:
             raise FlowError(f"Retry's `on` needs an exception class or a tuple of them, not {brief(on)}")
 
 
+def require_retry(retry: Retry | None) -> Retry | None:
+    if not isinstance(retry, Retry | None):
+        raise FlowError(f"retry must be Retry(attempts), not {brief(retry)}")
+    return retry
+
+
 async def call_with_retry(call: Callable[[], Awaitable[R]], retry: Retry | None, clock: Clock) -> R:
     if retry is not None:
         for failures in range(1, retry._attempts):

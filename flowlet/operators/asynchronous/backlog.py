@@ -1,0 +1,122 @@
+"""The records that an async step holds, and the order in which they may leave it."""
+
+from collections import OrderedDict, deque
+from collections.abc import Iterator
+from typing import Any, Final
+
+# Checkpoints store these numbers.
+UNFINISHED: Final = 0
+SUCCEEDED: Final = 1
+FAILED: Final = 2
+
+
+class Call:
+    """One record, from its arrival until its outcome is emitted."""
+
+    __slots__ = ("held_by_key", "key", "next_of_key", "record", "status", "stored", "timestamp", "watermark")
+
+    def __init__(self, record: Any, stored: Any, timestamp: int | None, key: Any, watermark: int) -> None:
+        self.record = record
+        self.status: int = UNFINISHED
+        # What a checkpoint keeps: the input as bytes, then the result, or the record and its error.
+        self.stored = stored
+        self.timestamp = timestamp
+        self.key = key
+        self.watermark = watermark
+        self.held_by_key = False
+        self.next_of_key: Call | None = None
+
+
+class Backlog:
+    """Finished calls leave in the order in which their records came."""
+
+    def __init__(self) -> None:
+        # Not a dict, which is slow to find its first entry after many deletions.
+        self._calls: OrderedDict[Call, None] = OrderedDict()
+
+    def __len__(self) -> int:
+        return len(self._calls)
+
+    def __iter__(self) -> Iterator[Call]:
+        return iter(self._calls)
+
+    @property
+    def oldest(self) -> Call | None:
+        return next(iter(self._calls), None)
+
+    @property
+    def ready(self) -> bool:
+        """Whether `take` has something to do."""
+        oldest = self.oldest
+        return oldest is not None and oldest.status != UNFINISHED
+
+    def add(self, call: Call) -> None:
+        self._calls[call] = None
+
+    def note_finished(self, call: Call) -> None:
+        """Is told of each call as it ends."""
+
+    def take(self, limit: int, watermark: int) -> tuple[list[Call], list[int]]:
+        """The calls that leave now, with the watermark that each is to have. `watermark` is the last one emitted."""
+        leaving: list[Call] = []
+        for call in self._calls:
+            if call.status == UNFINISHED or len(leaving) == limit:
+                break
+            leaving.append(call)
+        for call in leaving:
+            self._remove(call)
+        return leaving, [call.watermark for call in leaving]
+
+    def _remove(self, call: Call) -> None:
+        del self._calls[call]
+
+
+class UnorderedBacklog(Backlog):
+    """Calls leave as they finish, with two exceptions.
+
+    With `by_key`, none overtakes an earlier one of its key. And a record that came behind its watermark does not
+    overtake that watermark, so the order in which calls end never decides what is late.
+    """
+
+    def __init__(self, by_key: bool) -> None:
+        super().__init__()
+        self._by_key = by_key
+        self._newest_of_key: dict[Any, Call] = {}
+        self._finished: deque[Call] = deque()
+
+    @property
+    def ready(self) -> bool:
+        return bool(self._finished) or super().ready
+
+    def add(self, call: Call) -> None:
+        self._calls[call] = None
+        if self._by_key:
+            if (previous := self._newest_of_key.get(call.key)) is not None:
+                previous.next_of_key, call.held_by_key = call, True
+            self._newest_of_key[call.key] = call
+
+    def note_finished(self, call: Call) -> None:
+        if not call.held_by_key:
+            self._finished.append(call)
+
+    def take(self, limit: int, watermark: int) -> tuple[list[Call], list[int]]:
+        if not self._finished:
+            return super().take(limit, watermark)
+        leaving: list[Call] = []
+        while self._finished and len(leaving) < limit:
+            call = self._finished.popleft()
+            # One that is passed over here leaves when it has become the oldest.
+            in_time = call.watermark <= watermark or call.timestamp is None or call.timestamp >= call.watermark
+            if in_time and call in self._calls:
+                self._remove(call)
+                leaving.append(call)
+        return leaving, [watermark] * len(leaving)
+
+    def _remove(self, call: Call) -> None:
+        del self._calls[call]
+        if (successor := call.next_of_key) is not None:
+            call.next_of_key, successor.held_by_key = None, False
+            if successor.status != UNFINISHED:
+                self._finished.append(successor)
+        elif self._by_key:
+            del self._newest_of_key[call.key]
