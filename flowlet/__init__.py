@@ -3,6 +3,7 @@
 from flowlet import agg, triggers, windows
 from flowlet.api.flow import Flow
 from flowlet.api.keyed import KeyedStream
+from flowlet.api.resource import Resource
 from flowlet.api.stream import Stream
 from flowlet.api.windowed import WindowedStream
 from flowlet.checkpoint.history import CheckpointInfo
@@ -44,6 +45,7 @@ __all__ = [
     "JobStatus",
     "KeyedStream",
     "MarkerError",
+    "Resource",
     "Retry",
     "Sink",
     "SinkContext",

@@ -17,6 +17,7 @@ EXPORTS = {
         "EventTime",
         "Failure",
         "Flow",
+        "Resource",
         "triggers",
         "FlowError",
         "FlowletError",
