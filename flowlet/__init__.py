@@ -25,6 +25,7 @@ from flowlet.core.sink import Sink, SinkContext, Transaction, TransactionalSink
 from flowlet.core.source import Chunk, Source, SourceContext
 from flowlet.core.threads import run_blocking
 from flowlet.job.job import Job
+from flowlet.job.restart import Restart
 from flowlet.job.status import JobStatus
 
 __all__ = [
@@ -46,6 +47,7 @@ __all__ = [
     "KeyedStream",
     "MarkerError",
     "Resource",
+    "Restart",
     "Retry",
     "Sink",
     "SinkContext",

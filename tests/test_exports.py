@@ -17,6 +17,7 @@ EXPORTS = {
         "EventTime",
         "Failure",
         "Flow",
+        "Restart",
         "Resource",
         "triggers",
         "FlowError",
