@@ -7,7 +7,7 @@ from flowlet.api.resource import Resource
 from flowlet.api.stream import Stream
 from flowlet.api.windowed import WindowedStream
 from flowlet.checkpoint.history import CheckpointInfo
-from flowlet.checkpoint.options import Checkpoints
+from flowlet.checkpoint.options import Checkpoints, Savepoints
 from flowlet.core.errors import (
     CheckpointError,
     ConnectorError,
@@ -49,6 +49,7 @@ __all__ = [
     "Resource",
     "Restart",
     "Retry",
+    "Savepoints",
     "Sink",
     "SinkContext",
     "Source",

@@ -17,6 +17,7 @@ EXPORTS = {
         "EventTime",
         "Failure",
         "Flow",
+        "Savepoints",
         "Restart",
         "Resource",
         "triggers",
