@@ -10,7 +10,7 @@ from flowlet.plan.planner import ChannelId, Plan, StepLayout, make_plan
 from flowlet.state import addresses
 from flowlet.state.changes import Changes
 
-from .manifest import Manifest, StoredChannel, StoredStep, batches_in, held_by, in_flight, pending_output
+from .manifest import Manifest, StoredChannel, StoredStep, at_rest, batches_in, held_by, pending_output
 
 
 def fit_to_plan(manifest: Manifest, plan: Plan, drop_state: Collection[str], changes: Changes) -> Plan:
@@ -109,9 +109,7 @@ def _no_place(channel: StoredChannel) -> str:
 
 
 def _needs_its_layout(manifest: Manifest, plan: Plan, as_stored: Plan) -> bool:
-    steps = manifest["steps"]
-    firing = any(s["input_watermark"] > s["watermark"] for step in steps.values() for s in step["subtasks"])
-    if not firing and not any(True for _ in in_flight(manifest)):
+    if at_rest(manifest):
         return False
     rescaled = any(step.parallelism != plan.steps[name].parallelism for name, step in as_stored.steps.items())
     return rescaled or not {ChannelId(*channel["id"]) for channel in manifest["channels"]} <= set(plan.channel_ids())

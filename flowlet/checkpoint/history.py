@@ -24,3 +24,4 @@ class History:
     # The checkpoint that the job resumed from, and the records in flight that it brought back.
     resumed_from: int | None = None
     restored_records: int = 0
+    restarts: int = 0

@@ -8,6 +8,7 @@ import orjson
 
 from flowlet.core.errors import StateError
 from flowlet.state import addresses
+from flowlet.state.image import StoreImage
 from flowlet.state.store import Store
 
 FORMAT = 1
@@ -92,7 +93,7 @@ def encode_manifest(manifest: Manifest) -> bytes:
     return orjson.dumps(manifest)
 
 
-def read_manifest(store: Store) -> Manifest:
+def read_manifest(store: Store | StoreImage) -> Manifest:
     manifest: Manifest = orjson.loads(store.require(addresses.MANIFEST))
     if manifest["format"] > FORMAT:
         raise StateError(
@@ -124,3 +125,9 @@ def in_flight(manifest: Manifest) -> Iterator[StoredBatch]:
 def blobs_of(manifest: Manifest) -> set[int]:
     pending = (batch for step in manifest["steps"].values() for batch in pending_output(step))
     return {batch["blob"] for batch in (*in_flight(manifest), *pending)}
+
+
+def at_rest(manifest: Manifest) -> bool:
+    """Whether nothing is on its way: no record, and no watermark with windows left to fire."""
+    subtasks = (subtask for step in manifest["steps"].values() for subtask in step["subtasks"])
+    return not any(in_flight(manifest)) and all(s["input_watermark"] <= s["watermark"] for s in subtasks)

@@ -12,6 +12,21 @@ Mode = Literal["unaligned", "aligned", "at_least_once"]
 
 
 @dataclass(frozen=True)
+class Savepoints:
+    """Takes a savepoint into a new folder under `directory` at each `every`, and keeps the newest `keep`."""
+
+    directory: str | Path
+    _: KW_ONLY
+    every: Duration
+    keep: int = 3
+
+    def __post_init__(self) -> None:
+        require_path(self.directory, "Savepoints")
+        require_count(self.keep, "Savepoints' keep")
+        _require_a_millisecond(self.every, "Savepoints' every")
+
+
+@dataclass(frozen=True)
 class Checkpoints:
     """Keeps a job's state in `directory`, from which it resumes by itself.
 
@@ -28,10 +43,12 @@ class Checkpoints:
     timeout: Duration = 600
     lock_timeout: Duration = 0
     cache_bytes: int = 256 << 20
+    savepoints: Savepoints | None = None
 
     def __post_init__(self) -> None:
-        if not isinstance(self.directory, str | Path) or not self.directory:
-            raise FlowError(f"Checkpoints needs the path of a directory, not {brief(self.directory)}")
+        require_path(self.directory, "Checkpoints")
+        if not isinstance(self.savepoints, Savepoints | None):
+            raise FlowError(f"savepoints must be Savepoints(directory, every=...), not {brief(self.savepoints)}")
         require_choice(self.mode, "Checkpoints' mode", get_args(Mode))
         require_count(self.cache_bytes, "Checkpoints' cache_bytes")
         to_ms(self.min_pause, "Checkpoints' min_pause")
@@ -39,6 +56,12 @@ class Checkpoints:
         _require_a_millisecond(self.timeout, "Checkpoints' timeout")
         if self.interval is not None:
             _require_a_millisecond(self.interval, "Checkpoints' interval")
+
+
+def require_path(path: object, what: str) -> Path:
+    if not isinstance(path, str | Path) or not path:
+        raise FlowError(f"{what} needs the path of a directory, not {brief(path)}")
+    return Path(path).expanduser().absolute()
 
 
 def _require_a_millisecond(duration: Duration, what: str) -> None:

@@ -11,8 +11,7 @@ import anyio
 
 from flowlet.checkpoint.history import CheckpointInfo, History
 from flowlet.checkpoint.ledger import Ledger
-from flowlet.checkpoint.manifest import encode_manifest, first_manifest
-from flowlet.checkpoint.options import Checkpoints
+from flowlet.checkpoint.options import Checkpoints, require_path
 from flowlet.core.conditions import Conditions
 from flowlet.core.errors import CheckpointError, FlowError, FlowletError, JobError, brief
 from flowlet.core.log import Log
@@ -23,9 +22,10 @@ from flowlet.observe.metrics import JobMetrics, collect_metrics
 from flowlet.plan.graph import Described
 from flowlet.plan.planner import make_plan
 from flowlet.runtime.network import Environment
-from flowlet.state.lock import lock_directory
 from flowlet.state.store import Store
 
+from .directory import hold_store, save_directory
+from .restart import Restart, Restarts
 from .run import Run
 from .status import JobStatus
 from .stop import StopRequest
@@ -33,6 +33,8 @@ from .stop import StopRequest
 
 class JobOptions(TypedDict, total=False):
     checkpoints: Checkpoints | None
+    restart: Restart | None
+    from_savepoint: str | Path | None
     drop_state: Collection[str]
     batch_size: int
     capacity: int
@@ -43,7 +45,7 @@ class Job:
     """Runs a flow inside `async with`. Building it checks the flow, and touches no event loop and no file.
 
     `batch_size` is the most records that move together, and `capacity` is a channel's credit in records.
-    `drop_state` names steps whose stored state is given up, once.
+    `from_savepoint` fills an empty state directory. `drop_state` names steps whose stored state is given up, once.
     """
 
     def __init__(
@@ -51,6 +53,8 @@ class Job:
         flow: Described,
         *,
         checkpoints: Checkpoints | None = None,
+        restart: Restart | None = None,
+        from_savepoint: str | Path | None = None,
         drop_state: Collection[str] = (),
         batch_size: int = 1024,
         capacity: int = 8192,
@@ -58,11 +62,18 @@ class Job:
     ) -> None:
         if not isinstance(checkpoints, Checkpoints | None):
             raise FlowError(f"checkpoints must be Checkpoints(directory), not {brief(checkpoints)}")
+        if not isinstance(restart, Restart | None):
+            raise FlowError(f"restart must be Restart(attempts), not {brief(restart)}")
+        if checkpoints is None and (restart is not None or from_savepoint is not None):
+            option = "restart" if restart is not None else "from_savepoint"
+            raise FlowError(f"{option} needs somewhere to keep state: add checkpoints=Checkpoints(directory)")
         if isinstance(drop_state, str):
             raise FlowError(f"drop_state is a list of step names: write drop_state=[{drop_state!r}]")
         self.name = flow._graph.name
         self._plan = make_plan(flow._graph, chaining=chaining)
         self._checkpoints = checkpoints
+        self._restart = restart
+        self._from_savepoint = None if from_savepoint is None else require_path(from_savepoint, "from_savepoint")
         self._drop_state = tuple(drop_state)
         self._log = Log(self.name)
         self._environment = Environment(
@@ -96,8 +107,7 @@ class Job:
 
     async def checkpoint(self) -> CheckpointInfo:
         """Takes a checkpoint now. Raises CheckpointError if it fails, and the job goes on."""
-        if self._checkpoints is None:
-            raise JobError(f"the job {self.name!r} has no checkpoints: give it checkpoints=Checkpoints(directory)")
+        self._require_checkpoints()
         while self._active and (run := self._run) is not None and run.coordinator is not None:
             try:
                 return await run.coordinator.checkpoint()
@@ -111,6 +121,22 @@ class Job:
             f"the job {self.name!r} cannot take a checkpoint: its status is {self._status}"
         ) from self._failure
 
+    async def savepoint(self, path: str | Path) -> None:
+        """Writes a folder from which a job can start anywhere. Reading pauses until the channels are empty.
+
+        A job that is not running saves the last checkpoint in its directory.
+        """
+        directory = require_path(self._require_checkpoints().directory, "Checkpoints")
+        target = require_path(path, "savepoint")
+        while self._active:
+            run = self._run
+            if run is not None and run.saver is not None and await run.saver.save(target):
+                return
+            await self._changes.until(lambda: self._run is not run or not self._active)  # noqa: B023 (awaited at once)
+        if self._status is JobStatus.STARTING:
+            raise JobError(f"the job {self.name!r} cannot take a savepoint while it is starting")
+        await run_blocking(save_directory, directory, target)
+
     async def stop(self, drain: bool = False, timeout: Duration = 10) -> None:
         """Stops reading, empties the channels, checkpoints and commits. Open windows stay open for the next start.
 
@@ -120,7 +146,7 @@ class Job:
         seconds = to_seconds(timeout, "stop's timeout")
         if self._task is None or self._task.done():
             return
-        if self._status is JobStatus.STARTING:
+        if self._status in (JobStatus.STARTING, JobStatus.RESTARTING):
             self._abort()
         self._status = JobStatus.STOPPING
         self._stop.make(drain, seconds)
@@ -175,7 +201,12 @@ class Job:
 
     @property
     def _active(self) -> bool:
-        return self._status in (JobStatus.RUNNING, JobStatus.STOPPING)
+        return self._status in (JobStatus.RUNNING, JobStatus.RESTARTING, JobStatus.STOPPING)
+
+    def _require_checkpoints(self) -> Checkpoints:
+        if self._checkpoints is None:
+            raise JobError(f"the job {self.name!r} has no checkpoints: give it checkpoints=Checkpoints(directory)")
+        return self._checkpoints
 
     def _abort(self) -> None:
         """Ends the job as a crash would, but releases everything."""
@@ -190,22 +221,15 @@ class Job:
                     await asyncio.wait([self._task])
 
     async def _supervise(self, scope: anyio.CancelScope, started: asyncio.Future[None]) -> None:
-        def on_started() -> None:
-            if not started.done():
-                started.set_result(None)
-                if self._status is JobStatus.STARTING:
-                    self._status = JobStatus.RUNNING
-
         outcome = JobStatus.STOPPED
         try:
             with scope:
                 async with AsyncExitStack() as stack:
-                    store = await self._open_store(stack)
-                    while self._run is None or self._run.superseded:
-                        self._run = self._prepare_run(store)
-                        self._changes.notify()
-                        await self._run.execute(on_started)
-                    if self._run.finished:
+                    store = None
+                    if self._checkpoints is not None:
+                        holding = hold_store(self._checkpoints, self.name, self._from_savepoint, self._log)
+                        store = await stack.enter_async_context(holding)
+                    if (await self._run_to_the_end(store, started)).finished:
                         outcome = JobStatus.FINISHED
         except asyncio.CancelledError:
             outcome, self._failure = JobStatus.FAILED, JobError(f"the task of the job {self.name!r} was cancelled")
@@ -219,21 +243,33 @@ class Job:
             self._status = outcome
             self._changes.notify()
 
-    async def _open_store(self, stack: AsyncExitStack) -> Store | None:
-        if self._checkpoints is None:
-            return None
-        directory = Path(self._checkpoints.directory).expanduser().absolute()
-        await stack.enter_async_context(
-            lock_directory(directory, to_seconds(self._checkpoints.lock_timeout, "lock_timeout"))
-        )
-        manifest = encode_manifest(first_manifest(self.name))
+    async def _run_to_the_end(self, store: Store | None, started: asyncio.Future[None]) -> Run:
+        """Makes one run after another: with the stored layout, with the flow's own, and after each failure."""
 
-        def open_store() -> Store:
-            store = Store.open(directory, manifest)
-            stack.callback(store.close)  # Here, because a cancelled run_blocking returns nothing to close.
-            return store
+        def on_started() -> None:
+            if not started.done():
+                started.set_result(None)
+            if self._status in (JobStatus.STARTING, JobStatus.RESTARTING):
+                self._status = JobStatus.RUNNING
 
-        return await run_blocking(open_store)
+        clock, restarts = self._environment.clock, Restarts(self._restart)
+        while True:
+            run = self._run = self._prepare_run(store)
+            self._changes.notify()
+            began = clock.stopwatch()
+            try:
+                await run.execute(on_started)
+                if not run.superseded:
+                    return run
+            except Exception as error:
+                running = started.done() and not self._stop.made
+                pause = restarts.pause_after(error, clock.stopwatch() - began) if running else None
+                if pause is None:
+                    raise
+                self._log.error("restarts in %g s, because %s", pause, error, exc_info=error)
+                self._status = JobStatus.RESTARTING
+                self._history.restarts += 1
+                await clock.sleep(pause)
 
     def _prepare_run(self, store: Store | None) -> Run:
         storage = None

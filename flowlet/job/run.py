@@ -21,6 +21,7 @@ from flowlet.runtime.network import Environment, Network
 from flowlet.state.home import Catalog
 
 from .connectors import LONGEST_CLOSE_SECONDS, Connectors, blaming
+from .saver import Saver
 from .stop import StopRequest
 
 # Even a stop that is out of time lets its last checkpoint's output be published, if that is quick.
@@ -49,6 +50,7 @@ class Run:
             if isinstance(step.node.connector, TransactionalSink)
         }
         self.coordinator = Coordinator(network, self.committers, *storage, history) if storage else None
+        self.saver = Saver(network, self.coordinator, storage[1], self._start) if self.coordinator and storage else None
         self.finished = False
         # It was temporary and its records are through, so a run of the job's own plan follows.
         self.superseded = False
@@ -134,6 +136,8 @@ class Run:
             if preloading and not reader.preload:
                 reader.hold()
             self._start(reader.name, reader.run)
+        if self.saver is not None and not self.temporary:
+            self._start("savepoints", self.saver.run)
         if preloading:
             self._start("preload", self._release_after_preload)
 
@@ -228,5 +232,6 @@ class Run:
         self.network.scheduler.pause()
         if self.coordinator is not None:
             self.coordinator.halt()
+        self.network.conditions.notify()
         if self._children is not None:
             self._children.cancel_scope.cancel()

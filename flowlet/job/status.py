@@ -9,6 +9,8 @@ class JobStatus(StrEnum):
     RUNNING = "running"
     UNHEALTHY = "unhealthy"
     """It runs, but a connector cannot reach its server or checkpoints fail. `job.problems` says which."""
+    RESTARTING = "restarting"
+    """It has failed, and waits to go on from its last checkpoint."""
     STOPPING = "stopping"
     STOPPED = "stopped"
     """It can be resumed from its directory."""

@@ -39,6 +39,7 @@ class CheckpointMetrics:
 class JobMetrics:
     steps: dict[str, StepMetrics]
     checkpoints: CheckpointMetrics
+    restarts: int
 
 
 def collect_metrics(plan: Plan, environment: Environment, network: Network | None, history: History) -> JobMetrics:
@@ -46,7 +47,7 @@ def collect_metrics(plan: Plan, environment: Environment, network: Network | Non
     checkpoints = CheckpointMetrics(
         history.completed, history.failed, history.last, history.resumed_from, history.restored_records
     )
-    return JobMetrics(steps, checkpoints)
+    return JobMetrics(steps, checkpoints, history.restarts)
 
 
 def _step_metrics(name: str, kind: str, environment: Environment, network: Network | None) -> StepMetrics:

@@ -2,17 +2,29 @@
 
 import pickle
 from collections.abc import Iterator
+from io import BytesIO
 from typing import Any
 
 from flowlet.core.errors import StateError, StepError, type_name
 
-_PROTOCOL = 5
+from .classes import PROTOCOL, ChangedClassError, Reducers
+
 _DEEPEST_SEARCH = 12
+
+
+class _Pickler(pickle.Pickler):
+    dispatch_table = Reducers()
+
+
+def dumps(value: object) -> bytes:
+    buffer = BytesIO()
+    _Pickler(buffer, PROTOCOL).dump(value)
+    return buffer.getvalue()
 
 
 def encode(value: object, step: str, what: str) -> bytes:
     try:
-        return pickle.dumps(value, _PROTOCOL)
+        return dumps(value)
     except Exception as error:
         path = [type_name(part) for part in _path_to_unpicklable(value)]
         holder = next((name for name in path[:-1] if "." in name), None)
@@ -27,6 +39,11 @@ def encode(value: object, step: str, what: str) -> bytes:
 def decode(data: bytes, step: str) -> Any:
     try:
         return pickle.loads(data)
+    except ChangedClassError as error:
+        raise StateError(
+            f"what is stored for step {step!r} cannot be loaded: {error}. Change the class back, convert old values "
+            f"with migrate=, or give the state up with drop_state=[{step!r}]"
+        ) from error
     except Exception as error:
         raise StateError(
             f"what is stored for step {step!r} cannot be loaded: {type(error).__name__}: {error}. "
@@ -58,7 +75,7 @@ def _parts(value: object) -> list[object]:
 
 def _pickles(value: object) -> bool:
     try:
-        pickle.dumps(value, _PROTOCOL)
+        dumps(value)
     except Exception:
         return False
     return True

@@ -10,12 +10,13 @@ from pathlib import Path
 import filelock
 
 from flowlet.core.errors import StateError
+from flowlet.core.log import Log
 
 _POLL_SECONDS = 0.05
 
 
 @asynccontextmanager
-async def lock_directory(directory: Path, timeout: float) -> AsyncIterator[None]:
+async def lock_directory(directory: Path, timeout: float, log: Log | None = None) -> AsyncIterator[None]:
     """The system releases the lock when its holder dies, however that happens."""
     lock = filelock.FileLock(directory / "lock", thread_local=False)
     # A file of its own, because a try for the lock may empty the lock's file.
@@ -23,7 +24,9 @@ async def lock_directory(directory: Path, timeout: float) -> AsyncIterator[None]
     deadline = time.monotonic() + timeout
     try:
         directory.mkdir(parents=True, exist_ok=True)
-        while not _try(lock):
+        if timeout and log is not None and not _try(lock):
+            log.info("waits as a standby, because %s is in use", directory)
+        while not lock.is_locked and not _try(lock):
             if time.monotonic() >= deadline:
                 raise StateError(_in_use(directory, holder))
             await asyncio.sleep(_POLL_SECONDS)

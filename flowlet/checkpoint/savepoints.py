@@ -1,0 +1,92 @@
+"""A savepoint is a folder with a compact copy of a store that holds no records in flight."""
+
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from pathlib import Path
+from tempfile import mkdtemp
+
+import lmdb
+
+from flowlet.core.errors import CheckpointError, StateError
+from flowlet.core.times import epoch_ms, to_datetime
+from flowlet.state.image import StoreImage, open_image
+from flowlet.state.store import FILE_NAME, sync_directory
+
+from .manifest import at_rest, read_manifest
+
+_PERIODIC_NAME = re.compile(r"savepoint-\d{8}T\d{6}\.\d{6}Z")
+_PERIODIC_FORMAT = "savepoint-%Y%m%dT%H%M%S.%fZ"
+
+
+def require_free(path: Path) -> None:
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise CheckpointError(f"cannot write a savepoint to {path}, which already exists: choose a new path")
+
+
+def write_savepoint(image: StoreImage, path: Path) -> None:
+    """Blocks. The folder appears whole, or not at all."""
+    if not at_rest(read_manifest(image)):
+        raise CheckpointError(
+            f"the last checkpoint in {image.path.parent} holds records in flight, which a savepoint may not: "
+            "stop the job cleanly first, or have it take the savepoint itself"
+        )
+    try:
+        require_free(path)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with _draft_folder(path.parent) as draft:
+            image.copy_to(draft / FILE_NAME)
+            sync_directory(draft)
+            draft.rename(path)
+        sync_directory(path.parent)
+    except (OSError, lmdb.Error) as error:
+        raise CheckpointError(f"cannot write a savepoint to {path}: {error}") from error
+
+
+def replace_store(image: StoreImage, directory: Path) -> None:
+    """Blocks. Makes a copy of the image the store of a directory whose lock the caller holds."""
+    try:
+        with _draft_folder(directory) as draft:
+            image.copy_to(draft / FILE_NAME)
+            (draft / FILE_NAME).rename(directory / FILE_NAME)
+        # The table of readers belongs to the old file, which another process may still be reading.
+        (directory / f"{FILE_NAME}-lock").unlink(missing_ok=True)
+        sync_directory(directory)
+    except (OSError, lmdb.Error) as error:
+        raise StateError(f"cannot copy {image.path} into {directory}: {error}") from error
+
+
+def fill_from_savepoint(directory: Path, savepoint: Path) -> bool:
+    """Blocks. Does nothing, and says False, if the directory has a checkpoint of its own."""
+    if (directory / FILE_NAME).exists():
+        with open_image(directory) as own:
+            if read_manifest(own)["checkpoint"]:
+                return False
+    with open_image(savepoint) as image:
+        read_manifest(image)
+        replace_store(image, directory)
+    return True
+
+
+def periodic_path(folder: Path, now_ms: int) -> Path:
+    return folder / to_datetime(now_ms).strftime(_PERIODIC_FORMAT)
+
+
+def periodic_savepoints(folder: Path) -> list[Path]:
+    """Oldest first. Anything else in the folder is not ours."""
+    return sorted(path for path in folder.glob("savepoint-*") if _PERIODIC_NAME.fullmatch(path.name))
+
+
+def taken_at_ms(periodic: Path) -> int:
+    return epoch_ms(datetime.strptime(periodic.name, _PERIODIC_FORMAT).replace(tzinfo=UTC))
+
+
+@contextmanager
+def _draft_folder(parent: Path) -> Iterator[Path]:
+    draft = Path(mkdtemp(prefix=".draft-", dir=parent))
+    try:
+        yield draft
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)

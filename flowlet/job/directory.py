@@ -1,0 +1,40 @@
+"""A job's hold on its state directory."""
+
+from collections.abc import AsyncIterator
+from contextlib import ExitStack, asynccontextmanager
+from pathlib import Path
+
+from flowlet.checkpoint.manifest import encode_manifest, first_manifest
+from flowlet.checkpoint.options import Checkpoints, require_path
+from flowlet.checkpoint.savepoints import fill_from_savepoint, write_savepoint
+from flowlet.core.log import Log
+from flowlet.core.threads import run_blocking
+from flowlet.core.times import to_seconds
+from flowlet.state.image import open_image
+from flowlet.state.lock import lock_directory
+from flowlet.state.store import Store
+
+
+@asynccontextmanager
+async def hold_store(options: Checkpoints, flow: str, savepoint: Path | None, log: Log) -> AsyncIterator[Store]:
+    directory = require_path(options.directory, "Checkpoints")
+    async with lock_directory(directory, to_seconds(options.lock_timeout, "lock_timeout"), log):
+        if savepoint is not None:
+            if await run_blocking(fill_from_savepoint, directory, savepoint):
+                log.info("filled %s from the savepoint %s", directory, savepoint)
+            else:
+                log.warning("did not use the savepoint %s, because %s has a checkpoint already", savepoint, directory)
+        with ExitStack() as stack:
+
+            def open_store() -> Store:
+                store = Store.open(directory, encode_manifest(first_manifest(flow)))
+                stack.callback(store.close)  # Here, because a cancelled run_blocking returns nothing to close.
+                return store
+
+            yield await run_blocking(open_store)
+
+
+def save_directory(directory: Path, path: Path) -> None:
+    """Blocks. Makes a savepoint of the last checkpoint, with no job running here."""
+    with open_image(directory) as image:
+        write_savepoint(image, path)

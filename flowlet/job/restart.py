@@ -1,0 +1,37 @@
+"""Going on from the last checkpoint after a failure."""
+
+from flowlet.core.errors import CheckpointError, MarkerError, StepError
+from flowlet.core.options import require_count
+from flowlet.core.retry import backoff_seconds
+from flowlet.core.times import Duration, to_seconds
+
+
+class Restart:
+    """Restarts a failed job up to `attempts` times in a row. A run that lasts `reset_after` starts a new row.
+
+    The first pause is `backoff`, and each further one is twice as long, up to a minute.
+    """
+
+    def __init__(self, attempts: int, backoff: Duration = 1, reset_after: Duration = 600) -> None:
+        self._attempts = require_count(attempts, "Restart's attempts")
+        self._backoff = to_seconds(backoff, "Restart's backoff")
+        self._reset_after = to_seconds(reset_after, "Restart's reset_after")
+
+
+class Restarts:
+    """The failures in a row of one job."""
+
+    def __init__(self, policy: Restart | None) -> None:
+        self._policy = policy
+        self._in_a_row = 0
+
+    def pause_after(self, error: Exception, seconds_run: float) -> float | None:
+        """How long to wait before the next run, or None if the job is to fail."""
+        # Damaged state and a marker that does not fit would be no different next time.
+        curable = isinstance(error, StepError | CheckpointError) and not isinstance(error.__cause__, MarkerError)
+        if self._policy is None or not curable:
+            return None
+        self._in_a_row = 1 if seconds_run >= self._policy._reset_after else self._in_a_row + 1
+        if self._in_a_row > self._policy._attempts:
+            return None
+        return backoff_seconds(self._policy._backoff, self._in_a_row)

@@ -1,0 +1,118 @@
+"""Takes the savepoints of a running job."""
+
+import asyncio
+import shutil
+from collections.abc import Awaitable, Callable
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+import anyio
+
+from flowlet.checkpoint.coordinator import Coordinator
+from flowlet.checkpoint.manifest import at_rest, read_manifest
+from flowlet.checkpoint.options import Checkpoints, require_path
+from flowlet.checkpoint.savepoints import (
+    periodic_path,
+    periodic_savepoints,
+    require_free,
+    taken_at_ms,
+    write_savepoint,
+)
+from flowlet.core.errors import CheckpointError
+from flowlet.core.threads import run_blocking
+from flowlet.core.times import to_ms, to_seconds
+from flowlet.runtime.network import Network
+from flowlet.state.image import StoreImage
+
+StartChild = Callable[[str, Callable[[], Awaitable[None]]], None]
+
+
+class Saver:
+    def __init__(self, network: Network, coordinator: Coordinator, options: Checkpoints, start: StartChild) -> None:
+        self._network = network
+        self._coordinator = coordinator
+        self._options = options
+        self._start = start
+        self._running = False
+        self._clock = network.environment.clock
+        self._log = network.environment.log
+
+    async def save(self, path: Path) -> bool:
+        """Says False if the run ended first. A child of the run does the work, so the store outlives the copying."""
+        outcome: asyncio.Future[CheckpointError | bool] = asyncio.get_running_loop().create_future()
+
+        async def child() -> None:
+            result: CheckpointError | bool = False
+            try:
+                await self._save(path)
+            except CheckpointError as error:
+                result = False if self._coordinator.halted else error
+            finally:
+                # A copy that has begun is completed, even if the run is cancelled meanwhile.
+                outcome.set_result(result or (path.is_dir() and any(path.iterdir())))
+
+        require_free(path)
+        await self._network.conditions.until(lambda: self._running or self._coordinator.halted)
+        if self._coordinator.halted:
+            return False
+        self._start("savepoints", child)
+        result = await asyncio.shield(outcome)
+        if isinstance(result, CheckpointError):
+            raise result
+        return result
+
+    async def run(self) -> None:
+        """Takes the periodic ones. The period counts from the newest, so that restarts do not put them off."""
+        self._running = True
+        self._network.conditions.notify()
+        periodic = self._options.savepoints
+        if periodic is None:
+            return
+        folder, every_ms = require_path(periodic.directory, "Savepoints"), to_ms(periodic.every, "every")
+        last_ms = min([self._clock.now_ms(), *map(taken_at_ms, periodic_savepoints(folder)[-1:])])
+        while True:
+            due = asyncio.Event()
+            alarm = self._clock.call_at(last_ms + every_ms, due.set)
+            try:
+                await due.wait()
+            finally:
+                alarm.cancel()
+            try:
+                await self._save(periodic_path(folder, self._clock.now_ms()))
+                for old in periodic_savepoints(folder)[: -periodic.keep]:
+                    await run_blocking(shutil.rmtree, old)
+            except (CheckpointError, OSError) as error:
+                if not self._coordinator.halted:
+                    self._log.error("a periodic savepoint failed: %s", error)
+            last_ms = self._clock.now_ms()
+
+    async def _save(self, path: Path) -> None:
+        seconds = to_seconds(self._options.timeout, "timeout")
+        with anyio.move_on_after(seconds) as waiting:
+            image = await self._image_at_rest()
+        if waiting.cancelled_caught:
+            raise CheckpointError(f"the savepoint timed out after {seconds:g} s: records were still in flight")
+        with closing(image):
+            await run_blocking(write_savepoint, image, path)
+        self._log.info("wrote a savepoint to %s", path)
+
+    async def _image_at_rest(self) -> StoreImage:
+        """Ordinary checkpoints go on while the channels empty."""
+        network = self._network
+        assert network.store is not None
+        with ExitStack() as holds:
+            for reader in network.readers.values():
+                reader.hold()
+                holds.callback(reader.release)
+            while True:
+                await network.conditions.until(lambda: network.settled)
+                network.scheduler.pause()
+                try:
+                    await self._coordinator.checkpoint(unaligned=True)
+                finally:
+                    network.scheduler.resume()
+                image = StoreImage.of(network.store)
+                # A source that was waiting for input may have delivered one more chunk.
+                if at_rest(read_manifest(image)):
+                    return image
+                image.close()

@@ -1,0 +1,114 @@
+"""Pickles dataclasses and named tuples with the names of their fields, so that a changed class is noticed.
+
+Plain pickle restores some of them by position, which swaps the values of reordered fields. Stored pickles
+call `blank`, `fill` and `named_tuple` by name, so those are part of the stored format.
+"""
+
+import copyreg
+import dataclasses
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import lru_cache
+from operator import methodcaller
+from types import MemberDescriptorType, SimpleNamespace
+from typing import Any
+
+Reducer = Callable[[Any], Any]
+Names = tuple[str, ...]
+
+PROTOCOL = 5
+
+_HOOKS = ("__new__", "__reduce__", "__reduce_ex__", "__getstate__", "__setstate__", "__getnewargs__")
+_migrating = ContextVar("migrating", default=False)
+
+
+class ChangedClassError(Exception):
+    def __init__(self, cls: type, stored: Names, now: Names) -> None:
+        super().__init__(f"{cls.__qualname__} was stored with the fields {stored}, and now has {now}")
+
+
+@contextmanager
+def for_migration() -> Iterator[None]:
+    """An object that its class can no longer hold is then loaded as a SimpleNamespace of its old fields."""
+    token = _migrating.set(True)
+    try:
+        yield
+    finally:
+        _migrating.reset(token)
+
+
+class Reducers(dict[type, Reducer]):
+    """A pickler's dispatch table. The pickler asks it only about types that are not built in."""
+
+    def __missing__(self, cls: type) -> Reducer:
+        if issubclass(cls, type):
+            raise KeyError(cls)  # Classes are pickled by name.
+        if cls in copyreg.dispatch_table:
+            return copyreg.dispatch_table[cls]
+        if dataclasses.is_dataclass(cls) and not any(_customises(cls, hook) for hook in _HOOKS):
+            self[cls] = _dataclass_reducer(cls)
+        elif issubclass(cls, tuple) and "_fields" in vars(cls) and not any(_customises(cls, h) for h in _HOOKS[1:5]):
+            self[cls] = lambda value: (named_tuple, (cls, value._fields, tuple(value)))
+        else:
+            self[cls] = methodcaller("__reduce_ex__", PROTOCOL)
+        return self[cls]
+
+
+def _customises(cls: type, hook: str) -> bool:
+    method = getattr(cls, hook, None)
+    return method is not getattr(object, hook, None) and getattr(method, "__module__", None) != "dataclasses"
+
+
+def _dataclass_reducer(cls: type) -> Reducer:
+    arguments = (cls, _field_names(cls))
+    slots = [name for base in cls.__mro__ for name, kind in vars(base).items() if type(kind) is MemberDescriptorType]
+
+    def reduce(value: Any) -> tuple[Any, ...]:
+        attributes = {name: getattr(value, name) for name in slots if hasattr(value, name)}
+        attributes.update(getattr(value, "__dict__", ()))
+        return blank, arguments, attributes, None, None, fill
+
+    return reduce
+
+
+def _field_names(cls: Any) -> Names:
+    return tuple(field.name for field in dataclasses.fields(cls)) if dataclasses.is_dataclass(cls) else ()
+
+
+@lru_cache(maxsize=1024)
+def _gained_fields(cls: Any, stored: Names) -> list[dataclasses.Field[Any]] | None:
+    """None if a field is gone, which may be a renaming, or if a new one has no default."""
+    if not dataclasses.is_dataclass(cls) or not set(stored) <= set(_field_names(cls)):
+        return None
+    gained = [field for field in dataclasses.fields(cls) if field.name not in stored]
+    missing = dataclasses.MISSING
+    return None if any(f.default is missing and f.default_factory is missing for f in gained) else gained
+
+
+def blank(cls: Any, stored: Names) -> Any:
+    gained = _gained_fields(cls, stored)
+    if gained is None:
+        if _migrating.get():
+            return SimpleNamespace()
+        raise ChangedClassError(cls, stored, _field_names(cls))
+    value = object.__new__(cls)
+    for field in gained:
+        default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+        object.__setattr__(value, field.name, default)
+    return value
+
+
+def fill(value: Any, attributes: dict[str, Any]) -> None:
+    for name, attribute in attributes.items():
+        object.__setattr__(value, name, attribute)
+
+
+def named_tuple(cls: Any, stored: Names, values: tuple[Any, ...]) -> Any:
+    """No change is made good: it may be a key, and would then no longer find its state."""
+    now = getattr(cls, "_fields", ())
+    if now == stored:
+        return tuple.__new__(cls, values)
+    if _migrating.get():
+        return SimpleNamespace(**dict(zip(stored, values)))
+    raise ChangedClassError(cls, stored, now)

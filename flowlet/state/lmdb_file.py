@@ -1,0 +1,57 @@
+"""Opens a store's LMDB file, and seals its values with a checksum."""
+
+from pathlib import Path
+from zlib import crc32
+
+import lmdb
+
+from flowlet.core.errors import StateError
+
+FILE_NAME = "state.mdb"
+RESTORE = "Restore the directory from a backup or a savepoint"
+
+# The map is only address space. Where that is limited, it starts smaller and grows.
+_MAP_SIZES = (1 << 40, 1 << 28)
+
+
+def map_file(path: Path, *, readonly: bool = False, lock: bool = True) -> lmdb.Environment:
+    def with_map(size: int) -> lmdb.Environment:
+        return lmdb.open(
+            str(path), size, subdir=False, readonly=readonly, lock=lock, readahead=False, mode=0o600, lib_version=0
+        )
+
+    try:
+        return with_map(_MAP_SIZES[0])
+    except lmdb.MemoryError:
+        return with_map(_MAP_SIZES[1])
+
+
+def open_environment(path: Path, *, readonly: bool = False, lock: bool = True) -> lmdb.Environment:
+    """Opens a file that exists, after the checks that cost nothing."""
+    if path.stat().st_size == 0:  # LMDB would take it for a new store.
+        raise StateError(f"{path} is empty, which a store never is. {RESTORE}")
+    try:
+        environment = map_file(path, readonly=readonly, lock=lock)
+    except (lmdb.InvalidError, lmdb.VersionMismatchError, lmdb.CorruptedError) as error:
+        raise StateError(f"{path} is damaged: {error}. {RESTORE}") from error
+    except lmdb.Error as error:
+        raise StateError(f"cannot open {path}: {error}") from error
+    if bytes_in_use(environment) > path.stat().st_size:  # LMDB would die of SIGBUS on the first page past the end.
+        environment.close()
+        raise StateError(f"{path} is truncated. {RESTORE}")
+    return environment
+
+
+def bytes_in_use(environment: lmdb.Environment) -> int:
+    return (environment.info()["last_pgno"] + 1) * environment.stat()["psize"]
+
+
+def sealed(address: bytes, value: bytes) -> bytes:
+    return crc32(value, crc32(address)).to_bytes(4) + value
+
+
+def unsealed(path: Path, address: bytes, stored: bytes) -> bytes:
+    value = stored[4:]
+    if stored[:4] != crc32(value, crc32(address)).to_bytes(4):
+        raise StateError(f"{path} is damaged: the entry {address.hex()} fails its checksum. {RESTORE}")
+    return value
