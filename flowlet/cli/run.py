@@ -9,11 +9,12 @@ from typing import Any, get_args
 import click
 from click.core import ParameterSource
 
-from flowlet.checkpoint.options import Checkpoints, Mode
+from flowlet.checkpoint.options import Checkpoints, Mode, Savepoints
 from flowlet.core.errors import FlowError
 from flowlet.core.log import Log
 from flowlet.core.times import to_seconds
 from flowlet.job.job import Job
+from flowlet.job.restart import Restart
 
 from .logs import WorkerLog
 from .target import load_flow
@@ -50,6 +51,12 @@ def _count(default: int) -> dict[str, Any]:
 )
 @click.option("--lock-timeout", **_seconds(_default(Checkpoints, "lock_timeout")), help="Wait for a DIR in use.")
 @click.option("--cache-bytes", **_count(_default(Checkpoints, "cache_bytes")), help="Keyed state to keep in memory.")
+@click.option("--from-savepoint", type=click.Path(path_type=Path), metavar="DIR", help="Fill an empty --state from it.")
+@click.option("--savepoints", type=click.Path(path_type=Path), metavar="DIR", help="Keep periodic savepoints here.")
+@click.option("--savepoint-every", **_seconds(3600), help="Time between periodic savepoints.")
+@click.option("--keep-savepoints", **_count(_default(Savepoints, "keep")), help="How many periodic ones to keep.")
+@click.option("--restarts", type=click.IntRange(min=0), metavar="N", default=0, help="Failures in a row to ride out.")
+@click.option("--restart-backoff", **_seconds(_default(Restart, "backoff")), help="The first pause before a restart.")
 @click.option("--drop-state", multiple=True, metavar="STEP", help="Give up this step's stored state. Repeatable.")
 @click.option("--batch-size", **_count(_default(Job, "batch_size")), help="Most records that move together.")
 @click.option("--capacity", **_count(_default(Job, "capacity")), help="A channel's credit, in records.")
@@ -66,6 +73,12 @@ def _count(default: int) -> dict[str, Any]:
 def run(
     target: str,
     state: Path | None,
+    from_savepoint: Path | None,
+    savepoints: Path | None,
+    savepoint_every: float,
+    keep_savepoints: int,
+    restarts: int,
+    restart_backoff: float,
     drop_state: tuple[str, ...],
     batch_size: int,
     capacity: int,
@@ -78,17 +91,25 @@ def run(
 ) -> None:
     """Run a flow until its input ends or a signal stops it. NAME is `flow` unless given."""
     if state is None:
-        _refuse_without_state({*checkpoint_options, "drop_state"})
+        _refuse_without("--state DIR", {*checkpoint_options, "drop_state", "from_savepoint", "savepoints", "restarts"})
+    if savepoints is None:
+        _refuse_without("--savepoints DIR", {"savepoint_every", "keep_savepoints"})
+    if not restarts:
+        _refuse_without("--restarts N", {"restart_backoff"})
     handler = WorkerLog(log_level)
     try:
         to_seconds(stop_timeout, "--stop-timeout")
-        checkpoints = None if state is None else Checkpoints(state, **checkpoint_options)
+        periodic = None if savepoints is None else Savepoints(savepoints, every=savepoint_every, keep=keep_savepoints)
+        restart = Restart(restarts, restart_backoff) if restarts else None
+        checkpoints = None if state is None else Checkpoints(state, savepoints=periodic, **checkpoint_options)
     except FlowError as error:
         raise click.UsageError(str(error)) from error
     try:
         job = Job(
             load_flow(target),
             checkpoints=checkpoints,
+            restart=restart,
+            from_savepoint=from_savepoint,
             drop_state=drop_state,
             batch_size=batch_size,
             capacity=capacity,
@@ -101,8 +122,8 @@ def run(
         raise SystemExit(1)
 
 
-def _refuse_without_state(names: set[str]) -> None:
+def _refuse_without(needed: str, names: set[str]) -> None:
     context = click.get_current_context()
     for option in context.command.params:
         if option.name in names and context.get_parameter_source(option.name) is not ParameterSource.DEFAULT:
-            raise click.UsageError(f"{option.opts[0]} needs --state DIR")
+            raise click.UsageError(f"{option.opts[0]} needs {needed}")

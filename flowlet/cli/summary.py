@@ -8,6 +8,12 @@ def printable(name: str) -> str:
     return name if name.isprintable() else repr(name)
 
 
+def columns(rows: list[list[str]]) -> list[str]:
+    """Names on the left, and figures on the right."""
+    first, *widths = (max(map(len, column)) for column in zip(*rows))
+    return ["  ".join([name.ljust(first), *map(str.rjust, figures, widths)]) for name, *figures in rows]
+
+
 def progress_line(metrics: JobMetrics) -> str:
     read = sum(step.records_out for step in metrics.steps.values() if step.kind == "source")
     written = sum(step.records_out for step in metrics.steps.values() if step.kind == "sink")
@@ -20,8 +26,7 @@ def summary(job: Job, seconds: float) -> str:
     rows = [["step", "in", "out", "late", "failed"]]
     for name, step in metrics.steps.items():
         rows.append([printable(name), *(f"{n:,}" for n in (step.records_in, step.records_out, step.late, step.failed))])
-    first, *widths = (max(map(len, column)) for column in zip(*rows))
-    lines = ["  ".join([name.ljust(first), *map(str.rjust, figures, widths)]) for name, *figures in rows]
+    lines = columns(rows)
     checkpoints = metrics.checkpoints
     if checkpoints.resumed_from is not None:
         lines.append(
@@ -30,4 +35,6 @@ def summary(job: Job, seconds: float) -> str:
         )
     if checkpoints.completed or checkpoints.failed:
         lines.append(f"checkpoints: {checkpoints.completed:,} completed, {checkpoints.failed:,} failed")
+    if metrics.restarts:
+        lines.append(f"restarts: {metrics.restarts:,}")
     return "\n  ".join([f"{printable(job.name)} {job.status} after {seconds:.1f} s", *lines])

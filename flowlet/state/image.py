@@ -56,9 +56,7 @@ class StoreImage:
 @contextmanager
 def open_image(directory: Path) -> Iterator[StoreImage]:
     """Opens a state directory or a savepoint without writing to it, also while another process runs a job there."""
-    path = directory / FILE_NAME
-    if not path.is_file():
-        raise StateError(f"{directory} is not a state directory or a savepoint: it has no {FILE_NAME}")
+    path = _store_in(directory)
     # A reader must enter itself in the table of readers, unless no job has ever opened this file here.
     with open_environment(path, readonly=True, lock=Path(f"{path}-lock").exists()) as environment:
         image = StoreImage(path, environment)
@@ -68,3 +66,23 @@ def open_image(directory: Path) -> Iterator[StoreImage]:
             raise StateError(f"cannot read {path}: {error}") from error
         finally:
             image.close()
+
+
+def check_pages(directory: Path) -> None:
+    """Walks the file in Python, because LMDB itself may abort the process on a damaged page."""
+    from lmdb.verify import VerifyError, verify
+
+    path = _store_in(directory)
+    try:
+        problems = verify(str(path), subdir=False)  # type: ignore[no-untyped-call]
+    except VerifyError as error:
+        problems = [str(error)]
+    if problems:
+        raise StateError(f"{path} is damaged: {'; '.join(problems[:3])}. {RESTORE}")
+
+
+def _store_in(directory: Path) -> Path:
+    path = directory / FILE_NAME
+    if not path.is_file():
+        raise StateError(f"{directory} is not a state directory or a savepoint: it has no {FILE_NAME}")
+    return path
