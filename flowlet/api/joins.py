@@ -1,12 +1,151 @@
 """The joins that a keyed stream offers."""
 
-from typing import Generic, TypeVar
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar, Unpack, get_args, overload
 
+from flowlet.core.errors import FlowError, brief
+from flowlet.core.options import require_choice
+from flowlet.core.times import Duration, to_ms
+from flowlet.operators.joins.base import RIGHT
+from flowlet.operators.joins.interval import IntervalJoin
+from flowlet.operators.joins.windowed import SessionJoin, SlidingJoin, TumblingJoin
+from flowlet.operators.outputs import LATE, MAIN
+from flowlet.plan.graph import Node, Tap
+from flowlet.windows import Session, Sliding, Tumbling
+
+from .retractions import refuse_retractions
+from .steps import StepOptions, holds_keyed_state
 from .stream import Stream
 
+if TYPE_CHECKING:
+    from .keyed import KeyedStream
+
 K = TypeVar("K")
+P = TypeVar("P")
 T = TypeVar("T")
+U = TypeVar("U")
+
+How = Literal["inner", "left", "right", "outer"]
+
+_WINDOW_JOINS: dict[type, Any] = {Tumbling: TumblingJoin, Sliding: SlidingJoin, Session: SessionJoin}
+
+
+def outer_sides(how: How) -> tuple[bool, bool]:
+    """Whether the left side, and the right, is emitted when it has no match."""
+    require_choice(how, "how", get_args(How))
+    return how in ("left", "outer"), how in ("right", "outer")
+
+
+def add_right_side(node: Node, tap: Tap) -> None:
+    """Makes a keyed step of two inputs. By default it has the parallelism that their `key_by` asks for."""
+    node.inputs.append(tap._replace(side=RIGHT))
+    node.parallelism = node.parallelism or max(each.node.deals_to or 1 for each in node.inputs)
+    holds_keyed_state(node)
+
+
+class JoinedStream(Stream[P], Generic[P, T]):
+    """The `(left, right)` pairs of a join. Each pair has its own copies of the records."""
+
+    _join: Node
+
+    @property
+    def late(self) -> Stream[T]:
+        """The records of both sides that came too late to be joined."""
+        return Stream(self._graph, Tap(self._join, LATE), timed=True)
+
+    def _following(self, node: Node, port: str = MAIN) -> Self:
+        stream = super()._following(node, port)
+        stream._join = self._join
+        return stream
 
 
 class JoinSteps(Stream[T], Generic[K, T]):
-    pass
+    def join(
+        self, other: "KeyedStream[K, U]", window: Tumbling | Sliding | Session, **options: Unpack[StepOptions]
+    ) -> JoinedStream[tuple[T, U], T | U]:
+        """When a window ends, pairs each of a key's records in it with each of the other stream's."""
+        with self._join_step("join", other, options) as node:
+            if type(window) not in _WINDOW_JOINS:
+                raise FlowError(f"join needs windows.Tumbling, Sliding or Session, not {brief(window)}")
+            window._check()
+            node.build = partial(_WINDOW_JOINS[type(window)], assigner=window)
+            node.definition = window._definition()
+        return self._joined(node)
+
+    @overload
+    def interval_join(
+        self,
+        other: "KeyedStream[K, U]",
+        *,
+        lower: Duration,
+        upper: Duration,
+        how: Literal["inner"] = "inner",
+        **options: Unpack[StepOptions],
+    ) -> JoinedStream[tuple[T, U], T | U]: ...
+    @overload
+    def interval_join(
+        self,
+        other: "KeyedStream[K, U]",
+        *,
+        lower: Duration,
+        upper: Duration,
+        how: Literal["left"],
+        **options: Unpack[StepOptions],
+    ) -> JoinedStream[tuple[T, U | None], T | U]: ...
+    @overload
+    def interval_join(
+        self,
+        other: "KeyedStream[K, U]",
+        *,
+        lower: Duration,
+        upper: Duration,
+        how: Literal["right"],
+        **options: Unpack[StepOptions],
+    ) -> JoinedStream[tuple[T | None, U], T | U]: ...
+    @overload
+    def interval_join(
+        self, other: "KeyedStream[K, U]", *, lower: Duration, upper: Duration, how: How, **options: Unpack[StepOptions]
+    ) -> JoinedStream[tuple[T | None, U | None], T | U]: ...
+    def interval_join(
+        self,
+        other: "KeyedStream[K, U]",
+        *,
+        lower: Duration,
+        upper: Duration,
+        how: How = "inner",
+        **options: Unpack[StepOptions],
+    ) -> JoinedStream[Any, Any]:
+        """Pairs records of one key whose times have `left + lower <= right <= left + upper`.
+
+        `how` says which side's records are emitted beside None, once the watermark shows that they have no match.
+        """
+        with self._join_step("interval_join", other, options) as node:
+            lower_ms, upper_ms = to_ms(lower, "lower", signed=True), to_ms(upper, "upper", signed=True)
+            if lower_ms > upper_ms:
+                raise FlowError(f"lower ({lower_ms} ms) is above upper ({upper_ms} ms), so nothing could match")
+            node.build = partial(IntervalJoin, lower_ms=lower_ms, upper_ms=upper_ms, outer=outer_sides(how))
+            node.definition = {"lower_ms": lower_ms, "upper_ms": upper_ms, "how": how}
+        return self._joined(node)
+
+    @contextmanager
+    def _join_step(self, kind: str, other: Stream[Any], options: StepOptions) -> Iterator[Node]:
+        with self._step(kind, options) as node:
+            if not isinstance(self._same_flow(other), JoinSteps):
+                raise FlowError(f"{kind} needs a keyed stream on both sides: call key_by on the other one too")
+            for side, stream in (("left", self), ("right", other)):
+                refuse_retractions(stream._tap, kind)
+                if not stream._timed:
+                    raise FlowError(
+                        f"{kind} needs streams with time, and the {side} one has none: "
+                        "give every source before it time=EventTime(...), or call assign_time first"
+                    )
+            add_right_side(node, other._tap)
+            node.uses_watermarks = True
+            yield node
+
+    def _joined(self, node: Node) -> JoinedStream[Any, Any]:
+        joined: JoinedStream[Any, Any] = JoinedStream(self._graph, Tap(node, MAIN), timed=True)
+        joined._join = node
+        return joined

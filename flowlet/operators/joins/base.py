@@ -1,0 +1,144 @@
+"""What all joins share: two sides of waiting records, and work that falls due with the watermark."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+from flowlet.core.batch import Batch
+from flowlet.core.times import END_OF_TIME, START_OF_TIME
+from flowlet.state.timers import TimerTable
+
+from ..base import Context, Operator
+from ..key_by import keys_of
+from ..late import divert_late
+from .frozen import freeze
+from .timelines import Timelines
+
+LEFT, RIGHT = 0, 1
+
+_NEVER = END_OF_TIME + 1
+# How much a call may do for each record it is offered. The task sizes its offers by the time they take.
+_ROOM_PER_RECORD = 4
+_LEAST_ROOM = 16
+
+
+class Join(Operator, ABC):
+    """A job too long for one call stays in the agenda with a note of how far it has come.
+
+    All that is due is done before the next record is taken, so a checkpoint can fall anywhere.
+    """
+
+    def __init__(self, context: Context, hold_ms: int = 0) -> None:
+        super().__init__(context)
+        self._step = context.step
+        self._sides = Timelines(context.state, "left"), Timelines(context.state, "right")
+        self._agenda = context.state.table("agenda", TimerTable)
+        self._next_due = _NEVER
+        # How far the output's watermark trails the input's.
+        self._hold_ms = hold_ms
+        # How many more records this call may emit or clear.
+        self._room = 0
+        self._pairs: list[tuple[Any, Any]] = []
+        self._times: list[int] = []
+        # The input's watermark just before each pair.
+        self._watermarks: list[int] = []
+
+    @abstractmethod
+    def _is_late(self, key: Any, time: int, watermark: int) -> bool: ...
+
+    @abstractmethod
+    def _take(self, side: int, key: Any, time: int, frozen: Any, watermark: int) -> None:
+        """Takes a record that is not late."""
+
+    @abstractmethod
+    def _carry_out(self, key: Any, due: int, note: Any) -> Any:
+        """Does at least some of a job. Returns the note to go on from, or None when it is done."""
+
+    def recover(self, memo: Any, held: list[Batch]) -> None:
+        first = self._agenda.first()
+        self._next_due = _NEVER if first is None else first[0]
+        self.has_work = self._next_due <= self.watermark
+
+    def owes_output(self) -> bool:
+        return self._next_due < _NEVER
+
+    def process(self, batch: Batch, port: int) -> int:
+        assert batch.timestamps is not None
+        size = len(batch.values)
+        watermarks = batch.watermarks or [self.watermark] * size
+        self._room = _LEAST_ROOM + _ROOM_PER_RECORD * size
+        is_late, take = self._is_late, self._take
+        late: list[int] = []
+        taken = 0
+        for record, key, time, watermark in zip(batch.values, keys_of(batch), batch.timestamps, watermarks):
+            if self._room <= 0 or (watermark >= self._next_due and not self._catch_up(watermark)):
+                break
+            if is_late(key, time, watermark):
+                late.append(taken)
+            else:
+                try:
+                    frozen = freeze(record)
+                except TypeError as error:
+                    self.guard.reject(record, error)
+                else:
+                    take(port, key, time, frozen, watermark)
+            taken += 1
+        self._flush()
+        if late:
+            strays = batch.pick(late)
+            divert_late(self.context, strays.with_watermarks(self._held_back([watermarks[index] for index in late])))
+        return taken
+
+    def advance(self, watermark: int, limit: int) -> bool:
+        self._room = limit
+        done = self._catch_up(watermark)
+        if done:
+            self.watermark = watermark
+        self._flush()
+        if done:
+            self.outputs.advance(watermark if watermark == END_OF_TIME else watermark - self._hold_ms)
+        return done
+
+    def work(self, limit: int) -> None:
+        self.advance(self.watermark, limit)
+
+    def _schedule(self, due: int, key: Any, note: Any) -> None:
+        self._agenda.put((due, key), note)
+        if due < self._next_due:
+            self._next_due = due
+
+    def _catch_up(self, watermark: int) -> bool:
+        """Does what is due, as far as there is room, and says whether that was all."""
+        agenda = self._agenda
+        while self._next_due <= watermark:
+            if self._room <= 0:
+                return False
+            job = agenda.first()
+            if job is None or job[0] > watermark:
+                self._next_due = _NEVER if job is None else job[0]
+                break
+            note = self._carry_out(job[1], job[0], agenda.peek(job))
+            self._room -= 1
+            if note is None:
+                agenda.delete(job)
+            else:
+                agenda.put(job, note)
+        return True
+
+    def _emit(self, pairs: list[tuple[Any, Any]], times: list[int], watermark: int) -> None:
+        self._pairs += pairs
+        self._times += times
+        self._watermarks += [watermark] * len(pairs)
+        self._room -= len(pairs)
+
+    def _flush(self) -> None:
+        self.has_work = self._next_due <= self.watermark
+        if self._pairs:
+            batch = Batch(self._pairs, self._times, None, self._held_back(self._watermarks))
+            self._pairs, self._times, self._watermarks = [], [], []
+            self.outputs.emit(batch)
+
+    def _held_back(self, watermarks: list[int]) -> list[int] | None:
+        if not self.context.watermarks_wanted:
+            return None
+        hold_ms = self._hold_ms
+        return [max(watermark - hold_ms, START_OF_TIME) for watermark in watermarks] if hold_ms else watermarks

@@ -1,0 +1,129 @@
+"""The records that wait on one side of a join, by key and in time order."""
+
+from bisect import bisect_left, bisect_right
+from typing import Any
+
+from flowlet.state.keyed import KeyedState
+from flowlet.state.table import StateTable
+from flowlet.state.timers import TimerTable
+
+# A time, a frozen record, and whether it is still to be reported as unmatched.
+Entry = tuple[int, Any, bool]
+Page = tuple[Entry, ...]
+# Each page's earliest time (unused for the first page), each page's number, and the next free number.
+Directory = list[Any]
+
+_PAGE_SIZE = 64
+
+
+class Timelines:
+    """A key's root is its one page, or else a directory of pages.
+
+    So adding, finding and checkpointing a record cost a page, however many records its key has.
+    Records of one time stay in the order they came.
+    """
+
+    def __init__(self, state: KeyedState, name: str) -> None:
+        self._roots = state.table(name, StateTable)
+        self._pages = state.table(f"{name} pages", TimerTable)
+
+    def add(self, key: Any, entry: Entry) -> None:
+        root = self._root(key)
+        if root is None:
+            self._roots.put(key, (entry,))
+            return
+        index = 0 if type(root) is tuple else bisect_right(root[0], entry[0], 1) - 1
+        page = self._page(key, root, index)
+        at = bisect_left(page, (entry[0] + 1,))
+        page = (*page[:at], entry, *page[at:])
+        if len(page) <= _PAGE_SIZE:
+            self._store(key, root, index, page)
+        else:
+            # Records mostly come in order, and then leave full pages behind.
+            self._split(key, root, index, page, at if at == _PAGE_SIZE else _PAGE_SIZE // 2)
+
+    def read(self, key: Any, start: int, stop: int, position: int, limit: int, match: bool = False) -> tuple[Page, int]:
+        """Some of the entries in `[start, stop)`, and the position of the rest. Position 0 begins, and ends.
+
+        A position holds while nothing is added to the key or taken from it. `match` marks the entries as matched.
+        """
+        root = self._root(key)
+        if root is None:
+            return (), 0
+        bounds = () if type(root) is tuple else root[0]
+        if position:
+            index, first = divmod(position, _PAGE_SIZE)
+            page = self._page(key, root, index)
+        else:
+            index = bisect_left(bounds, start, 1) - 1 if bounds else 0
+            page = self._page(key, root, index)
+            first = bisect_left(page, (start,))
+            if first == len(page) and index + 1 < len(bounds):
+                index, first = index + 1, 0
+                page = self._page(key, root, index)
+        end = bisect_left(page, (stop,), first)
+        if end > first + limit:
+            end = first + limit
+            position = index * _PAGE_SIZE + end
+        else:
+            position = (index + 1) * _PAGE_SIZE if index + 1 < len(bounds) and bounds[index + 1] < stop else 0
+        entries = page[first:end]
+        if match and any(entry[2] for entry in entries):
+            matched = [(time, frozen, False) for time, frozen, _ in entries]
+            self._store(key, root, index, (*page[:first], *matched, *page[end:]))
+        return entries, position
+
+    def earliest(self, key: Any) -> int | None:
+        root = self._root(key)
+        return None if root is None else self._page(key, root, 0)[0][0]
+
+    def take_before(self, key: Any, stop: int, limit: int) -> tuple[Page, bool]:
+        """Removes some of the entries before `stop`, and says whether more are left."""
+        root = self._root(key)
+        if root is None:
+            return (), False
+        page = self._page(key, root, 0)
+        due = bisect_left(page, (stop,))
+        taken = min(due, limit)
+        if taken < len(page):
+            if taken:
+                self._store(key, root, 0, page[taken:])
+            return page[:taken], taken < due
+        if type(root) is tuple:
+            self._roots.delete(key)
+            return page, False
+        bounds, numbers, _ = root
+        del bounds[0]
+        self._pages.delete((numbers.pop(0), key))
+        if len(numbers) == 1:
+            self._roots.put(key, self._page(key, root, 0))
+            self._pages.delete((numbers[0], key))
+        else:
+            self._roots.put(key, root)
+        return page, bounds[0] < stop
+
+    def _root(self, key: Any) -> Any:
+        root = self._roots.peek(key)
+        if type(root) is list and self._roots.on_disk and key not in self._roots.saved:
+            self._roots.put(key, root)  # A directory can be long, so it is read from the disk only once.
+        return root
+
+    def _page(self, key: Any, root: Any, index: int) -> Page:
+        page: Page = root if type(root) is tuple else self._pages.peek((root[1][index], key))
+        return page
+
+    def _store(self, key: Any, root: Any, index: int, page: Page) -> None:
+        if type(root) is tuple:
+            self._roots.put(key, page)
+        else:
+            self._pages.put((root[1][index], key), page)
+
+    def _split(self, key: Any, root: Any, index: int, page: Page, at: int) -> None:
+        directory: Directory = [[page[0][0]], [0], 1] if type(root) is tuple else root
+        bounds, numbers, free = directory
+        bounds.insert(index + 1, page[at][0])
+        numbers.insert(index + 1, free)
+        directory[2] = free + 1
+        self._roots.put(key, directory)
+        self._store(key, directory, index, page[:at])
+        self._store(key, directory, index + 1, page[at:])
