@@ -9,7 +9,7 @@ from benchmarks.harness import in_turns, median, show, speed_ratio, verdict
 EVENTS = int(os.environ.get("EVENTS", "5000000"))
 CHECKED_EVENTS = 300_000
 # The least share of the plain loop's speed.
-TARGETS = {"etl": 0.6, "keyed": 0.4, "tumbling": 0.5}
+TARGETS = {"etl": 0.6, "keyed": 0.4, "tumbling": 0.5, "sliding": 0.5, "session": 0.5}
 MOST_MB = 100
 
 

@@ -69,3 +69,11 @@ def windowed(path, rows, key, assigner, aggregator):
 
 def tumbling(path, rows=None):
     return windowed(path, rows, lambda bid: bid["auction"], windows.Tumbling(10), agg.Sum(lambda bid: bid["price"]))
+
+
+def sliding(path, rows=None):
+    return windowed(path, rows, lambda bid: bid["auction"], windows.Sliding(10, every=2), agg.Count())
+
+
+def session(path, rows=None):
+    return windowed(path, rows, lambda bid: bid["bidder"], windows.Session(5), agg.Count())

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 from flowlet.core.selectors import Field, Selector
@@ -11,8 +12,21 @@ A = TypeVar("A")
 R = TypeVar("R")
 
 
+class Deferred(partial[Any]):
+    """A change in place that is known to succeed. Calling it makes the change and returns the accumulator."""
+
+
 class Aggregator(ABC, Generic[T, A, R]):
     """Folds records of type T into an accumulator of type A, which must pickle, and shows it as an R."""
+
+    # Whether `_add_at` differs from `add`.
+    _orders_by_time = False
+    # Whether an accumulator grows with its records, so that many partial sums of it would cost too much memory.
+    _grows_with_records = False
+    # Whether a result holds objects of the user's that stay in the accumulator.
+    _shows_records = False
+    # Whether it changes accumulators in place through `Deferred`.
+    _defers_changes = False
 
     @abstractmethod
     def create(self) -> A:
@@ -34,22 +48,35 @@ class Aggregator(ABC, Generic[T, A, R]):
         """Returns the accumulator without a record that was added before."""
         raise NotImplementedError(f"{type(self).__name__} has no retract")
 
+    # For the steps that use it
+
+    def _can_merge(self) -> bool:
+        return type(self).merge is not Aggregator.merge
+
+    def _can_retract(self) -> bool:
+        return type(self).retract is not Aggregator.retract
+
+    def _can_unmerge(self) -> bool:
+        return type(self)._unmerge is not Aggregator._unmerge
+
+    def _retractable(self) -> "Aggregator[T, Any, R]":
+        """One with the same results that keeps enough to retract, if there is one. Ask it `_can_retract`."""
+        return self
+
     def _definition(self) -> dict[str, Any]:
         """What must stay the same for stored accumulators to keep their meaning."""
         return {"aggregator": type(self).__name__}
 
+    def _add_at(self, accumulator: A, record: T, time: int) -> A:
+        return self.add(accumulator, record)
+
+    def _unmerge(self, accumulator: A, other: A) -> A:
+        """Undoes a merge exactly, which a sum of floats cannot."""
+        raise NotImplementedError
+
     def _fold(self, changed: dict[Any, Any], saved: dict[Any, Any], keys: Iterator[Any], inputs: Iterator[Any]) -> None:
         """Adds a batch to a state table. After an error it is called again, with what is left of both iterators."""
-        self._fold_with(self.add, changed, saved, keys, inputs)
-
-    def _fold_with(
-        self,
-        add: Callable[[A, Any], A],
-        changed: dict[Any, Any],
-        saved: dict[Any, Any],
-        keys: Iterator[Any],
-        inputs: Iterator[Any],
-    ) -> None:
+        add = self._adder()
         for key, item in zip(keys, inputs):
             if key in changed:
                 accumulator = changed[key]
@@ -59,19 +86,30 @@ class Aggregator(ABC, Generic[T, A, R]):
                 accumulator = self.create()
             changed[key] = add(accumulator, item)
 
+    def _adder(self) -> Callable[[A, Any], A]:
+        """Adds one of the inputs that `fold.inputs_of` makes of a batch."""
+        if self._orders_by_time:
+            return lambda accumulator, timed: self._add_at(accumulator, timed[0], timed[1])
+        return self.add
 
-class OfValues(Aggregator[T, A, R]):
+    # For Fields, which changes nothing in place until every part has agreed. Each gives an A or a Deferred.
+
+    def _plan_add(self, accumulator: A, record: T, time: int) -> Any:
+        return self._add_at(accumulator, record, time)
+
+    def _plan_merge(self, accumulator: A, other: A) -> Any:
+        return self.merge(accumulator, other)
+
+    def _plan_retract(self, accumulator: A, record: T) -> Any:
+        return self.retract(accumulator, record)
+
+
+class Selecting(Aggregator[T, A, R]):
     """A built-in that looks at one value of each record: a field, a function of it, or the record itself."""
 
     def __init__(self, fn: Field | Callable[[T], Any] | None = None) -> None:
-        # If set, `_fold` is given this part of each record instead of the record.
+        self._fn = fn
         self._input = None if fn is None else Selector(fn, f"agg.{type(self).__name__}")
-
-    def add(self, accumulator: A, record: T, /) -> A:
-        return self._add_value(accumulator, self._value_of(record))
-
-    @abstractmethod
-    def _add_value(self, accumulator: A, value: Any) -> A: ...
 
     def _value_of(self, record: T) -> Any:
         return record if self._input is None else self._input.get(record)
@@ -79,5 +117,39 @@ class OfValues(Aggregator[T, A, R]):
     def _definition(self) -> dict[str, Any]:
         return {**super()._definition(), "of": None if self._input is None else self._input.definition}
 
-    def _fold(self, changed: dict[Any, Any], saved: dict[Any, Any], keys: Iterator[Any], inputs: Iterator[Any]) -> None:
-        self._fold_with(self._add_value, changed, saved, keys, inputs)
+
+class OfValues(Selecting[T, A, R]):
+    """Needs nothing of a record but that value, so a batch's values can be read in one go."""
+
+    def add(self, accumulator: A, record: T, /) -> A:
+        return self._add_value(accumulator, self._value_of(record))
+
+    @abstractmethod
+    def _add_value(self, accumulator: A, value: Any) -> A: ...
+
+    def _adder(self) -> Callable[[A, Any], A]:
+        return self._add_value
+
+
+class InTimeOrder(Selecting[T, A, R]):
+    """Goes by event time, and then by arrival, so that slices and merges cannot change its result."""
+
+    _orders_by_time = True
+    _shows_records = True
+
+    def add(self, accumulator: A, record: T, /) -> A:
+        return self._add_at(accumulator, record, 0)
+
+
+def inserted(entries: list[Any], index: int, entry: Any) -> list[Any]:
+    entries.insert(index, entry)
+    return entries
+
+
+def removed(entries: list[Any], index: int) -> list[Any]:
+    del entries[index]
+    return entries
+
+
+def never_added(aggregator: object) -> ValueError:
+    return ValueError(f"agg.{type(aggregator).__name__} cannot retract a record that it does not hold")

@@ -5,9 +5,11 @@ from typing import Any, TypeVar, final
 from flowlet.core.errors import FlowError, brief
 from flowlet.core.options import is_async
 
-from .base import Aggregator
+from .base import Aggregator, Deferred
 
 T = TypeVar("T")
+
+Parts = tuple[Any, ...]
 
 
 def require_aggregator(candidate: object, what: str) -> None:
@@ -19,7 +21,7 @@ def require_aggregator(candidate: object, what: str) -> None:
 
 
 @final
-class Fields(Aggregator[T, tuple[Any, ...], dict[str, Any]]):
+class Fields(Aggregator[T, Parts, dict[str, Any]]):
     """`Fields(n=agg.Count(), top=agg.Max("price"))` gives `{"n": ..., "top": ...}`."""
 
     def __init__(self, /, **fields: Aggregator[T, Any, Any]) -> None:
@@ -31,24 +33,68 @@ class Fields(Aggregator[T, tuple[Any, ...], dict[str, Any]]):
         self._fields = dict(sorted(fields.items()))
         self._parts = list(self._fields.values())
         self._shown = [(name, list(self._fields).index(name)) for name in fields]
+        self._orders_by_time = any(part._orders_by_time for part in self._parts)
+        self._grows_with_records = any(part._grows_with_records for part in self._parts)
+        self._shows_records = any(part._shows_records for part in self._parts)
+        self._defers_changes = any(part._defers_changes for part in self._parts)
 
-    def create(self) -> tuple[Any, ...]:
+    def create(self) -> Parts:
         return tuple([part.create() for part in self._parts])
 
-    def add(self, accumulator: tuple[Any, ...], record: T, /) -> tuple[Any, ...]:
+    def add(self, accumulator: Parts, record: T, /) -> Parts:
+        if self._defers_changes:
+            return self._add_at(accumulator, record, 0)
         return tuple([part.add(own, record) for part, own in zip(self._parts, accumulator)])
 
-    def result(self, accumulator: tuple[Any, ...], /) -> dict[str, Any]:
+    def result(self, accumulator: Parts, /) -> dict[str, Any]:
         return {name: self._parts[index].result(accumulator[index]) for name, index in self._shown}
 
-    def merge(self, accumulator: tuple[Any, ...], other: tuple[Any, ...], /) -> tuple[Any, ...]:
-        return tuple([part.merge(own, more) for part, own, more in zip(self._parts, accumulator, other)])
+    def merge(self, accumulator: Parts, other: Parts, /) -> Parts:
+        return _carried_out(self._plan_merge(accumulator, other))
 
-    def retract(self, accumulator: tuple[Any, ...], record: T, /) -> tuple[Any, ...]:
-        return tuple([part.retract(own, record) for part, own in zip(self._parts, accumulator)])
+    def retract(self, accumulator: Parts, record: T, /) -> Parts:
+        return _carried_out(self._plan_retract(accumulator, record))
+
+    def _add_at(self, accumulator: Parts, record: T, time: int) -> Parts:
+        return _carried_out(self._plan_add(accumulator, record, time))
+
+    def _unmerge(self, accumulator: Parts, other: Parts) -> Parts:
+        return tuple([part._unmerge(own, less) for part, own, less in zip(self._parts, accumulator, other)])
+
+    def _plan_add(self, accumulator: Parts, record: T, time: int) -> Parts | Deferred:
+        return self._plan([part._plan_add(own, record, time) for part, own in zip(self._parts, accumulator)])
+
+    def _plan_merge(self, accumulator: Parts, other: Parts) -> Parts | Deferred:
+        return self._plan([part._plan_merge(own, more) for part, own, more in zip(self._parts, accumulator, other)])
+
+    def _plan_retract(self, accumulator: Parts, record: T) -> Parts | Deferred:
+        return self._plan([part._plan_retract(own, record) for part, own in zip(self._parts, accumulator)])
+
+    def _plan(self, plans: list[Any]) -> Parts | Deferred:
+        return Deferred(_all_carried_out, plans) if self._defers_changes else tuple(plans)
+
+    def _can_merge(self) -> bool:
+        return all(part._can_merge() for part in self._parts)
+
+    def _can_retract(self) -> bool:
+        return all(part._can_retract() for part in self._parts)
+
+    def _can_unmerge(self) -> bool:
+        return all(part._can_unmerge() for part in self._parts)
+
+    def _retractable(self) -> "Fields[T]":
+        return Fields(**{name: self._fields[name]._retractable() for name, _ in self._shown})
 
     def _definition(self) -> dict[str, Any]:
         return {
             "aggregator": "Fields",
             "of": {name: part._definition() for name, part in self._fields.items()},
         }
+
+
+def _carried_out(plan: Parts | Deferred) -> Parts:
+    return plan() if isinstance(plan, Deferred) else plan
+
+
+def _all_carried_out(plans: list[Any]) -> Parts:
+    return tuple([plan() if type(plan) is Deferred else plan for plan in plans])

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, final, overload
 from flowlet.core.selectors import Field
 
 from .base import Aggregator, OfValues
+from .ranked import RetractableMax, RetractableMin
 
 T = TypeVar("T")
 V = TypeVar("V")
@@ -27,6 +28,9 @@ class Count(Aggregator[Any, int, int]):
 
     def retract(self, accumulator: int, record: Any, /) -> int:
         return accumulator - 1
+
+    def _unmerge(self, accumulator: int, other: int) -> int:
+        return accumulator - other
 
     def _fold(self, changed: dict[Any, Any], saved: dict[Any, Any], keys: Iterator[Any], inputs: Iterator[Any]) -> None:
         recent, older = changed.get, saved.get
@@ -97,6 +101,9 @@ class Min(_Extreme[T, V]):
             return self._first(value)
         return value if value < accumulator else accumulator
 
+    def _retractable(self) -> Aggregator[T, Any, V]:
+        return RetractableMin(self._fn)
+
 
 @final
 class Max(_Extreme[T, V]):
@@ -112,6 +119,9 @@ class Max(_Extreme[T, V]):
         if accumulator is None:
             return self._first(value)
         return value if value > accumulator else accumulator
+
+    def _retractable(self) -> Aggregator[T, Any, V]:
+        return RetractableMax(self._fn)
 
 
 @final

@@ -12,7 +12,7 @@ from .splits import Moment, Splits
 from .timestamps import TimestampReader
 
 # How often a quiet stream's watermark follows the clock.
-_TICK_MS = 100
+TICK_MS = 100
 _WHOLE_STREAM = Origin("")
 
 
@@ -50,7 +50,7 @@ class StampIngestionTime(Stamp):
     def work(self, limit: int) -> None:
         now = self.context.clock.now_ms()
         self.outputs.advance(now)
-        self.alarm_ms = now + _TICK_MS
+        self.alarm_ms = now + TICK_MS
 
 
 class StampEventTime(Stamp):
@@ -113,7 +113,7 @@ class StampEventTime(Stamp):
     def work(self, limit: int) -> None:
         assert self._idle_after_ms is not None
         now = self.now()
-        self.alarm_ms = now.wall_ms + max(1, min(_TICK_MS, self._idle_after_ms // 4))
+        self.alarm_ms = now.wall_ms + max(1, min(TICK_MS, self._idle_after_ms // 4))
         if self._source is not None and self._source.problem is not None:
             self.idle, self._drift_ms, self._last_active = False, None, now
             for name in self.splits.unfinished:

@@ -1,0 +1,48 @@
+"""The aggregator behind `reduce`."""
+
+from collections.abc import Callable
+from copy import deepcopy
+from typing import Any, TypeVar
+
+from .base import Aggregator
+
+T = TypeVar("T")
+
+_IMMUTABLE = frozenset({type(None), bool, int, float, str, bytes})
+
+
+def private_copy(value: Any) -> Any:
+    """A value that shares nothing mutable with this one. Flat ones, the usual case, skip the slow `deepcopy`."""
+    kind = type(value)
+    if kind in _IMMUTABLE:
+        return value
+    if kind is list or kind is tuple:
+        return kind([private_copy(item) for item in value])
+    if kind is dict:
+        return {key: private_copy(item) for key, item in value.items()}
+    return deepcopy(value)
+
+
+class Reduce(Aggregator[T, tuple[T, ...], T]):
+    """The accumulator is empty or holds one value. `fn` may change and return either of its arguments."""
+
+    _shows_records = True
+
+    def __init__(self, fn: Callable[[T, T], T], *, shared_records: bool = False) -> None:
+        self._fn = fn
+        # Whether one record is added to several accumulators.
+        self._shared_records = shared_records
+
+    def create(self) -> tuple[T, ...]:
+        return ()
+
+    def add(self, accumulator: tuple[T, ...], record: T, /) -> tuple[T, ...]:
+        if self._shared_records:
+            record = private_copy(record)
+        return (self._fn(accumulator[0], record) if accumulator else record,)
+
+    def result(self, accumulator: tuple[T, ...], /) -> T:
+        return accumulator[0]
+
+    def merge(self, accumulator: tuple[T, ...], other: tuple[T, ...], /) -> tuple[T, ...]:
+        return self.add(accumulator, private_copy(other[0])) if other else accumulator

@@ -1,0 +1,38 @@
+"""What the window operators have in common."""
+
+from collections.abc import Callable
+from typing import Any
+
+from flowlet.agg import Aggregator
+from flowlet.agg.reduce import private_copy
+from flowlet.core.batch import Batch
+from flowlet.core.times import END_OF_TIME
+
+from ..base import Context, Operator
+
+NEVER = END_OF_TIME + 1
+
+
+class WindowOperator(Operator):
+    """What is fired at time T comes under the watermark T - 1, whichever watermark happened to fire it."""
+
+    def __init__(self, context: Context, aggregator: Aggregator[Any, Any, Any]) -> None:
+        super().__init__(context)
+        self._aggregator = aggregator
+
+    def next_due(self) -> int:
+        """No watermark before this one fires anything."""
+        raise NotImplementedError
+
+    def owes_output(self) -> bool:
+        return self.next_due() < NEVER
+
+    def _watermarks_of(self, batch: Batch) -> list[int]:
+        return batch.watermarks or [self.watermark] * len(batch.values)
+
+
+def repeatable_result(aggregator: Aggregator[Any, Any, Any]) -> Callable[[Any], Any]:
+    """`result`, for an accumulator whose records will be shown again, although a later step may change its own."""
+    if not aggregator._shows_records:
+        return aggregator.result
+    return lambda accumulator: private_copy(aggregator.result(accumulator))

@@ -1,0 +1,101 @@
+"""One key's slices in a sliding window, kept so that the window's total costs the same however many there are.
+
+A queue is `(ends, parts, total, front)`: the slices' ends in order, an accumulator for each, and two values whose
+meaning depends on the kind of queue. Each method may change the lists in place.
+"""
+
+from bisect import bisect_right
+from functools import reduce
+from typing import Any
+
+from flowlet.agg import Aggregator
+
+Queue = tuple[list[int], list[Any], Any, int]
+
+
+class Queues:
+    """Merges all the slices for each window. That suits a result which is as large as they are."""
+
+    def __init__(self, aggregator: Aggregator[Any, Any, Any]) -> None:
+        self._create = aggregator.create
+        self._merge = aggregator.merge
+        self._unmerge = aggregator._unmerge
+
+    def empty(self) -> Queue:
+        return [], [], self._create(), 0
+
+    def push(self, queue: Queue, end: int, part: Any) -> Queue:
+        _insert(queue, bisect_right(queue[0], end), end, part)
+        return queue
+
+    def total(self, queue: Queue) -> Any:
+        return reduce(self._merge, queue[1], self._create())
+
+    def evict(self, queue: Queue, count: int) -> Queue:
+        """Drops the oldest slices, but not all."""
+        del queue[0][:count], queue[1][:count]
+        return queue
+
+
+class RunningTotal(Queues):
+    """Takes each slice out of the total as it leaves."""
+
+    def push(self, queue: Queue, end: int, part: Any) -> Queue:
+        ends, parts, total, _ = queue
+        total = self._merge(total, part)
+        _insert(queue, bisect_right(ends, end), end, part)
+        return ends, parts, total, 0
+
+    def total(self, queue: Queue) -> Any:
+        return queue[2]
+
+    def evict(self, queue: Queue, count: int) -> Queue:
+        ends, parts, total, _ = queue
+        for _ in range(count):
+            total = self._unmerge(total, parts.pop(0))
+        del ends[:count]
+        return ends, parts, total, 0
+
+
+class TwoStacks(Queues):
+    """Needs only `merge`, about four times for each slice.
+
+    Each of the first `front` parts includes those after it in the front, and `total` is that of all the others.
+    When the front is used up, the others become the front.
+    """
+
+    def push(self, queue: Queue, end: int, part: Any) -> Queue:
+        ends, parts, total, front = queue
+        index = bisect_right(ends, end)
+        if index >= front:
+            total = self._merge(total, part)
+        else:
+            own = self._merge(self._merge(self._create(), part), parts[index])
+            parts[:index] = [self._merge(older, part) for older in parts[:index]]
+            part, front = own, front + 1
+        _insert(queue, index, end, part)
+        return ends, parts, total, front
+
+    def total(self, queue: Queue) -> Any:
+        _, parts, total, front = queue
+        return self._merge(self._merge(self._create(), parts[0]), total) if front else total
+
+    def evict(self, queue: Queue, count: int) -> Queue:
+        ends, parts, total, front = queue
+        del ends[:count], parts[:count]
+        if count <= front:
+            return ends, parts, total, front - count
+        for index in range(len(parts) - 2, -1, -1):
+            parts[index] = self._merge(parts[index], parts[index + 1])
+        return ends, parts, self._create(), len(parts)
+
+
+def _insert(queue: Queue, index: int, end: int, part: Any) -> None:
+    queue[0].insert(index, end)
+    queue[1].insert(index, part)
+
+
+def queues_for(aggregator: Aggregator[Any, Any, Any]) -> type[Queues]:
+    if aggregator._can_unmerge():
+        return RunningTotal
+    return Queues if aggregator._grows_with_records else TwoStacks

@@ -1,0 +1,89 @@
+"""Windows that keep one table for each slice of time, and no timer for any key."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from datetime import tzinfo
+from itertools import compress
+from operator import not_
+from typing import Any
+
+from flowlet.agg import Aggregator
+from flowlet.core.batch import Batch
+from flowlet.core.results import WindowResult
+
+from ..base import Context
+from ..fold import fold
+from .base import WindowOperator
+
+# Up to this many slices, a pass over the batch for each is quicker than sorting its records out one by one.
+_FEW_SLICES = 4
+
+
+class SlicedWindows(WindowOperator):
+    """Firing can wait for the end of a batch, because each record's own watermark says which windows it missed."""
+
+    def __init__(self, context: Context, aggregator: Aggregator[Any, Any, Any]) -> None:
+        super().__init__(context, aggregator)
+        self._slices = context.state.slices("windows")
+
+    def _slice_of(self, time: int) -> tuple[int, int]:
+        raise NotImplementedError
+
+    def _first_end(self, time: int) -> int:
+        """The end of the first window that holds this time."""
+        raise NotImplementedError
+
+    def _take_behind(self, behind: Batch) -> None:
+        """Is given the records whose first window has closed."""
+        raise NotImplementedError
+
+    def process(self, batch: Batch, port: int) -> None:
+        assert batch.timestamps is not None
+        earliest = min(batch.timestamps)
+        if self._first_end(earliest) <= (batch.watermarks[-1] if batch.watermarks else self.watermark):
+            behind = [
+                index
+                for index, (time, watermark) in enumerate(zip(batch.timestamps, self._watermarks_of(batch)))
+                if time < watermark and self._first_end(time) <= watermark
+            ]
+            self._take_behind(batch.pick(behind))
+            batch = batch.without(behind)
+        for end, part in self._by_slice(batch, earliest):
+            if part.values:
+                fold(self._aggregator, self._slices.at(end), part, self.guard)
+
+    def _by_slice(self, batch: Batch, earliest: int) -> Iterator[tuple[int, Batch]]:
+        if not (times := batch.timestamps):
+            return
+        rest = Batch(batch.values, times if self._aggregator._orders_by_time else None, batch.keys)
+        latest = max(times)
+        start, end = self._slice_of(earliest)
+        if latest - start >= _FEW_SLICES * (end - start):
+            for end, indices in self._indices_by_slice(times).items():
+                yield end, rest.pick(indices)
+            return
+        while end <= latest:
+            later = [time >= end for time in times]
+            yield end, rest.select(list(map(not_, later)))
+            rest, end = rest.select(later), self._slice_of(end)[1]
+            if end <= latest:
+                times = list(compress(times, later))
+        yield end, rest
+
+    def _indices_by_slice(self, times: list[int]) -> dict[int, list[int]]:
+        by_end: dict[int, list[int]] = defaultdict(list)
+        start = end = 0
+        for index, time in enumerate(times):
+            if not start <= time < end:
+                start, end = self._slice_of(time)
+            by_end[end].append(index)
+        return by_end
+
+    def _emit(
+        self, entries: list[tuple[Any, Any]], result: Callable[[Any], Any], start: int, end: int, tz: tzinfo | None
+    ) -> None:
+        _, results = self.guard.apply(
+            lambda entry: WindowResult(entry[0], result(entry[1]), start, end, "on_time", False, tz), Batch(entries)
+        )
+        self.outputs.advance(end - 1)
+        self.outputs.emit(Batch(results, [end - 1] * len(results)))

@@ -1,0 +1,119 @@
+"""Sliding windows that fire once. A record is added to one slice, however many windows it is in."""
+
+from bisect import bisect_right
+from collections.abc import Callable
+from typing import Any
+
+from flowlet.agg import Aggregator
+from flowlet.core.batch import Batch
+from flowlet.state.slices import Slices
+from flowlet.windows import Sliding
+
+from ..base import Context
+from ..key_by import keys_of
+from ..late import divert_late
+from .base import NEVER, repeatable_result
+from .queues import Queue, queues_for
+from .sliced import SlicedWindows
+
+Entries = list[tuple[Any, Any]]
+
+
+class SlidingWindows(SlicedWindows):
+    """Time is cut at each window's start and end. When a window is due, its new slices join each key's queue.
+
+    The queues then move on to the next window's table, since a table cannot change while it is scanned. So which
+    tables exist says how far the firing has come, and a checkpoint can fall anywhere in it.
+    """
+
+    def __init__(self, context: Context, assigner: Sliding, aggregator: Aggregator[Any, Any, Any]) -> None:
+        super().__init__(context, aggregator)
+        self._size = assigner._size_ms
+        self._every = assigner._every_ms
+        self._queues = queues_for(aggregator)(aggregator)
+        self._result = repeatable_result(aggregator)
+        # By window end: each key's queue, and each key's `{slice end: accumulator}` of what missed earlier windows.
+        self._queued = context.state.slices("queues")
+        self._stragglers = context.state.slices("stragglers")
+
+    def next_due(self) -> int:
+        firsts = [each.times[0] for each in (self._slices, self._stragglers, self._queued) if each.times]
+        return self._first_end(min(firsts) - 1) if firsts else NEVER
+
+    def advance(self, watermark: int, limit: int) -> bool:
+        stages: list[tuple[Slices, Callable[[Entries, int], None]]] = [
+            (self._stragglers, self._enqueue_stragglers),
+            (self._slices, self._enqueue_slice),
+            (self._queued, self._fire),
+        ]
+        while (end := self.next_due()) <= watermark:
+            if limit <= 0:
+                return False
+            tables, work = next(stage for stage in stages if stage[0].times and stage[0].times[0] <= end)
+            time = tables.times[0]
+            entries, complete = tables.tables[time].scan(limit)
+            work(entries, time)
+            if not complete:
+                return False
+            tables.drop(time)
+            limit -= len(entries) + 1
+        return super().advance(watermark, limit)
+
+    def _slice_of(self, time: int) -> tuple[int, int]:
+        every = self._every
+        since_start, since_end = time % every, (time - self._size) % every
+        return time - min(since_start, since_end), time + every - max(since_start, since_end)
+
+    def _first_end(self, time: int) -> int:
+        return time - (time - self._size) % self._every + self._every
+
+    def _take_behind(self, behind: Batch) -> None:
+        assert behind.timestamps is not None
+        aggregator, late = self._aggregator, []
+        columns = zip(behind.values, keys_of(behind), behind.timestamps, self._watermarks_of(behind))
+        for index, (record, key, time, watermark) in enumerate(columns):
+            next_end = self._first_end(watermark)
+            if time < next_end - self._size:
+                late.append(index)
+                continue
+            table, end = self._stragglers.at(next_end), self._slice_of(time)[1]
+            parts = table.get(key, {})
+            try:
+                parts[end] = aggregator._add_at(parts[end] if end in parts else aggregator.create(), record, time)
+                table.put(key, parts)
+            except Exception as error:
+                self.guard.reject(record, error)
+        divert_late(self.context, behind.pick(late))
+
+    def _enqueue_stragglers(self, entries: Entries, window_end: int) -> None:
+        for key, parts in entries:
+            for end, part in parts.items():
+                self._enqueue([(key, part)], end, window_end)
+
+    def _enqueue_slice(self, entries: Entries, end: int) -> None:
+        self._enqueue(entries, end, self._first_end(end - 1))
+
+    def _enqueue(self, entries: Entries, end: int, window_end: int) -> None:
+        table, push, empty = self._queued.at(window_end), self._queues.push, self._queues.empty
+        table.load(key for key, _ in entries)
+        changed, recent, older = table.changed, table.changed.get, table.saved.get
+        for key, part in entries:
+            try:
+                changed[key] = push(recent(key) or older(key) or empty(), end, part)
+            except Exception as error:
+                self.guard.reject((key, part), error)
+
+    def _fire(self, entries: list[tuple[Any, Queue]], end: int) -> None:
+        result, total, evict = self._result, self._queues.total, self._queues.evict
+        self._emit(entries, lambda queue: result(total(queue)), end - self._size, end, None)
+        next_start = end + self._every - self._size
+        staying = {}
+        for key, queue in entries:
+            if queue[0][-1] > next_start:
+                try:
+                    leaving = bisect_right(queue[0], next_start)
+                    staying[key] = evict(queue, leaving) if leaving else queue
+                except Exception as error:
+                    self.guard.reject((key, queue[1]), error)
+        if staying:
+            self._queued.at(end + self._every).changed.update(staying)

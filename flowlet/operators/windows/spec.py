@@ -1,0 +1,74 @@
+"""Chooses the operator for a window."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from flowlet.agg import Aggregator
+from flowlet.windows import Assigner, Count, Global, Session, Sliding, Tumbling
+
+from ..base import Context, Operator
+from .base import WindowOperator
+from .firing import Firing
+from .on_the_clock import OnTheClock
+from .pane_kinds import CountPanes, FixedPanes, SessionPanes
+from .queues import queues_for
+from .sessions import SessionWindows
+from .sliding import SlidingWindows
+from .tumbling import TumblingWindows
+
+
+@dataclass(frozen=True)
+class WindowSpec:
+    assigner: Assigner
+    firing: Firing
+    # Whether it goes by processing time, and whether its results have an event time.
+    on_the_clock: bool
+    timed: bool
+
+    def build(self, context: Context, aggregator: Aggregator[Any, Any, Any]) -> Operator:
+        if self.on_the_clock:
+            return OnTheClock(context, lambda context: self._operator(context, aggregator))
+        return self._operator(context, aggregator)
+
+    def definition(self, aggregator: Aggregator[Any, Any, Any]) -> dict[str, Any]:
+        definition = {**self.assigner._definition(), **self.firing.definition(), **aggregator._definition()}
+        if self.on_the_clock:
+            definition["time"] = "processing"
+        if self._slides_by_slices and aggregator._can_merge():
+            definition["slices"] = queues_for(aggregator).__name__
+        return definition
+
+    @property
+    def shares_records(self) -> bool:
+        """Whether a record is added to several accumulators, even by an aggregator that can merge."""
+        assigner = self.assigner
+        if isinstance(assigner, Sliding):
+            return assigner._size_ms > assigner._every_ms and not self._slides_by_slices
+        return isinstance(assigner, Count) and assigner._size != assigner._every
+
+    @property
+    def _slides_by_slices(self) -> bool:
+        assigner = self.assigner
+        return self.firing.once and isinstance(assigner, Sliding) and assigner._size_ms >= assigner._every_ms
+
+    def _operator(self, context: Context, aggregator: Aggregator[Any, Any, Any]) -> WindowOperator:
+        assigner, once = self.assigner, self.firing.once
+        options = {
+            "aggregator": aggregator,
+            "firing": self.firing,
+            "timed": self.timed,
+            "on_the_clock": self.on_the_clock,
+        }
+        match assigner:
+            case Tumbling() if once:
+                return TumblingWindows(context, assigner, aggregator)
+            case Sliding() if self._slides_by_slices and aggregator._can_merge():
+                return SlidingWindows(context, assigner, aggregator)
+            case Session() if once:
+                return SessionWindows(context, assigner, aggregator)
+            case Session():
+                return SessionPanes(context, assigner, **options)
+            case Count():
+                return CountPanes(context, assigner, **options)
+            case Tumbling() | Sliding() | Global():
+                return FixedPanes(context, assigner, **options)

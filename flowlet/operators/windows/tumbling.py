@@ -1,0 +1,42 @@
+"""Tumbling windows that fire once. Each is one slice."""
+
+from typing import Any
+
+from flowlet.agg import Aggregator
+from flowlet.core.batch import Batch
+from flowlet.windows import Tumbling
+
+from ..base import Context
+from ..late import divert_late
+from .base import NEVER
+from .sliced import SlicedWindows
+
+
+class TumblingWindows(SlicedWindows):
+    def __init__(self, context: Context, assigner: Tumbling, aggregator: Aggregator[Any, Any, Any]) -> None:
+        super().__init__(context, aggregator)
+        self._assigner = assigner
+
+    def next_due(self) -> int:
+        return self._slices.times[0] if self._slices.times else NEVER
+
+    def advance(self, watermark: int, limit: int) -> bool:
+        while (end := self.next_due()) <= watermark:
+            if limit <= 0:
+                return False
+            entries, complete = self._slices.tables[end].scan(limit)
+            self._emit(entries, self._aggregator.result, *self._slice_of(end - 1), self._assigner._tz)
+            if not complete:
+                return False
+            self._slices.drop(end)
+            limit -= len(entries) + 1
+        return super().advance(watermark, limit)
+
+    def _slice_of(self, time: int) -> tuple[int, int]:
+        return self._assigner._windows_of(time)[0]
+
+    def _first_end(self, time: int) -> int:
+        return self._slice_of(time)[1]
+
+    def _take_behind(self, behind: Batch) -> None:
+        divert_late(self.context, behind)
