@@ -1,0 +1,181 @@
+"""Which broker leads what, and requests that go by that."""
+
+import asyncio
+import math
+import time
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+from aiokafka.errors import UnknownTopicOrPartitionError
+from aiokafka.protocol.api import Request
+from aiokafka.protocol.coordination import FindCoordinatorRequest
+from aiokafka.protocol.offset import OffsetRequest
+
+from flowlet import ConnectorError
+
+from .connections import Connections
+from .metadata import MetadataRequest
+from .options import Address, Config
+from .trouble import Health, Trouble, check, together
+
+R = TypeVar("R")
+
+EARLIEST = -2
+LATEST = -1
+
+# A topic that has just been created takes a moment to reach every broker.
+_NEW_TOPIC_SECONDS = 1.5
+
+
+class TopicPartition(NamedTuple):
+    topic: str
+    partition: int
+
+    def __str__(self) -> str:
+        return f"topic {self.topic!r}, partition {self.partition}"
+
+
+@dataclass(frozen=True)
+class Topic:
+    id: int
+    """It changes when the topic is deleted and created again. 0 before Kafka 2.8."""
+    internal: bool
+    leaders: list[int]
+
+
+def by_topic(rows: Iterable[tuple[TopicPartition, *tuple[Any, ...]]]) -> list[tuple[str, list[Any]]]:
+    """The shape that requests take: for each topic, rows that begin with the partition's number."""
+    topics = defaultdict(list)
+    for (topic, number), *rest in rows:
+        topics[topic].append((number, *rest) if rest else number)
+    return list(topics.items())
+
+
+def by_partition(topics: Iterable[tuple[str, list[Any]]]) -> list[tuple[Any, ...]]:
+    """The reverse, for responses."""
+    return [(TopicPartition(topic, number), *rest) for topic, rows in topics for number, *rest in rows]
+
+
+class Cluster:
+    """One connector's view of Kafka. It follows the topics in `wanted`, or all if that is None."""
+
+    def __init__(self, config: Config, wanted: list[str] | None, report: Callable[[str | None], None]) -> None:
+        self.config = config
+        self.wanted = wanted
+        self.health = Health(report)
+        self.topics: dict[str, Topic] = {}
+        self.brokers: dict[int, Address] = {}
+        self._controller = -1
+        self._connections = Connections(config, self.health)
+        self._refreshing = asyncio.Lock()
+        self._fresh_until = 0.0
+        self.request = self._connections.request
+        self.close = self._connections.close
+
+    async def connect(self, required: Iterable[str]) -> None:
+        try:
+            await self.refresh()
+        except Trouble as trouble:
+            raise ConnectorError(f"{trouble}. Check the brokers' addresses, and security_protocol in config") from None
+        await self.await_topics(required)
+
+    async def await_topics(self, names: Iterable[str], seconds: float = _NEW_TOPIC_SECONDS) -> None:
+        deadline = time.monotonic() + seconds
+        while missing := [name for name in names if name not in self.topics]:
+            if time.monotonic() > deadline:
+                raise ConnectorError(self._lacks(missing))
+            await asyncio.sleep(0.05)
+            self.doubt()
+            await self.refresh()
+
+    async def persist(self, attempt: Callable[[], Awaitable[R]], patience: float = math.inf) -> R:
+        """Repeats a call through trouble, each time with fresh metadata."""
+
+        async def informed_attempt() -> R:
+            try:
+                await self.refresh()
+                return await attempt()
+            except Trouble:
+                self.doubt()
+                raise
+
+        return await self.health.persist(informed_attempt, patience)
+
+    def doubt(self) -> None:
+        self._fresh_until = 0.0
+
+    async def refresh(self) -> None:
+        """Fetches the metadata if it is old or in doubt."""
+        async with self._refreshing:
+            if time.monotonic() >= self._fresh_until:
+                self._learn((await self.ask_any(MetadataRequest(self.wanted))).to_object())
+                self._fresh_until = time.monotonic() + self.config.metadata_max_age_ms / 1000
+
+    def topic(self, name: str) -> Topic:
+        if name not in self.topics:
+            raise Trouble(self._lacks([name]))
+        return self.topics[name]
+
+    def leader(self, place: TopicPartition) -> Address | None:
+        leaders = self.topics[place.topic].leaders if place.topic in self.topics else ()
+        return self.brokers.get(leaders[place.partition]) if place.partition < len(leaders) else None
+
+    async def ask_any(self, request: Request[Any]) -> Any:
+        """The controller is asked first, since older clusters let only it create topics."""
+        troubles = []
+        known = [self.brokers[node] for node in sorted(self.brokers, key=lambda node: node != self._controller)]
+        for address in dict.fromkeys([*known, *self.config.addresses]):
+            try:
+                return await self.request(address, request)
+            except Trouble as trouble:
+                troubles.append(trouble)
+        raise Trouble("; ".join(map(str, troubles[:3]))) from troubles[0]
+
+    async def ask_leaders(
+        self, places: Iterable[TopicPartition], ask: Callable[[Address, list[TopicPartition]], Awaitable[object]]
+    ) -> None:
+        led: defaultdict[Address | None, list[TopicPartition]] = defaultdict(list)
+        for place in places:
+            led[self.leader(place)].append(place)
+        await together(ask(leader, own) for leader, own in led.items() if leader is not None)
+        for place in led[None]:
+            self.topic(place.topic)
+            raise Trouble(f"Kafka's {place} has no leader")
+
+    async def offsets(
+        self, places: Iterable[TopicPartition], at_ms: int, *, committed: bool = False
+    ) -> dict[TopicPartition, int]:
+        """The first offset at or after a time, or -1. With `committed`, LATEST is before any open transaction."""
+        found = {}
+
+        async def ask(leader: Address, own: list[TopicPartition]) -> None:
+            request = OffsetRequest(-1, committed, by_topic((place, at_ms) for place in own))
+            for place, code, _, offset in by_partition((await self.request(leader, request)).topics):
+                check(code, f"find the offsets of {place}")
+                found[place] = offset
+
+        await self.ask_leaders(places, ask)
+        return found
+
+    async def coordinator(self, key: str, *, of_transaction: bool) -> Address:
+        response = await self.ask_any(FindCoordinatorRequest(key, of_transaction))
+        check(response.error_code, f"use the {'transactional id' if of_transaction else 'group'} {key!r}")
+        return response.host, response.port
+
+    def _learn(self, metadata: Mapping[str, Any]) -> None:
+        topics = {}
+        for topic in metadata["topics"]:
+            if topic["error_code"] != UnknownTopicOrPartitionError.errno:
+                check(topic["error_code"], f"describe the topic {topic['topic']!r}")
+                leaders = [each["leader"] for each in sorted(topic["partitions"], key=lambda each: each["partition"])]
+                identity = (topic.get("id_high", 0) << 64) + topic.get("id_low", 0)
+                topics[topic["topic"]] = Topic(identity, topic["is_internal"], leaders)
+        if not metadata["brokers"]:
+            raise Trouble(f"Kafka at {self.config.brokers} has no broker that is ready")
+        self.brokers = {broker["node_id"]: (broker["host"], broker["port"]) for broker in metadata["brokers"]}
+        self.topics, self._controller = topics, metadata["controller_id"]
+
+    def _lacks(self, names: list[str]) -> str:
+        return f"Kafka at {self.config.brokers} has no topic {' and no '.join(map(repr, names))}: create it first"

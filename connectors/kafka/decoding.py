@@ -1,0 +1,66 @@
+"""Turns a partition's messages into a chunk."""
+
+from collections.abc import Callable
+from typing import Any
+
+from flowlet import Chunk, ConnectorError
+
+from .partition import Partition
+from .record import KafkaRecord
+
+_NO_TIMESTAMP = -1
+
+
+class Decoder:
+    def __init__(self, decode: Callable[[bytes], Any], as_records: bool) -> None:
+        self._decode = decode
+        self._as_records = as_records
+
+    def chunk(self, partition: Partition, messages: list[Any]) -> Chunk[Any]:
+        values, errors = self._values(messages)
+        failures = [self._failure(partition, messages[index], error) for index, error in errors.items()]
+        if errors:
+            messages = [message for index, message in enumerate(messages) if index not in errors]
+        timestamps = [message.timestamp for message in messages]
+        if _NO_TIMESTAMP in timestamps:
+            timestamps = [None if timestamp == _NO_TIMESTAMP else timestamp for timestamp in timestamps]
+        return Chunk(
+            _records(partition, messages, values, timestamps) if self._as_records else values,
+            partition.offset,
+            split=partition.split,
+            timestamps=timestamps,
+            failures=failures,
+            finished=partition.finished,
+        )
+
+    def _values(self, messages: list[Any]) -> tuple[list[Any], dict[int, Exception]]:
+        """`decode` runs once for each message, whichever of them fail."""
+        decode, remaining = self._decode, iter(messages)
+        values: list[Any] = []
+        errors: dict[int, Exception] = {}
+        while True:
+            try:
+                for message in remaining:
+                    data = message.value
+                    values.append(None if data is None else decode(data))
+                return values, errors
+            except Exception as error:
+                errors[len(values) + len(errors)] = error
+
+    def _failure(self, partition: Partition, message: Any, cause: Exception) -> tuple[Any, Exception]:
+        error = ConnectorError(
+            f"the message at {partition.place}, offset {message.offset} cannot be decoded: "
+            f"{type(cause).__name__}: {cause}"
+        )
+        error.__cause__ = cause
+        if self._as_records:
+            return _records(partition, [message], [message.value], [message.timestamp])[0], error
+        return message.value, error
+
+
+def _records(partition: Partition, messages: list[Any], values: list[Any], times: list[Any]) -> list[KafkaRecord[Any]]:
+    topic, number = partition.place
+    return [
+        KafkaRecord(value, m.key, m.headers, topic, number, m.offset, time, value is None and m.value is None)
+        for m, value, time in zip(messages, values, times)
+    ]

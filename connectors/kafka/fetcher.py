@@ -1,0 +1,155 @@
+"""Keeps the partitions' buffers filled, and says which partition to read next."""
+
+import asyncio
+import math
+import time
+from collections.abc import Coroutine
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from aiokafka.errors import OffsetOutOfRangeError
+
+from flowlet import SourceContext
+
+from .assignment import Assignment
+from .cluster import Cluster
+from .log_slice import fetch
+from .options import Address
+from .partition import Partition
+from .trouble import check
+
+# Shared among the partitions. One that has its share is not fetched, so at most twice this is buffered.
+_BUFFER_BYTES = 16 << 20
+_LEAST_SHARE_BYTES = 16 << 10
+_WATCH_SECONDS = 1.0
+_PEEK_SECONDS = 0.1
+
+
+class Fetcher:
+    """One task for each leader, and one that watches the cluster. They go on under backpressure, so lag stays true."""
+
+    def __init__(self, cluster: Cluster, assignment: Assignment, context: SourceContext) -> None:
+        self._cluster = cluster
+        self._assignment = assignment
+        self._partitions = assignment.partitions
+        self._context = context
+        self._leaders: set[Address] = set()
+        self._tasks: list[asyncio.Task[None]] = []
+        self._failure: BaseException | None = None
+        self._news = asyncio.Event()
+        self._room = asyncio.Event()
+
+    def start(self) -> None:
+        self._report_lag()
+        self._serve_new_leaders()
+        self.spawn(self._watch())
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        """Runs until `stop`. Its failure is raised by `turns`."""
+        self._tasks.append(asyncio.create_task(work, name="flowlet kafka"))
+        self._tasks[-1].add_done_callback(self._note_failure)
+
+    async def stop(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    def turns(self) -> list[Partition]:
+        """The partitions that should now give one chunk each.
+
+        Of those with a backlog, only the ones furthest behind in event time are read, so that a backfill does not
+        pile up open windows. An empty or idle partition has no backlog, and so holds up nothing. Nor is a
+        partition held that is within one chunk of its end, as a live one is.
+        """
+        if self._failure is not None:
+            raise self._failure
+        self._news.clear()
+        watermark_ms, limit = self._context.watermark_ms, self._context.limit
+        behind = [(each, watermark_ms(each.split)) for each in self._partitions.values() if each.buffer or each.lag]
+        least = min((-math.inf if watermark is None else watermark for _, watermark in behind), default=0)
+        return [each for each, at in behind if each.buffer and (at is None or at == least or each.lag <= limit)]
+
+    async def wait(self) -> None:
+        """Until `turns` may have changed. Watermarks move without notice, hence the timeout while one is held."""
+        held = any(each.buffer for each in self._partitions.values())
+        await _wait(self._news, _PEEK_SECONDS if held else None)
+
+    def take(self, partition: Partition, limit: int) -> list[Any]:
+        before = partition.buffered_bytes
+        messages = partition.take(limit)
+        if partition.buffered_bytes < self._share() <= before:
+            self._room.set()
+        return messages
+
+    def _share(self) -> int:
+        share = max(_LEAST_SHARE_BYTES, _BUFFER_BYTES // max(1, len(self._partitions)))
+        return min(share, self._cluster.config.max_partition_fetch_bytes)
+
+    def _report_lag(self) -> None:
+        self._context.report_backlog({each.split: each.lag for each in self._partitions.values()})
+        self._news.set()
+
+    def _note_failure(self, task: asyncio.Task[None]) -> None:
+        if not task.cancelled():
+            self._failure = self._failure or task.exception()
+            self._news.set()
+
+    async def _watch(self) -> None:
+        while True:
+            await asyncio.sleep(min(_WATCH_SECONDS, self._cluster.config.metadata_max_age_ms / 1000))
+            await self._cluster.persist(self._look_around)
+
+    async def _look_around(self) -> None:
+        try:
+            await self._assignment.update()
+        finally:
+            self._serve_new_leaders()
+        self._report_lag()
+
+    def _serve_new_leaders(self) -> None:
+        for leader in {self._cluster.leader(place) for place in self._partitions} - self._leaders:
+            if leader is not None:
+                self._leaders.add(leader)
+                self.spawn(self._serve(leader))
+
+    async def _serve(self, leader: Address) -> None:
+        while True:
+            await self._cluster.persist(partial(self._fetch_from, leader))
+
+    async def _fetch_from(self, leader: Address) -> None:
+        cluster, assignment, share = self._cluster, self._assignment, self._share()
+        led = [each for each in self._partitions.values() if cluster.leader(each.place) == leader]
+        own = [each for each in led if not each.all_fetched and not assignment.was_recreated(each)]
+        wanted = sorted((each for each in own if each.buffered_bytes < share), key=lambda each: each.fetched_at)
+        wait_ms = cluster.config.fetch_max_wait_ms
+        if not wanted or (len(wanted) < len(own) and not any(each.has_unfetched for each in wanted)):
+            # A long poll for the quiet partitions would keep the full ones waiting when they have room again.
+            self._room.clear()
+            if await _wait(self._room, _PEEK_SECONDS) or not wanted:
+                return
+            wait_ms = 0
+        offsets = {each.place: each.fetch_offset for each in wanted}
+        slices = await fetch(cluster, leader, offsets, share, wait_ms, cluster.config.read_committed)
+        # Another task can have moved or replaced a partition meanwhile.
+        current = [p for p in wanted if self._partitions.get(p.place) is p and p.fetch_offset == offsets[p.place]]
+        answered = [(each, slices[each.place]) for each in current if each.place in slices]
+        for partition, fetched in answered:
+            if not fetched.error_code:
+                partition.add(fetched, cluster.config.check_crcs)
+                if fetched.batches:
+                    partition.fetched_at = time.monotonic()
+        self._report_lag()
+        for partition, fetched in answered:
+            if fetched.error_code == OffsetOutOfRangeError.errno:
+                await assignment.relocate(partition)
+                self._news.set()
+            elif fetched.error_code:
+                check(fetched.error_code, f"read {partition.place}")
+
+
+async def _wait(event: asyncio.Event, seconds: float | None) -> bool:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            return await event.wait()
+    return False

@@ -1,0 +1,86 @@
+"""A consumer group's offsets. They serve lag tools and `start="group"`; recovery goes by the checkpoint."""
+
+import asyncio
+from contextlib import suppress
+from itertools import count
+
+from aiokafka.errors import UnknownMemberIdError
+from aiokafka.protocol.commit import OffsetCommitRequest, OffsetFetchRequest
+
+from flowlet import ConnectorError
+
+from .cluster import Cluster, TopicPartition, by_partition, by_topic
+from .options import Address
+from .trouble import Trouble, check, log
+
+_NOT_A_MEMBER = (-1, "")
+_DEFAULT_RETENTION = -1
+# The job's stop waits for a commit, which is not worth its whole deadline.
+_COMMIT_SECONDS = 2.0
+
+
+class Group:
+    def __init__(self, name: str, cluster: Cluster) -> None:
+        self._name = name
+        self._cluster = cluster
+        self._coordinator: Address | None = None
+        self._offered: dict[TopicPartition, int] = {}
+        self._has_news = asyncio.Event()
+        self._settled = asyncio.Event()
+        self._settled.set()
+
+    async def committed(self, places: list[TopicPartition]) -> dict[TopicPartition, int]:
+        coordinator = await self._cluster.coordinator(self._name, of_transaction=False)
+        request = OffsetFetchRequest(self._name, by_topic((place,) for place in places))
+        response = await self._cluster.request(coordinator, request)
+        rows = by_partition(response.topics)
+        for code in (response.error_code, *(row[-1] for row in rows)):
+            check(code, f"read the offsets of the group {self._name!r}")
+        return {place: offset for place, offset, *_ in rows if offset >= 0}
+
+    def offer(self, offsets: dict[TopicPartition, int]) -> None:
+        if offsets and offsets != self._offered:
+            self._offered = offsets
+            self._settled.clear()
+            self._has_news.set()
+
+    async def settle(self) -> None:
+        """Waits a little for what was offered to be committed."""
+        if not self._cluster.health.troubled:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_COMMIT_SECONDS):
+                    await self._settled.wait()
+
+    async def run(self) -> None:
+        """Commits the newest offsets. A failure costs only a lag figure, so it never fails the job."""
+        warned = False
+        while True:
+            await self._has_news.wait()
+            try:
+                await self._commit_newest()
+            except ConnectorError as error:
+                if not warned:
+                    log.warning("%s. The job goes on, but lag tools will not see it", error)
+                warned = True
+            if not self._has_news.is_set():
+                self._settled.set()
+
+    async def _commit_newest(self) -> None:
+        for failures in count(1):
+            self._has_news.clear()
+            try:
+                await self._commit({p: o for p, o in self._offered.items() if p.topic in self._cluster.topics})
+                return
+            except Trouble as trouble:
+                self._coordinator = None
+                await trouble.back_off(failures)
+
+    async def _commit(self, offsets: dict[TopicPartition, int]) -> None:
+        if self._coordinator is None:
+            self._coordinator = await self._cluster.coordinator(self._name, of_transaction=False)
+        topics = by_topic((place, offset, "") for place, offset in offsets.items())
+        request = OffsetCommitRequest(self._name, *_NOT_A_MEMBER, _DEFAULT_RETENTION, topics)
+        for _, code in by_partition((await self._cluster.request(self._coordinator, request)).topics):
+            if code == UnknownMemberIdError.errno:
+                raise ConnectorError(f"Kafka takes no offsets for the group {self._name!r} while it has other members")
+            check(code, f"commit offsets to the group {self._name!r}")

@@ -1,0 +1,200 @@
+"""Publishes each checkpoint's output in one Kafka transaction, together with its marker."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any, Literal, TypeVar
+
+from flowlet import ConnectorError, FlowError, MarkerError, SinkContext, Transaction, TransactionalSink
+
+from .cluster import Cluster
+from .encoding import Encoder, Message
+from .lanes import Lanes, Partitioner
+from .markers import MARKER_TOPIC, Markers
+from .options import make_config, require_choice, require_function, topic_names
+from .producer import Producer
+from .topic_rules import TopicRules, make_rules, read_rules
+from .trouble import START_PATIENCE_SECONDS, Trouble, log
+
+T = TypeVar("T")
+
+Field = str | int
+Persist = Callable[[Callable[[], Awaitable[None]]], Awaitable[None]]
+
+# The position after a transaction that went out with no marker. The marker topic then knows nothing of this state.
+_UNMARKED = "unmarked"
+_NO_MARKER = "none"
+_MESSAGES_AT_ONCE = 20_000
+_ABORT_SECONDS = 0.5
+
+
+class KafkaSink(TransactionalSink[T]):
+    """Writes each record as a message, by default as JSON. None is a tombstone, and bytes stay as they are.
+
+    `topic` is a name or a function of the record, and `topics` lists what the function may return. `key`, `headers`
+    and `timestamp_ms` are fields or functions; a `KafkaRecord` keeps its own unless they are given. `take_over`
+    accepts a marker that does not fit the job's state: the one that the error names, or with True any.
+    `config` takes aiokafka's options, such as SASL, TLS and compression_type.
+    """
+
+    def __init__(
+        self,
+        brokers: str | Iterable[str],
+        topic: str | Callable[[T], str],
+        *,
+        key: Field | Callable[[T], object] | None = None,
+        encode: Callable[[T], bytes | str | None] | None = None,
+        headers: Field | Callable[[T], Mapping[str, Any] | Iterable[tuple[str, Any]] | None] | None = None,
+        timestamp_ms: Field | Callable[[T], object] | None = None,
+        topics: Iterable[str] | None = None,
+        guarantee: Literal["exactly_once", "at_least_once"] = "exactly_once",
+        marker_topic: str = MARKER_TOPIC,
+        take_over: bool | str = False,
+        config: Mapping[str, Any] | None = None,
+    ) -> None:
+        require_choice(guarantee, "KafkaSink's guarantee", ("exactly_once", "at_least_once"))
+        if isinstance(topic, str):
+            if topics is not None:
+                raise FlowError("KafkaSink's topics lists what a function in place of the topic may return")
+            topics = [topic]
+        else:
+            require_function(topic, "KafkaSink's topic, if it is no name,")
+        self.eager = guarantee == "at_least_once"
+        self._config = make_config(brokers, config)
+        self._topics = None if topics is None else topic_names(topics, "KafkaSink")
+        # The topic is part of the sink's name, so that jobs from one program can share a cluster.
+        self._name_suffix = f"/{topic}" if isinstance(topic, str) else ""
+        [self._marker_topic] = topic_names([marker_topic], "KafkaSink's marker_topic")
+        self._take_over = take_over
+        self._encoder = Encoder(topic, key, encode, headers, timestamp_ms)
+        self._default_rules = make_rules({}, self._config.max_request_size)
+        self._cluster: Cluster | None = None
+        self._producer: Producer | None = None
+        self._markers: Markers | None = None
+        if type(self).encode is KafkaSink.encode:  # It saves a call for each record.
+            self.encode = self._encoder.encode  # type: ignore[method-assign]
+
+    def encode(self, record: T) -> Message:
+        return self._encoder.encode(record)
+
+    async def open(self, context: SinkContext) -> None:
+        marked = context.checkpointing and not self.eager
+        wanted = None if self._topics is None else [*self._topics, *([self._marker_topic] if marked else [])]
+        self._cluster = cluster = Cluster(self._config, wanted, partial(setattr, self, "problem"))
+        name = self._config.transactional_id or f"flowlet/{context.name}{self._name_suffix}"
+        self._markers = Markers(cluster, self._marker_topic, name) if marked else None
+        self._producer = Producer(cluster, name if marked else None, lambda topic: self._rules(topic).most_bytes)
+        self._partitioner = Partitioner(cluster)
+        self._marker: str | None = None
+        self._taken_over: set[str | None] = set()
+        self._encoder.other_topics = self._default_rules if self._topics is None else None
+
+        await cluster.connect(self._topics or ())
+        if self._markers is not None:
+            await cluster.persist(self._markers.prepare, START_PATIENCE_SECONDS)
+        await cluster.persist(self._start, START_PATIENCE_SECONDS)
+        if self._markers is not None:
+            self._check_marker(context)
+
+    async def commit(self, transaction: Transaction) -> str | None:
+        assert self._producer is not None
+        if self._markers is not None:
+            await self._persist(partial(self._publish, transaction, self._markers))
+            return transaction.marker
+        try:
+            await self._send(transaction, self._persist)
+        except Exception:
+            # If the step has a `retry`, other messages must not go out under sequence numbers that are in doubt.
+            self._producer.identity = None
+            raise
+        return _UNMARKED
+
+    async def close(self) -> None:
+        try:
+            if self._producer is not None and self._producer.in_transaction:
+                # Left open, it would hold up committed readers until the next start or its timeout.
+                with suppress(ConnectorError, TimeoutError):
+                    async with asyncio.timeout(_ABORT_SECONDS):
+                        await self._producer.end_transaction(commit=False)
+        finally:
+            if self._cluster is not None:
+                self._cluster.close()
+            self._cluster = self._producer = self.problem = None
+
+    def _rules(self, topic: str) -> TopicRules:
+        return self._encoder.rules.get(topic, self._default_rules)
+
+    async def _read_rules(self) -> None:
+        assert self._cluster is not None
+        self._encoder.rules = await read_rules(self._cluster, self._topics or self._cluster.topics)
+
+    async def _start(self) -> None:
+        """The marker that is read after the start stays true for as long as this producer is not fenced."""
+        assert self._producer is not None
+        await self._read_rules()
+        await self._producer.start()
+        if self._markers is not None:
+            self._marker = await self._markers.read()
+
+    def _check_marker(self, context: SinkContext) -> None:
+        try:
+            context.check_marker(self._marker)
+        except MarkerError as error:
+            found = self._marker or _NO_MARKER
+            if self._take_over not in (True, found) and context.position != _UNMARKED:
+                raise MarkerError(
+                    f"{error} To publish from this state all the same, which can repeat or leave out results, "
+                    f"pass take_over={found!r} to KafkaSink"
+                ) from None
+            log.warning("%s takes over from the marker %r", context.name, found)
+            self._taken_over.add(self._marker)
+
+    async def _persist(self, attempt: Callable[[], Awaitable[None]]) -> None:
+        assert self._cluster is not None
+
+        async def learning_attempt() -> None:
+            try:
+                await attempt()
+            except Trouble as trouble:
+                if trouble.code is not None:  # A topic's limits may have changed.
+                    await self._read_rules()
+                raise
+
+        await self._cluster.persist(learning_attempt)
+
+    async def _publish(self, transaction: Transaction, markers: Markers) -> None:
+        """After any error the outcome is unknown: start anew, read the marker, and only then decide."""
+        producer = self._producer
+        assert producer is not None
+        try:
+            if producer.identity is None:
+                await self._start()
+            if not self._is_published(transaction):
+                await self._send(transaction, lambda attempt: attempt(), markers)
+                await producer.end_transaction(commit=True)
+                self._marker, self._taken_over = transaction.marker, set()
+        except Exception:
+            producer.identity = None
+            raise
+
+    def _is_published(self, transaction: Transaction) -> bool:
+        try:
+            return self._marker not in self._taken_over and transaction.is_published(self._marker)
+        except MarkerError as error:
+            raise MarkerError(f"this job is fenced, and stops so that nothing is published twice: {error}") from None
+
+    async def _send(self, transaction: Transaction, run: Persist, markers: Markers | None = None) -> None:
+        """`run` makes each step, and decides whether a step that fails is tried again."""
+        assert self._producer is not None and self._cluster is not None
+        lanes, wanted = Lanes(), self._cluster.wanted
+        if markers is not None:
+            lanes.add(markers.place, [markers.message(transaction.marker)])
+        for messages in transaction.batches():
+            if wanted is not None:  # Stored output can be for a topic that the sink has since given up.
+                wanted += {message[0] for message in messages}.difference(wanted)
+            await run(partial(self._partitioner.sort, messages, lanes))
+            if lanes.size >= _MESSAGES_AT_ONCE:
+                await run(partial(self._producer.send, lanes))
+        if lanes.size:
+            await run(partial(self._producer.send, lanes))

@@ -1,0 +1,170 @@
+"""Reads topics, with one split for each partition and the offsets in the checkpoint."""
+
+import asyncio
+import re
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from contextlib import AsyncExitStack
+from datetime import UTC, datetime, timedelta
+from functools import partial
+from typing import Any, Literal, TypedDict, TypeVar, Unpack, overload
+
+import orjson
+
+from flowlet import Chunk, FlowError, Source, SourceContext
+
+from .assignment import ORIGINS, Assignment, Subscription
+from .cluster import Cluster
+from .decoding import Decoder
+from .fetcher import Fetcher
+from .group import Group
+from .options import make_config, require_choice, require_function, topic_names
+from .record import KafkaRecord
+from .trouble import START_PATIENCE_SECONDS, log
+
+T = TypeVar("T")
+V = TypeVar("V")
+
+Brokers = str | Iterable[str]
+Topics = str | Iterable[str] | re.Pattern[str]
+Start = Literal["earliest", "latest", "group"] | datetime
+
+_EPOCH = datetime.fromtimestamp(0, UTC)
+_COMMIT_INTERVAL_SECONDS = 1.0
+
+
+class _Options(TypedDict, total=False):
+    group: str | None
+    start: Start
+    bounded: bool
+    on_data_loss: Literal["fail", "skip"]
+    config: Mapping[str, Any] | None
+
+
+class KafkaSource(Source[T]):
+    """The values of some topics, or of all whose whole name matches a compiled pattern. A tombstone is None.
+
+    `start` applies when no checkpoint says otherwise. `bounded` ends where the topics ended at the first start.
+    `group` gets the offsets of each checkpoint, for lag tools. `records=True` yields `KafkaRecord`s. `on_data_loss`
+    is for messages that were deleted before they were read. `config` takes aiokafka's options, such as SASL and TLS.
+    """
+
+    @overload
+    def __init__(
+        self: "KafkaSource[V]",
+        brokers: Brokers,
+        topics: Topics,
+        *,
+        decode: Callable[[bytes], V] = ...,
+        records: Literal[False] = False,
+        **options: Unpack[_Options],
+    ) -> None: ...
+
+    @overload
+    def __init__(
+        self: "KafkaSource[KafkaRecord[V]]",
+        brokers: Brokers,
+        topics: Topics,
+        *,
+        decode: Callable[[bytes], V] = ...,
+        records: Literal[True],
+        **options: Unpack[_Options],
+    ) -> None: ...
+
+    def __init__(
+        self,
+        brokers: Brokers,
+        topics: Topics,
+        *,
+        group: str | None = None,
+        start: Start = "earliest",
+        bounded: bool = False,
+        decode: Callable[[bytes], Any] = orjson.loads,
+        records: bool = False,
+        on_data_loss: Literal["fail", "skip"] = "fail",
+        config: Mapping[str, Any] | None = None,
+    ) -> None:
+        require_function(decode, "KafkaSource's decode")
+        require_choice(on_data_loss, "KafkaSource's on_data_loss", ("fail", "skip"))
+        if (group is not None or start == "group") and not (isinstance(group, str) and group):
+            raise FlowError(f"KafkaSource's group must be the name of a consumer group, not {group!r}")
+        if not isinstance(topics, re.Pattern):
+            topics = topic_names(topics, "KafkaSource", ". For a pattern, pass re.compile(...)")
+        self._config = make_config(brokers, config)
+        self._subscription = Subscription(topics, _start(start), bounded, on_data_loss == "skip")
+        self._group_name = group
+        self._decoder = Decoder(decode, records)
+        self._assignment: Assignment | None = None
+        self._group: Group | None = None
+        self._cleanup = AsyncExitStack()
+
+    @property
+    def lag(self) -> dict[tuple[str, int], int]:
+        """By topic and partition, how many offsets the job has still to read. It is at most about a second old."""
+        partitions = self._assignment.partitions.values() if self._assignment else ()
+        return {(each.place.topic, each.place.partition): each.lag for each in partitions}
+
+    async def open(self, context: SourceContext) -> None:
+        topics = self._subscription.topics
+        names = topics if isinstance(topics, list) else None
+        cluster = Cluster(self._config, names, partial(setattr, self, "problem"))
+        self._cleanup.callback(cluster.close)
+        await cluster.connect(names or ())
+        self._group = group = None if self._group_name is None else Group(self._group_name, cluster)
+        if group is not None:  # A missing permission should fail the start.
+            await cluster.persist(partial(group.committed, []), START_PATIENCE_SECONDS)
+        self._assignment = assignment = Assignment(self._subscription, cluster, group, context)
+        await cluster.persist(assignment.begin, START_PATIENCE_SECONDS)
+        if isinstance(topics, re.Pattern) and not assignment.partitions:
+            log.warning("no topic at %s matches the pattern %r yet", self._config.brokers, topics.pattern)
+
+        self._fetcher = Fetcher(cluster, assignment, context)
+        self._cleanup.push_async_callback(self._fetcher.stop)
+        self._fetcher.start()
+        if group is not None:
+            self._fetcher.spawn(group.run())
+            if not context.checkpointing:
+                self._fetcher.spawn(self._commit_as_it_goes(context))
+                self._cleanup.push_async_callback(lambda: self.commit(context.positions))
+
+    async def read(self, context: SourceContext) -> AsyncIterator[Chunk[T]]:
+        assignment, fetcher = self._assignment, self._fetcher
+        assert assignment is not None
+        while assignment.partitions or not self._subscription.bounded:
+            # No message may reach the job before its partition's origin.
+            while assignment.origins != context.positions.get(ORIGINS):
+                yield Chunk([], assignment.origins, split=ORIGINS)
+                context.request_checkpoint()
+            turns = fetcher.turns()
+            for partition in turns:
+                if assignment.partitions.get(partition.place) is not partition:
+                    continue
+                chunk = self._decoder.chunk(partition, fetcher.take(partition, context.limit))
+                if chunk.finished:
+                    del assignment.partitions[partition.place]
+                yield chunk
+                context.report_backlog({partition.split: partition.lag})
+            if not turns:
+                await fetcher.wait()
+
+    async def commit(self, positions: Mapping[str, Any]) -> None:
+        if self._group is not None and self._assignment is not None:
+            self._group.offer(self._assignment.offsets(positions))
+            await self._group.settle()
+
+    async def close(self) -> None:
+        await self._cleanup.aclose()
+        self.problem = None
+
+    async def _commit_as_it_goes(self, context: SourceContext) -> None:
+        while True:
+            await asyncio.sleep(_COMMIT_INTERVAL_SECONDS)
+            await self.commit(context.positions)
+
+
+def _start(start: Start) -> Literal["earliest", "latest", "group"] | int:
+    if not isinstance(start, datetime):
+        require_choice(start, "KafkaSource's start, if it is no datetime,", ("earliest", "latest", "group"))
+        return start
+    if start.utcoffset() is None:
+        raise FlowError(f"KafkaSource's start {start} has no time zone: give it one, such as tzinfo=UTC")
+    return max(0, (start - _EPOCH) // timedelta(milliseconds=1))

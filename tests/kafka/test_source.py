@@ -1,0 +1,235 @@
+"""What a source reads, and from where."""
+
+import asyncio
+import re
+from datetime import UTC, datetime
+
+import msgspec
+import pytest
+
+from flowlet import Flow, StepError
+from flowlet.connectors.kafka import KafkaRecord, KafkaSource
+from flowlet.connectors.memory import ListSink
+from tests.helpers import Gated, crash, until, until_still
+from tests.kafka.flows import ON_ONE_BROKER, WATCHFUL, finish, read_all, reading
+from tests.kafka.outsider import unique
+
+pytestmark = ON_ONE_BROKER
+
+
+class Order(msgspec.Struct):
+    id: int
+
+
+async def test_several_topics_are_read_in_full_and_each_partition_in_order(kafka):
+    first, second = await kafka.topic(3), await kafka.topic()
+    await kafka.write(first, range(5000), partition=0)
+    await kafka.write(first, range(5000, 7000), partition=2)
+    await kafka.write(second, range(7000, 7010))
+    items = await read_all(kafka.address, [first, second], config={"max_partition_fetch_bytes": 2000})
+    assert sorted(items) == list(range(7010))
+    assert [item for item in items if item < 5000] == list(range(5000))
+
+
+async def test_records_carry_key_headers_place_and_timestamp(kafka):
+    topic = await kafka.topic(2)
+    headers = [("trace", b"1"), ("trace", None)]
+    await kafka.write(topic, [{"id": 7}], 1, key=lambda _: b"k", timestamp=lambda _: 1234, headers=headers)
+    records = await read_all(kafka.address, topic, records=True, decode=msgspec.json.Decoder(Order).decode)
+    assert records == [KafkaRecord(Order(7), b"k", headers, topic, 1, 0, 1234, False)]
+
+
+async def test_a_tombstone_differs_from_empty_bytes_and_json_null(kafka):
+    topic = await kafka.topic()
+    await kafka.write(topic, [None, b"null", b""])
+    assert await read_all(kafka.address, topic, decode=bytes) == [None, b"null", b""]
+    job, records = reading(KafkaSource(kafka.address, topic, bounded=True, records=True), on_error="skip")
+    await finish(job)
+    assert [(record.value, record.tombstone) for record in records] == [(None, True), (None, False)]
+
+
+async def test_every_compression_is_read(kafka):
+    topic, codecs = await kafka.topic(), ["gzip", "snappy", "lz4", "zstd"]
+    for codec in codecs:
+        await kafka.write(topic, [codec * 20] * 100, producer=kafka.producer(**{"compression.type": codec}))
+    assert await read_all(kafka.address, topic) == [codec * 20 for codec in codecs for _ in range(100)]
+
+
+async def test_only_committed_messages_are_read_and_a_commit_marker_ends_a_bounded_read(kafka):
+    topic, producer = await kafka.topic(), await kafka.transactional_producer()
+    for values, commit in [([0], False), ([1, 2], True), ([3, 4], False), ([5], False), ([6], True)]:
+        await kafka.transact(producer, topic, values, commit)
+    assert await read_all(kafka.address, topic) == [1, 2, 6]
+    assert await read_all(kafka.address, topic, config={"max_partition_fetch_bytes": 1}) == [1, 2, 6]
+
+    producer.begin_transaction()
+    await kafka.write(topic, [7], producer=producer)
+    assert await read_all(kafka.address, topic) == [1, 2, 6]
+    assert await read_all(kafka.address, topic, config={"isolation_level": "read_uncommitted"}) == list(range(8))
+
+
+async def test_gaps_and_emptied_markers_after_compaction_do_not_stall(kafka):
+    topic = await kafka.topic(
+        cleanup_policy="compact", segment_ms=1, min_cleanable_dirty_ratio=0, delete_retention_ms=0
+    )
+    producer = await kafka.transactional_producer()
+    await kafka.transact(producer, topic, ["a"], key=str)
+    await kafka.transact(producer, topic, ["gone"], commit=False, key=str)
+    await kafka.write(topic, ["b", "c", "a", "b", "d"], key=str)
+    # Each write closes a segment, and each cleaning takes the old transactions one step further towards removal.
+    rounds = 0
+    while rounds < 4:
+        await kafka.write(topic, ["last"], key=str)
+        await asyncio.sleep(0.25)
+        records = await read_all(kafka.address, topic, records=True)
+        assert [r.offset for r in records][:4] == [m.offset() for m in await kafka.messages(topic)][:4] or not rounds
+        rounds += records[0].offset > 4
+    assert [(record.offset, record.value) for record in records[:4]] == [(5, "c"), (6, "a"), (7, "b"), (8, "d")]
+
+
+async def test_a_start_at_a_time_begins_inside_a_batch_and_at_the_end_of_an_older_partition(kafka):
+    topic = await kafka.topic(2)
+    await kafka.write(topic, [1000, 2000, 3000, 4000], timestamp=int)
+    await kafka.write(topic, [1500], partition=1, timestamp=int)
+    assert await read_all(kafka.address, topic, start=datetime.fromtimestamp(3, UTC)) == [3000, 4000]
+
+
+async def test_a_start_at_the_group_falls_back_to_earliest_and_gives_way_to_a_checkpoint(kafka, tmp_path):
+    topic, group = await kafka.topic(2), unique("group")
+    await kafka.write(topic, range(5))
+    await kafka.write(topic, [10], partition=1)
+    await kafka.commit(group, topic, 3)
+    job, items = reading(KafkaSource(kafka.address, topic, group=group, start="group"), tmp_path)
+    async with job:
+        await until(lambda: len(items) == 3)
+    assert await kafka.committed(group, topic, 2) == [5, 1]
+
+    await kafka.commit(group, topic, 0)
+    await kafka.write(topic, [5])
+    async with job:
+        await until(lambda: 5 in items)
+    assert sorted(items) == [3, 4, 5, 10]
+
+
+async def test_without_checkpoints_the_group_gets_what_has_been_read(kafka):
+    topic, group = await kafka.topic(), unique("group")
+    for values in ([1, 2], [3]):
+        await kafka.write(topic, values)
+        assert await read_all(kafka.address, topic, group=group, start="group") == values
+
+
+async def test_a_group_with_other_members_costs_only_a_warning(kafka, tmp_path, caplog):
+    topic, group = await kafka.topic(), unique("group")
+    await kafka.write(topic, [1])
+    member = kafka.consumer(group)
+    member.subscribe([topic])
+    while not member.assignment():
+        await asyncio.to_thread(member.poll, 0.05)
+    job, items = reading(KafkaSource(kafka.address, topic, group=group), tmp_path)
+    async with job:
+        await until(lambda: items and "while it has other members" in caplog.text)
+    member.close()
+    assert job.status == "stopped"
+
+
+NEVER_READ = pytest.mark.xfail(reason="a source can store no position before its first chunk", run=False)
+
+
+@pytest.mark.parametrize("ending", [pytest.param("stop at once", marks=NEVER_READ), "stop", "crash"])
+async def test_a_start_at_latest_is_kept_for_a_partition_that_got_nothing(kafka, tmp_path, ending):
+    topic = await kafka.topic(2)
+    await kafka.write(topic, ["old"], partition=1)
+    job, items = reading(KafkaSource(kafka.address, topic, start="latest"), tmp_path)
+    async with job:
+        if ending != "stop at once":
+            await until(lambda: job.metrics().checkpoints.completed)
+        if ending == "crash":
+            await crash(job)
+    await kafka.write(topic, ["new"], partition=1)
+    async with job:
+        await until(lambda: items, timeout=20)
+    assert items == ["new"]
+
+
+async def test_a_bounded_read_keeps_its_end_over_a_restart(kafka, tmp_path):
+    topic, sink = await kafka.topic(), Gated()
+    await kafka.write(topic, range(40_000))
+    source = KafkaSource(kafka.address, topic, bounded=True)
+    job, items = reading(source, tmp_path, sink)
+    async with job:
+        await until(lambda: sink.calls)
+        await job.stop(timeout=0)
+    assert source.lag[topic, 0] > 0
+    await kafka.grow(topic, 2)
+    await kafka.write(topic, ["later"], partition=0)
+    await kafka.write(topic, ["later"], partition=1)
+    sink.gate.set()
+    await finish(job)
+    assert items == list(range(40_000))
+
+
+async def test_a_new_partition_is_read_from_its_beginning_whether_the_job_ran_or_not(kafka, tmp_path):
+    topic = await kafka.topic()
+    source = KafkaSource(kafka.address, topic, start="latest", config={"metadata_max_age_ms": 1000})
+    job, items = reading(source, tmp_path)
+    async with job:
+        await kafka.grow(topic, 2)
+        await kafka.write(topic, range(10), partition=1)
+        await until(lambda: len(items) == 10)
+    await kafka.grow(topic, 3)
+    await kafka.write(topic, range(10, 20), partition=2)
+    async with job:
+        await until(lambda: len(items) == 20)
+    assert items == list(range(20))
+
+
+async def test_a_pattern_follows_topics_as_they_come_and_go(kafka):
+    prefix = unique("day")
+    source = KafkaSource(kafka.address, re.compile(rf"{prefix}-\d"), start="latest", config=WATCHFUL)
+    job, items = reading(source)
+    async with job:
+        for suffix in ("1", "1-other", "2"):
+            await kafka.write(await kafka.topic(name=f"{prefix}-{suffix}"), [suffix])
+        await until(lambda: len(items) == 2)
+        await kafka.delete(f"{prefix}-1")
+        await until(lambda: source.lag == {(f"{prefix}-2", 0): 0} and job.status == "running")
+    assert sorted(items) == ["1", "2"]
+
+
+async def test_backpressure_stops_fetching_while_lag_stays_true(kafka):
+    topic, sink = await kafka.topic(2), Gated()
+    await kafka.write(topic, [b"x" * 200] * 60_000)
+    source = KafkaSource(kafka.address, topic, decode=len)
+    job, items = reading(source, sink=sink)
+    async with job:
+        await until(lambda: sink.calls)
+        await kafka.write(topic, [b"y"] * 3, partition=1)
+        await until(lambda: source.lag[topic, 1] == 3)
+        fetched = await until_still(lambda: source._assignment.partitions[topic, 0].fetch_offset)
+        assert fetched < 35_000
+        assert source.lag[topic, 0] >= 60_000 - fetched
+        sink.gate.set()
+        await until(lambda: len(items) == 60_003)
+        assert source.lag == {(topic, 0): 0, (topic, 1): 0}
+
+
+async def test_an_undecodable_message_fails_the_job_by_its_place(kafka):
+    topic = await kafka.topic()
+    await kafka.write(topic, [1, b"\xff{", 3])
+    with pytest.raises(StepError, match=f"topic '{topic}', partition 0, offset 1 cannot be decoded") as raised:
+        await read_all(kafka.address, topic)
+    assert raised.value.record == b"\xff{"
+
+
+async def test_undecodable_messages_keep_their_bytes_as_dead_letters_and_each_is_decoded_once(kafka):
+    topic, calls = await kafka.topic(), []
+    await kafka.write(topic, [b"x", 1, None, b"", b"\xff", 2])
+    flow, good, dead = Flow("dead"), ListSink(), ListSink()
+    source = KafkaSource(kafka.address, topic, bounded=True, decode=lambda data: calls.append(data) or int(data))
+    flow.source(source, on_error="dead_letter").sink(good)
+    flow.dead_letters.sink(dead)
+    await flow.run()
+    assert good.items == [1, None, 2]
+    assert calls == [b"x", b"1", b"", b"\xff", b"2"]
+    offsets = [re.search(r"offset (\d+)", failure.error.message)[1] for failure in dead.items]
+    assert list(zip(offsets, (failure.record for failure in dead.items))) == [("0", b"x"), ("3", b""), ("4", b"\xff")]
