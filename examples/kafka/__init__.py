@@ -1,0 +1,1 @@
+"""A Kafka worker, and a producer to feed it."""
