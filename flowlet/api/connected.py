@@ -1,15 +1,107 @@
-"""Two streams that feed one function."""
+"""Streams on their way into a `process` function, and what comes out of it."""
 
-from typing import Generic, TypeVar
+from functools import partial
+from typing import Any, Generic, TypeVar, Unpack
 
+from flowlet.core.errors import FlowError, brief
+from flowlet.core.process import ProcessFunction, SideOutput
+from flowlet.operators.outputs import MAIN
+from flowlet.operators.process.function import Function, SecondMethod
+from flowlet.operators.process.plain import Process
+from flowlet.plan.graph import Node, Tap
+
+from .keyed import KeyedStream
+from .steps import StepOptions, holds_keyed_state
 from .stream import Stream
 
 K = TypeVar("K")
+R = TypeVar("R")
+S = TypeVar("S")
 T = TypeVar("T")
 U = TypeVar("U")
+
+
+class ProcessedStream(Stream[T]):
+    """The main output of a `process` step."""
+
+    def side_output(self, side: SideOutput[S]) -> Stream[S]:
+        """What the function emits `to=side`."""
+        return self._following(self._tap.node, _port(side))  # type: ignore[return-value]
+
+    def _following(self, node: Node, port: str = MAIN) -> Any:
+        return Stream(self._graph, Tap(node, port), self._timed)
+
+
+class KeyedProcessedStream(KeyedStream[K, T]):
+    """The main output of a keyed `process` step. Each record has the key of the call that emitted it."""
+
+    def side_output(self, side: SideOutput[S]) -> KeyedStream[K, S]:
+        """What the function emits `to=side`."""
+        return self._following(self._tap.node, _port(side))
+
+    def _following(self, node: Node, port: str = MAIN) -> Any:
+        return KeyedStream(self._graph, Tap(node, port, "keep keys"), self._timed)
 
 
 class ConnectedStreams(Generic[K, T, U]):
     def __init__(self, first: Stream[T], second: Stream[U]) -> None:
         self._first = first
         self._second = second
+
+    def process(
+        self, fn: ProcessFunction[K, T, R], *, concurrency: int | None = None, **options: Unpack[StepOptions]
+    ) -> ProcessedStream[R]:
+        """`fn.on_record` gets the first stream. `on_other` gets the second, or `on_broadcast` if that is broadcast."""
+        node, timed = process_step(self._first, self._second, fn, concurrency, options)
+        return ProcessedStream(self._first._graph, Tap(node, MAIN), timed)
+
+
+class KeyedConnectedStreams(ConnectedStreams[K, T, U]):
+    def process(  # type: ignore[override]
+        self, fn: ProcessFunction[K, T, R], *, concurrency: int | None = None, **options: Unpack[StepOptions]
+    ) -> KeyedProcessedStream[K, R]:
+        """`fn.on_record` gets the first stream. `on_other` gets the second, or `on_broadcast` if that is broadcast."""
+        node, timed = process_step(self._first, self._second, fn, concurrency, options)
+        return KeyedProcessedStream(self._first._graph, Tap(node, MAIN, "keep keys"), timed)
+
+
+def process_step(
+    first: Stream[Any], second: Stream[Any] | None, fn: object, concurrency: int | None, options: StepOptions
+) -> tuple[Node, bool]:
+    """Adds the step, and says whether it has event time."""
+    keyed, timed = isinstance(first, KeyedStream), first._timed
+    with first._step("process", options) as node:
+        method = None if second is None else _second_method(first, second, fn)
+        if second is not None:
+            node.inputs.append(second._tap._replace(side=1, holds_watermark=method == "on_other"))
+            timed = timed and (second._timed or method == "on_broadcast")
+            if keyed:
+                node.parallelism = node.parallelism or first._tap.node.deals_to
+        function = Function.of(fn, method, keyed=keyed, timed=timed)
+        if function.is_async:
+            raise FlowError("process cannot await an `async def` method")
+        if concurrency is not None:
+            raise FlowError("concurrency is for a function with `async def` methods")
+        node.build = partial(Process, function=function)
+        node.definition = {"keyed": keyed}
+        node.uses_watermarks = timed
+        holds_keyed_state(node)
+    return node, timed
+
+
+def _second_method(first: Stream[Any], second: Stream[Any], fn: object) -> SecondMethod:
+    if first._tap.routing == "broadcast":
+        raise FlowError("the broadcast stream must come second: records.connect(rules.broadcast())")
+    if second._tap.routing == "broadcast":
+        return "on_broadcast"
+    if hasattr(fn, "on_broadcast") and not hasattr(fn, "on_other"):
+        raise FlowError("on_broadcast needs a broadcast input: records.connect(rules.broadcast())")
+    if isinstance(first, KeyedStream) != isinstance(second, KeyedStream):
+        raise FlowError("only one of the connected streams has keys: call key_by on both, or broadcast() on the second")
+    return "on_other"
+
+
+def _port(side: SideOutput[Any]) -> str:
+    if not isinstance(side, SideOutput):
+        raise FlowError(f"side_output needs a SideOutput, not {brief(side)}")
+    return side._port

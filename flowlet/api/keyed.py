@@ -5,16 +5,24 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, Unpack, overload
 
 from flowlet.core.options import require_sync
+from flowlet.core.process import ProcessFunction
 from flowlet.core.selectors import Field
+from flowlet.core.times import Duration
+from flowlet.core.ttl import TTL, as_ttl
 from flowlet.operators.outputs import MAIN
-from flowlet.operators.stateful_map import StatefulMap
+from flowlet.operators.process.scope import needs_event_time
+from flowlet.operators.stateful_map import stateful_map_operator
 from flowlet.plan.graph import Node, Tap
 from flowlet.windows import Assigner
 
 from .joins import JoinSteps
 from .steps import StepOptions, holds_keyed_state
+from .stream import Stream
 from .table_steps import TableSteps
 from .windowed import WindowedStream, WindowOptions
+
+if TYPE_CHECKING:
+    from .connected import KeyedConnectedStreams, KeyedProcessedStream
 
 K = TypeVar("K")
 S = TypeVar("S")
@@ -26,18 +34,43 @@ class KeyedStream(JoinSteps[K, T], TableSteps[K, T], Generic[K, T]):
     """Each record keeps its key through `map`, `filter`, `flat_map`, `map_batch`, `split` and `stateful_map`."""
 
     def stateful_map(
-        self, fn: Callable[[S | None, T], tuple[S | None, U]], **options: Unpack[StepOptions]
+        self,
+        fn: Callable[[S | None, T], tuple[S | None, U]],
+        ttl: TTL | Duration | None = None,
+        **options: Unpack[StepOptions],
     ) -> "KeyedStream[K, U]":
         """`fn(state or None, record)` returns `(new state or None to clear it, output)`.
 
-        Emit a copy of mutable state, never the state itself.
+        Emit a copy of mutable state, never the state itself. State that has outlived its `ttl` is None again.
         """
         with self._step("stateful_map", options) as node:
             require_sync(fn, "stateful_map")
-            node.build = partial(StatefulMap, fn=fn)
+            ttl = as_ttl(ttl)
+            node.uses_watermarks = ttl is not None and ttl.time == "event"
+            if node.uses_watermarks and not self._timed:
+                raise needs_event_time("a TTL")
+            node.build = partial(stateful_map_operator, fn=fn, ttl=ttl)
             holds_keyed_state(node)
         mapped: KeyedStream[K, Any] = self._following(node)
         return mapped
+
+    def process(
+        self, fn: ProcessFunction[K, T, U], *, concurrency: int | None = None, **options: Unpack[StepOptions]
+    ) -> "KeyedProcessedStream[K, U]":
+        """Calls `fn.on_record(record, ctx)` and `fn.on_timer(timer, ctx)`, with state and timers for each key.
+
+        If they are `async def`, up to `concurrency` keys have a call running at once.
+        """
+        from .connected import KeyedProcessedStream, process_step
+
+        node, timed = process_step(self, None, fn, concurrency, options)
+        return KeyedProcessedStream(self._graph, Tap(node, MAIN, "keep keys"), timed)
+
+    def connect(self, other: Stream[U]) -> "KeyedConnectedStreams[K, T, U]":  # type: ignore[override]
+        """Feeds this and another keyed stream, or a broadcast one, to one `process` function."""
+        from .connected import KeyedConnectedStreams
+
+        return KeyedConnectedStreams(self, self._same_flow(other))
 
     def window(self, assigner: Assigner, **options: Unpack[WindowOptions]) -> WindowedStream[K, T]:  # type: ignore[override]
         """Windows for each key."""

@@ -1,22 +1,40 @@
 """One value of state for each key, passed through the user's function."""
 
 from collections.abc import Callable
+from itertools import repeat
 from typing import Any
 
 from flowlet.core.batch import Batch
-from flowlet.core.errors import brief
+from flowlet.core.errors import StepError, brief
+from flowlet.core.ttl import TTL
+from flowlet.state.agenda import NEVER
 from flowlet.state.table import StateTable
 
 from .base import Context, Operator
 from .guard import last_index
 from .key_by import keys_of
+from .process.aliasing import require_copies
+from .process.handles import Value
+from .process.scope import DEADLINES, Misuse, Scope
+from .process.sweeper import Sweeper
+
+Fn = Callable[[Any, Any], tuple[Any, Any]]
+
+_TABLE = "state"
+
+
+def stateful_map_operator(context: Context, fn: Fn, ttl: TTL | None) -> Operator:
+    """Deadlines outlast the ttl that gave them, so a step that ever had one keeps looking for them."""
+    if ttl is None and all(name != DEADLINES for name, _ in context.state.home.catalog.tables):
+        return StatefulMap(context, fn)
+    return ExpiringStatefulMap(context, fn, ttl)
 
 
 class StatefulMap(Operator):
-    def __init__(self, context: Context, fn: Callable[[Any, Any], tuple[Any, Any]]) -> None:
+    def __init__(self, context: Context, fn: Fn) -> None:
         super().__init__(context)
-        self._fn = fn
-        self._table = context.state.table("state", StateTable)
+        self._fn = _checked(fn) if context.strict else fn
+        self._table = context.state.table(_TABLE, StateTable)
 
     def process(self, batch: Batch, port: int) -> None:
         fn, table, keys = self._fn, self._table, keys_of(batch)
@@ -42,8 +60,80 @@ class StatefulMap(Operator):
             except Exception as error:
                 table.get(key)  # The function may have changed its state in place before it failed.
                 failed.append(last_index(keys, remaining_keys))
-                self.guard.reject(value, _explained(error))
+                self._reject(value, error)
         self.outputs.emit(batch.without(failed).with_values(results))
+
+    def _reject(self, record: Any, error: Exception) -> None:
+        if isinstance(error, Misuse):
+            raise StepError(self.context.step, error, record) from error
+        self.guard.reject(record, _explained(error))
+
+
+class ExpiringStatefulMap(StatefulMap):
+    def __init__(self, context: Context, fn: Fn, ttl: TTL | None) -> None:
+        super().__init__(context, fn)
+        self._ttl = ttl
+        self._scope = Scope(context.state.table)
+        self._state = Value(self._scope, _TABLE, ttl, self._table)
+        self._sweeper = Sweeper(context.state)
+        self._sweeper.handles[_TABLE] = Value(self._sweeper.scope, _TABLE, None, self._table)
+
+    def owes_output(self) -> bool:
+        """No output, but expiry needs the watermark as much."""
+        return self._scope.expiries[True].next_ms < NEVER
+
+    def recover(self, memo: Any, held: list[Batch]) -> None:
+        self._review()
+
+    def process(self, batch: Batch, port: int) -> None:
+        scope, stored, keys = self._scope, self._state, keys_of(batch)
+        scope.start(self.context.clock.now_ms())
+        if self._ttl is None and not scope.expiring:
+            super().process(batch, port)
+            return
+        self._table.load(keys)
+        scope.deadlines.load((key, (_TABLE, None)) for key in keys)
+        results: list[Any] = []
+        failed: list[int] = []
+        columns = zip(batch.values, keys, batch.timestamps or repeat(None), batch.watermarks or repeat(self.watermark))
+        for value, scope.key, scope.timestamp_ms, scope.position_ms in columns:
+            try:
+                state, result = self._fn(stored.get(), value)
+            except Exception as error:
+                failed.append(len(results) + len(failed))
+                self._reject(value, error)
+                continue
+            if state is None:
+                stored.clear()
+            else:
+                stored.set(state)
+            results.append(result)
+        self.outputs.emit(batch.without(failed).with_values(results))
+        self._review()
+
+    def advance(self, watermark: int, limit: int) -> bool:
+        super().advance(watermark, limit)
+        self._review()
+        return True
+
+    def work(self, limit: int) -> None:
+        self._sweeper.sweep(self.context.clock.now_ms(), self.watermark, limit)
+        self._review()
+
+    def _review(self) -> None:
+        self.has_work = self._sweeper.next_ms(in_event_time=True) <= self.watermark
+        at_ms = self._sweeper.next_ms(in_event_time=False)
+        self.alarm_ms = None if at_ms == NEVER else at_ms
+
+
+def _checked(fn: Fn) -> Fn:
+    def checked(state: Any, record: Any) -> tuple[Any, Any]:
+        returned = fn(state, record)
+        if isinstance(returned, tuple | list) and len(returned) == 2:
+            require_copies([returned[1]], [returned[0]], record)
+        return returned
+
+    return checked
 
 
 def _explained(error: Exception) -> Exception:

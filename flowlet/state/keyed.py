@@ -7,8 +7,11 @@ from flowlet.core.keys import subtask_of_group
 
 from . import addresses, codec
 from .addresses import Span
+from .agenda import Agenda, PairAgenda
+from .broadcast import BroadcastTable
 from .changes import Changes
 from .home import Home
+from .nested import NestedTable, PairTable, SteadyTable
 from .slices import Slices
 from .table import ScanPosition, StateTable
 from .timers import TimerTable
@@ -16,7 +19,10 @@ from .timers import TimerTable
 TableT = TypeVar("TableT", bound=StateTable)
 TableKey = tuple[int, int]
 
-_TABLE_KINDS: dict[str, type[StateTable]] = {kind.kind: kind for kind in (StateTable, TimerTable)}
+_TABLE_KINDS: dict[str, type[StateTable]] = {
+    kind.kind: kind
+    for kind in (StateTable, TimerTable, Agenda, PairAgenda, SteadyTable, PairTable, NestedTable, BroadcastTable)
+}
 
 
 class KeyedState:
@@ -98,7 +104,11 @@ def recover_step(subtasks: Sequence[KeyedState], rescaled: bool, changes: Change
     for address, data in store.scan(journals, page_size=4):
         table_key = addresses.table_and_time(address)
         keys, values = codec.decode(data, catalog.step)
-        if rescaled:
+        if rescaled and catalog.tables[table_key[0]][1] == BroadcastTable.kind:
+            for state in subtasks if address[addresses.GROUP_AT] == 0 else ():
+                state._table_at(*table_key).replay(None, len(data), *codec.decode(data, catalog.step))
+                yield
+        elif rescaled:
             group_of = _TABLE_KINDS.get(catalog.tables[table_key[0]][1], StateTable).group_of
             shares: dict[int, list[int]] = {}
             for index, key in enumerate(keys):

@@ -1,0 +1,122 @@
+"""What a `process` function is, and what it is given."""
+
+from collections.abc import Awaitable, Iterable, Iterator, Mapping, MutableMapping
+from dataclasses import dataclass
+from typing import Any, Generic, Literal, Protocol, TypeVar, overload
+
+from .errors import FlowError, brief
+from .times import Duration
+from .ttl import TTL
+
+D = TypeVar("D")
+T = TypeVar("T")
+K_co = TypeVar("K_co", covariant=True)
+U_co = TypeVar("U_co", covariant=True)
+K_contra = TypeVar("K_contra", contravariant=True)
+T_contra = TypeVar("T_contra", contravariant=True)
+U_contra = TypeVar("U_contra", contravariant=True)
+
+
+class SideOutput(Generic[T]):
+    """Names a further output: `ctx.emit(value, to=side)` writes it, and `processed.side_output(side)` reads it."""
+
+    def __init__(self, name: str) -> None:
+        if not isinstance(name, str) or not name:
+            raise FlowError(f"a SideOutput's name must be a string that is not empty, not {brief(name)}")
+        self.name = name
+        self._port = f"side output {name}"
+
+    def __repr__(self) -> str:
+        return f"SideOutput({self.name!r})"
+
+
+@dataclass(slots=True)
+class Timer:
+    """A timer that has fallen due."""
+
+    key: Any
+    at_ms: int
+    time: Literal["event", "processing"]
+    tag: Any
+
+
+class ValueState(Protocol[T]):
+    """One value for the present key."""
+
+    @overload
+    def get(self) -> T | None: ...
+    @overload
+    def get(self, default: D) -> T | D: ...
+
+    def set(self, value: T) -> None: ...
+
+    def clear(self) -> None: ...
+
+
+class ListState(Protocol[T]):
+    """A list for the present key. It grows at the end and shrinks at the front."""
+
+    def append(self, item: T) -> None: ...
+
+    def extend(self, items: Iterable[T]) -> None: ...
+
+    def popleft(self) -> T: ...
+
+    def clear(self) -> None: ...
+
+    def __getitem__(self, index: int) -> T: ...
+
+    def __iter__(self) -> Iterator[T]: ...
+
+    def __len__(self) -> int: ...
+
+
+class ProcessContext(Protocol[K_co, U_contra]):
+    """The `ctx` of one call, by the types of its key and its output. It is valid until that call returns."""
+
+    @property
+    def key(self) -> K_co: ...
+
+    @property
+    def timestamp_ms(self) -> int | None:
+        """The event time of the record or timer, which its output gets too. None on a stream without time."""
+
+    @property
+    def watermark_ms(self) -> int:
+        """The watermark just before this call: -2**62 before the first, and 2**62 once the input has ended."""
+
+    @property
+    def broadcast(self) -> Mapping[Any, Any]:
+        """What `on_broadcast` has stored. Neither it nor its values may be changed here."""
+
+    @overload
+    def emit(self, value: U_contra, to: None = None) -> None: ...
+    @overload
+    def emit(self, value: T, to: SideOutput[T]) -> None: ...
+
+    def value(self, name: str, ttl: TTL | Duration | None = None) -> ValueState[Any]: ...
+
+    def list(self, name: str, ttl: TTL | Duration | None = None) -> ListState[Any]:
+        """With a `ttl`, each item expires by itself."""
+
+    def map(self, name: str, ttl: TTL | Duration | None = None) -> MutableMapping[Any, Any]:
+        """Its keys are of the kinds that `key_by` takes. With a `ttl`, each entry expires by itself."""
+
+    def set_timer(
+        self,
+        at_ms: int | None = None,
+        *,
+        after: Duration | None = None,
+        time: Literal["event", "processing"] = "event",
+        tag: object = None,
+    ) -> None:
+        """Setting a tag again moves its timer. Without a tag, a key has one timer for each distinct time."""
+
+    def cancel_timer(self, tag: object) -> None:
+        """Does nothing if the key has no such timer."""
+
+
+class ProcessFunction(Protocol[K_contra, T_contra, U_co]):
+    """It may also have `on_timer(timer, ctx)`, and after `connect` has `on_other` or `on_broadcast`."""
+
+    def on_record(self, record: T_contra, ctx: ProcessContext[K_contra, U_co], /) -> Awaitable[None] | None: ...

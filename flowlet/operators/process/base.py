@@ -1,0 +1,91 @@
+"""What `process` needs whether its function is plain or async."""
+
+from collections.abc import Container
+from copy import deepcopy
+from types import MappingProxyType
+from typing import Any
+
+from flowlet.core.batch import Batch
+from flowlet.core.errors import StepError
+from flowlet.core.keys import KEY_GROUPS
+from flowlet.core.process import Timer
+from flowlet.operators.base import Context, Operator
+from flowlet.state.agenda import NEVER
+from flowlet.state.broadcast import BroadcastTable
+
+from .call import Row
+from .function import Function
+from .scope import Misuse
+from .sweeper import Sweeper
+from .timers import Timers
+
+
+class ProcessOperator(Operator):
+    def __init__(self, context: Context, function: Function, keys_in_use: Container[object] = ()) -> None:
+        super().__init__(context)
+        self.function = function
+        self._parallel = len(context.state.home.groups) < KEY_GROUPS
+        self.owns_keys = function.keyed or not self._parallel
+        self.takes_timers = self.owns_keys and function.on_timer is not None
+        self.state_names: set[str] = set()
+        self.timers = Timers(context.state)
+        self.sweeper = Sweeper(context.state, keys_in_use)
+        self.broadcast_table = context.state.table("broadcast", BroadcastTable)
+        self.broadcast_view = MappingProxyType(self.broadcast_table.entries)
+        self._warned_of_last_timers = False
+
+    def owes_output(self) -> bool:
+        """Expiry needs the watermark as much as a timer does."""
+        return min(self.timers.event.next_ms, self.sweeper.scope.expiries[True].next_ms) < NEVER
+
+    def ignore_last_timer(self) -> None:
+        if not self._warned_of_last_timers:
+            self._warned_of_last_timers = True
+            self.context.log.warning(
+                "a timer was set after the input had ended, and will not fire. "
+                "A call that finds ctx.watermark_ms == 2**62 should finish its work at once"
+            )
+
+    def _on_timer(self, timer: Timer, ctx: Any) -> Any:
+        if self.function.on_timer is None:
+            raise Misuse("a stored timer is due, but the method on_timer(timer, ctx) is gone: bring it back")
+        return self.function.on_timer(timer, ctx)
+
+    def _timestamp_of(self, timer: Timer, set_at_ms: int | None, position_ms: int) -> int | None:
+        """A processing-time timer has no event time of its own, and gets the earliest that is not late."""
+        if timer.time == "event":
+            return timer.at_ms
+        if not self.function.timed:
+            return None
+        return position_ms if set_at_ms is None else max(set_at_ms, position_ms)
+
+    def _own_copy(self, broadcast_record: Any) -> Any:
+        """The subtasks receive one object, and each may store it and change it."""
+        return deepcopy(broadcast_record) if self._parallel else broadcast_record
+
+    def _reject(self, record: Any, error: Exception) -> None:
+        if isinstance(error, Misuse):
+            raise StepError(self.context.step, error, record) from error
+        self.guard.reject(record, error)
+
+    def _set_alarm(self, *, for_timers: bool = True) -> None:
+        timer_ms = self.timers.processing.look() if for_timers else NEVER
+        at_ms = min(timer_ms, self.sweeper.next_ms(in_event_time=False))
+        self.alarm_ms = None if at_ms == NEVER else at_ms
+
+    def _emit(self, rows: list[Row], *, with_watermarks: bool) -> None:
+        if not rows:
+            return
+        values, timestamps, keys, watermarks, ports = zip(*rows)
+        timed = self.function.timed
+        batch = Batch(
+            list(values),
+            list(timestamps) if timed else None,
+            list(keys) if self.function.keyed else None,
+            list(watermarks) if timed and with_watermarks else None,
+        )
+        if ports.count(ports[0]) == len(ports):
+            self.outputs.emit(batch, ports[0])
+            return
+        for port in dict.fromkeys(ports):
+            self.outputs.emit(batch.select([each == port for each in ports]), port)

@@ -1,0 +1,107 @@
+"""One key's view of the state at one moment, and the deadlines that decide what it sees.
+
+Deadlines lie beside the state, not in it, so the state's stored form is the same with any TTL or none.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from flowlet.core.errors import FlowError
+from flowlet.core.times import START_OF_TIME
+from flowlet.core.ttl import TTL
+from flowlet.state.agenda import PairAgenda
+from flowlet.state.nested import PairTable
+
+# Gives the table of a name and kind, or a draft of it.
+Opener = Callable[[str, Any], Any]
+# The name of a value, list or map, and the position or subkey within it.
+Place = tuple[str, Any]
+
+DEADLINES = "deadlines"
+
+
+class Misuse(FlowError):
+    """A mistake in the program, not in a record. It fails the job whatever `on_error` says."""
+
+
+def needs_event_time(what: str) -> Misuse:
+    return Misuse(
+        f"{what} in event time needs a stream with time: give every source before it time=EventTime(...), "
+        "call assign_time first, or pass time='processing'"
+    )
+
+
+class Scope:
+    def __init__(self, open_table: Opener) -> None:
+        self.key: Any = None
+        self.timestamp_ms: int | None = None
+        # How far event time and processing time have come.
+        self.position_ms = START_OF_TIME
+        self.now_ms = 0
+        self.open_table = open_table
+        # {(key, place): (deadline, when the sweeper will look, whether in event time)}
+        self.deadlines: PairTable = open_table(DEADLINES, PairTable)
+        # Indexed by "in event time". A refresh leaves them alone: the sweeper finds it out when it looks.
+        self.expiries: tuple[PairAgenda, PairAgenda] = (
+            open_table("processing expiries", PairAgenda),
+            open_table("event expiries", PairAgenda),
+        )
+        # False while nothing in the step has a deadline, so that state without a TTL does not pay for them.
+        self.expiring = False
+
+    def start(self, now_ms: int) -> None:
+        self.now_ms = now_ms
+        self.expiring = not self.deadlines.empty
+
+    def may_see_expired(self) -> bool:
+        processing, event = self.expiries
+        return self.expiring and (processing.next_ms <= self.now_ms or event.next_ms <= self.position_ms)
+
+    def sweep(self, limit: int) -> None:
+        """Removes expired state of any key, if this scope may."""
+
+    def deadline(self, place: Place) -> tuple[int, int, bool] | None:
+        found: tuple[int, int, bool] | None = self.deadlines.peek((self.key, place))
+        return found
+
+    def expired(self, place: Place) -> bool:
+        found = self.deadlines.peek((self.key, place))
+        return found is not None and found[0] <= (self.position_ms if found[2] else self.now_ms)
+
+    def refresh(self, place: Place, ttl: TTL | None, not_before: int = START_OF_TIME) -> None:
+        """Gives what is at `place`, and has not expired, the deadline of a write."""
+        if ttl is None:
+            self.release(place)
+            return
+        pair, in_event_time = (self.key, place), ttl.time == "event"
+        old = self.deadlines.peek(pair)
+        if old is not None and old[2] != in_event_time:
+            self.release(place)
+            old = None
+        if old is not None and ttl.refresh == "never":
+            return
+        if in_event_time:
+            assert self.timestamp_ms is not None
+            # A record that is out of order or late does not shorten a life.
+            deadline = max(max(self.timestamp_ms, self.position_ms) + ttl._ms, old[0] if old else not_before)
+        else:
+            deadline = max(self.now_ms + ttl._ms, not_before)
+        if old is not None and old[1] <= deadline:
+            if old[0] != deadline:
+                self.deadlines.put(pair, (deadline, old[1], in_event_time))
+            return
+        if old is not None:
+            self.release(place)
+        self.file(place, deadline, in_event_time)
+
+    def file(self, place: Place, deadline: int, in_event_time: bool) -> None:
+        pair = (self.key, place)
+        self.deadlines.put(pair, (deadline, deadline, in_event_time))
+        self.expiries[in_event_time].put((deadline, pair), None)
+        self.expiring = True
+
+    def release(self, place: Place) -> None:
+        pair = (self.key, place)
+        if (old := self.deadlines.peek(pair)) is not None:
+            self.deadlines.delete(pair)
+            self.expiries[old[2]].delete((old[1], pair))

@@ -1,0 +1,115 @@
+"""Tables for the state that user code holds: one entry for a key, or many."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from flowlet.core.keys import encode_key, group_of_encoded, key_group
+
+from . import addresses, codec
+from .changes import Changes
+from .home import Home
+from .table import StateTable
+
+# A key, and what tells its entries apart.
+Pair = tuple[Any, Any]
+
+
+def group_and_key(key: Any) -> bytes:
+    """The part of an address that all the entries of one key share."""
+    encoded = encode_key(key)
+    return b"%c%b" % (group_of_encoded(encoded), addresses.fit(encoded))
+
+
+class SteadyTable(StateTable):
+    """It can be peeked at even while a spill is being written, since a user's coroutine does not wait for that."""
+
+    kind = "steady"
+
+    def __init__(self, home: Home, table_id: int, time: int = 0) -> None:
+        super().__init__(home, table_id, time)
+        # Where the last spill lies until it is durable.
+        self._unwritten = Changes()
+
+    def spill(self, changes: Changes) -> Iterator[None]:
+        self._unwritten = changes
+        return super().spill(changes)
+
+    def _read(self, keys: Iterable[Any]) -> dict[Any, Any]:
+        unwritten = self._unwritten.values
+        if not unwritten:
+            return super()._read(keys)
+        wanted = [self._address(key) for key in keys if key not in self._buried]
+        found = map(unwritten.get, wanted, self._home.disk.get_many(wanted))
+        return dict(codec.decode(data, self._home.catalog.step) for data in found if data is not None)
+
+
+class PairTable(SteadyTable):
+    """`{(key, subkey): value}`, in the key's group."""
+
+    kind = "pairs"
+
+    @staticmethod
+    def group_of(key: Pair) -> int:
+        return key_group(key[0])
+
+    def _address(self, key: Pair) -> bytes:
+        return self._cold_at_time + group_and_key(key[0]) + addresses.fit(encode_key(key[1]))
+
+
+class NestedTable(PairTable):
+    """A PairTable that can list one key's entries: by an index in memory, and by their prefix on disk.
+
+    Change it through its methods only.
+    """
+
+    kind = "nested"
+
+    def __init__(self, home: Home, table_id: int, time: int = 0) -> None:
+        super().__init__(home, table_id, time)
+        self._subkeys: dict[Any, set[Any]] = {}
+
+    def entries_of(self, key: Any) -> dict[Any, Any]:
+        """By subkey, in no particular order, for a caller that will not change them in place."""
+        entries = {subkey: self.peek((key, subkey)) for subkey in self._subkeys.get(key, ())}
+        if self.on_disk:
+            prefix = self._cold_at_time + group_and_key(key)
+            stored: dict[bytes, bytes | None] = dict(self._home.disk.scan(addresses.span_of(prefix)))
+            stored.update(entry for entry in self._unwritten.values.items() if entry[0].startswith(prefix))
+            present = ((address, data) for address, data in stored.items() if data is not None)
+            entries.update((pair[1], value) for pair, value in self._visible(present))
+        return entries
+
+    def get(self, key: Pair, default: Any = None) -> Any:
+        value = super().get(key, default)
+        if self.on_disk and key in self.changed:
+            self._index(key)
+        return value
+
+    def put(self, key: Pair, value: Any) -> None:
+        self.changed[key] = value
+        self._index(key)
+
+    def delete(self, key: Pair) -> None:
+        super().delete(key)
+        if subkeys := self._subkeys.get(key[0]):
+            subkeys.discard(key[1])
+            if not subkeys:
+                del self._subkeys[key[0]]
+
+    def load(self, keys: Iterable[Pair]) -> None:
+        for key in keys:
+            self.get(key)
+
+    def spill(self, changes: Changes) -> Iterator[None]:
+        yield from super().spill(changes)
+        self._subkeys = {}
+
+    def recovered(self) -> Iterator[None]:
+        return self._home.in_pieces(self.saved, lambda keys: list(map(self._index, keys)))
+
+    def _index(self, key: Pair) -> None:
+        subkeys = self._subkeys.get(key[0])
+        if subkeys is None:
+            self._subkeys[key[0]] = {key[1]}
+        else:
+            subkeys.add(key[1])
