@@ -24,11 +24,13 @@ from flowlet.core.retry import Retry
 from flowlet.core.sink import Sink, SinkContext, Transaction, TransactionalSink
 from flowlet.core.source import Chunk, Source, SourceContext
 from flowlet.core.threads import run_blocking
+from flowlet.core.ttl import TTL
 from flowlet.job.job import Job
 from flowlet.job.restart import Restart
 from flowlet.job.status import JobStatus
 
 __all__ = [
+    "TTL",
     "CheckpointError",
     "CheckpointInfo",
     "Checkpoints",

@@ -17,6 +17,7 @@ EXPORTS = {
         "EventTime",
         "Failure",
         "Flow",
+        "TTL",
         "Savepoints",
         "Restart",
         "Resource",
