@@ -19,6 +19,7 @@ from flowlet.core.errors import (
     StepError,
 )
 from flowlet.core.event_time import EventTime, IngestionTime
+from flowlet.core.process import ListState, ProcessContext, SideOutput, Timer, ValueState
 from flowlet.core.results import ErrorInfo, Failure, WindowResult
 from flowlet.core.retry import Retry
 from flowlet.core.sink import Sink, SinkContext, Transaction, TransactionalSink
@@ -47,11 +48,14 @@ __all__ = [
     "JobError",
     "JobStatus",
     "KeyedStream",
+    "ListState",
     "MarkerError",
+    "ProcessContext",
     "Resource",
     "Restart",
     "Retry",
     "Savepoints",
+    "SideOutput",
     "Sink",
     "SinkContext",
     "Source",
@@ -59,8 +63,10 @@ __all__ = [
     "StateError",
     "StepError",
     "Stream",
+    "Timer",
     "Transaction",
     "TransactionalSink",
+    "ValueState",
     "WindowResult",
     "WindowedStream",
     "agg",
