@@ -1,7 +1,7 @@
 """Finds keys in the order of a time, at a fraction of the cost of a timer for each."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from heapq import heappop, heappush
 from typing import Any
 
@@ -31,11 +31,12 @@ class Expiry:
             table.scan_position = None
 
     def file(self, filings: Filings) -> None:
-        """A key's new time replaces the one it had in the same bucket."""
+        """Empties `filings`. A key's new time replaces the one it had in the same bucket."""
         for number, times in filings.items():
             self._buckets.at(number * self.width).changed.update(times)
             if number * self.width == self._sorted_bucket:
                 self._sort_in(times.items())
+        filings.clear()
 
     def next_due(self) -> int:
         starts = self._buckets.times
@@ -43,27 +44,32 @@ class Expiry:
             return NEVER
         return self._times[0] if starts[0] == self._sorted_bucket and self._times else starts[0]
 
-    def take(self, limit: int) -> tuple[int, list[Any], int]:
-        """Some of the keys at `next_due`, with that time and the work done. It may only have prepared them."""
-        start = self._buckets.times[0]
-        if start != self._sorted_bucket:
-            entries, complete = self._buckets.tables[start].scan(limit)
-            self._sort_in(entries)
-            if complete:
-                self._sorted_bucket = start
-            return start, [], len(entries) + 1
-        if not self._times:
-            self._buckets.drop(start)
-            self._sorted_bucket = None
-            return start, [], 1
-        time = self._times[0]
-        keys = self._keys_at[time]
-        if len(keys) > limit:
-            taken = keys[-limit:]
-            del keys[-limit:]
-            return time, taken, limit
-        del self._keys_at[heappop(self._times)]
-        return time, keys, len(keys)
+    def due(self, watermark: int, limit: int, filings: Filings) -> Iterator[tuple[int, list[Any]]]:
+        """Yields times with their keys, and files what the caller adds to `filings` before it falls due."""
+        times, keys_at = self._times, self._keys_at
+        while limit > 0 and self.next_due() <= watermark:
+            start = self._buckets.times[0]
+            if start != self._sorted_bucket:
+                entries, complete = self._buckets.tables[start].scan(limit)
+                self._sort_in(entries)
+                self._sorted_bucket = start if complete else None
+                limit -= len(entries) + 1
+                continue
+            number = start // self.width
+            while times and times[0] <= watermark and limit > 0 and number not in filings:
+                time = times[0]
+                keys = keys_at[time]
+                if len(keys) > limit:
+                    keys = keys[-limit:]
+                    del keys_at[time][-limit:]
+                else:
+                    del keys_at[heappop(times)]
+                limit -= len(keys)
+                yield time, keys
+            self.file(filings)
+            if not times:
+                self._buckets.drop(start)
+                self._sorted_bucket = None
 
     def _sort_in(self, entries: Iterable[tuple[Any, int]]) -> None:
         keys_at = self._keys_at

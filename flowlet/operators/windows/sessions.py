@@ -112,40 +112,38 @@ class SessionWindows(WindowOperator):
         return True
 
     def advance(self, watermark: int, limit: int) -> bool:
-        expiry = self._expiry
-        results: list[WindowResult[Any, Any]] = []
-        times: list[int] = []
-        while (due := expiry.next_due() <= watermark) and limit > 0:
-            time, keys, work = expiry.take(limit)
-            limit -= work
-            self._close(keys, time, results)
-            times += [time - 1] * (len(results) - len(times))
-        self.outputs.emit(Batch(results, times, None, times if self.context.watermarks_wanted else None))
-        return not due and super().advance(watermark, limit)
+        if self.next_due() <= watermark:
+            results = self._close(watermark, limit)
+            times = [result.end_ms - 1 for result in results]
+            self.outputs.emit(Batch(results, times, None, times if self.context.watermarks_wanted else None))
+        return self.next_due() > watermark and super().advance(watermark, limit)
 
-    def _close(self, keys: list[Any], time: int, results: list[WindowResult[Any, Any]]) -> None:
-        """Closes the sessions that end at `time`, and files the keys that have more."""
+    def _close(self, watermark: int, limit: int) -> list[WindowResult[Any, Any]]:
+        """Closes sessions in the order of their ends, and files again the keys that have more."""
         table, result, width = self._sessions, self._aggregator.result, self._expiry.width
-        table.load(keys)
         changed, recent, older, delete = table.changed, table.changed.get, table.saved.get, table.delete
+        results: list[WindowResult[Any, Any]] = []
         filings: Filings = defaultdict(dict)
-        for key in keys:
-            held = recent(key) or older(key)
-            if held is None:
-                continue
-            start, end, accumulator, earlier = held
-            if earlier is not None:
-                start, end, accumulator = earlier[0]
-            if end <= time:
-                try:
-                    results.append(WindowResult(key, result(accumulator), start, end))
-                except Exception as error:
-                    self.guard.reject((key, accumulator), error)
-                if earlier is None:
-                    delete(key)
+        for time, keys in self._expiry.due(watermark, limit, filings):
+            if table.on_disk:
+                table.load(keys)
+            for key in keys:
+                held = recent(key) or older(key)
+                if held is None:
                     continue
-                del earlier[0]
-                changed[key] = (held[0], held[1], held[2], earlier or None)
-                end = earlier[0][1] if earlier else held[1]
-            filings[end // width][key] = end
-        self._expiry.file(filings)
+                start, end, accumulator, earlier = held
+                if earlier is not None:
+                    start, end, accumulator = earlier[0]
+                if end <= time:
+                    try:
+                        results.append(WindowResult(key, result(accumulator), start, end))
+                    except Exception as error:
+                        self.guard.reject((key, accumulator), error)
+                    if earlier is None:
+                        delete(key)
+                        continue
+                    del earlier[0]
+                    changed[key] = (held[0], held[1], held[2], earlier or None)
+                    end = earlier[0][1] if earlier else held[1]
+                filings[end // width][key] = end
+        return results

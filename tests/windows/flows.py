@@ -1,0 +1,42 @@
+"""The flow and the aggregators that the window tests share. A record is `(key, time in ms, value)`."""
+
+from flowlet import EventTime, Flow, agg
+from flowlet.connectors.files import JsonLinesSink
+from flowlet.connectors.memory import IterableSource
+
+
+def windowed(assigner, finish, *, keyed=True, timed=True, delay_ms=0, parallelism=None, **options):
+    """Reads "in", and writes "out" and "late" exactly once. `finish` is an aggregator, or makes the window's step."""
+    flow = Flow("windows")
+    time = EventTime(1, unit="ms", delay=delay_ms / 1000) if timed else None
+    stream = flow.source(IterableSource([]), time=time, name="in")
+    window = (stream.key_by(0, parallelism=parallelism) if keyed else stream).window(assigner, **options)
+    results = finish(window) if callable(finish) else window.aggregate(finish, name="window")
+    results.sink(JsonLinesSink("replaced"), name="out")
+    window.late.sink(JsonLinesSink("replaced too"), name="late")
+    return flow
+
+
+class Unmergeable(agg.Aggregator):
+    """The values in order of size. It changes its accumulator in place."""
+
+    def create(self):
+        return []
+
+    def add(self, accumulator, record):
+        accumulator.append(record[2])
+        return accumulator
+
+    def result(self, accumulator):
+        return sorted(accumulator)
+
+
+class Mergeable(Unmergeable):
+    def merge(self, accumulator, other):
+        accumulator += other
+        return accumulator
+
+
+def tables_of(job, step="window"):
+    operators = job._run.network.operators[step]
+    return [table for operator in operators for table in operator.context.state.tables.values()]
