@@ -3,21 +3,20 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar, Unpack, get_args, overload
+from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar, Unpack, overload
 
 from flowlet.core.errors import FlowError, brief
-from flowlet.core.options import require_choice
 from flowlet.core.times import Duration, to_ms
-from flowlet.operators.joins.base import RIGHT
 from flowlet.operators.joins.interval import IntervalJoin
 from flowlet.operators.joins.windowed import SessionJoin, SlidingJoin, TumblingJoin
 from flowlet.operators.outputs import LATE, MAIN
 from flowlet.plan.graph import Node, Tap
 from flowlet.windows import Session, Sliding, Tumbling
 
-from .retractions import refuse_retractions
-from .steps import StepOptions, holds_keyed_state
+from .sides import How, add_right_side, divide_by_key, outer_sides
+from .steps import StepOptions
 from .stream import Stream
+from .windowed import refuse_retractions
 
 if TYPE_CHECKING:
     from .keyed import KeyedStream
@@ -27,22 +26,7 @@ P = TypeVar("P")
 T = TypeVar("T")
 U = TypeVar("U")
 
-How = Literal["inner", "left", "right", "outer"]
-
 _WINDOW_JOINS: dict[type, Any] = {Tumbling: TumblingJoin, Sliding: SlidingJoin, Session: SessionJoin}
-
-
-def outer_sides(how: How) -> tuple[bool, bool]:
-    """Whether the left side, and the right, is emitted when it has no match."""
-    require_choice(how, "how", get_args(How))
-    return how in ("left", "outer"), how in ("right", "outer")
-
-
-def add_right_side(node: Node, tap: Tap) -> None:
-    """Makes a keyed step of two inputs. By default it has the parallelism that their `key_by` asks for."""
-    node.inputs.append(tap._replace(side=RIGHT))
-    node.parallelism = node.parallelism or max(each.node.deals_to or 1 for each in node.inputs)
-    holds_keyed_state(node)
 
 
 class JoinedStream(Stream[P], Generic[P, T]):
@@ -135,13 +119,14 @@ class JoinSteps(Stream[T], Generic[K, T]):
             if not isinstance(self._same_flow(other), JoinSteps):
                 raise FlowError(f"{kind} needs a keyed stream on both sides: call key_by on the other one too")
             for side, stream in (("left", self), ("right", other)):
-                refuse_retractions(stream._tap, kind)
+                refuse_retractions(stream._tap)
                 if not stream._timed:
                     raise FlowError(
                         f"{kind} needs streams with time, and the {side} one has none: "
                         "give every source before it time=EventTime(...), or call assign_time first"
                     )
             add_right_side(node, other._tap)
+            divide_by_key(node)
             node.uses_watermarks = True
             yield node
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from flowlet.core.batch import Batch
 from flowlet.core.times import END_OF_TIME, START_OF_TIME
-from flowlet.state.timers import TimerTable
+from flowlet.state.agenda import NEVER, Agenda
 
 from ..base import Context, Operator
 from ..key_by import keys_of
@@ -15,7 +15,6 @@ from .timelines import Timelines
 
 LEFT, RIGHT = 0, 1
 
-_NEVER = END_OF_TIME + 1
 # How much a call may do for each record it is offered. The task sizes its offers by the time they take.
 _ROOM_PER_RECORD = 4
 _LEAST_ROOM = 16
@@ -27,12 +26,11 @@ class Join(Operator, ABC):
     All that is due is done before the next record is taken, so a checkpoint can fall anywhere.
     """
 
-    def __init__(self, context: Context, hold_ms: int = 0) -> None:
+    def __init__(self, context: Context, agenda: type[Agenda] = Agenda, hold_ms: int = 0) -> None:
         super().__init__(context)
         self._step = context.step
         self._sides = Timelines(context.state, "left"), Timelines(context.state, "right")
-        self._agenda = context.state.table("agenda", TimerTable)
-        self._next_due = _NEVER
+        self._agenda = context.state.table("agenda", agenda)
         # How far the output's watermark trails the input's.
         self._hold_ms = hold_ms
         # How many more records this call may emit or clear.
@@ -54,23 +52,21 @@ class Join(Operator, ABC):
         """Does at least some of a job. Returns the note to go on from, or None when it is done."""
 
     def recover(self, memo: Any, held: list[Batch]) -> None:
-        first = self._agenda.first()
-        self._next_due = _NEVER if first is None else first[0]
-        self.has_work = self._next_due <= self.watermark
+        self.has_work = self._agenda.look() <= self.watermark
 
     def owes_output(self) -> bool:
-        return self._next_due < _NEVER
+        return self._agenda.next_ms < NEVER
 
     def process(self, batch: Batch, port: int) -> int:
         assert batch.timestamps is not None
         size = len(batch.values)
         watermarks = batch.watermarks or [self.watermark] * size
         self._room = _LEAST_ROOM + _ROOM_PER_RECORD * size
-        is_late, take = self._is_late, self._take
+        agenda, is_late, take = self._agenda, self._is_late, self._take
         late: list[int] = []
         taken = 0
         for record, key, time, watermark in zip(batch.values, keys_of(batch), batch.timestamps, watermarks):
-            if self._room <= 0 or (watermark >= self._next_due and not self._catch_up(watermark)):
+            if self._room <= 0 or (watermark >= agenda.next_ms and not self._catch_up(watermark)):
                 break
             if is_late(key, time, watermark):
                 late.append(taken)
@@ -101,21 +97,12 @@ class Join(Operator, ABC):
     def work(self, limit: int) -> None:
         self.advance(self.watermark, limit)
 
-    def _schedule(self, due: int, key: Any, note: Any) -> None:
-        self._agenda.put((due, key), note)
-        if due < self._next_due:
-            self._next_due = due
-
     def _catch_up(self, watermark: int) -> bool:
         """Does what is due, as far as there is room, and says whether that was all."""
         agenda = self._agenda
-        while self._next_due <= watermark:
+        while agenda.next_ms <= watermark and (job := agenda.due_by(watermark)) is not None:
             if self._room <= 0:
                 return False
-            job = agenda.first()
-            if job is None or job[0] > watermark:
-                self._next_due = _NEVER if job is None else job[0]
-                break
             note = self._carry_out(job[1], job[0], agenda.peek(job))
             self._room -= 1
             if note is None:
@@ -131,7 +118,7 @@ class Join(Operator, ABC):
         self._room -= len(pairs)
 
     def _flush(self) -> None:
-        self.has_work = self._next_due <= self.watermark
+        self.has_work = self._agenda.next_ms <= self.watermark
         if self._pairs:
             batch = Batch(self._pairs, self._times, None, self._held_back(self._watermarks))
             self._pairs, self._times, self._watermarks = [], [], []

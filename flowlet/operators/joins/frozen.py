@@ -1,13 +1,11 @@
 """A waiting record is kept as its pickle. Every result gets a copy of its own, and the collector has less to visit."""
 
-import pickle
 from copy import deepcopy
 from typing import Any
 
 from flowlet.core.errors import type_name
 from flowlet.state import codec
 
-_PROTOCOL = 5
 _KEPT_AS_THEY_ARE = frozenset({type(None), bool, int, float, str})
 
 
@@ -15,7 +13,7 @@ def freeze(record: Any) -> Any:
     if type(record) in _KEPT_AS_THEY_ARE:
         return record
     try:
-        return pickle.dumps(record, _PROTOCOL)
+        return codec.dumps(record)
     except Exception:  # Such as an instance of a local class, which a job without checkpoints can do with.
         return (_deep_copy(record),)
 

@@ -2,12 +2,14 @@
 
 from typing import Any
 
+from flowlet.state.agenda import PairAgenda
+
 from ..base import Context
-from .base import LEFT, RIGHT, Join
+from .base import LEFT, Join
 from .frozen import thaw
 
-# The agenda's note for clearing a key. Any other is a record whose matches did not fit in one call.
-_EXPIRE = ()
+# A job in the agenda is to clear one side of a key, or else to emit the matches that did not fit in one call.
+_MORE_MATCHES = 2
 
 
 class IntervalJoin(Join):
@@ -18,7 +20,7 @@ class IntervalJoin(Join):
         self._outer = outer
         # A pair has a record that is on time. Only a record without a match is emitted after its time has passed.
         waits = [stop - 1 for (_, stop), emitted in zip(self._reach, outer) if emitted]
-        super().__init__(context, hold_ms=max([0, *waits]))
+        super().__init__(context, PairAgenda, hold_ms=max([0, *waits]))
 
     def _is_late(self, key: Any, time: int, watermark: int) -> bool:
         return time < watermark
@@ -33,15 +35,16 @@ class IntervalJoin(Join):
         expiry = time + self._reach[side][1]
         if expiry > watermark:
             self._sides[side].add(key, entry)
-            self._schedule(expiry, key, _EXPIRE)
+            self._agenda.put((expiry, (key, side)), ())
         elif entry[2]:
             self._emit_unmatched(side, [entry], watermark)
         if position:
-            self._schedule(watermark, key, (side, time, frozen, position))
+            self._agenda.put((watermark, (key, _MORE_MATCHES)), (side, time, frozen, position))
 
     def _carry_out(self, key: Any, due: int, note: Any) -> Any:
-        if note == _EXPIRE:
-            return None if self._expire(LEFT, key, due) and self._expire(RIGHT, key, due) else note
+        key, job = key
+        if job != _MORE_MATCHES:
+            return None if self._expire(job, key, due) else note
         side, time, frozen, position = note
         _, position = self._pair_up(side, key, time, frozen, position, due)
         return (side, time, frozen, position) if position else None

@@ -4,8 +4,8 @@ from bisect import bisect_left, bisect_right
 from typing import Any
 
 from flowlet.state.keyed import KeyedState
+from flowlet.state.nested import PairTable
 from flowlet.state.table import StateTable
-from flowlet.state.timers import TimerTable
 
 # A time, a frozen record, and whether it is still to be reported as unmatched.
 Entry = tuple[int, Any, bool]
@@ -25,7 +25,8 @@ class Timelines:
 
     def __init__(self, state: KeyedState, name: str) -> None:
         self._roots = state.table(name, StateTable)
-        self._pages = state.table(f"{name} pages", TimerTable)
+        self._root = self._roots.peek
+        self._pages = state.table(f"{name} pages", PairTable)
 
     def add(self, key: Any, entry: Entry) -> None:
         root = self._root(key)
@@ -94,29 +95,27 @@ class Timelines:
             return page, False
         bounds, numbers, _ = root
         del bounds[0]
-        self._pages.delete((numbers.pop(0), key))
+        self._pages.delete((key, numbers.pop(0)))
         if len(numbers) == 1:
             self._roots.put(key, self._page(key, root, 0))
-            self._pages.delete((numbers[0], key))
+            self._pages.delete((key, numbers[0]))
         else:
             self._roots.put(key, root)
         return page, bounds[0] < stop
 
-    def _root(self, key: Any) -> Any:
-        root = self._roots.peek(key)
-        if type(root) is list and self._roots.on_disk and key not in self._roots.saved:
-            self._roots.put(key, root)  # A directory can be long, so it is read from the disk only once.
-        return root
-
     def _page(self, key: Any, root: Any, index: int) -> Page:
-        page: Page = root if type(root) is tuple else self._pages.peek((root[1][index], key))
+        if type(root) is tuple:
+            return root
+        if self._roots.on_disk and key not in self._roots.saved:
+            self._roots.changed.setdefault(key, root)  # A directory can be long, so it is read from the disk once.
+        page: Page = self._pages.peek((key, root[1][index]))
         return page
 
     def _store(self, key: Any, root: Any, index: int, page: Page) -> None:
         if type(root) is tuple:
             self._roots.put(key, page)
         else:
-            self._pages.put((root[1][index], key), page)
+            self._pages.put((key, root[1][index]), page)
 
     def _split(self, key: Any, root: Any, index: int, page: Page, at: int) -> None:
         directory: Directory = [[page[0][0]], [0], 1] if type(root) is tuple else root

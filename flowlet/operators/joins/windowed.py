@@ -65,7 +65,7 @@ class TumblingJoin(WindowJoin):
     def _take(self, side: int, key: object, time: int, frozen: object, watermark: int) -> None:
         if key is not None:
             self._sides[side].add(key, (time, frozen, False))
-            self._schedule(self._end, key, (self._start, 0, 0))
+            self._agenda.put((self._end, key), (self._start, 0, 0))
 
 
 class SlidingJoin(WindowJoin):
@@ -83,7 +83,7 @@ class SlidingJoin(WindowJoin):
         start = self._first_start(max(time, watermark))
         if key is not None and start <= time:
             self._sides[side].add(key, (time, frozen, False))
-            self._schedule(start + self._size, key, (start, 0, 0))
+            self._agenda.put((start + self._size, key), (start, 0, 0))
 
     def _clear(self, key: object, start: int, end: int) -> bool:
         if not self._drop_before(key, start + self._every):
@@ -94,7 +94,7 @@ class SlidingJoin(WindowJoin):
             start = self._last_start(min(earliest))
             if len(earliest) == 2:
                 start = min(start, self._first_start(max(end, *earliest)))
-            self._schedule(start + self._size, key, (start, 0, 0))
+            self._agenda.put((start + self._size, key), (start, 0, 0))
         return True
 
     def _first_start(self, time: int) -> int:
@@ -120,7 +120,7 @@ class SessionJoin(WindowJoin):
         if key is not None:
             self._sides[side].add(key, (time, frozen, False))
             if time + self._gap > watermark:
-                self._schedule(time + self._gap, key, (START_OF_TIME, 0, 0))
+                self._agenda.put((time + self._gap, key), (START_OF_TIME, 0, 0))
 
     def _carry_out(self, key: object, due: int, note: Note) -> Note | None:
         return None if self._holds_any(key, due - self._gap + 1, due) else super()._carry_out(key, due, note)
