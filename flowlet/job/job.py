@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Collection
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
 from types import TracebackType
-from typing import Self, TypedDict
+from typing import Any, Self, TypedDict, TypeVar, overload
 
 import anyio
 
@@ -25,10 +25,15 @@ from flowlet.runtime.network import Environment
 from flowlet.state.store import Store
 
 from .directory import hold_store, save_directory
+from .live_tables import LiveTables
 from .restart import Restart, Restarts
 from .run import Run
 from .status import JobStatus
 from .stop import StopRequest
+from .views import NamedTable, TableView
+
+K = TypeVar("K")
+V = TypeVar("V")
 
 
 class JobOptions(TypedDict, total=False):
@@ -85,6 +90,7 @@ class Job:
         self._failure: BaseException | None = None
         self._failure_seen = False
         self._run: Run | None = None
+        self._tables = LiveTables(self._plan)
         # Notified when a run is replaced, and when the job ends.
         self._changes = Conditions()
         self._task: asyncio.Task[None] | None = None
@@ -104,6 +110,14 @@ class Job:
 
     def metrics(self) -> JobMetrics:
         return collect_metrics(self._plan, self._environment, self._run.network if self._run else None, self._history)
+
+    @overload
+    def table(self, table: NamedTable[K, V]) -> TableView[K, V]: ...
+    @overload
+    def table(self, table: str) -> TableView[Any, Any]: ...
+    def table(self, table: NamedTable[Any, Any] | str) -> TableView[Any, Any]:
+        """A view of the live values of a Table, or of the one with this name. It can be made before the job starts."""
+        return TableView(self._tables, table)
 
     async def checkpoint(self) -> CheckpointInfo:
         """Takes a checkpoint now. Raises CheckpointError if it fails, and the job goes on."""
@@ -173,6 +187,7 @@ class Job:
         self._status, self._failure, self._failure_seen = JobStatus.STARTING, None, False
         self._stop, self._history, self._run = StopRequest(), History(), None
         self._environment.counters.clear()
+        self._tables.open()
         self._scope = anyio.CancelScope()
         started: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         # A task of its own, so that a failure never cancels the program around the job.
@@ -241,12 +256,14 @@ class Job:
         finally:
             self._stop.close()
             self._status = outcome
+            self._tables.close(self._failure)
             self._changes.notify()
 
     async def _run_to_the_end(self, store: Store | None, started: asyncio.Future[None]) -> Run:
         """Makes one run after another: with the stored layout, with the flow's own, and after each failure."""
 
         def on_started() -> None:
+            self._tables.attach(run.network)
             if not started.done():
                 started.set_result(None)
             if self._status in (JobStatus.STARTING, JobStatus.RESTARTING):
@@ -258,7 +275,10 @@ class Job:
             self._changes.notify()
             began = clock.stopwatch()
             try:
-                await run.execute(on_started)
+                try:
+                    await run.execute(on_started)
+                finally:
+                    self._tables.detach()
                 if not run.superseded:
                     return run
             except Exception as error:

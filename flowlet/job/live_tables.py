@@ -1,0 +1,153 @@
+"""The tables of a job, across its runs, for those who read them from outside the flow."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Sequence
+from itertools import islice
+from typing import Any
+
+from flowlet.core.conditions import Conditions
+from flowlet.core.errors import JobError
+from flowlet.core.keys import key_group, subtask_of_group
+from flowlet.operators.tables.base import TableOperator
+from flowlet.operators.tables.watchers import Watchers
+from flowlet.plan.planner import Plan
+from flowlet.runtime.network import Network
+from flowlet.state import addresses, codec
+from flowlet.state.table import ABSENT, StateTable
+
+_KEYS_AT_ONCE = 4096
+_PAGE = 64
+_SPILL_POLL_SECONDS = 0.005
+
+
+class LiveTables:
+    """The job says when it opens and closes, and when each run in between is at work."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.job = plan.graph.name
+        self.watchers = {name: Watchers() for name, step in plan.steps.items() if _keeps_a_table(step.node.build)}
+        self.changes = Conditions()
+        self.opened = self.closed = False
+        self.failure: BaseException | None = None
+        # Of the last run that came to work, and whether it still does.
+        self.network: Network | None = None
+        self.working = False
+        self._listing = asyncio.Lock()
+
+    def open(self) -> None:
+        self.opened, self.closed, self.failure, self.network = True, False, None, None
+        self._listing = asyncio.Lock()  # A lock belongs to one event loop.
+
+    def attach(self, network: Network) -> None:
+        self.network, self.working = network, True
+        for name, watchers in self.watchers.items():
+            for operator in self.operators(name):
+                operator.watchers = watchers
+        self._announce()
+
+    def detach(self) -> None:
+        self.working = False
+
+    def close(self, failure: BaseException | None) -> None:
+        self.closed, self.failure = True, failure
+        self._announce()
+
+    async def ready(self) -> None:
+        """Waits while the job starts or restarts, and raises if there is nothing to read."""
+        if not self.opened:
+            raise JobError(f"the job {self.job!r} has not been started: read its tables inside `async with job`")
+        await self.changes.until(lambda: self.working or self.closed)
+        if self.failure is not None or self.network is None:
+            problem = "has failed" if self.failure else "was stopped before it ran"
+            raise JobError(f"the job {self.job!r} {problem}, so its tables cannot be read") from self.failure
+
+    def operators(self, name: str) -> list[TableOperator]:
+        assert self.network is not None
+        return [operator for operator in self.network.operators[name] if isinstance(operator, TableOperator)]
+
+    def entry(self, name: str, key: Any) -> Any:
+        """A key's state entry, or ABSENT."""
+        operators = self.operators(name)
+        table = operators[subtask_of_group(key_group(key), len(operators)) if len(operators) > 1 else 0].entries
+        if table.on_disk and key not in table.changed and key not in table.saved:
+            self._require_the_disk(name)
+        return table.peek(key, ABSENT)
+
+    async def keys(self, name: str) -> AsyncGenerator[Any, None]:
+        """Once, each key that the table has from the first call to the last, and perhaps others."""
+        pieces, spilled = await self._keys_in_memory(name)
+        passed: set[Any] = set()
+        while pieces:
+            piece = pieces.pop()
+            passed.update(piece if spilled else ())
+            for key in piece:
+                yield key
+        address = b""
+        while spilled and (page := await self._page_after(name, address)):
+            address = page[-1][0]
+            for _, data in page:
+                if (key := codec.decode(data, name)[0]) not in passed:
+                    yield key
+
+    async def _keys_in_memory(self, name: str) -> tuple[list[list[Any]], bool]:
+        """A dict cannot be walked while it changes, so the job's tasks pause, as they do for a checkpoint."""
+        async with self._listing:  # Readers whose pauses overlap could stop the job for good.
+            while True:
+                await self.ready()
+                network, tables = self.network, [operator.entries for operator in self.operators(name)]
+                assert network is not None
+                network.scheduler.pause()
+                try:
+                    pieces = await _list_keys(tables)
+                finally:
+                    network.scheduler.resume()
+                if pieces is not None:
+                    return pieces[::-1], any(table.on_disk for table in tables)
+
+    async def _page_after(self, name: str, address: bytes) -> list[tuple[bytes, bytes]]:
+        """Of all subtasks at once, since a new run may have others."""
+        await asyncio.sleep(0)
+        await self.ready()
+        while self.working and any(operator.context.state.unreadable for operator in self.operators(name)):
+            await asyncio.sleep(_SPILL_POLL_SECONDS)
+            await self.ready()
+        self._require_the_disk(name)
+        first, last = self.operators(name)[0].entries, self.operators(name)[-1].entries
+        span = addresses.Span(max(first._span().start, addresses.after(address)), last._span().stop)
+        return first._home.disk.page(span, _PAGE)
+
+    def _require_the_disk(self, name: str) -> None:
+        if not self.working:
+            raise JobError(
+                f"the job {self.job!r} has ended, and part of the table {name!r} is in its closed store: "
+                "read it while the job runs, sink its changes(), or give Checkpoints more cache_bytes"
+            )
+
+    def _announce(self) -> None:
+        self.changes.notify()
+        for watchers in self.watchers.values():
+            watchers.wake()
+
+
+def _keeps_a_table(build: object) -> bool:
+    operator = getattr(build, "func", None)
+    return isinstance(operator, type) and issubclass(operator, TableOperator)
+
+
+async def _list_keys(tables: Sequence[StateTable]) -> list[list[Any]] | None:
+    """None if a checkpoint, which a pause does not stop, has moved entries meanwhile."""
+
+    def shape() -> list[tuple[Any, ...]]:
+        return [(id(table.changed), len(table.changed), len(table.saved), table.on_disk) for table in tables]
+
+    before, pieces = shape(), []
+    for table in tables:
+        for source in (table.saved, table.changed):
+            keys = iter(source)
+            while piece := list(islice(keys, _KEYS_AT_ONCE)):
+                pieces.append(piece if source is table.saved else [key for key in piece if key not in table.saved])
+                if len(piece) == _KEYS_AT_ONCE:
+                    await asyncio.sleep(0)
+                    if shape() != before:
+                        return None
+    return pieces

@@ -1,0 +1,153 @@
+"""Reading a table from the program around the job."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from time import perf_counter
+from typing import Any, Generic, TypeVar, overload
+
+from flowlet.agg.reduce import private_copy
+from flowlet.core.errors import FlowError, JobError, StepError, brief
+from flowlet.core.keys import encode_key
+from flowlet.core.pace import SLICE_SECONDS
+from flowlet.operators.tables.base import same
+from flowlet.operators.tables.watchers import Watcher
+from flowlet.plan.graph import Graph, Node
+from flowlet.state.table import ABSENT
+
+from .live_tables import LiveTables
+
+K = TypeVar("K")
+V = TypeVar("V")
+
+# In place of an unread key's entry, when that is to be looked up.
+_NOT_READ: Any = object()
+
+
+class NamedTable(Generic[K, V]):
+    """A Table, as the layers below it know it."""
+
+    def __init__(self, graph: Graph, node: Node) -> None:
+        self._graph = graph
+        self._node = node
+
+
+class TableView(Generic[K, V]):
+    """A table's live values, which a crash may take back. Each value is a copy that the caller may change.
+
+    Use it on the job's event loop. It waits while the job starts or restarts, and keeps the last values when the
+    job has stopped or finished.
+    """
+
+    def __init__(self, tables: LiveTables, table: NamedTable[K, V] | str) -> None:
+        name = table._node.name if isinstance(table, NamedTable) and table._graph.name == tables.job else table
+        if not isinstance(name, str) or name not in tables.watchers:
+            raise FlowError(f"the flow {tables.job!r} has no table {brief(name)}: choose from {list(tables.watchers)}")
+        self._tables = tables
+        self._name = name
+
+    async def get(self, key: K) -> V | None:
+        """The key's value, or None if it has no row."""
+        self._require_key(key)
+        return await self._read(key)
+
+    async def items(self) -> AsyncGenerator[tuple[K, V], None]:
+        """Each `(key, value)`, in no set order. A row that comes or goes meanwhile may be left out."""
+        breaks = _Breaks()
+        async with aclosing(self._tables.keys(self._name)) as keys:
+            async for key in keys:
+                if (value := await self._read(key)) is not None:
+                    yield key, value
+                await breaks.take()
+
+    @overload
+    def watch(self, key: None = None) -> AsyncGenerator[tuple[K, V | None], None]: ...
+    @overload
+    def watch(self, key: K) -> AsyncGenerator[V | None, None]: ...
+    def watch(self, key: K | None = None) -> AsyncGenerator[Any, None]:
+        """A key's value, now and whenever it changes; without a key, `(key, value)` for every row in that way.
+
+        None means no row. A slow reader gets only the newest value of each key. It ends when the job does.
+        """
+        self._require_key(key)
+        return self._news(None) if key is None else self._watch_one(key)
+
+    async def _watch_one(self, key: K) -> AsyncGenerator[V | None, None]:
+        last = ABSENT
+        async with aclosing(self._news(key)) as news:
+            async for _, value in news:
+                if not same(last, value):
+                    last = private_copy(value)
+                    yield value
+
+    async def _news(self, watched: K | None) -> AsyncGenerator[tuple[K, V | None], None]:
+        tables, followed, breaks = self._tables, None, _Breaks()
+        with tables.watchers[self._name].watching(watched) as watcher:
+            while True:
+                await tables.changes.until(lambda: tables.working or tables.closed)
+                if tables.failure is not None or tables.network is None:
+                    return
+                if followed is not tables.network:  # A new run may have gone back to a checkpoint.
+                    followed = tables.network
+                    try:
+                        await self._read_afresh(watcher, watched, breaks)
+                    except JobError:
+                        if tables.failure is None:
+                            raise
+                elif watcher.unread:
+                    key, entry = watcher.unread.popitem(last=False)
+                    value = self._value_of(key, tables.entry(self._name, key) if entry is _NOT_READ else entry)
+                    if watcher.show(key, value is not None) or watched is not None:
+                        yield key, value
+                    await breaks.take()
+                elif tables.closed:
+                    return
+                else:
+                    watcher.woken.clear()
+                    await watcher.woken.wait()
+
+    async def _read_afresh(self, watcher: Watcher, watched: K | None, breaks: "_Breaks") -> None:
+        """Marks as unread every key that has a row, or that the reader takes to have one."""
+        watcher.unread.clear()
+        if watched is not None:
+            watcher.unread[watched] = _NOT_READ
+            return
+        for key in watcher.shown:
+            watcher.unread.setdefault(key, _NOT_READ)
+            await breaks.take()
+        async with aclosing(self._tables.keys(self._name)) as keys:
+            async for key in keys:
+                watcher.unread.setdefault(key, _NOT_READ)
+                await breaks.take()
+
+    async def _read(self, key: K) -> V | None:
+        if not self._tables.working:
+            await self._tables.ready()
+        return self._value_of(key, self._tables.entry(self._name, key))
+
+    def _value_of(self, key: K, entry: Any) -> V | None:
+        if entry is ABSENT:
+            return None
+        try:
+            value: V | None = private_copy(self._tables.operators(self._name)[0].value_of(entry))
+        except Exception as error:
+            raise StepError(self._name, error, key) from error
+        return value
+
+    def _require_key(self, key: object) -> None:
+        try:
+            encode_key(key)
+        except (TypeError, ValueError) as error:
+            raise FlowError(f"the table {self._name!r} can have no such key: {error}") from None
+
+
+class _Breaks:
+    """Lets the event loop in once a slice, for a reader whose own code never awaits."""
+
+    def __init__(self) -> None:
+        self._last = perf_counter()
+
+    async def take(self) -> None:
+        if perf_counter() - self._last >= SLICE_SECONDS:
+            await asyncio.sleep(0)
+            self._last = perf_counter()

@@ -1,0 +1,126 @@
+"""`group_by(fn).aggregate(...)`: one step moves rows between groups, and the next keeps each group's aggregate.
+
+Both remember what they did with each row, so they undo exactly that, whatever the user's functions do later.
+"""
+
+from typing import Any
+
+from flowlet.agg import Aggregator
+from flowlet.agg.reduce import private_copy
+from flowlet.core.batch import Batch
+from flowlet.core.errors import StepError
+from flowlet.core.keys import encode_key
+from flowlet.core.rows import Row
+from flowlet.core.selectors import Selector
+from flowlet.state.nested import PairTable
+from flowlet.state.table import ABSENT, StateTable
+
+from ..base import Context, Operator
+from ..key_by import keys_of
+from .base import TableOperator, shown_by
+
+# How many rows a group has, how many it has ever been given, and its accumulator.
+Group = tuple[int, int, Any]
+
+
+class Regroup(Operator):
+    """Emits `(group, key, value)` for a row that is in a group, with None as the value when it leaves."""
+
+    def __init__(self, context: Context, selector: Selector) -> None:
+        super().__init__(context)
+        self._selector = selector
+        self._group_of = context.state.table("groups", StateTable)
+
+    def process(self, batch: Batch, port: int) -> None:
+        table, keys = self._group_of, keys_of(batch)
+        table.load(keys)
+        moves: list[tuple[Any, Any, Any]] = []
+        causes: list[int] = []
+        for index, (key, value) in enumerate(zip(keys, batch.values)):
+            before, after = table.peek(key, ABSENT), ABSENT if value is None else self._choose(key, value)
+            if before != after:
+                if before is not ABSENT:
+                    moves.append((before, key, None))
+                    causes.append(index)
+                if after is ABSENT:
+                    table.delete(key)
+                else:
+                    table.put(key, after)
+            if after is not ABSENT:
+                moves.append((after, key, value))
+                causes.append(index)
+        self.outputs.emit(batch.pick(causes).with_values(moves))
+
+    def _choose(self, key: Any, value: Any) -> Any:
+        try:
+            group = self._selector.get(Row(key, private_copy(value)))
+            encode_key(group)
+        except Exception as error:
+            self.guard.reject(Row(key, private_copy(value)), error)
+            return ABSENT
+        return group
+
+
+class AggregateGroups(TableOperator):
+    """A row's old value leaves and its new one enters as one change, so no reader sees the group without it."""
+
+    def __init__(self, context: Context, aggregator: Aggregator[Any, Any, Any]) -> None:
+        super().__init__(context)
+        self._aggregator = aggregator
+        # `{(group, key): (value, its number among those that the group was given)}`
+        self._members = context.state.table("members", PairTable)
+
+    def value_of(self, entry: Group) -> Any:
+        result = self._aggregator.result(entry[2])
+        # The built-ins that show rows never change one, and copying a long list for every change is dear.
+        return result if self._aggregator._shows_records else private_copy(result)
+
+    def process(self, batch: Batch, port: int) -> None:
+        table, followed = self.entries, self._followed
+        table.load(keys_of(batch))
+        latest: dict[Any, Any] = {}
+        olds, news = [], []
+        for group, key, value in batch.values:
+            entry = table.get(group)
+            if followed and group not in latest:
+                latest[group] = entry and shown_by(self.value_of, entry)
+            entry = self._add(self._retract(entry, group, key), group, key, value)
+            if entry is None:
+                table.delete(group)
+            else:
+                table.put(group, entry)
+            if followed:
+                olds.append(latest[group])
+                latest[group] = entry and shown_by(self.value_of, entry, self.guard, Row(key, private_copy(value)))
+                news.append(latest[group])
+        if followed:
+            self._publish(batch, olds, news)
+        else:
+            self._tell_watchers(batch)
+
+    def _retract(self, entry: Group | None, group: Any, key: Any) -> Group | None:
+        member = self._members.peek((group, key))
+        if member is None or entry is None:
+            return entry
+        self._members.delete((group, key))
+        size, given, accumulator = entry
+        if size == 1:
+            return None
+        row = Row(key, private_copy(member[0]))
+        try:
+            return size - 1, given, self._aggregator.retract(accumulator, row)
+        except Exception as error:  # Not for `on_error`: the group would stay wrong.
+            raise StepError(self.context.step, error, row) from error
+
+    def _add(self, entry: Group | None, group: Any, key: Any, value: Any) -> Group | None:
+        if value is None:
+            return entry
+        row = Row(key, private_copy(value))
+        try:
+            size, given, accumulator = entry or (0, 0, self._aggregator.create())
+            accumulator = self._aggregator._add_at(accumulator, row, given)
+        except Exception as error:
+            self.guard.reject(row, error)
+            return entry
+        self._members.put((group, key), (value, given))
+        return size + 1, given + 1, accumulator

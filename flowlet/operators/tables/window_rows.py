@@ -1,0 +1,96 @@
+"""The table of a window's results."""
+
+from typing import Any
+
+from flowlet.core.batch import Batch
+from flowlet.core.results import WindowResult
+from flowlet.core.times import END_OF_TIME
+from flowlet.state.agenda import NEVER, Agenda
+from flowlet.state.table import StateTable
+
+from ..base import Context
+from ..key_by import keys_of
+from .base import TableOperator, store_rows
+
+Result = WindowResult[Any, Any]
+
+
+def settle_merges(retracted: tuple[int, ...] | None, result: Result) -> tuple[tuple[int, ...] | None, list[Result]]:
+    """Holds a key's retractions until the session that replaces them comes, and passes on those of other rows."""
+    if result.retracted:
+        return (*(retracted or ()), result.start_ms), []
+    gone = [start for start in retracted or () if start != result.start_ms]
+    return None, [*(WindowResult(result.key, None, start, result.end_ms) for start in gone), result]
+
+
+def row_key(result: Result) -> tuple[Any, int]:
+    return result.key, result.start_ms
+
+
+class WindowRows(TableOperator):
+    def process(self, batch: Batch, port: int) -> int | None:
+        self._store(batch.with_values([result.value for result in batch.values]))
+        return None
+
+    def _store(self, rows: Batch) -> None:
+        self._publish(rows, store_rows(self.entries, keys_of(rows), rows.values), rows.values)
+
+
+class ExpiringWindowRows(WindowRows):
+    """Deletes a row when the watermark is `keep_ms` past its window's end. The last watermark deletes none."""
+
+    def __init__(self, context: Context, keep_ms: int) -> None:
+        super().__init__(context)
+        self._keep_ms = keep_ms
+        self._agenda = context.state.table("agenda", Agenda)
+        # A session that grows moves its row's expiry.
+        self._expiries = context.state.table("expiries", StateTable)
+
+    def recover(self, memo: Any, held: list[Batch]) -> None:
+        self._agenda.look()
+
+    def owes_output(self) -> bool:
+        return self.watermark < END_OF_TIME and self._agenda.next_ms < NEVER
+
+    def process(self, batch: Batch, port: int) -> int:
+        assert batch.timestamps is not None
+        watermarks = batch.watermarks or [self.watermark] * len(batch.values)
+        # The value, time, key and watermark of each.
+        rows: list[tuple[Any, int, Any, int]] = []
+        taken = 0
+        for result, time, key, watermark in zip(batch.values, batch.timestamps, keys_of(batch), watermarks):
+            if not self._expire(watermark, rows, 2 * len(watermarks)):
+                break
+            if (former := self._expiries.peek(key)) is not None:
+                self._agenda.delete((former, key))
+                self._expiries.delete(key)
+            expiry = result.end_ms + self._keep_ms
+            kept = result.value is not None and expiry > watermark
+            if kept:
+                self._agenda.put((expiry, key), None)
+                self._expiries.put(key, expiry)
+            rows.append((result.value if kept else None, time, key, watermark))
+            taken += 1
+        self._store_all(rows)
+        return taken
+
+    def advance(self, watermark: int, limit: int) -> bool:
+        rows: list[tuple[Any, int, Any, int]] = []
+        done = self._expire(watermark, rows, limit)
+        self._store_all(rows)
+        return done and super().advance(watermark, limit)
+
+    def _expire(self, watermark: int, rows: list[tuple[Any, int, Any, int]], most: int) -> bool:
+        agenda = self._agenda
+        while agenda.next_ms <= watermark < END_OF_TIME and (due := agenda.due_by(watermark)) is not None:
+            if len(rows) >= most:
+                return False
+            agenda.delete(due)
+            self._expiries.delete(due[1])
+            rows.append((None, due[0] - 1, due[1], due[0] - 1))
+        return True
+
+    def _store_all(self, rows: list[tuple[Any, int, Any, int]]) -> None:
+        if rows:
+            values, times, keys, watermarks = map(list, zip(*rows))
+            self._store(Batch(values, times, keys, watermarks if self.context.watermarks_wanted else None))
