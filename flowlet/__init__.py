@@ -22,6 +22,7 @@ from flowlet.core.event_time import EventTime, IngestionTime
 from flowlet.core.process import ListState, ProcessContext, SideOutput, Timer, ValueState
 from flowlet.core.results import ErrorInfo, Failure, WindowResult
 from flowlet.core.retry import Retry
+from flowlet.core.rows import Change, Row
 from flowlet.core.sink import Sink, SinkContext, Transaction, TransactionalSink
 from flowlet.core.source import Chunk, Source, SourceContext
 from flowlet.core.threads import run_blocking
@@ -32,6 +33,7 @@ from flowlet.job.status import JobStatus
 
 __all__ = [
     "TTL",
+    "Change",
     "CheckpointError",
     "CheckpointInfo",
     "Checkpoints",
@@ -54,6 +56,7 @@ __all__ = [
     "Resource",
     "Restart",
     "Retry",
+    "Row",
     "Savepoints",
     "SideOutput",
     "Sink",

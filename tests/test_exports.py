@@ -17,6 +17,8 @@ EXPORTS = {
         "EventTime",
         "Failure",
         "Flow",
+        "Change",
+        "Row",
         "ListState",
         "ProcessContext",
         "SideOutput",
