@@ -5,6 +5,7 @@ from flowlet.api.flow import Flow
 from flowlet.api.keyed import KeyedStream
 from flowlet.api.resource import Resource
 from flowlet.api.stream import Stream
+from flowlet.api.table import Table
 from flowlet.api.windowed import WindowedStream
 from flowlet.checkpoint.history import CheckpointInfo
 from flowlet.checkpoint.options import Checkpoints, Savepoints
@@ -66,6 +67,7 @@ __all__ = [
     "StateError",
     "StepError",
     "Stream",
+    "Table",
     "Timer",
     "Transaction",
     "TransactionalSink",

@@ -17,6 +17,7 @@ EXPORTS = {
         "EventTime",
         "Failure",
         "Flow",
+        "Table",
         "Change",
         "Row",
         "ListState",
