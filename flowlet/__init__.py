@@ -31,6 +31,7 @@ from flowlet.core.ttl import TTL
 from flowlet.job.job import Job
 from flowlet.job.restart import Restart
 from flowlet.job.status import JobStatus
+from flowlet.job.views import TableView
 
 __all__ = [
     "TTL",
@@ -68,6 +69,7 @@ __all__ = [
     "StepError",
     "Stream",
     "Table",
+    "TableView",
     "Timer",
     "Transaction",
     "TransactionalSink",

@@ -17,6 +17,7 @@ EXPORTS = {
         "EventTime",
         "Failure",
         "Flow",
+        "TableView",
         "Table",
         "Change",
         "Row",
