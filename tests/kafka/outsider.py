@@ -119,8 +119,8 @@ class Outsider:
         assert producer.flush(TIMEOUT) == 0 and not errors, errors
 
     @threaded
-    def transactional_producer(self):
-        producer = self.producer(**{"transactional.id": unique("outsider"), "retry.backoff.ms": 10})
+    def transactional_producer(self, name=None):
+        producer = self.producer(**{"transactional.id": name or unique("outsider"), "retry.backoff.ms": 10})
         producer.init_transactions(TIMEOUT)
         return producer
 

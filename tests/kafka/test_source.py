@@ -9,6 +9,7 @@ import pytest
 
 from flowlet import Flow, StepError
 from flowlet.connectors.kafka import KafkaRecord, KafkaSource
+from flowlet.connectors.kafka.log_slice import LogSlice
 from flowlet.connectors.memory import ListSink
 from tests.helpers import Gated, crash, until, until_still
 from tests.kafka.flows import ON_ONE_BROKER, WATCHFUL, finish, read_all, reading
@@ -68,22 +69,28 @@ async def test_only_committed_messages_are_read_and_a_commit_marker_ends_a_bound
     assert await read_all(kafka.address, topic, config={"isolation_level": "read_uncommitted"}) == list(range(8))
 
 
-async def test_gaps_and_emptied_markers_after_compaction_do_not_stall(kafka):
-    topic = await kafka.topic(
-        cleanup_policy="compact", segment_ms=1, min_cleanable_dirty_ratio=0, delete_retention_ms=0
-    )
-    producer = await kafka.transactional_producer()
+async def test_gaps_and_emptied_markers_after_compaction_do_not_stall(kafka, monkeypatch):
+    eager = {"segment_ms": 1, "min_cleanable_dirty_ratio": 0, "delete_retention_ms": 0}
+    topic, name = await kafka.topic(cleanup_policy="compact", **eager), unique("outsider")
+    producer = await kafka.transactional_producer(name)
     await kafka.transact(producer, topic, ["a"], key=str)
-    await kafka.transact(producer, topic, ["gone"], commit=False, key=str)
+    producer.begin_transaction()
+    await kafka.write(topic, ["gone"], key=str, producer=producer)
+    # Kafka empties the abort marker of a fenced producer, but keeps its batch for the sake of the epoch.
+    await kafka.transactional_producer(name)
     await kafka.write(topic, ["b", "c", "a", "b", "d"], key=str)
-    # Each write closes a segment, and each cleaning takes the old transactions one step further towards removal.
-    rounds = 0
-    while rounds < 4:
-        await kafka.write(topic, ["last"], key=str)
-        await asyncio.sleep(0.25)
+    emptied, visible_batches = [], LogSlice.visible_batches
+
+    def watched(fetched, check_crcs):
+        yield from visible_batches(fetched, check_crcs)
+        emptied.extend(batch for batch in fetched.batches if batch.is_control_batch and not list(batch))
+
+    monkeypatch.setattr(LogSlice, "visible_batches", watched)
+    records = []
+    while not emptied or records[0].offset < 5:
+        await kafka.write(topic, ["last"], key=str)  # It closes a segment, which starts another cleaning.
+        await asyncio.sleep(0.1)
         records = await read_all(kafka.address, topic, records=True)
-        assert [r.offset for r in records][:4] == [m.offset() for m in await kafka.messages(topic)][:4] or not rounds
-        rounds += records[0].offset > 4
     assert [(record.offset, record.value) for record in records[:4]] == [(5, "c"), (6, "a"), (7, "b"), (8, "d")]
 
 
