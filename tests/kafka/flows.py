@@ -25,11 +25,11 @@ async def read_all(address, topics, **options):
     return items
 
 
-def writing(address, topic, state=None, source=None, **options):
+def writing(address, topic, state=None, source=None, interval=0.05, **options):
     """A job, and the source to which the test adds records."""
     flow, source = Flow("writing"), source or Scripted()
     flow.source(source).sink(KafkaSink(address, topic, **options), name="out")
-    return Job(flow, checkpoints=state and Checkpoints(state, interval=0.05)), source
+    return Job(flow, checkpoints=state and Checkpoints(state, interval=interval)), source
 
 
 async def write_all(address, topic, records, state=None, **options):

@@ -81,7 +81,7 @@ async def test_leaders_and_coordinators_move_between_three_brokers(tools, tmp_pa
         topics = [await kafka.topic(6, replicas=3) for _ in range(3)]
         guarantees = ["exactly_once", "exactly_once", "at_least_once"]
         writers = [
-            writing(nodes[1].address, topic, tmp_path / topic, key=lambda n: n, guarantee=guarantee)
+            writing(nodes[1].address, topic, tmp_path / topic, interval=2, key=lambda n: n, guarantee=guarantee)
             for topic, guarantee in zip(topics, guarantees)
         ]
         reader, items = reading(KafkaSource(nodes[2].address, topics, group="failover"), tmp_path / "reader")

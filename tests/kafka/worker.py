@@ -68,7 +68,9 @@ def main(address, origin, target, folder, point, seed):
         .map(lambda result: (result.key, result.start_ms, result.value))
         .sink(KafkaSink(address, target, key=0))
     )
-    asyncio.run(flow.run(checkpoints=Checkpoints(Path(folder) / "state", interval=0.03)))
+    # Each checkpoint during an outage leaves a transaction to catch up on.
+    interval = 0.5 if point == "hold a transaction" else 0.03
+    asyncio.run(flow.run(checkpoints=Checkpoints(Path(folder) / "state", interval=interval)))
 
 
 if __name__ == "__main__":
