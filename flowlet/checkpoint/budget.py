@@ -1,43 +1,202 @@
 """Keeps keyed state in memory within `cache_bytes`."""
 
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain
+from math import inf
+
+from flowlet.core.errors import CheckpointError
+from flowlet.core.pace import run_in_slices
+from flowlet.core.retry import backoff_seconds
 from flowlet.runtime.network import Network
+from flowlet.state import move
 from flowlet.state.table import StateTable
 
-# Tasks come to rest thousands of times a second, and a look costs as much as there are tables.
-_BETWEEN_LOOKS_SECONDS = 0.1
+from .history import History
+from .ledger import Ledger
+
+# A look costs as much as there are tables, and may take this share of the time.
+_BETWEEN_LOOKS_SECONDS = 0.005
+_SHARE_OF_LOOKS = 0.02
+_BETWEEN_DEMANDS_SECONDS = 0.1
+# How far state may run over the budget while some of it is on its way out.
+_OVERDRAFT_SHARE = 0.25
+_LEAST_OVERDRAFT_BYTES = 2 << 20
+# A checkpoint waits for at most one transaction, of at most so many slices of work.
+_SLICES_PER_MOVE = 100
+_FIRST_RETRY_SECONDS = 0.05
+_LONGEST_RETRY_SECONDS = 1.0
+
+
+def retry_pause(failures: int) -> float:
+    return min(backoff_seconds(_FIRST_RETRY_SECONDS, failures), _LONGEST_RETRY_SECONDS)
 
 
 class Budget:
-    """Only an unaligned checkpoint spills, so state that outgrows the budget demands one."""
+    """State that outgrows the budget demands a checkpoint, and then the largest tables leave memory.
 
-    def __init__(self, network: Network, cache_bytes: int) -> None:
+    What fits in one transaction is spilled by the checkpoint itself. The rest is evicted afterwards, while the
+    tasks go on; if they are faster than that, or the store fails, they are held.
+    """
+
+    def __init__(self, network: Network, ledger: Ledger, cache_bytes: int, history: History) -> None:
+        # Checkpoints and moves alternate.
+        self.turn_at_store = asyncio.Lock()
+        # Why the latest move failed, if it did.
+        self.problem: str | None = None
         self._network = network
+        self._ledger = ledger
+        self._history = history
+        self._clock = network.environment.clock
         self._cache_bytes = cache_bytes
-        self._stopwatch = network.environment.clock.stopwatch
-        self._looked_at = self._stopwatch()
-        self._exceeded = False
+        self._overdraft = max(cache_bytes * _OVERDRAFT_SHARE, _LEAST_OVERDRAFT_BYTES)
+        # Where tasks are held. It starts above what was recovered, so that they need not wait for that to leave.
+        self._ceiling = inf
+        self._holding = False
+        self._writing = False
+        self._next_look = -inf
+        self._next_demand: float | None = None
+        self._spilled: set[StateTable] = set()
+        self._move = move.Move()
+        self._moving: Iterator[None] | None = None
+        self._failures_in_a_row = 0
+        for task in network.tasks:
+            task.after_turn = self._look_if_due
+
+    @property
+    def moving(self) -> bool:
+        return self._moving is not None
+
+    @property
+    def waits_for_checkpoint(self) -> bool:
+        return self._holding or self.moving or bool(self._spilled)
 
     def tables_to_spill(self) -> set[StateTable]:
-        """The largest tables, until half the budget is free. A table in the middle of a scan must keep its order."""
-        tables = [table for task in self._network.tasks for table in task.head.context.state.tables.values()]
-        resident = sum(table.resident_bytes for table in tables)
+        """Those that the checkpoint being cut should move to disk."""
+        # Tables with nothing but deletions in memory lose nothing by it.
+        emptied = [t for t in self._movable() if t.buried_entries and t.buried_entries == t.resident_entries]
+        entries, size = move.MOST_ENTRIES, float(move.MOST_BYTES)
         chosen: set[StateTable] = set()
-        if resident > self._cache_bytes:
-            for table in sorted(tables, key=lambda table: table.resident_bytes, reverse=True):
-                if resident > self._cache_bytes / 2 and table.resident_bytes and table.scan_position is None:
-                    chosen.add(table)
-                    resident -= table.resident_bytes
+        for table in chain(self._largest_tables(), emptied):
+            if table not in chosen and table.resident_entries <= entries and table.resident_bytes <= size:
+                chosen.add(table)
+                entries, size = entries - table.resident_entries, size - table.resident_bytes
+        self._spilled |= chosen
         return chosen
+
+    @contextmanager
+    def writing_checkpoint(self) -> Iterator[None]:
+        """Meanwhile no other is demanded, since this one may be enough."""
+        self._writing = True
+        try:
+            yield
+        finally:
+            self._writing = False
+
+    def after_checkpoint(self) -> None:
+        for table in self._spilled:
+            table.find_on_disk()
+        self._spilled = set()
+        for task in self._network.tasks:
+            state = task.head.context.state
+            if state.unreadable or state.home.litter:
+                state.unreadable = False
+                task.wake()
+        if self._moving is None:
+            work = [table.purge(self._move) for table in self._tables() if table.buried_entries]
+            work += [table.evict(self._move) for table in self._largest_tables() if table.saved]
+            self._moving = chain.from_iterable(work) if work else None
+        self._next_demand = self._clock.stopwatch() + _BETWEEN_DEMANDS_SECONDS
+        self._look()
 
     async def run(self) -> None:
         while True:
-            await self._network.conditions.until(self._look)
-            self._exceeded = False
-            self._network.demand.make()
+            await self._network.conditions.until(lambda: self.moving and not self._ledger.changes)
+            try:
+                async with self.turn_at_store:
+                    if not self._ledger.changes:
+                        await self._move_some()
+            except CheckpointError as error:
+                await self._failed(error)
+            self._look()
 
-    def _look(self) -> bool:
-        now = self._stopwatch()
-        if now - self._looked_at >= _BETWEEN_LOOKS_SECONDS and not self._network.scheduler.paused:
-            self._looked_at = now
-            self._exceeded = bool(self.tables_to_spill())
-        return self._exceeded
+    async def _move_some(self) -> None:
+        await run_in_slices(self._fill_move(), self._clock)
+        if self._move.changes:
+            await self._ledger.store.write(self._move.changes)
+            if self._history.problem == self.problem:
+                self._history.problem = None
+            self.problem, self._failures_in_a_row = None, 0
+        await run_in_slices(self._move.conclude(), self._clock)
+
+    def _fill_move(self) -> Iterator[None]:
+        assert self._moving is not None
+        for slices, _ in enumerate(self._moving, 1):
+            if self._move.full or slices == _SLICES_PER_MOVE:
+                return
+            yield
+        self._moving = None
+
+    async def _failed(self, error: CheckpointError) -> None:
+        """The entries are still in memory, and the next checkpoint makes a new plan for them."""
+        if self.problem != str(error):
+            self._network.environment.log.error("state could not move to disk, which will be tried again: %s", error)
+        self.problem = self._history.problem = str(error)
+        self._failures_in_a_row += 1
+        self._move, self._moving = move.Move(), iter(())
+        await self._clock.sleep(retry_pause(self._failures_in_a_row))
+        self._moving = None
+        self._network.demand.make()
+
+    def _look_if_due(self) -> None:
+        if self._clock.stopwatch() >= self._next_look:
+            self._look()
+
+    def _look(self) -> None:
+        started = self._clock.stopwatch()
+        if self._next_demand is None:
+            self._next_demand = started + _BETWEEN_DEMANDS_SECONDS
+        sizes, allowance = self._measure()
+        excess = sum(sizes.values()) - allowance
+        with_pending = excess + self._ledger.changes.bytes_held
+        self._ceiling = min(self._ceiling, max(0, with_pending) + self._overdraft)
+        self._hold(with_pending > self._ceiling)
+        wanted = self._holding or (excess > 0 and started >= self._next_demand)
+        if wanted and not (self.moving or self._writing or self._network.scheduler.paused):
+            self._network.demand.make()
+        now = self._clock.stopwatch()
+        self._next_look = now + max(_BETWEEN_LOOKS_SECONDS, (now - started) / _SHARE_OF_LOOKS)
+
+    def _hold(self, holding: bool) -> None:
+        if holding or self._holding:
+            self._holding = holding
+            for task in self._network.tasks:
+                task.held = holding and bool(task.head.context.state.tables)
+                if not holding:
+                    task.wake()
+
+    def _tables(self) -> list[StateTable]:
+        return [table for task in self._network.tasks for table in task.head.context.state.tables.values()]
+
+    def _movable(self) -> list[StateTable]:
+        """A table in the middle of a scan must keep its order."""
+        return [table for table in self._tables() if table.scan_position is None]
+
+    def _measure(self) -> tuple[dict[StateTable, float], float]:
+        """The size of each table that could leave memory, and how much they may take together."""
+        pinned = sum(table.resident_bytes for table in self._tables() if table.scan_position is not None)
+        allowance = max(self._cache_bytes - pinned, self._cache_bytes / 4)
+        return {table: table.resident_bytes for table in self._movable()}, allowance
+
+    def _largest_tables(self) -> list[StateTable]:
+        """None if state fits, and otherwise enough to free half the budget."""
+        sizes, allowance = self._measure()
+        resident = sum(sizes.values())
+        chosen: list[StateTable] = []
+        if resident > allowance:
+            for table in sorted(sizes, key=sizes.__getitem__, reverse=True):
+                if resident > allowance / 2 and sizes[table]:
+                    chosen.append(table)
+                    resident -= sizes[table]
+        return chosen

@@ -7,23 +7,19 @@ from itertools import chain
 from flowlet.core.clock import Alarm
 from flowlet.core.errors import CheckpointError
 from flowlet.core.pace import run_in_slices
-from flowlet.core.retry import backoff_seconds
 from flowlet.core.times import to_ms
 from flowlet.runtime.channel import Signal
 from flowlet.runtime.network import Network
 from flowlet.runtime.task import Task
 
 from .acknowledger import Acknowledger
-from .budget import Budget
+from .budget import Budget, retry_pause
 from .committer import Committer
 from .history import CheckpointInfo, History
 from .ledger import Ledger
 from .manifest import in_flight
 from .options import Checkpoints
 from .snapshot import Snapshot
-
-_FIRST_RETRY_SECONDS = 0.05
-_LONGEST_RETRY_SECONDS = 1.0
 
 Waiter = asyncio.Future[CheckpointInfo]
 
@@ -38,7 +34,7 @@ class Coordinator:
         history: History,
     ) -> None:
         self.acknowledgers = [Acknowledger(reader, network.conditions) for reader in network.readers.values()]
-        self.budget = Budget(network, options.cache_bytes)
+        self.budget = Budget(network, ledger, options.cache_bytes, history)
         self.halted = False
         self._network = network
         self._committers = committers
@@ -113,18 +109,21 @@ class Coordinator:
         self._network.conditions.notify()
 
     async def _attempt(self) -> None:
-        started, demanded = self._clock.stopwatch(), self._network.demand.made
+        network = self._network
+        # An aligned checkpoint may wait for long, and state must go on leaving memory.
+        started, demanded = self._clock.stopwatch(), network.demand.made or self.budget.moving
         self._timed_out = False
         deadline = self._clock.call_at(self._clock.now_ms() + to_ms(self._options.timeout, "timeout"), self._time_out)
         try:
-            snapshot = None
-            # A job that is ending has paused its tasks for good, and they would pass no barrier on.
-            if self._options.mode != "unaligned" and not demanded and not self._network.scheduler.paused:
-                snapshot = await self._cut_behind_barriers()
-            if snapshot is None:
-                demanded = self._network.demand.made
-                snapshot = await self._cut_at_once()
-            await self._write(snapshot, started)
+            async with self.budget.turn_at_store:
+                snapshot = None
+                # A job that is ending has paused its tasks for good, and they would pass no barrier on.
+                if self._options.mode != "unaligned" and not demanded and not network.scheduler.paused:
+                    snapshot = await self._cut_behind_barriers()
+                if snapshot is None:
+                    demanded |= network.demand.made
+                    snapshot = await self._cut_at_once()
+                await self._write(snapshot, started)
         except CheckpointError as error:
             deadline.cancel()
             await self._failed(error, demanded)
@@ -181,26 +180,25 @@ class Coordinator:
         return snapshot
 
     async def _write(self, snapshot: Snapshot, started: float) -> None:
-        if self.halted:
-            return
         ledger, history = self._ledger, self._history
-        manifest = snapshot.complete()
-        await ledger.store.write(ledger.changes)
+        with self.budget.writing_checkpoint():
+            await run_in_slices(snapshot.store_output(), self._clock)
+            if self.halted:
+                return
+            manifest = snapshot.complete()
+            await ledger.store.write(ledger.changes)
         ledger.changes.reset()
         ledger.manifest = manifest
         for committer in self._committers.values():
             committer.release()
         for acknowledger in self.acknowledgers:
             acknowledger.release()
-        for task in self._network.tasks:
-            if task.head.context.state.unreadable:
-                task.head.context.state.unreadable = False
-                task.wake()
+        self.budget.after_checkpoint()
         records = sum(batch["records"] for batch in in_flight(manifest))
         duration = self._clock.stopwatch() - started
         history.last = CheckpointInfo(snapshot.id, duration, snapshot.state_bytes, records, snapshot.in_flight_bytes)
         history.completed += 1
-        history.problem = None
+        history.problem = self.budget.problem
         self._failures_in_a_row = 0
         self._log.debug("%s", history.last)
         self._answer(history.last)
@@ -215,9 +213,8 @@ class Coordinator:
         self._answer(error)
         # Cuts have cleared the tasks' marks, though what they took may not have reached the changes.
         self._network.tasks[0].moved = True
-        if demanded or any(task.head.context.state.unreadable for task in self._network.tasks):
-            pause = backoff_seconds(_FIRST_RETRY_SECONDS, self._failures_in_a_row)
-            await self._clock.sleep(min(pause, _LONGEST_RETRY_SECONDS))
+        if demanded or self.budget.waits_for_checkpoint:
+            await self._clock.sleep(retry_pause(self._failures_in_a_row))
             self._network.demand.make()
 
     def _time_out(self) -> None:

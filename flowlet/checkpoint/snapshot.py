@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Mapping
 
 from flowlet.core.batch import Batch
 from flowlet.operators.base import Operator
-from flowlet.operators.outbox import StageOutput
+from flowlet.operators.outbox import Parcel, StageOutput
 from flowlet.plan.planner import Step
 from flowlet.runtime.channel import Channel, Signal
 from flowlet.runtime.network import Network
@@ -27,6 +27,10 @@ from .manifest import (
     blobs_of,
     encode_manifest,
 )
+
+# A manifest lists every batch of pending output, so those of a trickle are joined into fewer.
+_MOST_SMALL_PARCELS = 64
+_SMALL_PARCEL_BYTES = 16 << 10
 
 
 class Snapshot:
@@ -82,8 +86,20 @@ class Snapshot:
 
         return encode()
 
+    def store_output(self) -> Iterator[None]:
+        """Adds the output that the cuts have sealed to the changes, once every task has been cut and encoded."""
+        for committer in self._committers.values():
+            for shipment in list(committer.outbox.shipments):
+                # The committer may be reading one that is released.
+                if not shipment.released and len(shipment.parcels) > _MOST_SMALL_PARCELS:
+                    parcels, shipment.parcels = shipment.parcels, []
+                    yield from _join_small(parcels, shipment.parcels, committer)
+                for parcel in shipment.parcels:
+                    self._store_parcel(parcel)
+                    yield
+
     def complete(self) -> Manifest:
-        """Adds the manifest to the changes, once every task has been cut and encoded."""
+        """Adds the manifest to the changes, last of all."""
         ledger = self._ledger
         steps = {name: self._describe(step) for name, step in self._network.plan.steps.items()}
         manifest = ledger.manifest | {
@@ -153,10 +169,35 @@ class Snapshot:
         self._ledger.put_small(addresses.step(step_id, addresses.SINK_POSITION), position)
         shipments = []
         for shipment in committer.outbox.shipments:
-            batches = []
-            for parcel in shipment.parcels:
-                if parcel.blob is None:
-                    parcel.blob = self._ledger.blobs.put(parcel.data)
-                batches.append(StoredBatch(blob=parcel.blob, records=parcel.records))
+            batches = [self._store_parcel(parcel) for parcel in shipment.parcels]
             shipments.append(StoredShipment(checkpoint=shipment.checkpoint, marker=shipment.marker, batches=batches))
         return StoredOutbox(confirmed_marker=committer.confirmed_marker, shipments=shipments)
+
+    def _store_parcel(self, parcel: Parcel) -> StoredBatch:
+        if parcel.blob is None:
+            parcel.blob = self._ledger.blobs.put(parcel.data)
+        return StoredBatch(blob=parcel.blob, records=parcel.records)
+
+
+def _join_small(parcels: list[Parcel], joined: list[Parcel], committer: Committer) -> Iterator[None]:
+    records: list[object] = []
+    size = 0
+
+    def close() -> None:
+        nonlocal records, size
+        if records:
+            joined.append(Parcel(codec.encode(records, committer.step, "output"), len(records)))
+            committer.outbox.resize(len(joined[-1].data) - size)
+            records, size = [], 0
+
+    for parcel in parcels:
+        if len(parcel.data) < _SMALL_PARCEL_BYTES:
+            records += codec.decode(parcel.data, committer.step)
+            size += len(parcel.data)
+        else:
+            close()
+            joined.append(parcel)
+        if size >= _SMALL_PARCEL_BYTES:
+            close()
+        yield
+    close()

@@ -43,6 +43,9 @@ class Task:
         self.at_barrier = False
         # Whether a checkpoint would differ from the last, apart from watermarks and keyed state.
         self.moved = False
+        # State is far over its budget, and it waits until some has left memory.
+        self.held = False
+        self.after_turn: Callable[[], None] = lambda: None
         self.busy_seconds = 0.0
         self._seat = Seat(scheduler)
         self.wake = self._seat.wake
@@ -71,6 +74,10 @@ class Task:
         """Nothing is in flight here, and nothing will happen until there is new input or an alarm."""
         unfinished = self.inputs.ended and not self.ended
         return self.inputs.empty and not (self.firing or self.head.busy or self.head.has_work or unfinished)
+
+    @property
+    def _blocked(self) -> bool:
+        return self.at_barrier or self.held or self.head.context.state.unreadable
 
     @property
     def stalled_ms(self) -> int:
@@ -104,11 +111,15 @@ class Task:
         self.wake()
 
     async def run(self) -> None:
-        more = True
+        more, home = True, self.head.context.state.home
         try:
             while True:
                 await self._seat.turn(ready=more)
                 more = self._take_turn()
+                self.after_turn()
+                if home.litter:
+                    home.sweep()
+                    more = True
                 if not more:
                     self._set_alarm(self.head.alarm_ms)
                     self._on_rest()
@@ -135,7 +146,7 @@ class Task:
 
     def _step(self) -> bool:
         head = self.head
-        if self.at_barrier or head.context.state.unreadable:
+        if self._blocked:
             return False
         credit = self.credit()
         self._track_stall(credit <= 0)
@@ -242,7 +253,7 @@ class Task:
 
     def _set_alarm(self, at_ms: int | None) -> None:
         # An alarm that is due but could not be served needs no timer: credit or a resume will wake the task.
-        if at_ms is not None and (self.at_barrier or self.credit() <= 0 or self.head.context.state.unreadable):
+        if at_ms is not None and (self._blocked or self.credit() <= 0):
             at_ms = None
         if at_ms != self._alarm_ms:
             if self._alarm is not None:

@@ -12,7 +12,7 @@ s step t                            a transactional sink's position
 from hashlib import blake2b
 from typing import NamedTuple
 
-from flowlet.core.keys import encode_key
+from flowlet.core.keys import encode_key, group_of_encoded
 
 MANIFEST = b"m"
 BLOBS = b"b"
@@ -26,6 +26,7 @@ SINK_POSITION = b"t"
 # LMDB's keys end at 511 bytes, and one address may hold two of these.
 _LONGEST_KEY = 200
 _TIME_BIAS = 2**63
+_BYTES = [bytes([number]) for number in range(256)]
 _TABLE_AT = 6
 TIME_AT = 10
 GROUP_AT = 18
@@ -73,6 +74,11 @@ def time(ms: int) -> bytes:
 
 def table_and_time(address: bytes) -> tuple[int, int]:
     return int.from_bytes(address[_TABLE_AT:TIME_AT]), int.from_bytes(address[TIME_AT:GROUP_AT]) - _TIME_BIAS
+
+
+def group_and_key(key: object) -> bytes:
+    encoded = encode_key(key)
+    return _BYTES[group_of_encoded(encoded)] + (encoded if len(encoded) <= _LONGEST_KEY else fit(encoded))
 
 
 def fit(encoded_key: bytes) -> bytes:

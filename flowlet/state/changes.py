@@ -11,15 +11,27 @@ class Changes:
         self.cleared: list[Span] = []
         self.values: dict[bytes, bytes | None] = {}
         self.bytes_put = 0
+        self._bytes_replaced = 0
 
     def __bool__(self) -> bool:
         return bool(self.cleared or self.values)
 
+    @property
+    def bytes_held(self) -> int:
+        return self.bytes_put - self._bytes_replaced
+
     def put(self, address: bytes, value: bytes) -> None:
+        self.delete(address)
         self.values[address] = value
         self.bytes_put += len(value)
 
+    def put_all(self, addresses: list[bytes], values: list[bytes]) -> None:
+        """For addresses that are seldom pending already: what they replace still counts as held."""
+        self.values.update(zip(addresses, values))
+        self.bytes_put += sum(map(len, values))
+
     def delete(self, address: bytes) -> None:
+        self._bytes_replaced += len(self.values.get(address) or b"")
         self.values[address] = None
 
     def clear(self, span: Span) -> None:
@@ -30,4 +42,4 @@ class Changes:
     def reset(self) -> None:
         self.cleared = []
         self.values = {}
-        self.bytes_put = 0
+        self.bytes_put = self._bytes_replaced = 0

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import islice, repeat
 from typing import Any
 
 from flowlet.core.clock import Clock
@@ -11,6 +11,7 @@ from flowlet.core.pace import Pace
 from .store import Store
 
 _LARGEST_CHUNK = 16_384
+_MOST_FREED_AT_ONCE = 50_000
 
 
 @dataclass
@@ -33,6 +34,8 @@ class Home:
     groups: range
     clock: Clock
     store: Store | None
+    # What is left to do of `discard`. The task does a piece in each turn.
+    litter: list[Iterator[None]] = field(default_factory=list)
     _paces: dict[str, Pace] = field(default_factory=dict)
 
     @property
@@ -49,3 +52,19 @@ class Home:
             work(piece)
             pace.record(len(piece), self.clock.stopwatch() - started)
             yield
+
+    def discard(self, entries: dict[Any, Any] | set[Any]) -> None:
+        """Takes a container that nobody uses any more. Freeing a large one at once would hold the event loop."""
+        if len(entries) <= _MOST_FREED_AT_ONCE:
+            return
+        pop = entries.popitem if isinstance(entries, dict) else entries.pop
+
+        def free(piece: list[None]) -> None:
+            for _ in piece:
+                pop()
+
+        self.litter.append(self.in_pieces(repeat(None, len(entries)), free))
+
+    def sweep(self) -> None:
+        if next(self.litter[-1], True):
+            self.litter.pop()

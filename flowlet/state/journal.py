@@ -7,32 +7,40 @@ from typing import Any
 from . import codec
 from .changes import Changes
 from .home import Home
+from .sizes import extrapolate, footprints
 
 # What a chunk costs to keep and to load, however small, counted as bytes.
 _CHUNK_OVERHEAD = 128
+_SAMPLE = 4
+# Objects are larger than their pickle, but a sample that says by more than this was unlucky.
+_MOST_EXPANSION = 16
 
 
 class Journal:
-    """A chunk is `(keys, values)`, or `(keys, None)` for deletions. Replayed in order, they give the table."""
+    """A chunk is `(keys, values)`, or `(keys, None)` for deletions. Replayed in order, they give the table.
+
+    Its sizes are those of the objects, and not of their pickles.
+    """
 
     def __init__(self, home: Home, prefix: bytes) -> None:
         self._home = home
         self._prefix = prefix + bytes([home.groups.start])
         self._first = self._next = 0
-        self._bytes = 0
-        self._outdated_bytes = 0.0
+        self._bytes = self._live_bytes = 0.0
+        self._live_entries = 0
 
     @property
-    def live_bytes(self) -> float:
-        return self._bytes - self._outdated_bytes
+    def bytes_per_entry(self) -> float:
+        return self._live_bytes / self._live_entries if self._live_entries else 0
 
     @property
     def mostly_outdated(self) -> bool:
-        return self._outdated_bytes > self.live_bytes
+        return self._bytes > 2 * (self._live_bytes + _CHUNK_OVERHEAD)
 
-    def note_deletions(self, deleted: int, left: int) -> None:
-        if deleted:
-            self._outdated_bytes += self.live_bytes * deleted / (deleted + left)
+    def shrink_to(self, entries: int) -> None:
+        """Notes that only so many of its entries are still wanted."""
+        self._live_bytes = self.bytes_per_entry * entries
+        self._live_entries = entries
 
     def append(self, changes: Changes, entries: dict[Any, Any], into: dict[Any, Any] | None) -> Iterator[None]:
         """Writes `entries`, and merges them `into` the older ones to see how many they outdate."""
@@ -67,17 +75,17 @@ class Journal:
         if values is not None:
             self._count(size, keys, values, into)
             return
-        before = len(into)
         for key in keys:
             into.pop(key, None)
-        self.note_deletions(before - len(into), len(into))
+        self._bytes += size + _CHUNK_OVERHEAD
+        self.shrink_to(len(into))
 
     def erase(self, changes: Changes) -> None:
         for number in range(self._first, self._next):
             changes.delete(self._prefix + number.to_bytes(8))
         self._first = self._next
-        self._bytes = 0
-        self._outdated_bytes = 0.0
+        self._bytes = self._live_bytes = 0.0
+        self._live_entries = 0
 
     def _write(self, changes: Changes, keys: list[Any], values: list[Any] | None) -> int:
         data = codec.encode((keys, values), self._home.catalog.step, "state")
@@ -85,11 +93,16 @@ class Journal:
         self._next += 1
         return len(data)
 
-    def _count(self, size: int, keys: list[Any], values: list[Any], merged: dict[Any, Any] | None) -> None:
-        self._bytes += size + _CHUNK_OVERHEAD
+    def _count(self, pickled: int, keys: list[Any], values: list[Any], merged: dict[Any, Any] | None) -> None:
+        stride = -(-len(keys) // _SAMPLE)
+        sampled = extrapolate(footprints(zip(keys[::stride], values[::stride])), len(keys))
+        size = min(max(sampled, pickled), _MOST_EXPANSION * pickled)
+        added = len(keys)
         if merged is not None:
             before = len(merged)
             merged.update(zip(keys, values))
-            replaced = len(keys) - (len(merged) - before)
-            # An old value is taken to be as large as the one that replaces it.
-            self._outdated_bytes += (size + _CHUNK_OVERHEAD) * replaced / len(keys)
+            added = len(merged) - before
+        self._bytes += size + _CHUNK_OVERHEAD
+        # An old value is taken to be as large as the one that replaces it.
+        self._live_bytes += size * added / len(keys)
+        self._live_entries += added

@@ -2,9 +2,8 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import suppress
 from pathlib import Path
-from zlib import crc32
 
 import lmdb
 
@@ -13,15 +12,14 @@ from flowlet.core.threads import run_blocking
 
 from .addresses import MANIFEST, Span, after
 from .changes import Changes
+from .lmdb_file import FILE_NAME, RESTORE, bytes_in_use, map_file, open_environment, sealed, unsealed
 
-FILE_NAME = "state.mdb"
+__all__ = ["FILE_NAME", "Store", "sync_directory"]
 
-# The map is only address space. Where that is limited, it starts smaller and grows.
-_MAP_SIZES = (1 << 40, 1 << 28)
 _PAGE_OF_SCAN = 256
 _LONGEST_ENTRY_HEAD = 512
 _SPARE_BYTES = 1 << 20
-_RESTORE = "Restore the directory from a backup or a savepoint"
+_LONGEST_KEPT_HOLE = 16 << 20
 
 
 class Store:
@@ -29,14 +27,9 @@ class Store:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        if path.stat().st_size == 0:
-            raise StateError(f"{path} is empty, which a store never is. {_RESTORE}")
-        with self._reporting_damage():
-            self._env = _open(path)
-        # LMDB would die of SIGBUS on the first page past the end.
-        if path.stat().st_size < self._bytes_in_use():
-            self._env.close()
-            raise StateError(f"{path} is truncated. {_RESTORE}")
+        self._env = open_environment(path)
+        # The file's length with the hole at its end, once this store has made one.
+        self._length = 0
 
     @classmethod
     def open(cls, directory: Path, first_manifest: bytes) -> "Store":
@@ -50,6 +43,10 @@ class Store:
         return cls(path)
 
     def close(self) -> None:
+        if self._length:
+            with suppress(OSError):  # The hole does no harm.
+                self._resize(bytes_in_use(self._env))
+            self._length = 0
         self._env.close()
 
     def get(self, address: bytes) -> bytes | None:
@@ -58,26 +55,30 @@ class Store:
     def require(self, address: bytes) -> bytes:
         value = self.get(address)
         if value is None:
-            raise StateError(f"{self.path} is damaged: the entry {address.hex()} is missing. {_RESTORE}")
+            raise StateError(f"{self.path} is damaged: the entry {address.hex()} is missing. {RESTORE}")
         return value
 
     def get_many(self, addresses: Iterable[bytes]) -> list[bytes | None]:
-        with self._reporting_damage(), self._env.begin() as transaction:
-            found = [(address, transaction.get(address)) for address in addresses]
-        return [None if stored is None else self._checked(address, stored) for address, stored in found]
+        wanted, path = list(addresses), self.path
+        try:
+            with self._env.begin() as transaction:
+                found = list(map(transaction.get, wanted))
+        except lmdb.Error as error:
+            raise self._unreadable(error) from error
+        return [None if stored is None else unsealed(path, address, stored) for address, stored in zip(wanted, found)]
 
     def page(self, span: Span, limit: int) -> list[tuple[bytes, bytes]]:
         """The first entries of a span, in order."""
         entries: list[tuple[bytes, bytes]] = []
-        with self._reporting_damage(), self._env.begin() as transaction:
-            cursor = transaction.cursor()
-            if cursor.set_range(span.start):
-                for address, stored in cursor:
-                    if address >= span.stop:
-                        break
-                    entries.append((bytes(address), self._checked(address, stored)))
-                    if len(entries) == limit:
-                        break
+        try:
+            with self._env.begin() as transaction:
+                cursor = transaction.cursor()
+                found = cursor.set_range(span.start)
+                while found and len(entries) < limit and (address := cursor.key()) < span.stop:
+                    entries.append((address, unsealed(self.path, address, cursor.value())))
+                    found = cursor.next()
+        except lmdb.Error as error:
+            raise self._unreadable(error) from error
         return entries
 
     def scan(self, span: Span, page_size: int = _PAGE_OF_SCAN) -> Iterator[tuple[bytes, bytes]]:
@@ -103,69 +104,51 @@ class Store:
 
         So a hole at its end makes the file long enough beforehand, wherever a crash may fall.
         """
-        # Every page may be copied, and a new one may be only a third full.
-        growth = self._bytes_in_use() + 3 * (changes.bytes_put + _LONGEST_ENTRY_HEAD * len(changes.values))
-        os.truncate(self.path, self._bytes_in_use() + growth + _SPARE_BYTES)
+        needed = bytes_in_use(self._env) + self._most_growth(changes)
+        if needed > self._length:
+            self._resize(needed + _SPARE_BYTES)
         try:
             self._commit(changes)
         finally:
-            os.truncate(self.path, self._bytes_in_use())
+            if self._length > bytes_in_use(self._env) + _LONGEST_KEPT_HOLE:
+                self._resize(bytes_in_use(self._env) + _SPARE_BYTES)
+
+    def _most_growth(self, changes: Changes) -> int:
+        in_use, tree, count = bytes_in_use(self._env), self._env.stat(), len(changes.values)
+        # A change copies the pages on its path and their neighbours, and a new page may be only a third full.
+        copied = in_use if changes.cleared else min(in_use, 2 * count * (tree["depth"] + 1) * tree["psize"])
+        list_of_free_pages = in_use // 128
+        return copied + list_of_free_pages + 3 * (changes.bytes_put + _LONGEST_ENTRY_HEAD * count) + _SPARE_BYTES
+
+    def _resize(self, length: int) -> None:
+        os.truncate(self.path, length)
+        self._length = length
 
     def _commit(self, changes: Changes) -> None:
+        values = changes.values
+        ordered = sorted(values)
         with self._env.begin(write=True) as transaction:
             cursor = transaction.cursor()
             for span in changes.cleared:
                 cursor.set_range(span.start)
-                while span.start <= bytes(cursor.key()) < span.stop:
+                while span.start <= cursor.key() < span.stop:
                     cursor.delete()
-            for address in sorted(changes.values):
-                value = changes.values[address]
-                if value is None:
+            for address in ordered:
+                if values[address] is None:
                     transaction.delete(address)
-                else:
-                    transaction.put(address, _sealed(address, value))
+            puts = ((at, sealed(at, value)) for at in ordered if (value := values[at]) is not None)
+            transaction.cursor().putmulti(puts)
 
-    def _bytes_in_use(self) -> int:
-        return (self._env.info()["last_pgno"] + 1) * self._env.stat()["psize"]
-
-    def _checked(self, address: bytes, stored: bytes) -> bytes:
-        value = bytes(stored[4:])
-        if stored[:4] != _checksum(address, value):
-            raise StateError(f"{self.path} is damaged: the entry {address.hex()} fails its checksum. {_RESTORE}")
-        return value
-
-    @contextmanager
-    def _reporting_damage(self) -> Iterator[None]:
-        try:
-            yield
-        except lmdb.Error as error:
-            raise StateError(f"cannot read {self.path}: {error}") from error
-
-
-def _checksum(address: bytes, value: bytes) -> bytes:
-    return crc32(value, crc32(address)).to_bytes(4)
-
-
-def _sealed(address: bytes, value: bytes) -> bytes:
-    return _checksum(address, value) + value
-
-
-def _open(path: Path) -> lmdb.Environment:
-    def with_map(size: int) -> lmdb.Environment:
-        return lmdb.open(str(path), map_size=size, subdir=False, readahead=False, mode=0o600, lib_version=0)
-
-    try:
-        return with_map(_MAP_SIZES[0])
-    except lmdb.MemoryError:
-        return with_map(_MAP_SIZES[1])
+    def _unreadable(self, error: lmdb.Error) -> StateError:
+        return StateError(f"cannot read {self.path}: {error}")
 
 
 def _create(path: Path, manifest: bytes) -> None:
     """Under another name first, so that a file with the real name always holds a manifest."""
     draft = path.with_suffix(".new")
     draft.unlink(missing_ok=True)
-    with _open(draft) as env, env.begin(write=True) as transaction:
-        transaction.put(MANIFEST, _sealed(MANIFEST, manifest))
+    with map_file(draft) as env, env.begin(write=True) as transaction:
+        transaction.put(MANIFEST, sealed(MANIFEST, manifest))
     Path(f"{draft}-lock").unlink()
     draft.rename(path)
     sync_directory(path.parent)

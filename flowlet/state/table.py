@@ -1,23 +1,28 @@
 """A dict of keyed state that knows what changed, and can outgrow memory."""
 
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from itertools import chain, islice
 from typing import Any, ClassVar
 
-from flowlet.core.keys import encode_key, group_of_encoded, key_group
+from flowlet.core.keys import key_group
 
 from . import addresses, codec
 from .addresses import Span
 from .changes import Changes
 from .home import Home
 from .journal import Journal
+from .move import Move
+from .sizes import extrapolate, footprints
 
 ABSENT: Any = object()
 
-# A dict's slot and the headers of a small key and value.
-_ENTRY_OVERHEAD_BYTES = 130
-# How much larger objects are than their pickle, as a rule.
-_UNPICKLED_FACTOR = 2
+# An entry's share of a dict, and a small key with its share of a set.
+_SLOT_BYTES = 56
+_DELETION_BYTES = 130
+_SAMPLE = 8
+_LOOKS_PER_SAMPLE = 16
 
 # The last address on disk that a scan has passed, and how many entries in memory.
 ScanPosition = tuple[bytes, int]
@@ -28,13 +33,17 @@ class StateTable:
 
     - `changed`: touched since the last checkpoint. Putting an entry here is all the change tracking there is.
     - `saved`: in memory, and in the journal.
-    - On disk, one LMDB entry for each key, once the table has been spilled.
+    - On disk, one LMDB entry for each key, once it has been spilled or evicted.
 
     A hot loop calls `load(keys)`, then reads `changed` and `saved` and writes `changed` directly. Both are
     replaced by a checkpoint, so it looks them up anew for every batch.
     """
 
     kind: ClassVar[str] = "values"
+    # What an entry in memory costs in the index of a table that has one.
+    _index_bytes: ClassVar[int] = 0
+    # Addresses that share this many bytes lie near each other on disk.
+    _nearby_bytes: ClassVar[int] = addresses.GROUP_AT + 1
 
     def __init__(self, home: Home, table_id: int, time: int = 0) -> None:
         self.changed: dict[Any, Any] = {}
@@ -47,9 +56,16 @@ class StateTable:
         journal = addresses.table(home.catalog.step_id, addresses.JOURNAL, table_id) + addresses.time(time)
         self._journal = Journal(home, journal)
         self._needs_rewrite = False
-        # Deleted since the last checkpoint; and since the last spill, if the disk may still hold them.
+        # Whether the journal still has entries that were evicted.
+        self._thinned = False
+        # Deleted since the last checkpoint; and deleted, though the disk may still hold them.
         self._deleted: set[Any] = set()
         self._buried: set[Any] = set()
+        # Keys that the last `load` did not find on disk.
+        self._missing: set[Any] = set()
+        # What each entry of `changed` adds to `saved`, how many there were at the sample, and the looks since.
+        self._growth_per_entry = 0.0
+        self._sampled_entries = self._looks = 0
         self._scanning: Iterator[tuple[Any, Any]] | None = None
 
     # Entries
@@ -59,7 +75,7 @@ class StateTable:
         value = self.changed.get(key, ABSENT)
         if value is ABSENT:
             value = self.saved.get(key, ABSENT)
-        if value is ABSENT and self.on_disk:
+        if value is ABSENT and self.on_disk and key not in self._missing:
             value = self._read([key]).get(key, ABSENT)
         return default if value is ABSENT else value
 
@@ -78,7 +94,7 @@ class StateTable:
         self.changed.pop(key, None)
         if self.saved.pop(key, ABSENT) is not ABSENT:
             self._deleted.add(key)
-        if self.on_disk:
+        if self.on_disk and key not in self._missing:
             self._deleted.add(key)
             self._buried.add(key)
 
@@ -86,7 +102,11 @@ class StateTable:
         """Brings those of the keys that are only on disk into `changed`."""
         if self.on_disk:
             changed, saved = self.changed, self.saved
-            changed.update(self._read(k for k in dict.fromkeys(keys) if k not in changed and k not in saved))
+            buried = self._buried
+            wanted = [k for k in dict.fromkeys(keys) if k not in changed and k not in saved and k not in buried]
+            found = self._read(wanted) if wanted else {}
+            changed.update(found)
+            self._missing = set(wanted).difference(found)
 
     def in_memory(self) -> Iterator[tuple[Any, Any]]:
         """Entries in the order they were first put, which checkpoints and recovery keep."""
@@ -103,6 +123,8 @@ class StateTable:
 
         Checkpoints store how far the pass has come. Until it is complete, the table may only be peeked at.
         """
+        # The position counts entries in memory, so a recovery must bring back just these.
+        self._needs_rewrite |= self._thinned
         address, passed = self.scan_position or (b"", 0)
         if self.on_disk and not passed:
             span = self._span()
@@ -128,45 +150,19 @@ class StateTable:
     def empty(self) -> bool:
         return not (self.changed or self.saved or self.on_disk)
 
-    @property
-    def resident_bytes(self) -> float:
-        """An estimate, from the count of entries and the size of their pickles."""
-        pickled = self._journal.live_bytes / len(self.saved) if self.saved else 0
-        entries = len(self.saved) + len(self.changed)
-        return (entries + len(self._buried)) * _ENTRY_OVERHEAD_BYTES + entries * pickled * _UNPICKLED_FACTOR
-
     def save(self, changes: Changes) -> Iterator[None]:
         """Encodes what changed, or everything in memory when most of the journal is outdated."""
         journal = self._journal
-        journal.note_deletions(len(self._deleted), len(self.saved))
+        journal.shrink_to(len(self.saved))
         if self._needs_rewrite or journal.mostly_outdated or not self.saved:
             journal.erase(changes)
+            self._thinned = False
             yield from self._merge()
             yield from journal.append_deletions(changes, self._buried)
             yield from journal.append(changes, self.saved, None)
         else:
             yield from journal.append_deletions(changes, self._deleted)
             yield from journal.append(changes, self.changed, self.saved)
-        self._start_interval()
-
-    def spill(self, changes: Changes) -> Iterator[None]:
-        """Moves every entry to disk. Nothing may read the table until `changes` is durable."""
-        step = self._home.catalog.step
-
-        def delete(keys: list[Any]) -> None:
-            for key in keys:
-                changes.delete(self._address(key))
-
-        def put(entries: list[tuple[Any, Any]]) -> None:
-            for entry in entries:
-                changes.put(self._address(entry[0]), codec.encode(entry, step, "state"))
-
-        self._journal.erase(changes)
-        yield from self._home.in_pieces(self._buried, delete)
-        yield from self._home.in_pieces(self.in_memory(), put)
-        self.saved = {}
-        self._buried = set()
-        self.on_disk = True
         self._start_interval()
 
     def erase(self, changes: Changes) -> None:
@@ -176,13 +172,132 @@ class StateTable:
 
     def forget(self) -> None:
         """Frees the memory of a table that is to be erased."""
-        self.saved = {}
         self._start_interval()
+        self._home.discard(self.saved)
+        self._home.discard(self._buried)
+        self.saved, self._buried = {}, set()
+
+    # The budget
+
+    @property
+    def resident_entries(self) -> int:
+        """At most: a key may count twice."""
+        return len(self.saved) + len(self.changed) + len(self._buried)
+
+    @property
+    def resident_bytes(self) -> float:
+        """An estimate, from the journal and a sample of what has changed since."""
+        saved_bytes = len(self.saved) * (_SLOT_BYTES + self._index_bytes + self._journal.bytes_per_entry)
+        return saved_bytes + self._changed_bytes() + max(len(self._buried), len(self._deleted)) * _DELETION_BYTES
+
+    @property
+    def buried_entries(self) -> int:
+        return len(self._buried)
+
+    def spill(self, changes: Changes) -> Iterator[None]:
+        """Moves every entry to disk as part of a checkpoint. Nothing may read the table until that is durable."""
+
+        def delete(keys: list[Any]) -> None:
+            for key in keys:
+                changes.delete(self._address(key))
+
+        def put(entries: list[tuple[Any, Any]]) -> None:
+            changes.put_all([self._address(key) for key, _ in entries], self._encoded(entries))
+
+        self._journal.erase(changes)
+        yield from self._home.in_pieces(self._buried, delete)
+        yield from self._home.in_pieces(self.in_memory(), put)
+        self.forget()
+        self._missing = set()
+        self._thinned = False
+        self.on_disk = True
+
+    def evict(self, move: Move) -> Iterator[None]:
+        """Moves to disk what is not touched meanwhile. The table stays in use, and checkpoints go on."""
+
+        def write(piece: list[tuple[bytes, Any]]) -> None:
+            changed, saved = self.changed, self.saved
+            idle = {address: key for address, key in piece if key in saved and key not in changed}
+            if idle and self.scan_position is None:
+                keys = list(idle.values())
+                move.changes.put_all(list(idle), self._encoded(zip(keys, map(saved.__getitem__, keys))))
+                move.when_durable.append(partial(self._drop_evicted, keys))
+                self.on_disk = True
+                self._missing = set()
+
+        yield from self._in_disk_order(list(self.saved), write)
+        move.when_durable.append(self._after_move)
+
+    def purge(self, move: Move) -> Iterator[None]:
+        """Deletes from the disk what a checkpoint has stored as deleted."""
+
+        def delete(piece: list[tuple[bytes, Any]]) -> None:
+            buried, deleted, saved = self._buried, self._deleted, self.saved
+            settled = {address: key for address, key in piece if key in buried and key not in deleted}
+            # A key that has come back hides the disk's entry by itself.
+            move.changes.values.update((address, None) for address, key in settled.items() if key not in saved)
+            move.when_durable.append(partial(self._drop_purged, list(settled.values())))
+
+        yield from self._in_disk_order(list(self._buried), delete)
+        move.when_durable.append(self._after_move)
+
+    def _left_memory(self, keys: list[Any]) -> None:
+        """Tells a table that keeps an index of its entries in memory which of them `evict` has taken."""
+
+    def _drop_evicted(self, keys: list[Any]) -> None:
+        changed, saved = self.changed, self.saved
+        idle = [key for key in keys if key not in changed and key in saved]
+        if idle and self.scan_position is None:
+            for key in idle:
+                del saved[key]
+            self._buried.difference_update(idle)
+            self._thinned = True
+            self._left_memory(idle)
+
+    def _drop_purged(self, keys: list[Any]) -> None:
+        self._buried.difference_update([key for key in keys if key not in self._deleted])
+
+    def _after_move(self) -> None:
+        self._needs_rewrite |= self._thinned or not self.saved
+        if self.on_disk:
+            self.find_on_disk()
+        if not self._buried:
+            self._buried = set()  # A set keeps its largest size.
+
+    def _in_disk_order(self, keys: list[Any], work: Callable[[list[tuple[bytes, Any]]], None]) -> Iterator[None]:
+        """Hands addresses and keys to `work`, roughly from last to first, so that few transactions copy each page."""
+        neighbours: defaultdict[bytes, dict[bytes, Any]] = defaultdict(dict)
+        width = self._nearby_bytes
+
+        def file(piece: list[Any]) -> None:
+            for address, key in zip(map(self._address, piece), piece):
+                neighbours[address[:width]][address] = key
+
+        yield from self._home.in_pieces(keys, file)
+        keys.clear()
+        groups = (reversed(neighbours.pop(prefix).items()) for prefix in sorted(neighbours, reverse=True))
+        yield from self._home.in_pieces(chain.from_iterable(groups), work)
+
+    def _changed_bytes(self) -> float:
+        count = len(self.changed)
+        self._looks += 1
+        if count > 2 * self._sampled_entries or (count and self._looks >= _LOOKS_PER_SAMPLE):
+            newest = list(islice(reversed(self.changed.items()), _SAMPLE))
+            known = self._journal.bytes_per_entry
+            growth = [
+                max(0, size - known) if key in self.saved else size + self._index_bytes
+                for (key, _), size in zip(newest, footprints(newest))
+            ]
+            self._growth_per_entry = extrapolate(growth, count) / count
+            self._sampled_entries, self._looks = count, 0
+        return count * (_SLOT_BYTES + self._growth_per_entry)
 
     # Recovery
 
     def find_on_disk(self) -> None:
         self.on_disk = bool(self._home.disk.page(self._span(), 1))
+        if not self.on_disk:
+            self._buried = set()
 
     def replay(self, address: bytes | None, size: int, keys: list[Any], values: list[Any] | None) -> None:
         self._journal.replay(address, size, keys, values, self.saved)
@@ -201,16 +316,20 @@ class StateTable:
     # The disk
 
     def _address(self, key: Any) -> bytes:
-        encoded = encode_key(key)
-        return b"%b%c%b" % (self._cold_at_time, group_of_encoded(encoded), addresses.fit(encoded))
+        return self._cold_at_time + addresses.group_and_key(key)
 
     def _span(self) -> Span:
         groups = self._home.groups
         return Span(self._cold_at_time + bytes([groups.start]), self._cold_at_time + bytes([groups.stop]))
 
+    def _encoded(self, entries: Iterable[tuple[Any, Any]]) -> list[bytes]:
+        step = self._home.catalog.step
+        return [codec.encode(entry, step, "state") for entry in entries]
+
     def _read(self, keys: Iterable[Any]) -> dict[Any, Any]:
-        found = self._home.disk.get_many(self._address(key) for key in keys if key not in self._buried)
-        return dict(codec.decode(data, self._home.catalog.step) for data in found if data is not None)
+        address, buried, step = self._address, self._buried, self._home.catalog.step
+        found = self._home.disk.get_many([address(key) for key in keys if key not in buried])
+        return dict([codec.decode(data, step) for data in found if data is not None])
 
     def _visible(self, page: Iterable[tuple[bytes, bytes]]) -> list[tuple[Any, Any]]:
         """The entries read from disk that nothing in memory has replaced or deleted."""
@@ -225,7 +344,11 @@ class StateTable:
             self.saved = self.changed
 
     def _start_interval(self) -> None:
+        if self.changed is not self.saved:
+            self._home.discard(self.changed)
+        self._home.discard(self._deleted)
         self.changed = {}
         self._deleted = set()
+        self._sampled_entries = 0
         self._needs_rewrite = False
         self._scanning = None

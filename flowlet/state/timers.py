@@ -5,7 +5,7 @@ from heapq import heappop, heappush
 from itertools import count
 from typing import Any
 
-from flowlet.core.keys import encode_key, group_of_encoded, key_group
+from flowlet.core.keys import key_group
 from flowlet.core.times import END_OF_TIME, START_OF_TIME
 
 from . import addresses
@@ -30,6 +30,8 @@ class TimerTable(StateTable):
     """
 
     kind = "timers"
+    _index_bytes = 170
+    _nearby_bytes = addresses.GROUP_AT - 2  # About a minute.
 
     def __init__(self, home: Home, table_id: int, time: int = 0) -> None:
         super().__init__(home, table_id, time)
@@ -61,10 +63,8 @@ class TimerTable(StateTable):
         self.changed[key] = value
 
     def delete(self, key: Due) -> None:
-        self._rank_of.pop(key, None)
         super().delete(key)
-        if self._sifting or len(self._heap) > 2 * len(self._rank_of) + _TOLERATED_STALE:
-            self._sift()
+        self._unindex(key)
 
     def load(self, keys: Iterable[Due]) -> None:
         for key in keys:
@@ -88,6 +88,18 @@ class TimerTable(StateTable):
     def _index(self, key: Due) -> None:
         rank = self._rank_of[key] = next(self._ranks)
         heappush(self._heap, (key[0], rank, key))
+
+    def _unindex(self, key: Due) -> None:
+        self._rank_of.pop(key, None)
+        if self._sifting or len(self._heap) > 2 * len(self._rank_of) + _TOLERATED_STALE:
+            self._sift()
+
+    def _left_memory(self, keys: list[Due]) -> None:
+        for key in keys:
+            self._unindex(key)
+        earliest = min(key[0] for key in keys)
+        self._unpaged = Span(min(self._unpaged.start, self._cold + addresses.time(earliest)), self._unpaged.stop)
+        self._paged_until = min(self._paged_until, earliest - 1)
 
     def _reset_index(self) -> None:
         self._heap: list[tuple[int, int, Due]] = []
@@ -120,8 +132,7 @@ class TimerTable(StateTable):
             self.put(key, value)
 
     def _address(self, key: Due) -> bytes:
-        encoded = encode_key(key[1])
-        return b"%b%b%c%b" % (self._cold, addresses.time(key[0]), group_of_encoded(encoded), addresses.fit(encoded))
+        return self._cold + addresses.time(key[0]) + addresses.group_and_key(key[1])
 
     def _span(self) -> Span:
         return addresses.span_of(self._cold)

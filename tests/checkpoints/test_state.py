@@ -1,8 +1,8 @@
 """StateTable against a dict, on a real store."""
 
-import os
 import shutil
 from copy import deepcopy
+from itertools import chain, islice
 from random import Random
 
 import pytest
@@ -14,6 +14,8 @@ from flowlet.state.addresses import Span, blob
 from flowlet.state.changes import Changes
 from flowlet.state.home import Catalog, Home
 from flowlet.state.keyed import KeyedState, recover_step
+from flowlet.state.lmdb_file import bytes_in_use
+from flowlet.state.move import Move
 from flowlet.state.store import FILE_NAME, Store
 from flowlet.state.table import StateTable
 
@@ -25,6 +27,16 @@ def store(tmp_path):
     store = Store.open(tmp_path, b"{}")
     yield store
     store.close()
+
+
+class SlowClock(Clock):
+    """Work goes one entry at a time, so that anything can come between two entries."""
+
+    seconds = 0
+
+    def stopwatch(self):
+        self.seconds += 1
+        return self.seconds
 
 
 class Step:
@@ -39,7 +51,8 @@ class Step:
     def reopen(self, width=None):
         width = width or self.durable_width
         self.model, self.changes = deepcopy(self.durable), Changes()
-        homes = [Home(self.catalog, groups_of_subtask(index, width), Clock(), self.store) for index in range(width)]
+        self.move, self.moving, self.written = Move(), iter(()), False
+        homes = [Home(self.catalog, groups_of_subtask(index, width), SlowClock(), self.store) for index in range(width)]
         self.states = [KeyedState(home) for home in homes]
         list(recover_step(self.states, width != self.durable_width, self.changes))
         for state, scans in zip(self.states, self.durable_scans):
@@ -71,7 +84,40 @@ class Step:
             table.get(key).append(0)
             self.model[key].append(0)
 
+    def load(self):
+        key, table = self.pick()
+        table.load([key, *(other for other in KEYS if key_group(other) in table._home.groups and self.chance(0.3))])
+
+    def chance(self, share):
+        return self.random.random() < share
+
+    def plan_move(self):
+        table = self.pick()[1]
+        self.finish_move()
+        self.moving = chain(*(work(self.move) for work in (table.purge, table.evict) if self.chance(0.8)))
+
+    def advance_move(self):
+        """One stage of a transaction, after which the table is used again."""
+        if self.changes:
+            return
+        if self.written:
+            self.finish_move()
+        elif self.chance(0.6):
+            list(islice(self.moving, self.random.randrange(25)))
+        elif self.chance(0.1):
+            self.move, self.moving = Move(), iter(())  # The write has failed.
+        else:
+            self.store._write(self.move.changes)
+            self.written = True
+
+    def finish_move(self):
+        if self.move.changes and not self.written:
+            self.store._write(self.move.changes)
+        list(self.move.conclude())
+        self.written = False
+
     def failed_checkpoint(self, spill=()):
+        self.finish_move()
         for state in self.states:
             list(state.save(self.changes, spill))
 
@@ -95,6 +141,7 @@ class Step:
             while not complete:
                 entries, complete = self.states[index].table("t", StateTable).scan(self.random.randint(1, 9))
                 found += entries
+                self.advance_move()
                 if self.random.random() < 0.1:
                     self.checkpoint()
                     if self.random.random() < 0.5:
@@ -105,7 +152,7 @@ class Step:
 
 
 @pytest.mark.parametrize("seed", [*range(12), *(pytest.param(n, marks=pytest.mark.soak) for n in range(12, 300))])
-def test_a_table_is_a_dict_through_checkpoints_spills_failures_restarts_and_rescaling(store, seed):
+def test_a_table_is_a_dict_through_checkpoints_spills_evictions_failures_restarts_and_rescaling(store, seed):
     random = Random(seed)
     step = Step(store, random)
     weights = {
@@ -115,6 +162,9 @@ def test_a_table_is_a_dict_through_checkpoints_spills_failures_restarts_and_resc
         step.checkpoint: 5,
         step.failed_checkpoint: 3,
         step.spill: random.choice([0, 2]),
+        step.load: 3,
+        step.plan_move: 4,
+        step.advance_move: random.choice([0, 30, 30]),
         step.scan: 2,
         step.reopen: 2,
         step.rescale: 1,
@@ -129,25 +179,45 @@ def test_a_table_is_a_dict_through_checkpoints_spills_failures_restarts_and_resc
     assert store.page(Span(b"s", b"t"), 1) == []
 
 
+def test_a_table_whose_keys_have_all_gone_leaves_nothing_on_disk_and_stops_looking_there(store):
+    step = Step(store, Random(0))
+    table = step.pick()[1]
+
+    def checkpoint_and(work):
+        step.checkpoint()
+        list(work(step.move))
+        step.finish_move()
+        step.checkpoint()
+
+    for key in KEYS:
+        table.put(key, 1)
+    checkpoint_and(table.evict)
+    assert table.on_disk and table.resident_bytes == 0 and len(list(store.scan(Span(b"s", b"t")))) == len(KEYS)
+    for key in KEYS:
+        table.delete(key)
+    checkpoint_and(table.purge)
+    assert table.empty and table.resident_bytes == 0 and store.page(Span(b"s", b"t"), 1) == []
+
+
 def test_rewriting_the_same_keys_does_not_grow_the_journal(store):
     step = Step(store, Random(0))
     for _ in range(100):
         for _ in range(20):
             step.put()
         step.checkpoint()
-    assert len(list(store.scan(Span(b"s", b"t")))) < 20
+    assert len(list(store.scan(Span(b"s", b"t")))) < 3 * len(KEYS)
 
 
 @pytest.mark.parametrize("seed", [16, 94])
 def test_a_crash_right_after_a_commit_does_not_look_like_truncation(store, monkeypatch, seed):
     """LMDB does not write last pages that one transaction both took and freed. These seeds make it happen."""
 
-    def checked_truncate(path, size):
-        assert path.stat().st_size >= store._bytes_in_use()
-        truncate(path, size)
+    def checked_commit(changes):
+        commit(changes)
+        assert store.path.stat().st_size >= bytes_in_use(store._env)
 
-    truncate, random = os.truncate, Random(seed)
-    monkeypatch.setattr(os, "truncate", checked_truncate)
+    commit, random = store._commit, Random(seed)
+    monkeypatch.setattr(store, "_commit", checked_commit)
     for _ in range(12):
         changes = Changes()
         for _ in range(random.randint(1, 3)):
@@ -155,7 +225,9 @@ def test_a_crash_right_after_a_commit_does_not_look_like_truncation(store, monke
             for number in range(first, first + random.randrange(300)):
                 changes.delete(blob(number)) if size is None else changes.put(blob(number), bytes(size))
         store._write(changes)
-        assert store.path.stat().st_size == store._bytes_in_use()
+    in_use = bytes_in_use(store._env)
+    store.close()
+    assert store.path.stat().st_size == in_use
 
 
 @pytest.mark.parametrize("damage", ["empty", "truncated", "checksum"])
@@ -164,7 +236,7 @@ def test_a_damaged_store_is_refused(store, tmp_path, damage):
     changes.put(b"b", b"precious" * 5000)
     store._write(changes)
     copy = shutil.copy(tmp_path / FILE_NAME, tmp_path / "copy.mdb")
-    data = copy.read_bytes()
+    data = copy.read_bytes()[: bytes_in_use(store._env)]
     copy.write_bytes(
         {"empty": b"", "truncated": data[:-8192], "checksum": data.replace(b"precious", b"previous")}[damage]
     )

@@ -1,4 +1,5 @@
 import random
+from itertools import chain
 
 import pytest
 
@@ -7,6 +8,7 @@ from flowlet.core.keys import groups_of_subtask, key_group, subtask_of_group
 from flowlet.state.changes import Changes
 from flowlet.state.home import Catalog, Home
 from flowlet.state.keyed import KeyedState, recover_step
+from flowlet.state.move import Move
 from flowlet.state.store import Store
 from flowlet.state.timers import TimerTable
 
@@ -19,8 +21,8 @@ def timers_of(state):
     return state.table("timers", TimerTable)
 
 
-@pytest.mark.parametrize("seed", range(8))
-async def test_timers_come_in_time_order_through_saves_spills_restarts_and_rescaling(seed, tmp_path):
+@pytest.mark.parametrize("seed", [*range(5), *(pytest.param(n, marks=pytest.mark.soak) for n in range(5, 100))])
+async def test_timers_come_in_time_order_through_saves_spills_evictions_restarts_and_rescaling(seed, tmp_path):
     chance, model, changes = random.Random(seed), {}, Changes()
     store, catalog = Store.open(tmp_path, b"{}"), Catalog("step", 0)
     states = subtasks(catalog, store, 1)
@@ -35,8 +37,8 @@ async def test_timers_come_in_time_order_through_saves_spills_restarts_and_resca
         assert owner(due).peek(due) == model.pop(due)
         owner(due).delete(due)
 
-    for _ in range(25):
-        for _ in range(chance.randrange(150)):
+    def use(times):
+        for _ in range(chance.randrange(times)):
             due, action = (chance.randrange(-20, 60), chance.randrange(30)), chance.random()
             if action < 0.6:
                 model[due] = chance.random()
@@ -48,11 +50,24 @@ async def test_timers_come_in_time_order_through_saves_spills_restarts_and_resca
                 owner(due).delete(due)
             elif model:
                 take_first()
+
+    for _ in range(25):
+        use(150)
         for state in states:
             list(state.save(changes, [timers_of(state)] if chance.random() < 0.2 else []))
         await store.write(changes)
         changes.reset()
+        durable = dict(model)
         if chance.random() < 0.4:
+            move, timers = Move(), timers_of(chance.choice(states))
+            for _ in chain(timers.purge(move), timers.evict(move)):
+                use(4)
+            await store.write(move.changes)
+            use(20)
+            for _ in move.conclude():
+                use(4)
+        if chance.random() < 0.4:
+            model = durable
             before, states = len(states), subtasks(catalog, store, chance.choice([1, 3]))
             list(recover_step(states, before != len(states), changes))
     while model:

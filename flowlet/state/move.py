@@ -1,0 +1,32 @@
+"""A transaction between checkpoints, which takes entries from memory to the disk."""
+
+from collections.abc import Callable, Iterator
+
+from .changes import Changes
+
+# LMDB holds each page that a transaction changes on the heap, and every entry may lie on a page of its own.
+MOST_ENTRIES = 8192
+MOST_BYTES = 8 << 20
+
+
+class Move:
+    """It writes only under keys that the stored journals override, so the checkpoint is the same with or without it.
+
+    That is true only while every encoded checkpoint is durable.
+    """
+
+    def __init__(self) -> None:
+        self.changes = Changes()
+        self.when_durable: list[Callable[[], None]] = []
+
+    @property
+    def full(self) -> bool:
+        return len(self.changes.values) >= MOST_ENTRIES or self.changes.bytes_put >= MOST_BYTES
+
+    def conclude(self) -> Iterator[None]:
+        """Lets the tables forget what has been written, and makes room for the next transaction."""
+        actions, self.when_durable = self.when_durable, []
+        self.changes.reset()
+        for action in actions:
+            action()
+            yield
