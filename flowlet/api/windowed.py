@@ -20,6 +20,8 @@ from flowlet.windows import Assigner, Count, Global, Session
 
 from .steps import StepOptions, holds_keyed_state, new_step
 from .stream import Stream
+from .table import Table
+from .window_table import window_table
 
 K = TypeVar("K")
 R = TypeVar("R")
@@ -74,6 +76,12 @@ class WindowedStream(Generic[K, T]):
             return Reduce(fn, shared_records=spec.shares_records)
 
         return self._add_step(reducer, options)
+
+    def table(
+        self, aggregator: Aggregator[T, Any, R], *, keep: Duration | None = None, **options: Unpack[StepOptions]
+    ) -> Table[tuple[K, int], R]:
+        """Each window's last result, under `(key, start_ms)`. A row is deleted `keep` after its window's end."""
+        return window_table(self, aggregator, keep, options)
 
     @property
     def late(self) -> Stream[T]:

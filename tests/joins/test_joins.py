@@ -91,6 +91,15 @@ async def test_late_records_of_both_sides_are_counted_and_kept(join):
 
 
 @every_kind
+async def test_a_record_is_late_by_the_watermark_just_before_it_within_a_batch(join):
+    async with Harness(joining(join)) as h:
+        await h.watermark("right", 10**6)
+        stragglers = [(-time, time - 50) for time in range(100, 10_000, 100)]
+        await h.send("left", *[record for late in stragglers for record in (("k", late[1] + 50), late)])
+        assert h.take("late") == stragglers
+
+
+@every_kind
 async def test_a_later_step_that_changes_its_pair_changes_no_other(join):
     def mark(pair):
         for record in pair:
