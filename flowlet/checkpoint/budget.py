@@ -163,7 +163,7 @@ class Budget:
         self._ceiling = min(self._ceiling, max(0, with_pending) + self._overdraft)
         self._hold(with_pending > self._ceiling)
         wanted = self._holding or (excess > 0 and started >= self._next_demand)
-        if wanted and not (self.moving or self._writing or self._network.scheduler.paused):
+        if wanted and not (self.moving or self._writing):
             self._network.demand.make()
         now = self._clock.stopwatch()
         self._next_look = now + max(_BETWEEN_LOOKS_SECONDS, (now - started) / _SHARE_OF_LOOKS)

@@ -107,8 +107,8 @@ class TimerTable(StateTable):
         self._sifting: list[tuple[int, int, Due]] = []
         # The one heap entry that is alive for each timer in memory.
         self._rank_of: dict[Due, int] = {}
-        self._unpaged = self._span()
-        self._paged_until = START_OF_TIME - 1
+        self._unpaged: Span = self._span()
+        self._paged_until: int = START_OF_TIME - 1
 
     def _sift(self) -> None:
         """Deleted entries stay in the heap. Timers that keep moving would pile them up, so they go a few at a time."""

@@ -5,12 +5,13 @@ import threading
 
 import pytest
 
+from flowlet import EventTime, Flow, agg, windows
 from flowlet.checkpoint import budget
 from flowlet.checkpoint.manifest import pending_output
 from flowlet.connectors.memory import ListSink
 from flowlet.state import addresses, move
 from flowlet.state.store import Store
-from tests.checkpoints.parts import Marked, at_rest, job_in, numbered, piped, stored
+from tests.checkpoints.parts import Marked, at_rest, finish, job_in, numbered, piped, stored
 from tests.helpers import Scripted, crash, until
 
 CACHE_BYTES = 100_000
@@ -118,6 +119,24 @@ async def test_keys_that_come_and_go_leave_nothing_behind(tmp_path):
         await until(lambda: len(sink.items) == 4000 and tables(job)[0].empty)
     assert job._history.completed
     assert not [address for address in stored(tmp_path)[1] if address[5:6] in (addresses.COLD, addresses.JOURNAL)]
+
+
+@pytest.mark.parametrize(
+    "assigner", [windows.Tumbling(600), windows.Sliding(600, 300), windows.Session(500)], ids=lambda a: type(a).__name__
+)
+async def test_windows_give_the_same_results_when_they_are_evicted(tmp_path, monkeypatch, assigner):
+    async def results(cache_bytes):
+        source, sink, flow = Scripted(), ListSink(), Flow("test")
+        source.add(*[(second * 7 % 450, second) for second in range(1500)])
+        source.end()
+        flow.source(source, time=EventTime(1, unit="s")).key_by(0).window(assigner).aggregate(agg.Count()).sink(sink)
+        await finish(job_in(tmp_path / str(cache_bytes), flow, **SIZES | {"cache_bytes": cache_bytes}))
+        return sorted((result.key, result.start_ms, result.value) for result in sink.items)
+
+    moves = []
+    before_each_write(monkeypatch, lambda changes: moves.append(is_move(changes)))
+    assert await results(20_000) == await results(1 << 30)
+    assert any(moves)
 
 
 async def test_a_trickle_of_pending_output_is_stored_as_few_batches(tmp_path):

@@ -33,6 +33,8 @@ def new_table(kind=StateTable):
 
 
 def allocated_by(fill):
+    # Python reuses freed tuples, which would then not be counted.
+    _used_up = [(n,) * size for n in range(2000) for size in (2, 3)]
     tracemalloc.start()
     try:
         fill()
