@@ -6,9 +6,10 @@ from typing import TypedDict
 
 from flowlet.core.errors import FlowError, brief
 from flowlet.core.keys import KEY_GROUPS
-from flowlet.core.options import require_choice, require_count
+from flowlet.core.options import require_choice, require_count, require_sync
 from flowlet.operators.guard import ON_ERROR_CHOICES, OnError
-from flowlet.plan.graph import CHAIN_CHOICES, Chain, Graph, Node, Tap
+from flowlet.operators.stored_values import MIGRATING_KINDS
+from flowlet.plan.graph import CHAIN_CHOICES, Chain, Graph, Migrate, Node, Tap
 
 
 class StepOptions(TypedDict, total=False):
@@ -18,6 +19,8 @@ class StepOptions(TypedDict, total=False):
     chain: Chain
     """With "head" the step is not fused with the one before it, and with "never" with neither neighbour."""
     on_error: OnError
+    migrate: Migrate | None
+    """Converts each of the step's stored values, once."""
 
 
 @contextmanager
@@ -47,6 +50,13 @@ def _apply(options: StepOptions, node: Node) -> None:
     require_choice(node.on_error, "on_error", ON_ERROR_CHOICES)
     if (parallelism := options.get("parallelism")) is not None:
         node.parallelism = require_count(parallelism, "parallelism", most=KEY_GROUPS)
+    node.migrate = options.get("migrate")
+    if node.migrate is not None:
+        if node.kind not in MIGRATING_KINDS:
+            raise FlowError(f"{node.kind} takes no migrate, which is for {', '.join(MIGRATING_KINDS)}")
+        by_name = node.kind == "process" and isinstance(node.migrate, dict)
+        for fn in node.migrate.values() if isinstance(node.migrate, dict) and by_name else [node.migrate]:
+            require_sync(fn, "migrate")
 
 
 def deals_out(node: Node) -> None:

@@ -69,6 +69,8 @@ class Manifest(TypedDict):
     next_blob: int
     # The names in `drop_state` that have been acted on, so that a restart does not drop their new state.
     dropped: list[str]
+    # By step, the `migrate` that its state has been through.
+    migrations: dict[str, str]
     steps: dict[str, StoredStep]
     channels: list[StoredChannel]
 
@@ -84,6 +86,7 @@ def first_manifest(flow: str) -> Manifest:
         next_step_id=0,
         next_blob=0,
         dropped=[],
+        migrations={},
         steps={},
         channels=[],
     )

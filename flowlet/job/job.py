@@ -11,6 +11,7 @@ import anyio
 
 from flowlet.checkpoint.history import CheckpointInfo, History
 from flowlet.checkpoint.ledger import Ledger
+from flowlet.checkpoint.migration import migrate
 from flowlet.checkpoint.options import Checkpoints, require_path
 from flowlet.core.conditions import Conditions
 from flowlet.core.errors import CheckpointError, FlowError, FlowletError, JobError, brief
@@ -271,7 +272,7 @@ class Job:
 
         clock, restarts = self._environment.clock, Restarts(self._restart)
         while True:
-            run = self._run = self._prepare_run(store)
+            run = self._run = await self._prepare_run(store)
             self._changes.notify()
             began = clock.stopwatch()
             try:
@@ -291,10 +292,11 @@ class Job:
                 self._history.restarts += 1
                 await clock.sleep(pause)
 
-    def _prepare_run(self, store: Store | None) -> Run:
+    async def _prepare_run(self, store: Store | None) -> Run:
         storage = None
         if store is not None and self._checkpoints is not None:
             storage = Ledger(store, self._plan, self._drop_state), self._checkpoints
+            await migrate(storage[0], self._environment.clock, self._log)
         return Run(self._plan, self._environment, storage, self._history, self._stop)
 
 

@@ -18,6 +18,9 @@ from flowlet.operators.stateless import Forward
 Chain = Literal["always", "head", "never"]
 CHAIN_CHOICES = get_args(Chain)
 
+# For `process` also by the name of a value, list or map.
+Migrate = Callable[[Any], Any] | dict[str, Callable[[Any], Any]]
+
 # "keep keys" is forward routing of a keyed stream: it goes by key only if the parallelism changes.
 Routing = Literal["forward", "keep keys", "key", "partition", "shuffle", "rebalance", "rescale", "broadcast"]
 
@@ -60,6 +63,7 @@ class Node:
     share: Callable[[], Any] = lambda: None
     connector: Source[Any] | Sink[Any] | TransactionalSink[Any] | None = None
     retry: Retry | None = None
+    migrate: Migrate | None = None
     time: EventTime[Any] | IngestionTime | None = None
     preload: bool = False
 

@@ -1,0 +1,63 @@
+"""Where a user's own values lie within the entries that each kind of step stores, so that `migrate` can reach them."""
+
+from collections.abc import Callable
+from typing import Any
+
+Convert = Callable[[Any], Any]
+# Rebuilds one stored entry around its converted values.
+Shape = Callable[[Any, Convert], Any]
+
+
+def _whole(entry: Any, convert: Convert) -> Any:
+    return convert(entry)
+
+
+def _second(entry: tuple[Any, ...], convert: Convert) -> tuple[Any, ...]:
+    return (entry[0], convert(entry[1]), *entry[2:])
+
+
+def _chunk(items: list[Any], convert: Convert) -> list[Any]:
+    """None also stands for an item that has been popped."""
+    return [None if item is None else convert(item) for item in items]
+
+
+def _parts(parts: dict[int, Any], convert: Convert) -> dict[int, Any]:
+    return {end: convert(part) for end, part in parts.items()}
+
+
+def _queue(queue: tuple[Any, ...], convert: Convert) -> tuple[Any, ...]:
+    ends, parts, total, front = queue
+    return ends, list(map(convert, parts)), convert(total), front
+
+
+def _sessions(held: tuple[Any, ...], convert: Convert) -> tuple[Any, ...]:
+    start, end, accumulator, earlier = held
+    return start, end, convert(accumulator), earlier and [(*each[:2], convert(each[2])) for each in earlier]
+
+
+# By the step's kind, and then by the first word of the table's name and the table's kind.
+_SHAPES: dict[str, dict[tuple[str, str], Shape]] = {
+    "stateful_map": {("state", "values"): _whole},
+    "process": {
+        ("value", "steady"): _whole,
+        ("list", "pairs"): _chunk,
+        ("map", "nested"): _second,
+        ("broadcast", "broadcast"): _whole,
+    },
+    "window": {
+        ("windows", "slices"): _whole,
+        ("stragglers", "slices"): _parts,
+        ("queues", "slices"): _queue,
+        ("sessions", "values"): _sessions,
+        ("panes", "timers"): _second,
+    },
+    "aggregate": {("rows", "steady"): _whole},
+    "reduce": {("rows", "steady"): _whole},
+}
+
+MIGRATING_KINDS = tuple(_SHAPES)
+
+
+def shape_of(step_kind: str, table: str, table_kind: str) -> Shape | None:
+    """None for a table that holds only the engine's own figures."""
+    return _SHAPES[step_kind].get((table.split(" ")[0], table_kind))

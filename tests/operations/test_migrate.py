@@ -1,0 +1,171 @@
+import sys
+from dataclasses import make_dataclass
+
+import pytest
+
+from flowlet import EventTime, Flow, FlowError, StateError, StepError, agg, windows
+from flowlet.connectors.memory import IterableSource, ListSink
+from flowlet.testing import Harness
+from tests.checkpoints.parts import at_rest, job_in, numbered, stored
+from tests.helpers import Scripted, crash
+
+CACHES = pytest.mark.parametrize("cache_bytes", [1 << 20, 1])
+
+
+def flow_of(step):
+    """Records are (key, second)."""
+    flow = Flow("test")
+    step(flow.source(IterableSource([]), time=EventTime(1, unit="s"), name="in").key_by(0)).sink(ListSink(), name="out")
+    return flow
+
+
+def boxed(count):
+    return [count]
+
+
+def doubled(box):
+    return [2 * box[0]]
+
+
+def count_plain(seen, _):
+    return ((seen or 0) + 1,) * 2
+
+
+def count_boxed(box, _):
+    seen = box[0] + 1 if box else 1
+    return [seen], seen
+
+
+def counting(fn, **options):
+    return flow_of(lambda keyed: keyed.stateful_map(fn, name="count", **options))
+
+
+@CACHES
+async def test_a_migration_acts_once_and_one_of_another_name_acts_next(cache_bytes):
+    async with Harness(counting(count_plain), cache_bytes=cache_bytes) as h:
+        await h.send("in", *[(key, 0) for key in range(20)])
+        await h.restart(counting(count_boxed, migrate=boxed, parallelism=2))
+        await h.crash()
+        await h.restart()
+        await h.send("in", (0, 0))
+        await h.restart(counting(count_boxed, migrate=doubled))
+        await h.send("in", (0, 0), (19, 0))
+        assert h.take("out")[20:] == [2, 5, 3]
+
+
+async def test_state_that_began_with_the_migration_is_not_converted():
+    async with Harness(counting(count_boxed, migrate=boxed)) as h:
+        await h.send("in", ("a", 0))
+        await h.restart()
+        await h.send("in", ("a", 0))
+        assert h.take("out") == [1, 2]
+
+
+async def test_a_class_that_no_longer_fits_comes_as_its_old_fields(monkeypatch):
+    def release(field):
+        cls = make_dataclass("Tally", [field], frozen=True, slots=True)
+        cls.__module__ = __name__
+        monkeypatch.setattr(sys.modules[__name__], "Tally", cls, raising=False)
+        return cls
+
+    old = release("n")
+    async with Harness(counting(lambda tally, _: (old(5), None))) as h:
+        await h.send("in", ("a", 0))
+        await h.restart()
+        await crash(h.job)
+        new = release("total")
+        h._flow = h._rewire(counting(lambda tally, _: (tally, tally.total)))
+        with pytest.raises(StateError, match="migrate="):
+            await h.crash()
+        h._flow = h._rewire(counting(lambda tally, _: (tally, tally.total), migrate=lambda stored: new(stored.n)))
+        await h.crash()
+        await h.send("in", ("a", 0))
+        assert h.take("out") == [None, 5]
+
+
+@pytest.mark.parametrize("bad", [lambda seen: 1 / 0, lambda seen: None])
+async def test_a_failed_or_unconfirmed_migration_leaves_the_state_as_it_was(tmp_path, bad):
+    source, sink = Scripted(), ListSink()
+    source.add("a")
+    async with job_in(tmp_path, numbered(source, sink)) as job:
+        await at_rest(job)
+    before = stored(tmp_path)
+    with pytest.raises(StepError, match="'stateful_map-1' failed on 1"):
+        await job_in(tmp_path, numbered(source, sink, migrate=bad)).__aenter__()
+    assert stored(tmp_path) == before
+    async with job_in(tmp_path, numbered(source, sink, migrate=boxed)) as job:
+        await crash(job)
+    source.add("a")
+    async with job_in(tmp_path, numbered(source, sink)) as job:
+        await at_rest(job)
+    assert sink.items == [("a", 1), ("a", 2)]
+    assert {address[:5] for address in stored(tmp_path)[1]} == {address[:5] for address in before[1]}
+
+
+def tally(wrap, unwrap):
+    class Tally(agg.Aggregator):
+        def create(self):
+            return wrap(0)
+
+        def add(self, accumulator, record):
+            return wrap(unwrap(accumulator) + 1)
+
+        def merge(self, accumulator, other):
+            return wrap(unwrap(accumulator) + unwrap(other))
+
+        def result(self, accumulator):
+            return unwrap(accumulator)
+
+    return Tally()
+
+
+STEPS = {
+    "tumbling": lambda keyed, *a, **o: keyed.window(windows.Tumbling(10)).aggregate(*a, **o),
+    "sliding": lambda keyed, *a, **o: keyed.window(windows.Sliding(12, 2)).aggregate(*a, **o),
+    "session": lambda keyed, *a, **o: keyed.window(windows.Session(2)).aggregate(*a, **o),
+    "panes": lambda keyed, *a, **o: keyed.window(windows.Tumbling(10), allowed_lateness=1).aggregate(*a, **o),
+    "table": lambda keyed, *a, **o: keyed.aggregate(*a, **o).changes(),
+}
+
+
+@CACHES
+@pytest.mark.parametrize("kind", STEPS)
+async def test_every_accumulator_is_converted(kind, cache_bytes):
+    async def results(upgrade):
+        first = flow_of(lambda keyed: STEPS[kind](keyed, tally(int, int)))
+        async with Harness(first, watermarks="manual", cache_bytes=cache_bytes) as h:
+            await h.send("in", *[("a", second) for second in (1, 3, 5, 8, 9, 14, 19)])
+            await h.watermark("in", 6000)
+            await h.send("in", ("a", 5))
+            await h.restart(upgrade)
+            await h.send("in", ("a", 9), ("a", 15))
+            await h.end()
+            return h.take("out")
+
+    upgraded = flow_of(lambda keyed: STEPS[kind](keyed, tally(boxed, lambda box: box[0]), migrate=boxed))
+    assert await results(upgraded) == await results(None) != []
+
+
+@CACHES
+@pytest.mark.parametrize(("migrate", "expected"), [(str, ("2", ["2"], {"k": "2"})), ({"l": str}, (2, ["2"], {"k": 2}))])
+async def test_values_lists_and_maps_are_converted_all_or_by_name(cache_bytes, migrate, expected):
+    class Keep:
+        def on_record(self, record, ctx):
+            if record[1]:
+                ctx.value("v").set(record[1])
+                ctx.list("l").append(record[1])
+                ctx.map("m")["k"] = record[1]
+            else:
+                ctx.list("l").popleft()
+                ctx.emit((ctx.value("v").get(), list(ctx.list("l")), dict(ctx.map("m"))))
+
+    async with Harness(flow_of(lambda keyed: keyed.process(Keep())), cache_bytes=cache_bytes) as h:
+        await h.send("in", ("a", 1), ("a", 2))
+        await h.restart(flow_of(lambda keyed: keyed.process(Keep(), migrate=migrate)))
+        await h.send("in", ("a", 0))
+        assert h.take("out") == [expected]
+
+
+def test_a_step_without_values_of_the_users_refuses_it():
+    with pytest.raises(FlowError, match="'map-1': map takes no migrate"):
+        flow_of(lambda keyed: keyed.map(str, migrate=boxed))
