@@ -199,6 +199,39 @@ def test_a_table_whose_keys_have_all_gone_leaves_nothing_on_disk_and_stops_looki
     assert table.empty and table.resident_bytes == 0 and store.page(Span(b"s", b"t"), 1) == []
 
 
+def evicted_in_part(store, slices=None):
+    step = Step(store, Random(0))
+    table = step.pick()[1]
+    for key in KEYS:
+        step.model[key] = table.changed[key] = [0]
+    step.checkpoint()
+    list(islice(table.evict(step.move), slices))
+    step.finish_move()
+    step.checkpoint()
+    return step, table
+
+
+def test_a_scan_that_begins_in_the_middle_of_an_eviction_goes_on_after_a_restart(store):
+    step, table = evicted_in_part(store, len(KEYS) + 5)
+    found, complete = table.scan(3)
+    assert table.saved and found
+    step.checkpoint()
+    step.reopen()
+    while not complete:
+        entries, complete = step.pick()[1].scan(3)
+        found += entries
+    assert len(found) == len(KEYS) and dict(found) == step.model
+
+
+def test_a_deletion_that_no_checkpoint_has_stored_is_not_purged(store):
+    step, table = evicted_in_part(store)
+    table.delete("text")
+    list(table.purge(step.move))
+    step.finish_move()
+    step.reopen()
+    assert step.pick()[1].peek("text") == [0]
+
+
 def test_rewriting_the_same_keys_does_not_grow_the_journal(store):
     step = Step(store, Random(0))
     for _ in range(100):
