@@ -55,8 +55,22 @@ EXPORTS = {
         "run_blocking",
         "windows",
     ],
-    "flowlet.agg": ["Aggregator", "Count", "Fields", "Max", "Mean", "Min", "Sum"],
-    "flowlet.windows": ["Tumbling"],
+    "flowlet.agg": [
+        "Aggregator",
+        "Collect",
+        "Count",
+        "CountDistinct",
+        "Fields",
+        "First",
+        "Last",
+        "Max",
+        "Mean",
+        "Min",
+        "Sum",
+        "TopK",
+    ],
+    "flowlet.windows": ["Count", "Global", "Session", "Sliding", "Tumbling"],
+    "flowlet.triggers": ["Count", "Every", "OnWatermark"],
     "flowlet.connectors.memory": ["IterableSource", "ListSink"],
 }
 
@@ -64,7 +78,7 @@ EXPORTS = {
 @pytest.mark.parametrize("name", EXPORTS)
 def test_a_module_exports_exactly_these_names(name):
     module = import_module(name)
-    assert sorted(module.__all__) == EXPORTS[name]
+    assert sorted(module.__all__) == sorted(EXPORTS[name])
     assert all(hasattr(module, exported) for exported in module.__all__)
 
 

@@ -6,20 +6,25 @@ from collections.abc import Iterable
 from .clock import Clock
 
 SLICE_SECONDS = 0.001
+_SURELY_SLOW_SECONDS = 0.02
 
 
 class Pace:
     """How many items fit in a slice, from measured time. It starts small, since an item may be slow."""
 
-    __slots__ = ("_most", "size")
+    __slots__ = ("_most", "_overran", "size")
 
     def __init__(self, most: int) -> None:
         self._most = most
+        self._overran = False
         self.size = 1
 
     def record(self, items: int, seconds: float) -> None:
-        if seconds > 1.5 * SLICE_SECONDS:
-            self.size = max(1, min(self.size, int(items * SLICE_SECONDS / seconds)))
+        overran_before, self._overran = self._overran, seconds > 1.5 * SLICE_SECONDS
+        if self._overran:
+            # Once may be the garbage collector or another process, and small slices are costly.
+            if overran_before or seconds > _SURELY_SLOW_SECONDS:
+                self.size = max(1, min(self.size, int(items * SLICE_SECONDS / seconds)))
         elif 2 * items >= self.size and self.size < self._most:  # Sources and filters seldom fill a slice exactly.
             fitting = int(items * SLICE_SECONDS / max(seconds, 1e-9))
             self.size = min(max(self.size, fitting), 4 * self.size, self._most)

@@ -5,11 +5,13 @@ from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
+from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Literal, Self, TypeVar
 
 from flowlet.api.attach import attach_sink, attach_source
 from flowlet.api.flow import Flow
+from flowlet.checkpoint.manifest import read_manifest
 from flowlet.checkpoint.options import Checkpoints
 from flowlet.core.errors import FlowError, JobError
 from flowlet.core.options import require_choice
@@ -21,6 +23,8 @@ from flowlet.job.run import Run
 from flowlet.job.status import JobStatus
 from flowlet.plan.graph import Graph, Node
 from flowlet.runtime.reader import Reader
+from flowlet.state.image import open_image
+from flowlet.state.lmdb_file import FILE_NAME
 
 from .clock import VirtualClock
 from .stand_ins import AtLeastOnceSink, ExactlyOnceSink, ScriptedSource
@@ -65,9 +69,9 @@ class Harness:
         self._sinks: dict[str, AtLeastOnceSink | ExactlyOnceSink] = {}
         self._flow = self._rewire(flow)
         self._clock = VirtualClock(start_ms)
-        # What the test has done since the last checkpoint, and the time then. A crash repeats it in order.
+        # What the test has done since the last restart. A crash repeats, in order, what its checkpoint lacks.
         self._script: list[Callable[[], Awaitable[None]]] = []
-        self._script_start_ms = start_ms
+        self._start_ms = start_ms
         self._job: Job | None = None
 
     @property
@@ -97,14 +101,14 @@ class Harness:
 
     async def advance(self, duration: Duration) -> None:
         """Moves processing time, and stops at each timer on the way."""
-        ms = to_ms(duration, "the time to advance")
-        await self._do(lambda: self._clock.advance(ms, self.settle))
+        until_ms = self.now_ms + to_ms(duration, "the time to advance")
+        await self._do(lambda: self._clock.advance(max(0, until_ms - self.now_ms), self.settle))
 
     async def restart(self, flow: Flow | None = None, **options: Any) -> None:
         """Checkpoints, crashes and recovers; as another `flow`, or with other options of Job, if given."""
         await self.settle()
         await self.job.checkpoint()
-        self._script, self._script_start_ms = [], self.now_ms
+        self._script = []
         for sink in self._sinks.values():
             sink.checkpointed = len(sink.records)
         await self.job._abort_and_join()
@@ -154,10 +158,19 @@ class Harness:
     async def _start(self) -> None:
         checkpoints = Checkpoints(self._directory.name, interval=None, cache_bytes=self._cache_bytes)
         self._job = Job(self._flow, checkpoints=checkpoints, **self._options)
-        self._job._environment.clock = self._clock = VirtualClock(self._script_start_ms)
+        self._job._environment.clock = self._clock = VirtualClock(self._time_of_checkpoint())
         self._job._environment.strict = True
         await self._job.__aenter__()
         await self.settle()
+
+    def _time_of_checkpoint(self) -> int:
+        """Not always that of the last restart: an inbox or the state budget may have demanded a later one."""
+        directory = Path(self._directory.name)
+        if not (directory / FILE_NAME).exists():
+            return self._start_ms
+        with open_image(directory) as image:
+            manifest = read_manifest(image)
+        return manifest["time_ms"] if manifest["checkpoint"] else self._start_ms
 
     async def _feed(self, name: str, chunk: Chunk[Any] | None) -> None:
         source = _find(self._sources, name, "replaced source")
@@ -176,6 +189,8 @@ class Harness:
     def _settled(self, run: Run) -> bool:
         network = run.network
         if network.ended or not network.settled:  # A job whose input has ended is about to finish.
+            return False
+        if any(task._blocked for task in network.tasks):  # It may have an alarm that is due.
             return False
         published = all(committer.done for committer in run.committers.values() if committer.sink.eager)
         return published and all(self._has_nothing_to_read(reader) for reader in network.readers.values())

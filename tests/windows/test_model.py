@@ -180,7 +180,4 @@ def test_windows_agree_with_a_record_by_record_model(kind, plain, data, random):
         "chaining": random.random() < 0.5,
         "cache_bytes": random.choice([1, 1 << 28]),
     }
-    # A spill forces checkpoints at moments of its own, and only event time is repeatable across those.
-    if case.clock or any(rule and rule.kind == "processing" for rule in (case.early, case.late)):
-        del options["cache_bytes"]
     asyncio.run(compare(case, aggregate, list(script_of(random, "abc" if keyed else [None])), keyed, **options))
