@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from flowlet.core.batch import Batch
-from flowlet.core.errors import StateError
 from flowlet.operators.base import Operator
 from flowlet.operators.outbox import Parcel, Shipment
 from flowlet.plan.planner import ChannelId
@@ -110,7 +109,7 @@ def _refill_channels(network: Network, ledger: Ledger) -> Iterator[None]:
             step = channel.id.receiver
             try:
                 channel.put(ledger.blobs.get_batch(element, step))
-            except StateError:
+            except codec.UnloadableError:
                 # A step's queue outlives `drop_state`, except for what can no longer be loaded.
                 if step not in ledger.manifest["dropped"]:
                     raise

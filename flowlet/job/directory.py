@@ -7,10 +7,12 @@ from pathlib import Path
 from flowlet.checkpoint.manifest import encode_manifest, first_manifest
 from flowlet.checkpoint.options import Checkpoints, require_path
 from flowlet.checkpoint.savepoints import fill_from_savepoint, write_savepoint
+from flowlet.core.errors import StateError
 from flowlet.core.log import Log
 from flowlet.core.threads import run_blocking
 from flowlet.core.times import to_seconds
 from flowlet.state.image import open_image
+from flowlet.state.lmdb_file import FILE_NAME, RESTORE
 from flowlet.state.lock import lock_directory
 from flowlet.state.store import Store
 
@@ -24,6 +26,8 @@ async def hold_store(options: Checkpoints, flow: str, savepoint: Path | None, lo
                 log.info("filled %s from the savepoint %s", directory, savepoint)
             else:
                 log.warning("did not use the savepoint %s, because %s has a checkpoint already", savepoint, directory)
+        if (directory / f"{FILE_NAME}-lock").exists() and not (directory / FILE_NAME).exists():
+            raise StateError(f"{FILE_NAME} has been removed from {directory}. {RESTORE}, or empty it to start afresh")
         with ExitStack() as stack:
 
             def open_store() -> Store:

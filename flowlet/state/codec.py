@@ -12,6 +12,10 @@ from .classes import PROTOCOL, ChangedClassError, Reducers
 _DEEPEST_SEARCH = 12
 
 
+class UnloadableError(StateError):
+    """The bytes are sound, but the program no longer has their classes."""
+
+
 class _Pickler(pickle.Pickler):
     dispatch_table = Reducers()
 
@@ -40,12 +44,12 @@ def decode(data: bytes, step: str) -> Any:
     try:
         return pickle.loads(data)
     except ChangedClassError as error:
-        raise StateError(
+        raise UnloadableError(
             f"what is stored for step {step!r} cannot be loaded: {error}. Change the class back, convert old values "
             f"with migrate=, or give the state up with drop_state=[{step!r}]"
         ) from error
     except Exception as error:
-        raise StateError(
+        raise UnloadableError(
             f"what is stored for step {step!r} cannot be loaded: {type(error).__name__}: {error}. "
             f"Bring back the class under its old name, or give the state up with drop_state=[{step!r}]"
         ) from error
