@@ -70,6 +70,12 @@ class Aggregator(ABC, Generic[T, A, R]):
     def _add_at(self, accumulator: A, record: T, time: int) -> A:
         return self.add(accumulator, record)
 
+    def _retract_at(self, accumulator: A, record: T, time: int) -> A:
+        """For a caller that adds each record at a later time than the last, by which it is then found at once."""
+        plan = self._plan_retract(accumulator, record, time)
+        retracted: A = plan() if isinstance(plan, Deferred) else plan
+        return retracted
+
     def _unmerge(self, accumulator: A, other: A) -> A:
         """Undoes a merge exactly, which a sum of floats cannot."""
         raise NotImplementedError
@@ -100,7 +106,7 @@ class Aggregator(ABC, Generic[T, A, R]):
     def _plan_merge(self, accumulator: A, other: A) -> Any:
         return self.merge(accumulator, other)
 
-    def _plan_retract(self, accumulator: A, record: T) -> Any:
+    def _plan_retract(self, accumulator: A, record: T, time: int | None = None) -> Any:
         return self.retract(accumulator, record)
 
 

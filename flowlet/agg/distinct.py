@@ -52,7 +52,7 @@ class CountDistinct(OfValues[T, Tally, int]):
     def _plan_merge(self, accumulator: Tally, other: Tally) -> Deferred:
         return Deferred(self.merge, accumulator, other)
 
-    def _plan_retract(self, accumulator: Tally, record: T) -> Deferred:
+    def _plan_retract(self, accumulator: Tally, record: T, time: int | None = None) -> Deferred:
         value = self._value_of(record)
         if value not in accumulator:
             raise never_added(self)

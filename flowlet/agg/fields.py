@@ -67,8 +67,8 @@ class Fields(Aggregator[T, Parts, dict[str, Any]]):
     def _plan_merge(self, accumulator: Parts, other: Parts) -> Parts | Deferred:
         return self._plan([part._plan_merge(own, more) for part, own, more in zip(self._parts, accumulator, other)])
 
-    def _plan_retract(self, accumulator: Parts, record: T) -> Parts | Deferred:
-        return self._plan([part._plan_retract(own, record) for part, own in zip(self._parts, accumulator)])
+    def _plan_retract(self, accumulator: Parts, record: T, time: int | None = None) -> Parts | Deferred:
+        return self._plan([part._plan_retract(own, record, time) for part, own in zip(self._parts, accumulator)])
 
     def _plan(self, plans: list[Any]) -> Parts | Deferred:
         return Deferred(_all_carried_out, plans) if self._defers_changes else tuple(plans)

@@ -1,5 +1,6 @@
 """Aggregators that keep values in the order of their event time."""
 
+from bisect import bisect_left
 from collections.abc import Callable
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any, TypeVar, final, overload
@@ -40,7 +41,9 @@ class _Listing(InTimeOrder[T, list[Timed], V]):
     def _plan_merge(self, accumulator: list[Timed], other: list[Timed]) -> Deferred:
         return Deferred(self.merge, accumulator, other)
 
-    def _plan_retract(self, accumulator: list[Timed], record: T) -> Deferred:
+    def _plan_retract(self, accumulator: list[Timed], record: T, time: int | None = None) -> Deferred:
+        if time is not None:
+            return Deferred(removed, accumulator, bisect_left(accumulator, time, key=itemgetter(0)))
         value = self._value_of(record)
         for index, (_, held) in enumerate(accumulator):
             if held is value or held == value:

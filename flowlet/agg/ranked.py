@@ -57,8 +57,13 @@ class _Retractable(_Ranked[T, R]):
         self._plan_retract(accumulator, record)()
         return accumulator
 
-    def _plan_retract(self, accumulator: Ranking, record: T) -> Deferred:
+    def _plan_retract(self, accumulator: Ranking, record: T, time: int | None = None) -> Deferred:
         score, item = self._value_of(record), self._item_of(record)
+        if time is not None:
+            index = bisect_left(accumulator, (score, -time), key=_RANK)
+            if index == len(accumulator) or accumulator[index][1] != -time:
+                raise never_added(self)
+            return Deferred(removed, accumulator, index)
         for index in range(bisect_right(accumulator, score, key=itemgetter(0)) - 1, -1, -1):
             if accumulator[index][0] != score:
                 break

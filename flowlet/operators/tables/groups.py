@@ -108,7 +108,7 @@ class AggregateGroups(TableOperator):
             return None
         row = Row(key, private_copy(member[0]))
         try:
-            return size - 1, given, self._aggregator.retract(accumulator, row)
+            return size - 1, given, self._aggregator._retract_at(accumulator, row, member[1])
         except Exception as error:  # Not for `on_error`: the group would stay wrong.
             raise StepError(self.context.step, error, row) from error
 
