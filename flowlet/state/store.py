@@ -63,6 +63,11 @@ class Store:
         try:
             with self._env.begin() as transaction:
                 found = list(map(transaction.get, wanted))
+                if None in found:
+                    cursor = transaction.cursor()
+                    for address, stored in zip(wanted, found):
+                        if stored is None:
+                            self._check_gap(cursor, address)
         except lmdb.Error as error:
             raise self._unreadable(error) from error
         return [None if stored is None else unsealed(path, address, stored) for address, stored in zip(wanted, found)]
@@ -73,10 +78,13 @@ class Store:
         try:
             with self._env.begin() as transaction:
                 cursor = transaction.cursor()
+                self._check_gap(cursor, span.start)
                 found = cursor.set_range(span.start)
                 while found and len(entries) < limit and (address := cursor.key()) < span.stop:
                     entries.append((address, unsealed(self.path, address, cursor.value())))
                     found = cursor.next()
+                if len(entries) < limit:
+                    self._check_gap(cursor, span.stop)
         except lmdb.Error as error:
             raise self._unreadable(error) from error
         return entries
@@ -138,6 +146,16 @@ class Store:
                     transaction.delete(address)
             puts = ((at, sealed(at, value)) for at in ordered if (value := values[at]) is not None)
             transaction.cursor().putmulti(puts)
+
+    def _check_gap(self, cursor: lmdb.Cursor, address: bytes) -> None:
+        """An entry with a damaged address passes for an absent one, but it lies beside the place of the search."""
+        if cursor.set_range(address):
+            unsealed(self.path, *cursor.item())
+            found = cursor.prev()
+        else:
+            found = cursor.last()
+        if found:
+            unsealed(self.path, *cursor.item())
 
     def _unreadable(self, error: lmdb.Error) -> StateError:
         return StateError(f"cannot read {self.path}: {error}")
