@@ -76,7 +76,7 @@ class Task:
         return self.inputs.empty and not (self.firing or self.head.busy or self.head.has_work or unfinished)
 
     @property
-    def _blocked(self) -> bool:
+    def blocked(self) -> bool:
         return self.at_barrier or self.held or self.head.context.state.unreadable
 
     @property
@@ -141,12 +141,12 @@ class Task:
         if self.head.has_work or self.head.alarm_ms is not None or self.inputs.ended:
             return False
         if self.firing:
-            return not self.head.owes_output()
+            return not self.head.context.state.tables
         return not any(isinstance(c.elements[0], Batch) for c in self.inputs.channels if c.elements)
 
     def _step(self) -> bool:
         head = self.head
-        if self._blocked:
+        if self.blocked:
             return False
         credit = self.credit()
         self._track_stall(credit <= 0)
@@ -253,7 +253,7 @@ class Task:
 
     def _set_alarm(self, at_ms: int | None) -> None:
         # An alarm that is due but could not be served needs no timer: credit or a resume will wake the task.
-        if at_ms is not None and (self._blocked or self.credit() <= 0):
+        if at_ms is not None and (self.blocked or self.credit() <= 0):
             at_ms = None
         if at_ms != self._alarm_ms:
             if self._alarm is not None:

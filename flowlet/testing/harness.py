@@ -17,10 +17,10 @@ from flowlet.core.errors import FlowError, JobError
 from flowlet.core.options import require_choice
 from flowlet.core.sink import TransactionalSink
 from flowlet.core.source import Chunk
+from flowlet.core.status import JobStatus
 from flowlet.core.times import Duration, epoch_ms, to_ms
 from flowlet.job.job import Job
 from flowlet.job.run import Run
-from flowlet.job.status import JobStatus
 from flowlet.plan.graph import Graph, Node
 from flowlet.runtime.reader import Reader
 from flowlet.state.image import open_image
@@ -190,7 +190,7 @@ class Harness:
         network = run.network
         if network.ended or not network.settled:  # A job whose input has ended is about to finish.
             return False
-        if any(task._blocked for task in network.tasks):  # It may have an alarm that is due.
+        if any(task.blocked for task in network.tasks):  # It may have an alarm that is due.
             return False
         published = all(committer.done for committer in run.committers.values() if committer.sink.eager)
         return published and all(self._has_nothing_to_read(reader) for reader in network.readers.values())
