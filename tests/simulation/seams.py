@@ -1,0 +1,123 @@
+"""Everything of the engine's that the simulator replaces or watches. The rest runs as it is."""
+
+import asyncio
+from contextlib import ExitStack, contextmanager
+from random import Random
+from unittest.mock import patch
+
+import anyio
+from anyio._backends._asyncio import CancelScope
+
+from flowlet.checkpoint import budget, committer, snapshot
+from flowlet.job import directory, job, saver
+from flowlet.operators import outbox
+from flowlet.operators.joins import timelines
+from flowlet.operators.process import handles
+from flowlet.runtime.scheduler import Scheduler
+from flowlet.state import addresses, journal, move, store, timers
+
+from .loop import SeededClock
+
+# Limits that a few dozen records would never reach, and values at which they do.
+_SMALL_LIMITS = [
+    [(move, "MOST_ENTRIES", 2)],
+    [(budget, "_SLICES_PER_MOVE", 3)],
+    [(budget, "_LEAST_OVERDRAFT_BYTES", 2000)],
+    [(budget, "_BETWEEN_DEMANDS_SECONDS", 0.005)],
+    [(snapshot, "_MOST_SMALL_PARCELS", 2)],
+    [(committer, "FORCES_CHECKPOINT_BYTES", 200), (committer, "LIMIT_BYTES", 400), (outbox, "LIMIT_BYTES", 400)],
+    [(timers, "_PAGE", 2), (timers, "_TOLERATED_STALE", 2)],
+    [(timelines, "_PAGE_SIZE", 4)],
+    [(handles, "_CHUNK", 2)],
+]
+
+_WATCHED = {
+    "cutting": (snapshot.Snapshot, "cut_task"),
+    "encoded": (snapshot.Snapshot, "complete"),
+    "reported": (budget.Budget, "after_checkpoint"),
+    "recovering": (journal.Journal, "replay"),
+}
+
+
+@contextmanager
+def simulated(world):
+    replacements = [(module, "run_blocking", _thread_of(world)) for module in (store, directory, job, saver)]
+    replacements += [(owner, name, _watched(world, stage, owner, name)) for stage, (owner, name) in _WATCHED.items()]
+    replacements += [(store.Store, "_commit", _faulty_commit(world)), (CancelScope, "__init__", _init_scope)]
+    for limits in _SMALL_LIMITS:
+        if world.random.random() < 0.5:
+            replacements += limits
+    with ExitStack() as stack:
+        for replacement in replacements:
+            stack.enter_context(patch.object(*replacement))
+        yield
+
+
+def take_over(job, world):
+    random, environment = world.random, job._environment
+    fairness = random.choice([0, 0.5, 1])
+
+    class SeededScheduler(Scheduler):
+        def _choose(self):
+            if random.random() >= fairness:
+                self._queue.rotate(random.randrange(len(self._queue)))
+            return self._queue.popleft()
+
+    environment.scheduler = SeededScheduler
+    environment.clock = SeededClock(world.loop, random, cost=random.choice([0.000_005, 0.000_05, 0.000_3]))
+    environment.random = Random(random.random())
+
+
+def _thread_of(world):
+    async def run_blocking(fn, *arguments):
+        """Like a thread, it calls `fn` at some instant while the loop goes on, and cannot be cancelled."""
+        outcome, slowness = world.loop.create_future(), world.random.choice([0.0002, 0.003])
+
+        def call():
+            try:
+                report = outcome.set_result, fn(*arguments)
+            except Exception as error:
+                report = outcome.set_exception, error
+            world.loop.call_later(slowness * world.random.random(), *report)
+
+        world.loop.call_later(slowness * world.random.random(), call)
+        with anyio.CancelScope(shield=True):
+            return await asyncio.shield(outcome)
+
+    return run_blocking
+
+
+def _watched(world, stage, owner, name):
+    original = getattr(owner, name)
+
+    def watched(*arguments, **options):
+        world.reach(stage)
+        return original(*arguments, **options)
+
+    return watched
+
+
+def _faulty_commit(world):
+    commit = store.Store._commit
+
+    def faulty_commit(self, changes):
+        before, after = ("writing", "durable") if addresses.MANIFEST in changes.values else ("evicting", "evicted")
+        world.hazard("store", before, len(changes.values))
+        commit(self, changes)
+        world.hazard("store", after)
+
+    return faulty_commit
+
+
+class _OrderedSet(dict):
+    add = dict.setdefault
+    remove = dict.__delitem__
+
+    def discard(self, member):
+        self.pop(member, None)
+
+
+def _init_scope(scope, *arguments, _init=CancelScope.__init__, **options):
+    """anyio cancels the members of a set, whose order would depend on their addresses."""
+    _init(scope, *arguments, **options)
+    scope._tasks, scope._child_scopes = _OrderedSet(), _OrderedSet()
