@@ -26,11 +26,11 @@ from flowlet.core.retry import Retry
 from flowlet.core.rows import Change, Row
 from flowlet.core.sink import Sink, SinkContext, Transaction, TransactionalSink
 from flowlet.core.source import Chunk, Source, SourceContext
+from flowlet.core.status import JobStatus
 from flowlet.core.threads import run_blocking
 from flowlet.core.ttl import TTL
 from flowlet.job.job import Job
 from flowlet.job.restart import Restart
-from flowlet.job.status import JobStatus
 from flowlet.job.views import TableView
 
 __all__ = [

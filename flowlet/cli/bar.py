@@ -6,8 +6,8 @@ import sys
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
+from flowlet.core.status import JobStatus
 from flowlet.job.job import Job
-from flowlet.job.status import JobStatus
 from flowlet.observe.metrics import StepMetrics
 
 from .summary import printable

@@ -4,14 +4,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any, Generic, Protocol, TypeVar
 
+from .connector import Connector
+
 T_contra = TypeVar("T_contra", contravariant=True)
 
 
-class Sink(ABC, Generic[T_contra]):
+class Sink(Connector, ABC, Generic[T_contra]):
     """Delivers each record at least once: after a crash, what followed the last checkpoint comes again."""
-
-    problem: str | None = None
-    """Set while the sink cannot reach its target. The job is then unhealthy."""
 
     async def open(self) -> None:
         """Connects. An error here fails the job's start."""
@@ -64,7 +63,7 @@ class Transaction(Protocol):
         """Whether a target with this marker has the transaction already. Raises as `check_marker` does."""
 
 
-class TransactionalSink(ABC, Generic[T_contra]):
+class TransactionalSink(Connector, ABC, Generic[T_contra]):
     """Delivers each record exactly once.
 
     Records are encoded as they arrive and stored by the next checkpoint. Once that is durable they are handed
@@ -73,9 +72,6 @@ class TransactionalSink(ABC, Generic[T_contra]):
 
     eager: bool = False
     """True commits without waiting for a checkpoint, which is sooner but only at least once."""
-
-    problem: str | None = None
-    """Set while the sink cannot reach its target. The job is then unhealthy."""
 
     async def open(self, context: SinkContext) -> Any:
         """Connects. On a fresh start, what it returns is the first position. An error fails the start."""

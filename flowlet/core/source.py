@@ -5,6 +5,8 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Generic, Protocol, TypeVar
 
+from .connector import Connector
+
 T = TypeVar("T")
 
 
@@ -68,7 +70,7 @@ class SourceContext(Protocol):
         """Asks for a checkpoint of all that has been yielded, without waiting for the interval."""
 
 
-class Source(ABC, Generic[T]):
+class Source(Connector, ABC, Generic[T]):
     """Where records come from.
 
     A job calls `open`, iterates over `read`, and calls `close`. After a crash it does so again, with the
@@ -77,9 +79,6 @@ class Source(ABC, Generic[T]):
 
     own_watermarks: bool = False
     """True if only `Chunk.watermark_ms` moves the watermark, and timestamps do not."""
-
-    problem: str | None = None
-    """Set while the source cannot reach its input. The job is then unhealthy, and no split goes idle."""
 
     async def open(self, context: SourceContext) -> None:
         """Connects, and adds the splits. An error here fails the job's start."""
@@ -100,3 +99,7 @@ class Source(ABC, Generic[T]):
 
     async def close(self) -> None:
         """Releases what `open` took. It is also called when `open` has failed."""
+
+    async def close_for_job(self) -> None:
+        """The job calls `close` through this. Override it to keep `close` for the source's users, as Inbox does."""
+        await self.close()

@@ -68,7 +68,8 @@ class Connectors:
                 continue
             if only_to_publish and (committer is None or committer.done):
                 continue
-            stack.push_async_callback(self._close, step.name, connector.close)
+            closer = reader.source.close_for_job if reader else connector.close
+            stack.push_async_callback(self._close, step.name, closer)
             opener: Callable[..., Awaitable[object]] = (reader or committer or connector).open
             with blaming(step.name, _raise):
                 await opener()

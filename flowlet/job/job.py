@@ -17,6 +17,7 @@ from flowlet.core.conditions import Conditions
 from flowlet.core.errors import CheckpointError, FlowError, FlowletError, JobError, brief
 from flowlet.core.log import Log
 from flowlet.core.options import require_count
+from flowlet.core.status import JobStatus
 from flowlet.core.threads import run_blocking
 from flowlet.core.times import Duration, to_seconds
 from flowlet.observe.metrics import JobMetrics, collect_metrics
@@ -26,10 +27,10 @@ from flowlet.runtime.network import Environment
 from flowlet.state.store import Store
 
 from .directory import hold_store, save_directory
+from .lifecycle import Lifecycle
 from .live_tables import LiveTables
 from .restart import Restart, Restarts
 from .run import Run
-from .status import JobStatus
 from .stop import StopRequest
 from .views import NamedTable, TableView
 
@@ -85,7 +86,7 @@ class Job:
         self._environment = Environment(
             self._log, require_count(batch_size, "batch_size"), require_count(capacity, "capacity")
         )
-        self._status = JobStatus.CREATED
+        self._lifecycle = Lifecycle(self._plan, self._log)
         self._history = History()
         self._stop = StopRequest()
         self._failure: BaseException | None = None
@@ -163,7 +164,7 @@ class Job:
             return
         if self._status in (JobStatus.STARTING, JobStatus.RESTARTING):
             self._abort()
-        self._status = JobStatus.STOPPING
+        self._lifecycle.move_to(JobStatus.STOPPING)
         self._stop.make(drain, seconds)
         await self.wait()
 
@@ -185,7 +186,8 @@ class Job:
     async def __aenter__(self) -> Self:
         if self._task is not None and not self._task.done():
             raise JobError(f"the job {self.name!r} is already running")
-        self._status, self._failure, self._failure_seen = JobStatus.STARTING, None, False
+        self._lifecycle.move_to(JobStatus.STARTING)
+        self._failure, self._failure_seen = None, False
         self._stop, self._history, self._run = StopRequest(), History(), None
         self._environment.counters.clear()
         self._tables.open()
@@ -216,6 +218,10 @@ class Job:
             raise self._failure
 
     @property
+    def _status(self) -> JobStatus:
+        return self._lifecycle.status
+
+    @property
     def _active(self) -> bool:
         return self._status in (JobStatus.RUNNING, JobStatus.RESTARTING, JobStatus.STOPPING)
 
@@ -239,6 +245,7 @@ class Job:
     async def _supervise(self, scope: anyio.CancelScope, started: asyncio.Future[None]) -> None:
         outcome = JobStatus.STOPPED
         try:
+            self._lifecycle.begin()
             with scope:
                 async with AsyncExitStack() as stack:
                     store = None
@@ -256,7 +263,7 @@ class Job:
                 self._log.error("%s", self._failure, exc_info=self._failure)
         finally:
             self._stop.close()
-            self._status = outcome
+            self._lifecycle.end(outcome, self._failure)
             self._tables.close(self._failure)
             self._changes.notify()
 
@@ -268,7 +275,7 @@ class Job:
             if not started.done():
                 started.set_result(None)
             if self._status in (JobStatus.STARTING, JobStatus.RESTARTING):
-                self._status = JobStatus.RUNNING
+                self._lifecycle.move_to(JobStatus.RUNNING)
 
         clock, restarts = self._environment.clock, Restarts(self._restart)
         while True:
@@ -288,7 +295,7 @@ class Job:
                 if pause is None:
                     raise
                 self._log.error("restarts in %g s, because %s", pause, error, exc_info=error)
-                self._status = JobStatus.RESTARTING
+                self._lifecycle.move_to(JobStatus.RESTARTING)
                 self._history.restarts += 1
                 await clock.sleep(pause)
 

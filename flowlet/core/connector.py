@@ -1,0 +1,15 @@
+"""What sources and sinks have in common."""
+
+from .status import JobStatus
+
+
+class Connector:
+    problem: str | None = None
+    """Set while it cannot reach its server. The job is then unhealthy, and no split of a source goes idle."""
+
+    def on_status(self, status: JobStatus, failure: BaseException | None) -> None:
+        """Follows the job, which may open and close a connector several times between its start and its end.
+
+        The first call is STARTING, before any `open`, and an error then refuses the start. Otherwise the last is
+        STOPPED, FINISHED or FAILED (with the `failure`), after the last `close`. UNHEALTHY is not reported.
+        """

@@ -1,0 +1,39 @@
+"""A job's status, and the connectors that follow it."""
+
+from flowlet.core.connector import Connector
+from flowlet.core.errors import StepError
+from flowlet.core.log import Log
+from flowlet.core.status import JobStatus
+from flowlet.plan.planner import Plan
+
+
+class Lifecycle:
+    def __init__(self, plan: Plan, log: Log) -> None:
+        self.status = JobStatus.CREATED
+        self._plan = plan
+        self._log = log
+        self._followers: dict[str, Connector] = {}
+
+    def begin(self) -> None:
+        """A connector that refuses the start hears no more of this job: it may be serving another."""
+        for name, step in self._plan.steps.items():
+            if (connector := step.node.connector) is not None:
+                try:
+                    connector.on_status(JobStatus.STARTING, None)
+                except Exception as error:
+                    raise StepError(name, error) from error
+                self._followers[name] = connector
+
+    def move_to(self, status: JobStatus, failure: BaseException | None = None) -> None:
+        if status is self.status:
+            return
+        self.status = status
+        for name, connector in self._followers.items():
+            try:
+                connector.on_status(status, failure)
+            except Exception:  # The job must still stop, and the other connectors must still hear of it.
+                self._log.for_step(name).exception("on_status(%s) failed", status)
+
+    def end(self, outcome: JobStatus, failure: BaseException | None) -> None:
+        self.move_to(outcome, failure)
+        self._followers = {}
