@@ -71,6 +71,18 @@ EXPORTS = {
     ],
     "flowlet.windows": ["Count", "Global", "Session", "Sliding", "Tumbling"],
     "flowlet.triggers": ["Count", "Every", "OnWatermark"],
+    "flowlet.testing": ["Harness"],
+    "flowlet.connectors.app": [
+        "Feed",
+        "FeedOverflow",
+        "Inbox",
+        "InboxClosed",
+        "InboxFull",
+        "InboxUnconfirmed",
+        "Subscription",
+    ],
+    "flowlet.connectors.files": ["JsonLinesSink", "JsonLinesSource"],
+    "flowlet.connectors.kafka": ["KafkaRecord", "KafkaSink", "KafkaSource"],
     "flowlet.connectors.memory": ["IterableSource", "ListSink"],
 }
 
