@@ -4,8 +4,10 @@ from functools import partial
 from typing import Any, Generic, TypeVar, Unpack
 
 from flowlet.core.errors import FlowError, brief
+from flowlet.core.options import require_count
 from flowlet.core.process import ProcessFunction, SideOutput
 from flowlet.operators.outputs import MAIN
+from flowlet.operators.process.concurrent import AsyncProcess
 from flowlet.operators.process.function import Function, SecondMethod
 from flowlet.operators.process.plain import Process
 from flowlet.plan.graph import Node, Tap
@@ -19,6 +21,8 @@ R = TypeVar("R")
 S = TypeVar("S")
 T = TypeVar("T")
 U = TypeVar("U")
+
+_DEFAULT_CONCURRENCY = 16
 
 
 class ProcessedStream(Stream[T]):
@@ -79,10 +83,12 @@ def process_step(
                 node.parallelism = node.parallelism or first._tap.node.deals_to
         function = Function.of(fn, method, keyed=keyed, timed=timed)
         if function.is_async:
-            raise FlowError("process cannot await an `async def` method")
-        if concurrency is not None:
+            most = _DEFAULT_CONCURRENCY if concurrency is None else require_count(concurrency, "concurrency")
+            node.build = partial(AsyncProcess, function=function, concurrency=most)
+        elif concurrency is None:
+            node.build = partial(Process, function=function)
+        else:
             raise FlowError("concurrency is for a function with `async def` methods")
-        node.build = partial(Process, function=function)
         node.definition = {"keyed": keyed}
         node.uses_watermarks = timed
         holds_keyed_state(node)

@@ -25,9 +25,7 @@ class TTL:
         require_choice(self.refresh, "a TTL's refresh", ("write", "read", "never"))
         object.__setattr__(self, "_ms", to_ms(self.duration, "ttl"))
         if self._ms < 1:
-            raise FlowError(
-                f"ttl must be at least a millisecond, not {brief(self.duration)}: None keeps state for ever"
-            )
+            raise FlowError(f"ttl must be at least 1 ms, not {brief(self.duration)}: None keeps state for ever")
 
 
 def as_ttl(ttl: TTL | Duration | None) -> TTL | None:

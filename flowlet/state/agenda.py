@@ -6,7 +6,6 @@ from flowlet.core.keys import encode_key, key_group
 from flowlet.core.times import END_OF_TIME, START_OF_TIME
 
 from . import addresses
-from .nested import group_and_key
 from .timers import Due, TimerTable
 
 NEVER = END_OF_TIME + 1
@@ -45,4 +44,4 @@ class PairAgenda(Agenda):
 
     def _address(self, key: Due) -> bytes:
         time, (owner, subkey) = key
-        return self._cold + addresses.time(time) + group_and_key(owner) + addresses.fit(encode_key(subkey))
+        return self._cold + addresses.time(time) + addresses.group_and_key(owner) + addresses.fit(encode_key(subkey))

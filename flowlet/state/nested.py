@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from flowlet.core.keys import encode_key, group_of_encoded, key_group
+from flowlet.core.keys import encode_key, key_group
 
 from . import addresses, codec
 from .changes import Changes
@@ -12,12 +12,6 @@ from .table import StateTable
 
 # A key, and what tells its entries apart.
 Pair = tuple[Any, Any]
-
-
-def group_and_key(key: Any) -> bytes:
-    """The part of an address that all the entries of one key share."""
-    encoded = encode_key(key)
-    return b"%c%b" % (group_of_encoded(encoded), addresses.fit(encoded))
 
 
 class SteadyTable(StateTable):
@@ -53,7 +47,7 @@ class PairTable(SteadyTable):
         return key_group(key[0])
 
     def _address(self, key: Pair) -> bytes:
-        return self._cold_at_time + group_and_key(key[0]) + addresses.fit(encode_key(key[1]))
+        return self._cold_at_time + addresses.group_and_key(key[0]) + addresses.fit(encode_key(key[1]))
 
 
 class NestedTable(PairTable):
@@ -63,6 +57,7 @@ class NestedTable(PairTable):
     """
 
     kind = "nested"
+    _index_bytes = 60
 
     def __init__(self, home: Home, table_id: int, time: int = 0) -> None:
         super().__init__(home, table_id, time)
@@ -72,7 +67,7 @@ class NestedTable(PairTable):
         """By subkey, in no particular order, for a caller that will not change them in place."""
         entries = {subkey: self.peek((key, subkey)) for subkey in self._subkeys.get(key, ())}
         if self.on_disk:
-            prefix = self._cold_at_time + group_and_key(key)
+            prefix = self._cold_at_time + addresses.group_and_key(key)
             stored: dict[bytes, bytes | None] = dict(self._home.disk.scan(addresses.span_of(prefix)))
             stored.update(entry for entry in self._unwritten.values.items() if entry[0].startswith(prefix))
             present = ((address, data) for address, data in stored.items() if data is not None)
@@ -91,10 +86,7 @@ class NestedTable(PairTable):
 
     def delete(self, key: Pair) -> None:
         super().delete(key)
-        if subkeys := self._subkeys.get(key[0]):
-            subkeys.discard(key[1])
-            if not subkeys:
-                del self._subkeys[key[0]]
+        self._left_memory([key])
 
     def load(self, keys: Iterable[Pair]) -> None:
         for key in keys:
@@ -106,6 +98,13 @@ class NestedTable(PairTable):
 
     def recovered(self) -> Iterator[None]:
         return self._home.in_pieces(self.saved, lambda keys: list(map(self._index, keys)))
+
+    def _left_memory(self, keys: list[Pair]) -> None:
+        for key, subkey in keys:
+            if subkeys := self._subkeys.get(key):
+                subkeys.discard(subkey)
+                if not subkeys:
+                    del self._subkeys[key]
 
     def _index(self, key: Pair) -> None:
         subkeys = self._subkeys.get(key[0])

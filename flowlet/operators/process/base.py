@@ -13,6 +13,7 @@ from flowlet.operators.base import Context, Operator
 from flowlet.state.agenda import NEVER
 from flowlet.state.broadcast import BroadcastTable
 
+from .broadcast import BroadcastState
 from .call import Row
 from .function import Function
 from .scope import Misuse
@@ -58,6 +59,14 @@ class ProcessOperator(Operator):
         if not self.function.timed:
             return None
         return position_ms if set_at_ms is None else max(set_at_ms, position_ms)
+
+    def _take_broadcast(self, records: list[Any]) -> None:
+        method, state = self.function.on_input[1], BroadcastState(self.broadcast_table)
+        for record in records:
+            try:
+                method(self._own_copy(record), state)
+            except Exception as error:
+                self._reject(record, error)
 
     def _own_copy(self, broadcast_record: Any) -> Any:
         """The subtasks receive one object, and each may store it and change it."""

@@ -4,6 +4,7 @@ from collections.abc import Iterator, MutableMapping
 from typing import Any
 
 from flowlet.state.broadcast import BroadcastTable
+from flowlet.state.table import ABSENT
 
 
 class BroadcastState(MutableMapping[Any, Any]):
@@ -11,18 +12,18 @@ class BroadcastState(MutableMapping[Any, Any]):
         self._table = table
 
     def __getitem__(self, key: Any) -> Any:
-        if key not in self._table.entries:
+        if key not in self:
             raise KeyError(key)
         return self._table.get(key)
 
     def __contains__(self, key: object) -> bool:
-        return key in self._table.entries
+        return self._table.peek(key, ABSENT) is not ABSENT
 
     def __setitem__(self, key: Any, value: Any) -> None:
         self._table.put(key, value)
 
     def __delitem__(self, key: Any) -> None:
-        if key not in self._table.entries:
+        if key not in self:
             raise KeyError(key)
         self._table.delete(key)
 

@@ -16,7 +16,6 @@ from flowlet.operators.key_by import keys_of
 from flowlet.state.agenda import Agenda
 
 from .base import ProcessOperator
-from .broadcast import BroadcastState
 from .call import Call
 from .function import Function
 
@@ -35,7 +34,6 @@ class Process(ProcessOperator):
     def __init__(self, context: Context, function: Function) -> None:
         super().__init__(context, function)
         self._call = _DirectCall(self, context.state.table, self.timers)
-        self._broadcast_state = BroadcastState(self.broadcast_table)
         self._firings_left = 0
 
     def recover(self, memo: Any, held: list[Batch]) -> None:
@@ -44,7 +42,7 @@ class Process(ProcessOperator):
                 f"the checkpoint holds unfinished async calls of step {self.context.step!r}, whose function is no "
                 "longer async. Keep on_record an `async def` until the job has been stopped cleanly"
             )
-        self._call.ending = bool(memo) or self.watermark == END_OF_TIME
+        self._call.ending = memo is True or self.watermark == END_OF_TIME
         self._review()
 
     def memo(self) -> bool | None:
@@ -52,7 +50,7 @@ class Process(ProcessOperator):
 
     def process(self, batch: Batch, port: int) -> int | None:
         if port and self.function.broadcast:
-            self._take_broadcast(batch)
+            self._take_broadcast(batch.values)
             return None
         self._start(len(batch.values) + _SPARE_FIRINGS)
         taken = self._take(batch, port)
@@ -102,14 +100,6 @@ class Process(ProcessOperator):
         self.watermark = call.position_ms
         self._fire(agenda, self.watermark)
         return None
-
-    def _take_broadcast(self, batch: Batch) -> None:
-        method = self.function.on_input[1]
-        for value in batch.values:
-            try:
-                method(self._own_copy(value), self._broadcast_state)
-            except Exception as error:
-                self._reject(value, error)
 
     def _fire(self, agenda: Agenda, until: int) -> bool:
         """Says whether all that is due has fired."""

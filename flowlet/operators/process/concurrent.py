@@ -1,0 +1,264 @@
+"""`process` with a function that awaits. A checkpoint stores the turns that have not taken effect, and never waits.
+
+A watermark is taken at once, so input goes on flowing behind a slow call. The timers that it makes due join their
+keys' lanes before any later record does, and the watermark passes on when the turns before it have ended.
+"""
+
+from collections import deque
+from copy import deepcopy
+from itertools import repeat
+from typing import Any, NamedTuple
+
+from flowlet.core.batch import Batch
+from flowlet.core.options import is_async
+from flowlet.core.process import Timer
+from flowlet.core.times import END_OF_TIME, START_OF_TIME
+from flowlet.operators.asynchronous.caller import Caller
+from flowlet.operators.asynchronous.workers import Workers
+from flowlet.operators.base import Context
+from flowlet.operators.key_by import keys_of
+from flowlet.state import codec
+from flowlet.state.agenda import Agenda
+from flowlet.state.broadcast import BroadcastTable
+
+from .base import ProcessOperator
+from .broadcast import BroadcastState
+from .call import Call, Row
+from .draft import Drafts
+from .function import Function
+from .scope import Misuse
+from .turns import BROADCAST, EVENT_TIMER, PROCESSING_TIMER, Turn, Turns
+
+# Room for records to wait behind their key.
+_TURNS_PER_WORKER = 8
+
+
+class _Outcome(NamedTuple):
+    turn: Turn
+    drafts: Drafts
+    rows: list[Row]
+    error: Exception | None
+
+
+class _NoMoreRows(list[Row]):
+    def append(self, row: Row) -> None:
+        raise Misuse("ctx.emit was called after its call had returned: await what the call starts")
+
+
+class AsyncProcess(ProcessOperator):
+    def __init__(self, context: Context, function: Function, concurrency: int) -> None:
+        self._turns = Turns()
+        super().__init__(context, function, self._turns.running)
+        self._workers = Workers(self._serve, concurrency, context.clock, f"flowlet {context.step} worker")
+        self._caller = Caller(self._invoke, takes_plain=True)
+        self._room = max(context.batch_size, _TURNS_PER_WORKER * concurrency)
+        self._checkpointing = context.state.home.store is not None
+        self._outcomes: deque[_Outcome] = deque()
+        # They wait for all turns before them, and hold up all after, so no call sees the broadcast state change.
+        self._broadcasts: deque[Turn] = deque()
+        # The last watermark before the end of input, and whether all up to there has been done.
+        self._horizon_ms = START_OF_TIME
+        self._ending = False
+        # What the last checkpoint was given, while nothing has changed.
+        self._held: list[Batch] | None = None
+
+    # The task's side
+
+    def process(self, batch: Batch, port: int) -> int | None:
+        kind, taken = BROADCAST if port and self.function.broadcast else port, None
+        columns = zip(keys_of(batch), batch.timestamps or repeat(None), batch.watermarks or repeat(self._horizon_ms))
+        for index, (key, timestamp, watermark) in enumerate(columns):
+            if watermark > self._horizon_ms:
+                self.watermark = self._horizon_ms = watermark
+            if watermark >= self.timers.event.next_ms and not self._pull(self.timers.event, watermark, self._room):
+                taken = index
+                break
+            value = batch.values[index]
+            # Now, because the function may change its record, even between a cut and its encoding.
+            stored = codec.encode(value, self.context.step, "input") if self._checkpointing else None
+            self._admit(Turn(kind, key, value, stored, timestamp, watermark))
+        self._review()
+        return taken
+
+    def advance(self, watermark: int, limit: int) -> bool:
+        self.watermark = watermark
+        if watermark < END_OF_TIME:
+            self._horizon_ms = watermark
+        self._review()
+        return True
+
+    def work(self, limit: int) -> None:
+        rows: list[Row] = []
+        for _ in range(min(limit, len(self._outcomes))):
+            self._commit(self._outcomes.popleft(), rows)
+        self._emit(rows, with_watermarks=False)
+        now_ms = self.context.clock.now_ms()
+        self.sweeper.sweep(now_ms, self._passed_ms(), limit)
+        if self._pull(self.timers.event, self._event_timers_until_ms(), limit):
+            if not self._turns:
+                self._pass_barriers(limit)
+            if self._takes_processing_timers():
+                self._pull(self.timers.processing, END_OF_TIME if self._ending else now_ms, limit)
+        self._review()
+        self.context.host.note_change()
+
+    def memo(self) -> Any:
+        return self._ending or (self._horizon_ms if self.watermark == END_OF_TIME else None)
+
+    def held(self) -> list[Batch]:
+        if self._held is None:
+            turns = [*self._turns, *self._broadcasts]
+            rows = [(turn.kind, turn.key, turn.stored, turn.timestamp_ms, turn.position_ms) for turn in turns]
+            size = self.context.batch_size
+            self._held = [Batch(rows[start : start + size]) for start in range(0, len(rows), size)]
+        return self._held
+
+    def recover(self, memo: Any, held: list[Batch]) -> None:
+        self._horizon_ms = self.watermark
+        if self.watermark == END_OF_TIME:
+            self._ending = memo is True
+            self._horizon_ms = memo if type(memo) is int else self.outputs.watermark
+        for batch in held:
+            for kind, key, stored, timestamp_ms, position_ms in batch.values:
+                subject = Timer(key, *stored) if kind >= EVENT_TIMER else codec.decode(stored, self.context.step)
+                self._admit(Turn(kind, key, subject, stored, timestamp_ms, position_ms))
+        self._review()
+
+    def _admit(self, turn: Turn) -> None:
+        (self._broadcasts.append if turn.kind == BROADCAST else self._turns.add)(turn)
+
+    def _pull(self, agenda: Agenda, until_ms: int, limit: int) -> bool:
+        """Gives due timers their turns as far as there is room, and says whether that was all of them."""
+        for _ in range(min(limit, self._room - len(self._turns))):
+            floor_ms = START_OF_TIME if agenda is self.timers.event else self._frontier_ms()
+            if (due := self.timers.take(agenda, until_ms)) is None:
+                return True
+            self._turns.add(self._turn_of(*due, floor_ms))
+        return agenda.look() > until_ms
+
+    def _turn_of(self, timer: Timer, set_at_ms: int | None, floor_ms: int) -> Turn:
+        kind = EVENT_TIMER if timer.time == "event" else PROCESSING_TIMER
+        position_ms = max(floor_ms, timer.at_ms) if kind == EVENT_TIMER else floor_ms
+        stored = (timer.at_ms, timer.time, timer.tag)
+        return Turn(kind, timer.key, timer, stored, self._timestamp_of(timer, set_at_ms, position_ms), position_ms)
+
+    def _pass_barriers(self, limit: int) -> None:
+        """Does what has waited for every earlier turn to end."""
+        if not self._broadcasts:
+            self._ending = self.watermark == END_OF_TIME
+        elif is_async(self.function.on_input[1]):
+            self._turns.add(self._broadcasts.popleft())
+        else:
+            self._take_broadcast([self._broadcasts.popleft().subject for _ in range(min(limit, len(self._broadcasts)))])
+
+    def _commit(self, outcome: _Outcome, rows: list[Row]) -> None:
+        turn, drafts, timers = outcome.turn, outcome.drafts, self.timers
+        if outcome.error is not None:
+            self._reject(turn.subject, outcome.error)
+            self._turns.remove(turn)
+            return
+        self._turns.remove(turn)
+        drafts.commit_tables()
+        rows += outcome.rows
+        if drafts.timers:
+            pulled_until_ms = min(self._horizon_ms, timers.event.look() - 1)
+            for tag, setting in drafts.timers:
+                self._change_timer(turn.key, tag, setting)
+            while due := timers.take(timers.event, pulled_until_ms):
+                self._turns.add(self._turn_of(*due, turn.position_ms), overtaking=True)
+
+    def _change_timer(self, key: Any, tag: Any, setting: tuple[int, bool, int | None] | None) -> None:
+        """The timer may have left the table for the key's lane."""
+        for waiting in self._turns.timers_of(key):
+            if waiting.subject.tag == tag:
+                if tag is not None:
+                    self._turns.remove(waiting)
+                elif setting is not None and setting[:2] == (waiting.subject.at_ms, waiting.kind == EVENT_TIMER):
+                    return
+        if setting is None:
+            self.timers.cancel(key, tag)
+        else:
+            self.timers.set(key, tag, *setting)
+
+    def _event_timers_until_ms(self) -> int:
+        return END_OF_TIME if self._ending else self._horizon_ms
+
+    def _takes_processing_timers(self) -> bool:
+        """Not while something waits for the turns to run out, which timers that set timers could put off for ever."""
+        if self._broadcasts or (self.watermark == END_OF_TIME and not self._ending) or self._broadcasting():
+            return False
+        return len(self._turns) < self._room and self.timers.event.look() > self._event_timers_until_ms()
+
+    def _broadcasting(self) -> bool:
+        return len(self._turns) == 1 and next(iter(self._turns)).kind == BROADCAST
+
+    def _frontier_ms(self) -> int:
+        """Every timer up to here has been given its turn."""
+        return max(self.outputs.watermark, min(self._horizon_ms, self.timers.event.next_ms - 1))
+
+    def _passed_ms(self) -> int:
+        """Every turn before this watermark has taken effect."""
+        if (
+            self._ending
+            and not self._turns
+            and min(self.timers.event.look(), self.timers.processing.look()) > END_OF_TIME
+        ):
+            return END_OF_TIME
+        return min(self._frontier_ms(), self._turns.least_position_ms)
+
+    def _review(self) -> None:
+        turns, self._held = self._turns, None
+        for turn in turns.start():
+            self._workers.submit(turn)
+        has_room = len(turns) < self._room
+        timers_due = self.timers.event.look() <= self._event_timers_until_ms()
+        at_barrier = bool(self._broadcasts) or (self.watermark == END_OF_TIME and not self._ending)
+        takes_processing_timers, passed_ms = self._takes_processing_timers(), self._passed_ms()
+        self.outputs.advance(passed_ms)
+        self.busy = bool(turns or self._broadcasts)
+        self.accepting = has_room and not (timers_due or self._broadcasts or self._broadcasting())
+        self.has_work = (
+            bool(self._outcomes)
+            or (timers_due and has_room)
+            or (at_barrier and not turns)
+            or (self._ending and takes_processing_timers and self.timers.processing.look() <= END_OF_TIME)
+            or self.sweeper.next_ms(in_event_time=True) <= passed_ms
+        )
+        self._set_alarm(for_timers=takes_processing_timers)
+
+    # The workers' side. It reads the state, and changes only drafts.
+
+    async def run(self) -> None:
+        await self._workers.run()
+
+    async def _serve(self, turn: Turn) -> None:
+        drafts = Drafts(self.context.state.table, self._copy)
+        call = Call(self, drafts.table, drafts)
+        call.start(self.context.clock.now_ms())
+        call.key, call.timestamp_ms, call.position_ms = turn.key, turn.timestamp_ms, turn.position_ms
+        call.ending = self._ending
+        failure = None
+        try:
+            await self._caller.call((turn, call), self.context.clock)
+            if self.context.strict:
+                call.check_output(0, turn.subject)
+        except Exception as error:
+            failure = error
+        self._outcomes.append(_Outcome(turn, drafts, call.rows, failure))
+        call.rows = _NoMoreRows()
+        self.has_work = True
+        self.context.host.wake()
+
+    def _invoke(self, arguments: tuple[Turn, Call]) -> Any:
+        turn, call = arguments
+        if turn.kind >= EVENT_TIMER:
+            return self._on_timer(turn.subject, call)
+        if turn.kind == BROADCAST:
+            state = BroadcastState(call.open_table("broadcast", BroadcastTable))
+            return self.function.on_input[1](self._own_copy(turn.subject), state)
+        return self.function.on_input[turn.kind](turn.subject, call)
+
+    def _copy(self, value: Any) -> Any:
+        """State that is checkpointed has to pickle, which is the quicker way."""
+        step = self.context.step
+        return codec.decode(codec.encode(value, step, "state"), step) if self._checkpointing else deepcopy(value)
