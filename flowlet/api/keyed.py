@@ -1,11 +1,12 @@
 """Streams whose records have keys."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, Unpack, overload
 
 from flowlet.core.options import require_sync
 from flowlet.core.process import ProcessFunction
+from flowlet.core.retry import Retry
 from flowlet.core.selectors import Field
 from flowlet.core.times import Duration
 from flowlet.core.ttl import TTL, as_ttl
@@ -31,7 +32,7 @@ U = TypeVar("U")
 
 
 class KeyedStream(JoinSteps[K, T], TableSteps[K, T], Generic[K, T]):
-    """Each record keeps its key through `map`, `filter`, `flat_map`, `map_batch`, `split` and `stateful_map`."""
+    """Each record keeps its key through `filter`, `split`, `flat_map`, `stateful_map` and the other kinds of map."""
 
     def stateful_map(
         self,
@@ -96,3 +97,19 @@ class KeyedStream(JoinSteps[K, T], TableSteps[K, T], Generic[K, T]):
         def map_batch(
             self, fn: Callable[[list[T]], Iterable[U]], **options: Unpack[StepOptions]
         ) -> "KeyedStream[K, U]": ...
+
+        def map_async(
+            self,
+            fn: Callable[[T], Awaitable[U]],
+            *,
+            concurrency: int = 16,
+            ordered: bool = True,
+            per_key: int | None = None,
+            timeout: Duration | None = None,
+            retry: Retry | None = None,
+            **options: Unpack[StepOptions],
+        ) -> "KeyedStream[K, U]":
+            """Awaits `fn(record)`: different keys at once, and `per_key` calls of one key (one by default).
+
+            One key's results keep their order, even without `ordered`. `timeout` is for each attempt.
+            """

@@ -1,10 +1,10 @@
 """Something that user functions share for the life of a job, such as a pool or an HTTP client."""
 
 from collections.abc import AsyncIterator, Callable, Coroutine
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from typing import Generic, TypeVar
 
-from flowlet.core.errors import FlowError, JobError, brief, type_name
+from flowlet.core.errors import FlowError, FlowletError, JobError, brief, message_of, type_name
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -36,8 +36,14 @@ class Resource(Generic[T_co]):
             raise JobError(f"{self!r} is in use by another job: build a flow for each job that runs at once")
         self._claimed = True
         try:
-            async with self._make() as value:
-                self._entered = (value,)
+            async with AsyncExitStack() as stack:
+                try:
+                    self._entered = (await stack.enter_async_context(self._make()),)
+                except FlowletError:
+                    raise
+                except Exception as error:
+                    problem = f"{type(error).__name__}: {message_of(error)}"
+                    raise JobError(f"{self!r} could not be entered: {problem}") from error
                 yield
         finally:
             self._claimed, self._entered = False, None

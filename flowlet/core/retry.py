@@ -43,11 +43,16 @@ def require_retry(retry: Retry | None) -> Retry | None:
     return retry
 
 
-async def call_with_retry(call: Callable[[], Awaitable[R]], retry: Retry | None, clock: Clock) -> R:
+async def call_with_retry(
+    call: Callable[[], Awaitable[R]], retry: Retry | None, clock: Clock, wanted: Callable[[], bool] | None = None
+) -> R:
+    """`wanted` is for a task that is cancelled only once, since a call may turn that into an error of its own."""
     if retry is not None:
         for failures in range(1, retry._attempts):
             try:
                 return await call()
             except retry._on:
+                if wanted is not None and not wanted():
+                    raise
                 await clock.sleep(backoff_seconds(retry._backoff, failures))
     return await call()

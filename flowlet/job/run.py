@@ -81,6 +81,8 @@ class Run:
                         self._fail(error)
                     finally:
                         scope.shield, scope.deadline = True, anyio.current_time() + LONGEST_CLOSE_SECONDS
+        except Exception as error:
+            self._fail(error)  # A resource that cannot be left must not hide the failure that ended the run.
         finally:
             self._halt()
         if self._failure is not None:

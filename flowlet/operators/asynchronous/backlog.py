@@ -83,6 +83,8 @@ class UnorderedBacklog(Backlog):
         self._by_key = by_key
         self._newest_of_key: dict[Any, Call] = {}
         self._finished: deque[Call] = deque()
+        # Finished calls that wait for their watermark. Each leaves when it has become the oldest.
+        self._passed_over: set[Call] = set()
 
     @property
     def ready(self) -> bool:
@@ -100,20 +102,23 @@ class UnorderedBacklog(Backlog):
             self._finished.append(call)
 
     def take(self, limit: int, watermark: int) -> tuple[list[Call], list[int]]:
-        if not self._finished:
+        if not self._finished or self.oldest in self._passed_over:
             return super().take(limit, watermark)
         leaving: list[Call] = []
         while self._finished and len(leaving) < limit:
             call = self._finished.popleft()
-            # One that is passed over here leaves when it has become the oldest.
-            in_time = call.watermark <= watermark or call.timestamp is None or call.timestamp >= call.watermark
-            if in_time and call in self._calls:
+            if call not in self._calls:
+                continue
+            if call.watermark <= watermark or call.timestamp is None or call.timestamp >= call.watermark:
                 self._remove(call)
                 leaving.append(call)
+            else:
+                self._passed_over.add(call)
         return leaving, [watermark] * len(leaving)
 
     def _remove(self, call: Call) -> None:
         del self._calls[call]
+        self._passed_over.discard(call)
         if (successor := call.next_of_key) is not None:
             call.next_of_key, successor.held_by_key = None, False
             if successor.status != UNFINISHED:

@@ -21,11 +21,11 @@ class Caller:
     # Whether the function may also be a plain one.
     takes_plain: bool = False
 
-    def call(self, argument: Any, clock: Clock) -> Awaitable[Any]:
-        """Raises CancelledError only if the calling task is being cancelled."""
+    def call(self, argument: Any, clock: Clock, wanted: Callable[[], bool] | None = None) -> Awaitable[Any]:
+        """Raises CancelledError only if the calling task is being cancelled. It retries only while `wanted`."""
         if self.retry is None:
             return self._attempt(argument)
-        return call_with_retry(partial(self._attempt, argument), self.retry, clock)
+        return call_with_retry(partial(self._attempt, argument), self.retry, clock, wanted)
 
     async def _attempt(self, argument: Any) -> Any:
         try:

@@ -22,12 +22,19 @@ class ForEach(MapAsync):
         # There is no output whose order could matter.
         self._backlog = UnorderedBacklog(by_key=False)
         self._inline = not is_async(caller.fn) and caller.retry is None
+        # Until a call has shown otherwise, the function may be a lambda around an async one.
+        self._known_plain = False
 
     def process(self, batch: Batch, port: int) -> None:
-        if self._inline and not self.busy:
-            batch = self._call_inline(batch)
-        if batch.values:
+        if not self._inline or self.busy:
             super().process(batch, port)
+            return
+        encoded = [] if self._known_plain else self._encode(batch.values)
+        rest = self._call_inline(batch)
+        if rest.values:
+            self._take(rest, encoded[-len(rest.values) :] or self._encode(rest.values))
+        else:
+            self._known_plain = self.context.counters.records_out > 0
 
     def _call_inline(self, batch: Batch) -> Batch:
         """Returns the records that are left for the workers."""

@@ -43,11 +43,18 @@ class MapAsync(Operator):
         self._held: list[Batch] | None = None
 
     def process(self, batch: Batch, port: int) -> None:
+        self._take(batch, self._encode(batch.values))
+
+    def _encode(self, records: list[Any]) -> list[Any]:
+        """Before the call, because the function may change its record, even between a cut and its encoding."""
+        if not self._checkpointing:
+            return [None] * len(records)
         step = self.context.step
-        # Now, because the function may change its record, even between a cut and its encoding.
-        encoded = [codec.encode(value, step, "input") for value in batch.values] if self._checkpointing else None
+        return [codec.encode(record, step, "input") for record in records]
+
+    def _take(self, batch: Batch, encoded: list[Any]) -> None:
         timestamps, watermarks = batch.timestamps or repeat(None), batch.watermarks or repeat(self.watermark)
-        for call in map(Call, batch.values, encoded or repeat(None), timestamps, keys_of(batch), watermarks):
+        for call in map(Call, batch.values, encoded, timestamps, keys_of(batch), watermarks):
             self._admit(call)
         self._update()
 
@@ -84,6 +91,12 @@ class MapAsync(Operator):
     def recover(self, memo: Any, held: list[Batch]) -> None:
         for batch in held:
             assert batch.watermarks is not None
+            if batch.keys is None and self._lanes is not None:
+                step = self.context.step
+                raise StateError(
+                    f"the checkpoint holds records without keys for step {step!r}, whose stream is now keyed. "
+                    f"Let the old program stop cleanly first, or give them up with drop_state=[{step!r}]"
+                )
             columns = zip(batch.values, batch.timestamps or repeat(None), keys_of(batch), batch.watermarks)
             for (status, stored), timestamp, key, watermark in columns:
                 self._restore(Call(None, stored, timestamp, key, watermark), status)
@@ -107,7 +120,7 @@ class MapAsync(Operator):
 
     async def _serve(self, call: Call) -> None:
         try:
-            result = await self._caller.call(call.record, self.context.clock)
+            result = await self._caller.call(call.record, self.context.clock, self._workers.at_work)
         except Exception as error:
             # At once and not in its turn, so that no later record of its key is started.
             if self.guard.on_error == "fail" or isinstance(error, StateError):

@@ -40,6 +40,10 @@ class Workers(Generic[T]):
         self._deadline: float | None = None
         self._started_in_round = 0
 
+    def at_work(self) -> bool:
+        """False from the moment when they are being cancelled."""
+        return self._open
+
     def submit(self, item: T) -> None:
         self._queue.append(item)
         if self._next_round is None and self._open:
@@ -81,11 +85,15 @@ class Workers(Generic[T]):
         self._tasks.append(task)
 
     async def _work(self) -> None:
-        loop, queue = asyncio.get_running_loop(), self._queue
+        loop, task, queue = asyncio.get_running_loop(), asyncio.current_task(), self._queue
+        assert task is not None
         try:
             while self._open:
                 if queue and self._has_time():
                     await self._serve(queue.popleft())
+                    # A TaskGroup that failed can leave a request behind, which the next call would take for ours.
+                    while self._open and task.cancelling():
+                        task.uncancel()
                 else:
                     self._parked.append(loop.create_future())
                     await self._parked[-1]
