@@ -1,7 +1,7 @@
-"""Pickles dataclasses and named tuples with the names of their fields, so that a changed class is noticed.
+"""Pickles dataclasses, named tuples and enums with the names of their parts, so that a changed class is noticed.
 
-Plain pickle restores some of them by position, which swaps the values of reordered fields. Stored pickles
-call `blank`, `fill` and `named_tuple` by name, so those are part of the stored format.
+Plain pickle restores them by position or number, which swaps reordered fields and members. Stored pickles call
+`blank`, `fill`, `named_tuple`, `enum_by_name` and `enum_by_value` by name, so those are part of the stored format.
 """
 
 import copyreg
@@ -9,6 +9,7 @@ import dataclasses
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from enum import Enum, Flag
 from functools import lru_cache
 from operator import methodcaller
 from types import MemberDescriptorType, SimpleNamespace
@@ -24,8 +25,7 @@ _migrating = ContextVar("migrating", default=False)
 
 
 class ChangedClassError(Exception):
-    def __init__(self, cls: type, stored: Names, now: Names) -> None:
-        super().__init__(f"{cls.__qualname__} was stored with the fields {stored}, and now has {now}")
+    """The class can no longer hold what was stored."""
 
 
 @contextmanager
@@ -46,10 +46,12 @@ class Reducers(dict[type, Reducer]):
             raise KeyError(cls)  # Classes are pickled by name.
         if cls in copyreg.dispatch_table:
             return copyreg.dispatch_table[cls]
-        if dataclasses.is_dataclass(cls) and not any(_customises(cls, hook) for hook in _HOOKS):
+        if issubclass(cls, Enum) and cls.__reduce_ex__ is Enum.__reduce_ex__:
+            self[cls] = _reduce_member
+        elif dataclasses.is_dataclass(cls) and not any(_customises(cls, hook) for hook in _HOOKS):
             self[cls] = _dataclass_reducer(cls)
-        elif issubclass(cls, tuple) and "_fields" in vars(cls) and not any(_customises(cls, h) for h in _HOOKS[1:5]):
-            self[cls] = lambda value: (named_tuple, (cls, value._fields, tuple(value)))
+        elif issubclass(cls, tuple) and hasattr(cls, "_fields") and not any(_customises(cls, h) for h in _HOOKS[1:5]):
+            self[cls] = _reduce_named_tuple
         else:
             self[cls] = methodcaller("__reduce_ex__", PROTOCOL)
         return self[cls]
@@ -72,6 +74,32 @@ def _dataclass_reducer(cls: type) -> Reducer:
     return reduce
 
 
+def _reduce_named_tuple(value: Any) -> tuple[Any, ...]:
+    return named_tuple, (type(value), value._fields, tuple(value)), getattr(value, "__dict__", None) or None
+
+
+def _reduce_member(member: Any) -> tuple[Any, ...]:
+    """Each is restored by what identifies it as a key."""
+    cls = type(member)
+    if isinstance(member, Flag):
+        return enum_by_value, (cls, member.value, {flag.name: flag.value for flag in member if flag.name})
+    if member.name not in cls.__members__:  # Made up by the class's `_missing_`.
+        return enum_by_value, (cls, member.value, {})
+    if isinstance(member, int | float | str | bytes | tuple):
+        return enum_by_value, (cls, member.value, {member.name: member.value})
+    return enum_by_name, (cls, member.name)
+
+
+def _changed(problem: str, /, **stored: Any) -> SimpleNamespace:
+    if not _migrating.get():
+        raise ChangedClassError(problem)
+    return SimpleNamespace(**stored)
+
+
+def _other_fields(cls: type, stored: Names, now: Names) -> str:
+    return f"{cls.__qualname__} was stored with the fields {stored}, and now has {now}"
+
+
 def _field_names(cls: Any) -> Names:
     return tuple(field.name for field in dataclasses.fields(cls)) if dataclasses.is_dataclass(cls) else ()
 
@@ -89,9 +117,7 @@ def _gained_fields(cls: Any, stored: Names) -> list[dataclasses.Field[Any]] | No
 def blank(cls: Any, stored: Names) -> Any:
     gained = _gained_fields(cls, stored)
     if gained is None:
-        if _migrating.get():
-            return SimpleNamespace()
-        raise ChangedClassError(cls, stored, _field_names(cls))
+        return _changed(_other_fields(cls, stored, _field_names(cls)))
     value = object.__new__(cls)
     for field in gained:
         default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
@@ -109,6 +135,18 @@ def named_tuple(cls: Any, stored: Names, values: tuple[Any, ...]) -> Any:
     now = getattr(cls, "_fields", ())
     if now == stored:
         return tuple.__new__(cls, values)
-    if _migrating.get():
-        return SimpleNamespace(**dict(zip(stored, values)))
-    raise ChangedClassError(cls, stored, now)
+    return _changed(_other_fields(cls, stored, now), **dict(zip(stored, values)))
+
+
+def enum_by_name(cls: Any, name: str) -> Any:
+    if name in cls.__members__:
+        return cls[name]
+    return _changed(f"{cls.__qualname__}.{name} is no longer a member", name=name)
+
+
+def enum_by_value(cls: Any, value: Any, members: dict[str, Any]) -> Any:
+    """`members` are those that the value stood for."""
+    for name, former in members.items():
+        if name not in cls.__members__ or cls[name].value != former:
+            return _changed(f"{cls.__qualname__}.{name} is no longer {former!r}", name="|".join(members), value=value)
+    return cls(value)

@@ -2,7 +2,7 @@ import sys
 from collections import namedtuple
 from dataclasses import dataclass, field, make_dataclass
 from datetime import UTC, datetime
-from enum import Enum
+from enum import Enum, Flag, IntEnum
 from functools import cached_property
 from types import SimpleNamespace
 
@@ -96,3 +96,44 @@ def test_cycles_extra_attributes_own_pickling_and_other_types_come_back():
     others = [Colour.RED, Colour, datetime.now(UTC), 1j, len, Node]
     ring, session, rest = loaded(stored((node, Session("s", connection=lambda: 0), others)))
     assert (ring.next is ring, ring.made, session, rest) == (True, made, Session("s"), others)
+
+
+def test_a_subclass_of_a_named_tuple_is_checked_too_and_keeps_its_attributes(define):
+    point = define(type("Point", (namedtuple("Base", "x y"),), {}))(1, 2)
+    point.label = "home"
+    data = stored(point)
+    assert (type(loaded(data)), loaded(data), loaded(data).label) == (type(point), (1, 2), "home")
+    define(type("Point", (namedtuple("Base", "y x"),), {}))
+    with pytest.raises(StateError, match="Point was stored"):
+        loaded(data)
+
+
+def test_an_enum_member_comes_back_by_name_when_the_members_are_renumbered(define):
+    data = stored(define(Enum("Status", "OPEN PAID")).PAID)
+    status = define(Enum("Status", "OPEN SENT PAID"))
+    assert loaded(data) is status.PAID
+    define(Enum("Status", "OPEN SETTLED"))
+    with pytest.raises(StateError, match=r"Status\.PAID"):
+        loaded(data)
+    with for_migration():
+        assert loaded(data) == SimpleNamespace(name="PAID")
+
+
+@pytest.mark.parametrize("kind", [IntEnum, Flag])
+def test_a_member_that_is_known_by_its_number_is_refused_when_that_changes(define, kind):
+    status = define(kind("Status", "OPEN PAID"))
+    data = stored(status.PAID)
+    assert loaded(data) is status.PAID
+    define(kind("Status", "OPEN SENT PAID"))
+    with pytest.raises(StateError, match=r"Status\.PAID"):
+        loaded(data)
+
+
+def test_combined_flags_come_back_while_each_keeps_its_number(define):
+    rights = define(Flag("Rights", "READ WRITE"))
+    data = stored([rights.READ | rights.WRITE, rights(0)])
+    rights = define(Flag("Rights", "READ WRITE RUN"))
+    assert loaded(data) == [rights.READ | rights.WRITE, rights(0)]
+    define(Flag("Rights", "READ RUN WRITE"))
+    with pytest.raises(StateError, match=r"Rights\.WRITE"):
+        loaded(data)
