@@ -12,7 +12,6 @@ from flowlet.operators.tables.base import TableOperator
 from flowlet.operators.tables.watchers import Watchers
 from flowlet.plan.planner import Plan
 from flowlet.runtime.network import Network
-from flowlet.state import addresses, codec
 from flowlet.state.table import ABSENT, StateTable
 
 _KEYS_AT_ONCE = 4096
@@ -82,11 +81,11 @@ class LiveTables:
             passed.update(piece if spilled else ())
             for key in piece:
                 yield key
-        address = b""
-        while spilled and (page := await self._page_after(name, address)):
-            address = page[-1][0]
-            for _, data in page:
-                if (key := codec.decode(data, name)[0]) not in passed:
+        place = b""
+        while spilled and (page := await self._keys_on_disk(name, place)):
+            place, keys = page
+            for key in keys:
+                if key not in passed:
                     yield key
 
     async def _keys_in_memory(self, name: str) -> tuple[list[list[Any]], bool]:
@@ -104,7 +103,7 @@ class LiveTables:
                 if pieces is not None:
                     return pieces[::-1], any(table.on_disk for table in tables)
 
-    async def _page_after(self, name: str, address: bytes) -> list[tuple[bytes, bytes]]:
+    async def _keys_on_disk(self, name: str, place: bytes) -> tuple[bytes, list[Any]] | None:
         """Of all subtasks at once, since a new run may have others."""
         await asyncio.sleep(0)
         await self.ready()
@@ -112,9 +111,8 @@ class LiveTables:
             await asyncio.sleep(_SPILL_POLL_SECONDS)
             await self.ready()
         self._require_the_disk(name)
-        first, last = self.operators(name)[0].entries, self.operators(name)[-1].entries
-        span = addresses.Span(max(first._span().start, addresses.after(address)), last._span().stop)
-        return first._home.disk.page(span, _PAGE)
+        pages = (operator.entries.keys_on_disk(place, _PAGE) for operator in self.operators(name))
+        return next((page for page in pages if page[1]), None)
 
     def _require_the_disk(self, name: str) -> None:
         if not self.working:

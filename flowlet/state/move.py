@@ -1,8 +1,12 @@
 """A transaction between checkpoints, which takes entries from memory to the disk."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
+from itertools import chain
+from typing import Any
 
 from .changes import Changes
+from .home import Home
 
 # LMDB holds each page that a transaction changes on the heap, and every entry may lie on a page of its own.
 MOST_ENTRIES = 8192
@@ -30,3 +34,23 @@ class Move:
         for action in actions:
             action()
             yield
+
+
+def in_disk_order(
+    home: Home,
+    keys: list[Any],
+    address_of: Callable[[Any], bytes],
+    nearby_bytes: int,
+    work: Callable[[list[tuple[bytes, Any]]], None],
+) -> Iterator[None]:
+    """Hands addresses and keys to `work`, roughly from last to first, so that few transactions copy each page."""
+    neighbours: defaultdict[bytes, dict[bytes, Any]] = defaultdict(dict)
+
+    def file(piece: list[Any]) -> None:
+        for address, key in zip(map(address_of, piece), piece):
+            neighbours[address[:nearby_bytes]][address] = key
+
+    yield from home.in_pieces(keys, file)
+    keys.clear()
+    groups = (reversed(neighbours.pop(prefix).items()) for prefix in sorted(neighbours, reverse=True))
+    yield from home.in_pieces(chain.from_iterable(groups), work)

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from itertools import chain, islice
 from sys import getsizeof
 from types import FunctionType, ModuleType
+from typing import Any
 
 _FLAT = frozenset({str, bytes, int, float})
 _MOST_PARTS = 16
@@ -13,6 +14,34 @@ _MOST_PARTS = 16
 _EFFORT = 32
 _DEEPEST = 6
 _ALIGNMENT = 16
+_SAMPLE = 8
+_LOOKS_PER_SAMPLE = 16
+
+
+class Growth:
+    """What a table's changed entries add to its saved ones. It samples when they have doubled, and now and then."""
+
+    __slots__ = ("_looks", "_per_entry", "_sampled_entries")
+
+    def __init__(self) -> None:
+        self._per_entry = 0.0
+        self._sampled_entries = self._looks = 0
+
+    def per_entry(self, changed: dict[Any, Any], saved: dict[Any, Any], saved_size: float, index_size: int) -> float:
+        count = len(changed)
+        self._looks += 1
+        if count > 2 * self._sampled_entries or (count and self._looks >= _LOOKS_PER_SAMPLE):
+            newest = list(islice(reversed(changed.items()), _SAMPLE))
+            growth = [
+                max(0, size - saved_size) if key in saved else size + index_size
+                for (key, _), size in zip(newest, footprints(newest))
+            ]
+            self._per_entry = extrapolate(growth, count) / count
+            self._sampled_entries, self._looks = count, 0
+        return self._per_entry
+
+    def restart(self) -> None:
+        self._sampled_entries = 0
 
 
 def footprints(entries: Iterable[tuple[object, object]]) -> list[float]:

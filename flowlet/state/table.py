@@ -1,7 +1,6 @@
 """A dict of keyed state that knows what changed, and can outgrow memory."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import chain, islice
 from typing import Any, ClassVar
@@ -13,18 +12,16 @@ from .addresses import Span
 from .changes import Changes
 from .home import Home
 from .journal import Journal
-from .move import Move
-from .sizes import extrapolate, footprints
+from .move import Move, in_disk_order
+from .sizes import Growth
 
 ABSENT: Any = object()
 
 # An entry's share of a dict, and a small key with its share of a set.
 _SLOT_BYTES = 56
 _DELETION_BYTES = 130
-_SAMPLE = 8
-_LOOKS_PER_SAMPLE = 16
 
-# The last address on disk that a scan has passed, and how many entries in memory.
+# The last place on disk that a scan has passed, and how many entries in memory.
 ScanPosition = tuple[bytes, int]
 
 
@@ -63,9 +60,7 @@ class StateTable:
         self._buried: set[Any] = set()
         # Keys that the last `load` did not find on disk.
         self._missing: set[Any] = set()
-        # What each entry of `changed` adds to `saved`, how many there were at the sample, and the looks since.
-        self._growth_per_entry = 0.0
-        self._sampled_entries = self._looks = 0
+        self._growth = Growth()
         self._scanning: Iterator[tuple[Any, Any]] | None = None
 
     # Entries
@@ -125,20 +120,25 @@ class StateTable:
         """
         # The position counts entries in memory, so a recovery must bring back just these.
         self._needs_rewrite |= self._thinned
-        address, passed = self.scan_position or (b"", 0)
+        place, passed = self.scan_position or (b"", 0)
         if self.on_disk and not passed:
-            span = self._span()
-            if page := self._home.disk.page(Span(max(span.start, addresses.after(address)), span.stop), limit):
-                self.scan_position = (page[-1][0], 0)
+            place, page = self._page_after(place, limit)
+            if page:
+                self.scan_position = (place, 0)
                 return self._visible(page), False
         if self._scanning is None:
             self._scanning = islice(self.in_memory(), passed, None)
         entries = list(islice(self._scanning, limit))
         complete = len(entries) < limit
-        self.scan_position = None if complete else (address, passed + len(entries))
+        self.scan_position = None if complete else (place, passed + len(entries))
         if complete:
             self._scanning = None
         return entries, complete
+
+    def keys_on_disk(self, place: bytes, limit: int) -> tuple[bytes, list[Any]]:
+        """The next keys after a place, deleted ones too, and the place of the last. Places rise with the subtask."""
+        place, page = self._page_after(place, limit)
+        return place, [codec.decode(data, self._home.catalog.step)[0] for _, data in page]
 
     # Checkpoints
 
@@ -187,8 +187,11 @@ class StateTable:
     @property
     def resident_bytes(self) -> float:
         """An estimate, from the journal and a sample of what has changed since."""
-        saved_bytes = len(self.saved) * (_SLOT_BYTES + self._index_bytes + self._journal.bytes_per_entry)
-        return saved_bytes + self._changed_bytes() + max(len(self._buried), len(self._deleted)) * _DELETION_BYTES
+        known = self._journal.bytes_per_entry
+        growth = self._growth.per_entry(self.changed, self.saved, known, self._index_bytes)
+        saved_bytes = len(self.saved) * (_SLOT_BYTES + self._index_bytes + known)
+        changed_bytes = len(self.changed) * (_SLOT_BYTES + growth)
+        return saved_bytes + changed_bytes + max(len(self._buried), len(self._deleted)) * _DELETION_BYTES
 
     @property
     def buried_entries(self) -> int:
@@ -225,7 +228,7 @@ class StateTable:
                 self.on_disk = True
                 self._missing = set()
 
-        yield from self._in_disk_order(list(self.saved), write)
+        yield from in_disk_order(self._home, list(self.saved), self._address, self._nearby_bytes, write)
         move.when_durable.append(self._after_move)
 
     def purge(self, move: Move) -> Iterator[None]:
@@ -238,7 +241,7 @@ class StateTable:
             move.changes.values.update((address, None) for address, key in settled.items() if key not in saved)
             move.when_durable.append(partial(self._drop_purged, list(settled.values())))
 
-        yield from self._in_disk_order(list(self._buried), delete)
+        yield from in_disk_order(self._home, list(self._buried), self._address, self._nearby_bytes, delete)
         move.when_durable.append(self._after_move)
 
     def _left_memory(self, keys: list[Any]) -> None:
@@ -263,34 +266,6 @@ class StateTable:
             self.find_on_disk()
         if not self._buried:
             self._buried = set()  # A set keeps its largest size.
-
-    def _in_disk_order(self, keys: list[Any], work: Callable[[list[tuple[bytes, Any]]], None]) -> Iterator[None]:
-        """Hands addresses and keys to `work`, roughly from last to first, so that few transactions copy each page."""
-        neighbours: defaultdict[bytes, dict[bytes, Any]] = defaultdict(dict)
-        width = self._nearby_bytes
-
-        def file(piece: list[Any]) -> None:
-            for address, key in zip(map(self._address, piece), piece):
-                neighbours[address[:width]][address] = key
-
-        yield from self._home.in_pieces(keys, file)
-        keys.clear()
-        groups = (reversed(neighbours.pop(prefix).items()) for prefix in sorted(neighbours, reverse=True))
-        yield from self._home.in_pieces(chain.from_iterable(groups), work)
-
-    def _changed_bytes(self) -> float:
-        count = len(self.changed)
-        self._looks += 1
-        if count > 2 * self._sampled_entries or (count and self._looks >= _LOOKS_PER_SAMPLE):
-            newest = list(islice(reversed(self.changed.items()), _SAMPLE))
-            known = self._journal.bytes_per_entry
-            growth = [
-                max(0, size - known) if key in self.saved else size + self._index_bytes
-                for (key, _), size in zip(newest, footprints(newest))
-            ]
-            self._growth_per_entry = extrapolate(growth, count) / count
-            self._sampled_entries, self._looks = count, 0
-        return count * (_SLOT_BYTES + self._growth_per_entry)
 
     # Recovery
 
@@ -322,6 +297,12 @@ class StateTable:
         groups = self._home.groups
         return Span(self._cold_at_time + bytes([groups.start]), self._cold_at_time + bytes([groups.stop]))
 
+    def _page_after(self, place: bytes, limit: int) -> tuple[bytes, list[tuple[bytes, bytes]]]:
+        """A place is an address without the table's prefix, which a migration changes."""
+        prefix, span = self._cold_at_time, self._span()
+        page = self._home.disk.page(Span(max(span.start, addresses.after(prefix + place)), span.stop), limit)
+        return page[-1][0].removeprefix(prefix) if page else place, page
+
     def _encoded(self, entries: Iterable[tuple[Any, Any]]) -> list[bytes]:
         step = self._home.catalog.step
         return [codec.encode(entry, step, "state") for entry in entries]
@@ -349,6 +330,6 @@ class StateTable:
         self._home.discard(self._deleted)
         self.changed = {}
         self._deleted = set()
-        self._sampled_entries = 0
+        self._growth.restart()
         self._needs_rewrite = False
         self._scanning = None

@@ -94,13 +94,6 @@ class TimerTable(StateTable):
         if self._sifting or len(self._heap) > 2 * len(self._rank_of) + _TOLERATED_STALE:
             self._sift()
 
-    def _left_memory(self, keys: list[Due]) -> None:
-        for key in keys:
-            self._unindex(key)
-        earliest = min(key[0] for key in keys)
-        self._unpaged = Span(min(self._unpaged.start, self._cold + addresses.time(earliest)), self._unpaged.stop)
-        self._paged_until = min(self._paged_until, earliest - 1)
-
     def _reset_index(self) -> None:
         self._heap: list[tuple[int, int, Due]] = []
         # The former heap, while what is still alive in it moves to the new one.
@@ -109,6 +102,13 @@ class TimerTable(StateTable):
         self._rank_of: dict[Due, int] = {}
         self._unpaged: Span = self._span()
         self._paged_until: int = START_OF_TIME - 1
+
+    def _left_memory(self, keys: list[Due]) -> None:
+        for key in keys:
+            self._unindex(key)
+        earliest = min(key[0] for key in keys)
+        self._unpaged = Span(min(self._unpaged.start, self._cold + addresses.time(earliest)), self._unpaged.stop)
+        self._paged_until = min(self._paged_until, earliest - 1)
 
     def _sift(self) -> None:
         """Deleted entries stay in the heap. Timers that keep moving would pile them up, so they go a few at a time."""
