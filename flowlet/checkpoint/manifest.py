@@ -69,8 +69,8 @@ class Manifest(TypedDict):
     next_blob: int
     # The names in `drop_state` that have been acted on, so that a restart does not drop their new state.
     dropped: list[str]
-    # By step, the `migrate` that its state has been through.
-    migrations: dict[str, str]
+    # By step, each `migrate` that has acted: the name of the state, or None for all, and that of the function.
+    migrations: dict[str, list[list[str | None]]]
     steps: dict[str, StoredStep]
     channels: list[StoredChannel]
 

@@ -7,6 +7,7 @@ checkpoint names the new id and deletes the old entries, so a crash before it le
 from collections.abc import Iterator
 from typing import Any
 
+from flowlet.agg.reduce import private_copy
 from flowlet.core.clock import Clock
 from flowlet.core.errors import StateError, StepError
 from flowlet.core.log import Log
@@ -17,31 +18,67 @@ from flowlet.state import addresses, codec
 from flowlet.state.addresses import Span
 from flowlet.state.changes import Changes
 from flowlet.state.classes import for_migration
+from flowlet.state.home import Catalog
 
 from .ledger import Ledger
 from .manifest import read_manifest
 
 _BYTES_PER_TRANSACTION = 8 << 20
 _ENTRIES_PER_TRANSACTION = 20_000
+_NAMELESS = ("<lambda>", "partial")
+
+# By the name of the state that each converts, or None for all of the step's.
+Functions = dict[str | None, Convert]
+Done = list[list[str | None]]
 
 
 async def migrate(ledger: Ledger, clock: Clock, log: Log) -> None:
+    """A function acts once on each state. The manifest keeps its name for good, so a rollback does not repeat it."""
     await _clear_leftovers(ledger)
-    manifest, done = ledger.manifest, ledger.manifest["migrations"]
-    nodes = [step.node for step in ledger.plan.steps.values() if step.node.migrate is not None]
-    # A step that starts empty has nothing to convert, now or later.
-    manifest["migrations"] = {node.name: _name_of(node) for node in nodes}
-    for node in nodes:
-        if node.name in manifest["steps"] and done.get(node.name) != _name_of(node):
-            await _migrate_step(ledger, node, clock)
-            log.for_step(node.name).info("converted its state with %s", _name_of(node))
+    manifest = ledger.manifest
+    history = manifest["migrations"] = {
+        step: done for step, done in manifest["migrations"].items() if step in manifest["steps"]
+    }
+    for node in (step.node for step in ledger.plan.steps.values() if step.node.migrate is not None):
+        done, step_log = history.setdefault(node.name, []), log.for_step(node.name)
+        functions = _functions_of(node)
+        new = {state: fn for state, fn in functions.items() if not _has_acted(fn, state, done)}
+        # A step that starts empty has nothing to convert, now or later.
+        if node.name in manifest["steps"]:
+            _warn_of_surprises(functions, new, ledger.catalogs[node.name], step_log)
+            if new:
+                await _migrate_step(ledger, node, done, clock)
+                step_log.info("converted its state with %s", ", ".join(map(_name_of, new.values())))
+        done += [[state, _name_of(fn)] for state, fn in new.items()]
 
 
-def _name_of(node: Node) -> str:
-    """A migration acts once, and is known by the name of its function."""
-    functions = node.migrate if isinstance(node.migrate, dict) else {"": node.migrate}
-    names = {state: getattr(fn, "__name__", type(fn).__name__) for state, fn in functions.items()}
-    return ", ".join(f"{state}: {name}" if state else name for state, name in sorted(names.items()))
+def _functions_of(node: Node) -> Functions:
+    assert node.migrate is not None
+    return dict(node.migrate.items()) if isinstance(node.migrate, dict) else {None: node.migrate}
+
+
+def _name_of(fn: Convert) -> str:
+    return getattr(fn, "__name__", type(fn).__name__)
+
+
+def _has_acted(fn: Convert, state: str | None, done: Done) -> bool:
+    return [state, _name_of(fn)] in done or [None, _name_of(fn)] in done
+
+
+def _state_in(table: str) -> str:
+    return table.split(" ", 1)[-1]
+
+
+def _warn_of_surprises(functions: Functions, new: Functions, catalog: Catalog, log: Log) -> None:
+    for state, fn in functions.items():
+        if state not in new and _name_of(fn) in _NAMELESS:
+            log.warning(
+                "did not run migrate, because a function called %s has converted this state before. "
+                "If this is a new migration, make it a function with a name of its own",
+                _name_of(fn),
+            )
+        elif state in new and state not in (None, *(_state_in(table) for table, _ in catalog.tables)):
+            log.warning("has no state called %r for migrate to convert", state)
 
 
 async def _clear_leftovers(ledger: Ledger) -> None:
@@ -53,17 +90,18 @@ async def _clear_leftovers(ledger: Ledger) -> None:
         await ledger.store.write(changes)
 
 
-async def _migrate_step(ledger: Ledger, node: Node, clock: Clock) -> None:
+async def _migrate_step(ledger: Ledger, node: Node, done: Done, clock: Clock) -> None:
     catalog, new_id = ledger.catalogs[node.name], ledger.manifest["next_step_id"]
     old_prefix, new_prefix = addresses.step(catalog.step_id), addresses.step(new_id)
     entries = ledger.store.scan(addresses.span_of(old_prefix), page_size=16)
+    converters = [_converter(node, *table, done) for table in catalog.tables]
 
     def fill(changes: Changes) -> Iterator[None]:
         for address, data in entries:
             rest = address.removeprefix(old_prefix)
-            if rest.startswith((addresses.JOURNAL, addresses.COLD)):
-                table = catalog.tables[addresses.table_and_time(address)[0]]
-                data = _converted(data, node, *table, in_journal=rest.startswith(addresses.JOURNAL))
+            keyed = rest.startswith((addresses.JOURNAL, addresses.COLD))
+            if keyed and (convert := converters[addresses.table_and_time(address)[0]]):
+                data = _converted(data, node, convert, in_journal=rest.startswith(addresses.JOURNAL))
             changes.put(new_prefix + rest, data)
             if changes.bytes_put > _BYTES_PER_TRANSACTION or len(changes.values) >= _ENTRIES_PER_TRANSACTION:
                 return
@@ -80,11 +118,17 @@ async def _migrate_step(ledger: Ledger, node: Node, clock: Clock) -> None:
     ledger.changes.clear(addresses.span_of(old_prefix))
 
 
-def _converted(data: bytes, node: Node, table: str, table_kind: str, *, in_journal: bool) -> bytes:
-    shape = shape_of(node.kind, table, table_kind)
-    fn = node.migrate.get(table.split(" ", 1)[-1]) if isinstance(node.migrate, dict) else node.migrate
-    if shape is None or fn is None:
-        return data
+def _converter(node: Node, table: str, table_kind: str, done: Done) -> Convert | None:
+    """What turns one of the table's entries into its new form, unless they stay as they are."""
+    functions, state = _functions_of(node), _state_in(table)
+    shape, fn = shape_of(node.kind, table, table_kind), functions.get(state, functions.get(None))
+    if shape is None or fn is None or _has_acted(fn, state, done):
+        return None
+    convert = _blaming(fn, node.name)
+    return lambda entry: shape(entry, convert)
+
+
+def _converted(data: bytes, node: Node, convert: Convert, *, in_journal: bool) -> bytes:
     with for_migration():
         keys, values = codec.decode(data, node.name)
     try:
@@ -94,16 +138,17 @@ def _converted(data: bytes, node: Node, table: str, table_kind: str, *, in_journ
             f"the class of step {node.name!r}'s keys has changed, and migrate converts only values"
         ) from None
     if not in_journal:
-        values = shape(values, _blaming(fn, node.name))
+        values = convert(values)
     elif values is not None:
-        values = [shape(value, _blaming(fn, node.name)) for value in values]
+        values = list(map(convert, values))
     return codec.encode((keys, values), node.name, "state")
 
 
 def _blaming(fn: Convert, step: str) -> Convert:
     def convert(value: Any) -> Any:
         try:
-            converted = fn(value)
+            # Entries that were pickled together may share an object, which `fn` may change in place.
+            converted = fn(private_copy(value))
         except Exception as error:
             raise StepError(step, error, value) from error
         if converted is None and value is not None:

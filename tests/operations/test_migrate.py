@@ -6,8 +6,8 @@ import pytest
 from flowlet import EventTime, Flow, FlowError, StateError, StepError, agg, windows
 from flowlet.connectors.memory import IterableSource, ListSink
 from flowlet.testing import Harness
-from tests.checkpoints.parts import at_rest, job_in, numbered, stored
-from tests.helpers import Scripted, crash
+from tests.checkpoints.parts import at_rest, finish, job_in, numbered, stored
+from tests.helpers import Gated, Scripted, crash, until
 
 CACHES = pytest.mark.parametrize("cache_bytes", [1 << 20, 1])
 
@@ -125,6 +125,7 @@ STEPS = {
     "session": lambda keyed, *a, **o: keyed.window(windows.Session(2)).aggregate(*a, **o),
     "panes": lambda keyed, *a, **o: keyed.window(windows.Tumbling(10), allowed_lateness=1).aggregate(*a, **o),
     "table": lambda keyed, *a, **o: keyed.aggregate(*a, **o).changes(),
+    "window table": lambda keyed, *a, **o: keyed.window(windows.Tumbling(10)).table(*a, **o).changes(),
 }
 
 
@@ -169,3 +170,73 @@ async def test_values_lists_and_maps_are_converted_all_or_by_name(cache_bytes, m
 def test_a_step_without_values_of_the_users_refuses_it():
     with pytest.raises(FlowError, match="'map-1': map takes no migrate"):
         flow_of(lambda keyed: keyed.map(str, migrate=boxed))
+
+
+def in_cents(sale):
+    sale["price"] *= 100
+    return sale
+
+
+class Sales:
+    """Keeps one object twice in a list, and once as a value."""
+
+    def on_record(self, record, ctx):
+        if record[1]:
+            sale = {"price": record[1]}
+            ctx.list("all").append(sale)
+            ctx.list("all").append(sale)
+            ctx.value("last").set(dict(sale))
+        else:
+            ctx.emit(([sale["price"] for sale in ctx.list("all")], ctx.value("last").get()["price"]))
+
+
+async def prices_after(*releases):
+    async with Harness(flow_of(lambda keyed: keyed.process(Sales()))) as h:
+        await h.send("in", ("a", 1))
+        for migrate in releases:
+            await h.restart(flow_of(lambda keyed: keyed.process(Sales(), migrate=migrate)))  # noqa: B023
+        await h.send("in", ("a", 0))
+        return h.take("out")[0]
+
+
+@pytest.mark.parametrize(
+    "releases",
+    [
+        [in_cents],
+        [in_cents, None, in_cents],
+        [in_cents, dict, in_cents],
+        [{"last": in_cents}, {"last": in_cents, "all": in_cents}],
+        [{"last": in_cents}, in_cents],
+        [in_cents, {"last": in_cents}],
+    ],
+    ids=["shared object", "removed and back", "rolled back", "one more state", "one then all", "all then one"],
+)
+async def test_no_value_is_converted_twice_by_one_function(releases):
+    assert await prices_after(*releases) == ([100, 100], 100)
+
+
+async def test_a_migration_that_does_less_than_it_seems_to_says_so(caplog):
+    assert await prices_after({"lats": dict}, lambda sale: sale, lambda sale: in_cents(sale)) == ([1, 1], 1)
+    assert "no state called 'lats'" in caplog.text and "called <lambda> has converted" in caplog.text
+
+
+async def test_a_window_that_was_half_fired_from_disk_goes_on_where_it_was(tmp_path):
+    def counts(sink, aggregator, **options):
+        flow = Flow("test")
+        keyed = flow.source(source, time=EventTime(1, unit="s")).key_by(0)
+        keyed.window(windows.Tumbling(10)).aggregate(aggregator, **options).map(lambda r: (r.key, r.value)).sink(sink)
+        return flow
+
+    source, sink = Scripted(), Gated()
+    source.add(*[(key, 0) for key in range(200)])
+    async with job_in(tmp_path, counts(sink, tally(int, int)), cache_bytes=1) as job:
+        await at_rest(job)
+        await job.checkpoint()
+        source.end()
+        await until(lambda: sink.calls)
+        await at_rest(job)
+        await job.checkpoint()
+        await crash(job)
+    sink.gate.set()
+    await finish(job_in(tmp_path, counts(sink, tally(boxed, lambda box: box[0]), migrate=boxed)))
+    assert sorted(sink.items) == [(key, 1) for key in range(200)]
