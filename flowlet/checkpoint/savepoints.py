@@ -18,6 +18,7 @@ from flowlet.state.store import FILE_NAME, sync_directory
 from .manifest import at_rest, read_manifest
 
 _PERIODIC_NAME = re.compile(r"savepoint-\d{8}T\d{6}\.\d{6}Z")
+_DRAFT = ".draft-"
 _PERIODIC_FORMAT = "savepoint-%Y%m%dT%H%M%S.%fZ"
 
 
@@ -36,7 +37,7 @@ def write_savepoint(image: StoreImage, path: Path) -> None:
     try:
         require_free(path)
         path.parent.mkdir(parents=True, exist_ok=True)
-        with _draft_folder(path.parent) as draft:
+        with _draft_folder(path) as draft:
             image.copy_to(draft / FILE_NAME)
             sync_directory(draft)
             draft.rename(path)
@@ -48,7 +49,7 @@ def write_savepoint(image: StoreImage, path: Path) -> None:
 def replace_store(image: StoreImage, directory: Path) -> None:
     """Blocks. Makes a copy of the image the store of a directory whose lock the caller holds."""
     try:
-        with _draft_folder(directory) as draft:
+        with _draft_folder(directory / FILE_NAME) as draft:
             image.copy_to(draft / FILE_NAME)
             (draft / FILE_NAME).rename(directory / FILE_NAME)
         # The table of readers belongs to the old file, which another process may still be reading.
@@ -79,13 +80,30 @@ def periodic_savepoints(folder: Path) -> list[Path]:
     return sorted(path for path in folder.glob("savepoint-*") if _PERIODIC_NAME.fullmatch(path.name))
 
 
+def write_periodic(image: StoreImage, path: Path, keep: int) -> None:
+    """Blocks. The new one is kept even if others are dated later, as they are after the clock was set back."""
+    for draft in path.parent.glob(f"{_DRAFT}*"):
+        if _PERIODIC_NAME.match(draft.name.removeprefix(_DRAFT)):  # A kill has cut it short.
+            shutil.rmtree(draft)
+    write_savepoint(image, path)
+    others = [other for other in periodic_savepoints(path.parent) if other != path]
+    for old in others[::-1][keep - 1 :]:
+        shutil.rmtree(old)
+
+
+def remove_unfinished_copies(directory: Path) -> None:
+    """Blocks. Removes what a killed `replace_store` has left in a directory whose lock the caller holds."""
+    for draft in directory.glob(f"{_DRAFT}{FILE_NAME}-*"):
+        shutil.rmtree(draft, ignore_errors=True)
+
+
 def taken_at_ms(periodic: Path) -> int:
     return epoch_ms(datetime.strptime(periodic.name, _PERIODIC_FORMAT).replace(tzinfo=UTC))
 
 
 @contextmanager
-def _draft_folder(parent: Path) -> Iterator[Path]:
-    draft = Path(mkdtemp(prefix=".draft-", dir=parent))
+def _draft_folder(target: Path) -> Iterator[Path]:
+    draft = Path(mkdtemp(prefix=f"{_DRAFT}{target.name[:50]}-", dir=target.parent))
     try:
         yield draft
     finally:

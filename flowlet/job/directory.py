@@ -6,13 +6,13 @@ from pathlib import Path
 
 from flowlet.checkpoint.manifest import encode_manifest, first_manifest
 from flowlet.checkpoint.options import Checkpoints, require_path
-from flowlet.checkpoint.savepoints import fill_from_savepoint, write_savepoint
+from flowlet.checkpoint.savepoints import fill_from_savepoint, remove_unfinished_copies, write_savepoint
 from flowlet.core.errors import StateError
 from flowlet.core.log import Log
 from flowlet.core.threads import run_blocking
 from flowlet.core.times import to_seconds
 from flowlet.state.image import open_image
-from flowlet.state.lmdb_file import FILE_NAME, RESTORE
+from flowlet.state.lmdb_file import FILE_NAME
 from flowlet.state.lock import lock_directory
 from flowlet.state.store import Store
 
@@ -21,13 +21,17 @@ from flowlet.state.store import Store
 async def hold_store(options: Checkpoints, flow: str, savepoint: Path | None, log: Log) -> AsyncIterator[Store]:
     directory = require_path(options.directory, "Checkpoints")
     async with lock_directory(directory, to_seconds(options.lock_timeout, "lock_timeout"), log):
+        if (directory / f"{FILE_NAME}-lock").exists() and not (directory / FILE_NAME).exists():
+            raise StateError(
+                f"{FILE_NAME} has been removed from {directory}. Put it back, "
+                "or empty the directory to start from a savepoint or afresh"
+            )
+        await run_blocking(remove_unfinished_copies, directory)
         if savepoint is not None:
             if await run_blocking(fill_from_savepoint, directory, savepoint):
                 log.info("filled %s from the savepoint %s", directory, savepoint)
             else:
                 log.warning("did not use the savepoint %s, because %s has a checkpoint already", savepoint, directory)
-        if (directory / f"{FILE_NAME}-lock").exists() and not (directory / FILE_NAME).exists():
-            raise StateError(f"{FILE_NAME} has been removed from {directory}. {RESTORE}, or empty it to start afresh")
         with ExitStack() as stack:
 
             def open_store() -> Store:

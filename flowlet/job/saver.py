@@ -1,9 +1,9 @@
 """Takes the savepoints of a running job."""
 
 import asyncio
-import shutil
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 
 import anyio
@@ -16,6 +16,7 @@ from flowlet.checkpoint.savepoints import (
     periodic_savepoints,
     require_free,
     taken_at_ms,
+    write_periodic,
     write_savepoint,
 )
 from flowlet.core.errors import CheckpointError
@@ -44,7 +45,7 @@ class Saver:
         async def child() -> None:
             result: CheckpointError | bool = False
             try:
-                await self._save(path)
+                await self._save(path, write_savepoint)
             except CheckpointError as error:
                 result = False if self._coordinator.halted else error
             finally:
@@ -70,6 +71,7 @@ class Saver:
             return
         folder, every_ms = require_path(periodic.directory, "Savepoints"), to_ms(periodic.every, "every")
         last_ms = min([self._clock.now_ms(), *map(taken_at_ms, periodic_savepoints(folder)[-1:])])
+        write = partial(write_periodic, keep=periodic.keep)
         while True:
             due = asyncio.Event()
             alarm = self._clock.call_at(last_ms + every_ms, due.set)
@@ -78,22 +80,20 @@ class Saver:
             finally:
                 alarm.cancel()
             try:
-                await self._save(periodic_path(folder, self._clock.now_ms()))
-                for old in periodic_savepoints(folder)[: -periodic.keep]:
-                    await run_blocking(shutil.rmtree, old)
+                await self._save(periodic_path(folder, self._clock.now_ms()), write)
             except (CheckpointError, OSError) as error:
                 if not self._coordinator.halted:
                     self._log.error("a periodic savepoint failed: %s", error)
             last_ms = self._clock.now_ms()
 
-    async def _save(self, path: Path) -> None:
+    async def _save(self, path: Path, write: Callable[[StoreImage, Path], None]) -> None:
         seconds = to_seconds(self._options.timeout, "timeout")
         with anyio.move_on_after(seconds) as waiting:
             image = await self._image_at_rest()
         if waiting.cancelled_caught:
             raise CheckpointError(f"the savepoint timed out after {seconds:g} s: records were still in flight")
         with closing(image):
-            await run_blocking(write_savepoint, image, path)
+            await run_blocking(write, image, path)
         self._log.info("wrote a savepoint to %s", path)
 
     async def _image_at_rest(self) -> StoreImage:

@@ -14,9 +14,10 @@ from flowlet import (
     StateError,
     StepError,
 )
-from flowlet.checkpoint.savepoints import periodic_savepoints
+from flowlet.checkpoint.savepoints import periodic_savepoints, replace_store, write_savepoint
 from flowlet.connectors.files import JsonLinesSink
 from flowlet.connectors.memory import IterableSource, ListSink
+from flowlet.state.image import StoreImage, open_image
 from flowlet.testing.clock import VirtualClock
 from tests.checkpoints.parts import Marked, at_rest, counted, finish, job_in, numbered, piped, stored
 from tests.helpers import Gated, Scripted, crash, read_json_lines, until
@@ -185,3 +186,50 @@ async def test_a_crash_after_a_savepoint_resumes_from_the_directory(tmp_path):
     source.end()
     await finish(job)
     assert sink.items == [("a", 1), ("a", 2)]
+
+
+async def test_a_directory_that_has_lost_its_store_does_not_go_back_to_the_savepoint_it_began_with(tmp_path):
+    flow = piped(Scripted(), ListSink())
+    async with job_in(tmp_path / "old", flow) as job:
+        await job.savepoint(tmp_path / "saved")
+    async with from_savepoint(tmp_path / "saved", tmp_path / "new", flow):
+        pass
+    (tmp_path / "new" / "state.mdb").unlink()
+    with pytest.raises(StateError, match="has been removed"):
+        async with from_savepoint(tmp_path / "saved", tmp_path / "new", flow):
+            pass
+
+
+async def one_periodic_savepoint(tmp_path):
+    periodic = Savepoints(tmp_path / "kept", every=60, keep=1)
+    job = job_in(tmp_path / "state", piped(Scripted(), ListSink()), savepoints=periodic)
+    clock = job._environment.clock = VirtualClock()
+    async with job:
+        for due_ms in (60_000, 120_000):
+            await until(lambda: any(alarm.callback and alarm.at_ms == due_ms for alarm in clock._alarms))  # noqa: B023
+            await clock.advance(60_000 - clock.now_ms(), lambda: asyncio.sleep(0))
+    return sorted(path.name for path in (tmp_path / "kept").iterdir())
+
+
+async def test_the_newest_periodic_savepoint_is_kept_although_the_clock_was_once_ahead(tmp_path):
+    (tmp_path / "kept" / "savepoint-20990101T000000.000000Z").mkdir(parents=True)
+    assert await one_periodic_savepoint(tmp_path) == ["savepoint-19700101T000100.000000Z"]
+
+
+async def test_copies_that_a_kill_cut_short_do_not_pile_up(tmp_path, monkeypatch):
+    with monkeypatch.context() as killed:
+        killed.setattr(shutil, "rmtree", lambda *_, **__: None)
+        killed.setattr(StoreImage, "copy_to", lambda image, path: path.touch() or 1 / 0)
+        await finish(job_in(tmp_path / "state", piped(IterableSource([]), ListSink())))
+        copies = [
+            (write_savepoint, tmp_path / "kept" / "savepoint-19700101T000000.000000Z"),
+            (write_savepoint, tmp_path / "kept" / "mine"),
+            (replace_store, tmp_path / "state"),
+        ]
+        for copy, path in copies:
+            with open_image(tmp_path / "state") as image, pytest.raises(ZeroDivisionError):
+                copy(image, path)
+    for path in (tmp_path / "state").glob("state.mdb*"):
+        path.unlink()
+    draft_of_another_writer, _ = await one_periodic_savepoint(tmp_path)
+    assert "mine" in draft_of_another_writer and not list((tmp_path / "state").glob(".*"))
