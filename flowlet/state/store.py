@@ -112,6 +112,7 @@ class Store:
 
         So a hole at its end makes the file long enough beforehand, wherever a crash may fall.
         """
+        self._env.reader_check()  # A reader that was killed would keep every freed page from being reused.
         needed = bytes_in_use(self._env) + self._most_growth(changes)
         if needed > self._length:
             self._resize(needed + _SPARE_BYTES)
