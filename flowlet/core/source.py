@@ -53,6 +53,9 @@ class SourceContext(Protocol):
         A source that adds splits in `open` adds all that it is still to read: the rest are taken as finished.
         """
 
+    def set_position(self, split: str, position: Any) -> None:
+        """Stores a position with no chunk, such as where "latest" was at `open`: a job can stop before it reads."""
+
     def forget_split(self, split: str) -> None:
         """Removes the stored position of a finished split that will never be seen again."""
 

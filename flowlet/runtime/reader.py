@@ -75,6 +75,10 @@ class Reader:
         if self._stamp is not None:
             self._stamp.splits.add(split, self._stamp.now())
 
+    def set_position(self, split: str, position: Any) -> None:
+        self.positions[split] = position
+        self.moved_splits.add(split)
+
     def forget_split(self, split: str) -> None:
         self.positions.pop(split, None)
         self.moved_splits.add(split)
