@@ -35,8 +35,8 @@ class Assignment:
     ) -> None:
         self.partitions: dict[TopicPartition, Partition] = {}
         """The source removes those that have finished."""
-        self.origins: dict[str, Origin] = context.positions.get(ORIGINS, {})
-        """Replaced and never changed, since the job owns a position once it is yielded."""
+        self._origins: dict[str, Origin] = context.positions.get(ORIGINS, {})
+        """Replaced and never changed, since the job owns a position once it has it."""
         self._subscription = subscription
         self._cluster = cluster
         self._group = group
@@ -52,13 +52,14 @@ class Assignment:
 
     async def begin(self) -> None:
         places = self._subscribed()
-        if self._subscription.bounded and any(stop is not None for _, stop, _ in self.origins.values()):
-            places = [place for place in places if split_of(place) in self.origins]
+        if self._subscription.bounded and any(stop is not None for _, stop, _ in self._origins.values()):
+            places = [place for place in places if split_of(place) in self._origins]
         # `start` is for topics that the job meets for the first time. What has appeared since is read in full.
         topics, fresh = self._subscription.topics, ORIGINS not in self._context.positions
-        known = {split.rpartition("-")[0] for split in self.origins}
+        known = {split.rpartition("-")[0] for split in self._origins}
         starting = [place for place in places if fresh or (isinstance(topics, list) and place.topic not in known)]
         await self._adopt(places, await self._starts(starting))
+        self._store(self._origins)  # Even none, so that a pattern's first topics count as having appeared since.
 
     async def update(self) -> None:
         """Follows the cluster's metadata, and the ends of the partitions."""
@@ -127,7 +128,7 @@ class Assignment:
         ids = {place: self._cluster.topic(place.topic).id for place in places}
         firsts, ends = await self._cluster.offsets(places, EARLIEST), await self._ends(places)
         lasts = await self._cluster.offsets(places, LATEST)
-        origins = dict(self.origins)
+        origins = dict(self._origins)
         for place in places:
             split, first, end = split_of(place), firsts[place], ends[place]
             origin, stop, topic_id = origins.get(split) or (starts.get(place, first), None, ids[place])
@@ -148,7 +149,13 @@ class Assignment:
                 partition.jump(offset)  # So that the job hears of it.
             self.partitions[place], self._places[split] = partition, place
             self._context.add_split(split)
-        self.origins = origins
+        self._store(origins)
+
+    def _store(self, origins: dict[str, Origin]) -> None:
+        self._origins = origins
+        if origins != self._context.positions.get(ORIGINS):
+            self._context.set_position(ORIGINS, origins)
+            self._context.request_checkpoint()
 
     def _within(self, place: TopicPartition, offset: int, first: int, last: int) -> int:
         if offset < first:

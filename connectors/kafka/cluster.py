@@ -18,7 +18,7 @@ from flowlet import ConnectorError
 from .connections import Connections
 from .metadata import MetadataRequest
 from .options import Address, Config
-from .trouble import Health, Trouble, check, together
+from .trouble import Health, Trouble, check, combined, first, together
 
 R = TypeVar("R")
 
@@ -75,13 +75,15 @@ class Cluster:
         self.close = self._connections.close
 
     async def connect(self, required: Iterable[str]) -> None:
+        """All addresses are asked at once, so that silent ones neither add up nor delay a good one."""
         try:
-            await self.refresh()
+            request = MetadataRequest(self.wanted)
+            self._learn((await first(self.request(each, request) for each in self.config.addresses)).to_object())
         except Trouble as trouble:
             raise ConnectorError(f"{trouble}. Check the brokers' addresses, and security_protocol in config") from None
-        await self.await_topics(required)
+        await self.await_topics(required, _NEW_TOPIC_SECONDS)
 
-    async def await_topics(self, names: Iterable[str], seconds: float = _NEW_TOPIC_SECONDS) -> None:
+    async def await_topics(self, names: Iterable[str], seconds: float) -> None:
         deadline = time.monotonic() + seconds
         while missing := [name for name in names if name not in self.topics]:
             if time.monotonic() > deadline:
@@ -111,7 +113,6 @@ class Cluster:
         async with self._refreshing:
             if time.monotonic() >= self._fresh_until:
                 self._learn((await self.ask_any(MetadataRequest(self.wanted))).to_object())
-                self._fresh_until = time.monotonic() + self.config.metadata_max_age_ms / 1000
 
     def topic(self, name: str) -> Topic:
         if name not in self.topics:
@@ -131,7 +132,7 @@ class Cluster:
                 return await self.request(address, request)
             except Trouble as trouble:
                 troubles.append(trouble)
-        raise Trouble("; ".join(map(str, troubles[:3]))) from troubles[0]
+        raise combined(troubles) from troubles[0]
 
     async def ask_leaders(
         self, places: Iterable[TopicPartition], ask: Callable[[Address, list[TopicPartition]], Awaitable[object]]
@@ -176,6 +177,7 @@ class Cluster:
             raise Trouble(f"Kafka at {self.config.brokers} has no broker that is ready")
         self.brokers = {broker["node_id"]: (broker["host"], broker["port"]) for broker in metadata["brokers"]}
         self.topics, self._controller = topics, metadata["controller_id"]
+        self._fresh_until = time.monotonic() + self.config.metadata_max_age_ms / 1000
 
     def _lacks(self, names: list[str]) -> str:
         return f"Kafka at {self.config.brokers} has no topic {' and no '.join(map(repr, names))}: create it first"

@@ -121,7 +121,10 @@ class Fetcher:
         cluster, assignment, share = self._cluster, self._assignment, self._share()
         led = [each for each in self._partitions.values() if cluster.leader(each.place) == leader]
         own = [each for each in led if not each.all_fetched and not assignment.was_recreated(each)]
-        wanted = sorted((each for each in own if each.buffered_bytes < share), key=lambda each: each.fetched_at)
+        # Only the first with data gets a batch larger than its share. A request goes topic by topic, so a quiet
+        # partition in front would give that place to its busy neighbour every time.
+        wanted = [each for each in own if each.buffered_bytes < share]
+        wanted.sort(key=lambda each: (not each.has_unfetched, each.fetched_at))
         wait_ms = cluster.config.fetch_max_wait_ms
         if not wanted or (len(wanted) < len(own) and not any(each.has_unfetched for each in wanted)):
             # A long poll for the quiet partitions would keep the full ones waiting when they have room again.

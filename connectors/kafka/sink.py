@@ -22,8 +22,6 @@ T = TypeVar("T")
 Field = str | int
 Persist = Callable[[Callable[[], Awaitable[None]]], Awaitable[None]]
 
-# The position after a transaction that went out with no marker. The marker topic then knows nothing of this state.
-_UNMARKED = "unmarked"
 _NO_MARKER = "none"
 _MESSAGES_AT_ONCE = 20_000
 _ABORT_SECONDS = 0.5
@@ -66,6 +64,8 @@ class KafkaSink(TransactionalSink[T]):
         # The topic is part of the sink's name, so that jobs from one program can share a cluster.
         self._name_suffix = f"/{topic}" if isinstance(topic, str) else ""
         [self._marker_topic] = topic_names([marker_topic], "KafkaSink's marker_topic")
+        if not isinstance(take_over, bool | str):
+            raise FlowError(f"KafkaSink's take_over must be the marker that an error names, or True, not {take_over!r}")
         self._take_over = take_over
         self._encoder = Encoder(topic, key, encode, headers, timestamp_ms)
         self._default_rules = make_rules({}, self._config.max_request_size)
@@ -97,7 +97,8 @@ class KafkaSink(TransactionalSink[T]):
         if self._markers is not None:
             self._check_marker(context)
 
-    async def commit(self, transaction: Transaction) -> str | None:
+    async def commit(self, transaction: Transaction) -> str:
+        """The position is the last marker that this state has written to Kafka."""
         assert self._producer is not None
         if self._markers is not None:
             await self._persist(partial(self._publish, transaction, self._markers))
@@ -108,19 +109,22 @@ class KafkaSink(TransactionalSink[T]):
             # If the step has a `retry`, other messages must not go out under sequence numbers that are in doubt.
             self._producer.identity = None
             raise
-        return _UNMARKED
+        return transaction.position or _NO_MARKER
 
     async def close(self) -> None:
         try:
-            if self._producer is not None and self._producer.in_transaction:
-                # Left open, it would hold up committed readers until the next start or its timeout.
-                with suppress(ConnectorError, TimeoutError):
-                    async with asyncio.timeout(_ABORT_SECONDS):
-                        await self._producer.end_transaction(commit=False)
+            await self._abort()
         finally:
             if self._cluster is not None:
                 self._cluster.close()
             self._cluster = self._producer = self.problem = None
+
+    async def _abort(self) -> None:
+        """An open transaction would hold up committed readers until the producer's next start or its timeout."""
+        if self._producer is not None and self._producer.in_transaction:
+            with suppress(ConnectorError, TimeoutError):
+                async with asyncio.timeout(_ABORT_SECONDS):
+                    await self._producer.end_transaction(commit=False)
 
     def _rules(self, topic: str) -> TopicRules:
         return self._encoder.rules.get(topic, self._default_rules)
@@ -142,7 +146,8 @@ class KafkaSink(TransactionalSink[T]):
             context.check_marker(self._marker)
         except MarkerError as error:
             found = self._marker or _NO_MARKER
-            if self._take_over not in (True, found) and context.position != _UNMARKED:
+            # The marker is the position, and yet does not fit, if at-least-once runs have followed it.
+            if self._take_over not in (True, found) and context.position != found:
                 raise MarkerError(
                     f"{error} To publish from this state all the same, which can repeat or leave out results, "
                     f"pass take_over={found!r} to KafkaSink"
@@ -175,6 +180,7 @@ class KafkaSink(TransactionalSink[T]):
                 await producer.end_transaction(commit=True)
                 self._marker, self._taken_over = transaction.marker, set()
         except Exception:
+            await self._abort()
             producer.identity = None
             raise
 

@@ -12,7 +12,7 @@ import orjson
 
 from flowlet import Chunk, FlowError, Source, SourceContext
 
-from .assignment import ORIGINS, Assignment, Subscription
+from .assignment import Assignment, Subscription
 from .cluster import Cluster
 from .decoding import Decoder
 from .fetcher import Fetcher
@@ -130,10 +130,6 @@ class KafkaSource(Source[T]):
         assignment, fetcher = self._assignment, self._fetcher
         assert assignment is not None
         while assignment.partitions or not self._subscription.bounded:
-            # No message may reach the job before its partition's origin.
-            while assignment.origins != context.positions.get(ORIGINS):
-                yield Chunk([], assignment.origins, split=ORIGINS)
-                context.request_checkpoint()
             turns = fetcher.turns()
             for partition in turns:
                 if assignment.partitions.get(partition.place) is not partition:

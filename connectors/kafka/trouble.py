@@ -74,6 +74,26 @@ async def together(calls: Iterable[Awaitable[R]]) -> list[R]:
     return results
 
 
+async def first(calls: Iterable[Awaitable[R]]) -> R:
+    """The result of the first call to succeed. The others have ended when it returns."""
+    tasks, troubles = [asyncio.ensure_future(call) for call in calls], []
+    try:
+        for outcome in asyncio.as_completed(tasks):
+            try:
+                return await outcome
+            except Trouble as trouble:
+                troubles.append(trouble)
+        raise combined(troubles) from troubles[0]
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
+def combined(troubles: list[Trouble]) -> Trouble:
+    return Trouble("; ".join(map(str, troubles[:3])))
+
+
 class Health:
     """Reports the oldest trouble of all that a connector is doing, and None when there is none."""
 

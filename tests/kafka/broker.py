@@ -22,7 +22,8 @@ PASSWORDS = {"admin": "admin-secret", "limited": "limited-secret"}
 
 _STORE_PASSWORD = "for-tests"
 _START_SECONDS = 150
-_JAVA = ["java", "-Xmx512m", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1", "-Djava.net.preferIPv4Stack=true"]
+_QUICK_START = ["-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1", "-Xms256m"]
+_JAVA = ["java", "-Xmx512m", *_QUICK_START, "-Djava.net.preferIPv4Stack=true"]
 
 
 def missing_tools():
@@ -160,8 +161,9 @@ def _small_and_quick(replicas):
         "share.coordinator.state.topic.min.isr": 1,
         "group.initial.rebalance.delay.ms": 0,
         "auto.create.topics.enable": "false",
-        "broker.heartbeat.interval.ms": 500,
-        "broker.session.timeout.ms": 6000,
+        "broker.heartbeat.interval.ms": 200,
+        # A killed broker cannot come back before its session has ended.
+        "broker.session.timeout.ms": 3000,
         "transaction.abort.timed.out.transaction.cleanup.interval.ms": 300,
         "log.cleaner.backoff.ms": 200,
         "log.cleaner.dedupe.buffer.size": 8 << 20,

@@ -1,11 +1,13 @@
 """One broker for all the Kafka tests."""
 
 import os
+import warnings
 
 import pytest
 
+from flowlet.connectors.kafka import group
 from tests.kafka.broker import Broker, missing_tools
-from tests.kafka.outsider import Outsider
+from tests.kafka.outsider import TIMEOUT, Outsider
 
 EXTERNAL = os.environ.get("FLOWLET_TEST_KAFKA")
 
@@ -13,7 +15,10 @@ EXTERNAL = os.environ.get("FLOWLET_TEST_KAFKA")
 @pytest.fixture(scope="session")
 def tools():
     if missing := missing_tools():
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(missing)
+        if os.environ.get("CI") == "true":
+            pytest.fail(missing, pytrace=False)
+        warnings.warn(missing, stacklevel=1)  # pytest does not show the reason for a skip.
+        pytest.skip(missing)
 
 
 @pytest.fixture(scope="session")
@@ -28,4 +33,12 @@ def broker(request, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def kafka(request):
-    return Outsider(EXTERNAL or request.getfixturevalue("broker").address)
+    outsider = Outsider(EXTERNAL or request.getfixturevalue("broker").address)
+    outsider.await_coordinators()
+    return outsider
+
+
+@pytest.fixture
+def patient_commits(monkeypatch):
+    """A stop gives up on the group's offsets after two seconds, which a busy machine may need."""
+    monkeypatch.setattr(group, "_COMMIT_SECONDS", TIMEOUT)

@@ -7,7 +7,7 @@ from contextlib import closing
 from uuid import uuid4
 
 import orjson
-from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, KafkaException, Producer, TopicPartition
+from confluent_kafka import Consumer, KafkaError, KafkaException, Producer, TopicPartition
 from confluent_kafka.admin import (
     AclBinding,
     AclOperation,
@@ -60,6 +60,12 @@ class Outsider:
     def consumer(self, group="outsider", **settings):
         usual = {"enable.auto.commit": False, "isolation.level": "read_committed", "fetch.wait.max.ms": 10}
         return Consumer({**self._settings, "group.id": group, **usual, **settings})
+
+    def await_coordinators(self):
+        """A broker makes them on first use, which on a busy machine can outlast the patience of a job's start."""
+        self.producer(**{"transactional.id": "first-use", "retry.backoff.ms": 10}).init_transactions(TIMEOUT)
+        with closing(self.consumer("first-use")) as consumer:
+            patiently(lambda: consumer.committed([TopicPartition("first-use", 0)], TIMEOUT))
 
     @threaded
     def topic(self, partitions=1, name=None, replicas=1, **settings):
@@ -153,8 +159,9 @@ class Outsider:
         partitions, deadline = self._partitions(topic), time.monotonic() + TIMEOUT
         ends = patiently(lambda: self._ends(topic, partitions)) if settled else [0] * partitions
         found, unfinished = [], set(range(partitions))
-        with closing(self.consumer(**{"enable.partition.eof": True})) as consumer:
-            consumer.assign([TopicPartition(topic, number, OFFSET_BEGINNING) for number in unfinished])
+        with closing(self.consumer(**{"enable.partition.eof": True, "auto.offset.reset": "earliest"})) as consumer:
+            # OFFSET_BEGINNING would cost half a second.
+            consumer.assign([TopicPartition(topic, number, 0) for number in unfinished])
             while unfinished or len(found) < at_least:
                 assert time.monotonic() < deadline, f"{topic} has {len(found)} messages, in place of {at_least}"
                 for message in consumer.consume(10_000, 0.02):

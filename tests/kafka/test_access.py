@@ -7,7 +7,7 @@ import ssl
 import pytest
 
 from flowlet import Checkpoints, Flow, StepError
-from flowlet.connectors.kafka import KafkaSink, KafkaSource, connections
+from flowlet.connectors.kafka import KafkaSink, KafkaSource, cluster, connections
 from tests.kafka.broker import HOST, PASSWORDS
 from tests.kafka.flows import ON_ONE_BROKER, read_all, write_all
 from tests.kafka.outsider import unique
@@ -44,13 +44,19 @@ async def test_a_wrong_address_fails_the_start_by_name(start, deaf_port, monkeyp
         await start(address, "orders")
 
 
-async def test_one_good_address_is_enough(kafka, deaf_port):
+@pytest.mark.parametrize("listens", [False, True], ids=["refusing", "silent"])
+async def test_one_good_address_is_enough_and_waits_for_no_other(kafka, deaf_port, monkeypatch, listens):
+    if listens:
+        deaf_port.listen()
+        monkeypatch.setattr(connections, "_CONNECT_SECONDS", 3600)
     topic, addresses = await kafka.topic(), [f"{HOST}:{deaf_port.getsockname()[1]}", kafka.address]
-    await write_all(addresses, topic, [1])
-    assert await read_all(",".join(addresses), topic) == [1]
+    config = {"request_timeout_ms": 3_600_000}
+    await write_all(addresses, topic, [1], config=config)
+    assert await read_all(",".join(addresses), topic, config=config) == [1]
 
 
-async def test_a_missing_topic_fails_the_start_by_name(kafka, start):
+async def test_a_missing_topic_fails_the_start_by_name(kafka, start, monkeypatch):
+    monkeypatch.setattr(cluster, "_NEW_TOPIC_SECONDS", 0.1)
     topic = unique("missing")
     with pytest.raises(StepError, match=f"has no topic '{topic}'"):
         await start(kafka.address, topic)
@@ -88,6 +94,7 @@ async def test_security_settings_that_do_not_fit_the_listener_fail_the_start(bro
         await read_all(broker.address_for(listener), "orders", config=config)
 
 
+@pytest.mark.usefixtures("patient_commits")
 async def test_the_documented_permissions_are_enough_and_each_missing_one_is_named(broker, kafka, tmp_path):
     origin, target, group, markers = await kafka.topic(), await kafka.topic(), unique("group"), unique("markers")
     await kafka.write(origin, [1, 2])

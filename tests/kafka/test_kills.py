@@ -1,11 +1,12 @@
 """Exactly once, as another client sees it, through SIGKILLs of the worker and of the broker."""
 
 import asyncio
+import os
 import random
 import signal
 import sys
 from collections import Counter
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 import orjson
@@ -59,51 +60,49 @@ class Feeder:
 
 
 @asynccontextmanager
-async def worker(*arguments):
-    command = [sys.executable, "-m", "tests.kafka.worker", *map(str, arguments)]
-    process = await asyncio.create_subprocess_exec(*command, cwd=Path(__file__).parents[2])
+async def worker_in_a_transaction(scene, seed, points):
+    """It has been killed at each of the points, and commits once the file `holding` is removed."""
+    command = [sys.executable, "-m", "tests.kafka.worker", *map(str, scene), str(seed), *points]
+    process = await asyncio.create_subprocess_exec(*command, cwd=Path(__file__).parents[2], process_group=0)
     try:
-        yield process
+        await until(lambda: (scene[-1] / "holding").exists() or process.returncode is not None, None)
+        assert process.returncode is None
+        yield
+        assert process.returncode is None
     finally:
-        if process.returncode is None:
-            process.kill()
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
         await process.wait()
 
 
 @pytest.mark.parametrize(
     ("rounds", "broker_kills"),
-    [pytest.param(5, 1, marks=pytest.mark.timeout(900)), pytest.param(50, 5, marks=pytest.mark.soak)],
+    [pytest.param(3, 1, marks=pytest.mark.timeout(300)), pytest.param(10, 5, marks=pytest.mark.soak)],
 )
 async def test_each_result_is_seen_once_whatever_is_killed(broker, kafka, tmp_path, rounds, broker_kills):
+    """Before and after each kill of the broker, the worker is killed `rounds` times at each point."""
     chance = random.Random(rounds)
     origin, target = await kafka.topic(PARTITIONS), await kafka.topic(PARTITIONS)
     scene, holding = (kafka.address, origin, target, tmp_path), tmp_path / "holding"
     feeder = Feeder(kafka, origin, random.Random(rounds))
     feeding = asyncio.create_task(feeder.run())
-    points = KILL_POINTS * rounds + ["the broker"] * broker_kills
-    chance.shuffle(points)
+    points = KILL_POINTS * rounds
 
-    for seed, point in enumerate(points):
-        if point != "the broker":
-            async with worker(*scene, point, seed) as process:
-                assert await process.wait() == -signal.SIGKILL, point
-            continue
-        async with worker(*scene, "hold a transaction", seed) as process:
-            await until(holding.exists, TIMEOUT)
+    for seed in range(broker_kills):
+        async with worker_in_a_transaction(scene, seed, chance.sample(points, len(points))):
             broker.kill()
             holding.unlink()
             await asyncio.to_thread(broker.start)
             # The same worker must get as far as the windows that were open when the broker came back.
             await kafka.messages(target, at_least=len(feeder.totals), settled=False)
-            assert process.returncode is None
 
-    async with worker(*scene, "hold a transaction", "last"):
-        await until(holding.exists, TIMEOUT)
-        holding.unlink()
+    async with worker_in_a_transaction(scene, "last", chance.sample(points, len(points))):
         feeding.cancel()
+        holding.unlink()
         await feeder.close_all_windows()
         await kafka.messages(target, at_least=len(feeder.totals), settled=False)
         results = await kafka.values(target)
+    assert sorted((tmp_path / "kills").read_text().splitlines()) == sorted(points * (broker_kills + 1))
     assert sorted(results) == sorted([key, start, total] for (key, start), total in feeder.totals.items())
     for key in {key for key, _ in feeder.totals}:
         starts = [start for each, start, _ in results if each == key]

@@ -55,7 +55,7 @@ async def test_only_at_least_once_publishes_before_the_checkpoint(kafka, tmp_pat
 @pytest.mark.parametrize("crashes", [True, False], ids=["down", "stalled"])
 async def test_a_job_that_outlasts_the_transaction_timeout_loses_nothing(kafka, tmp_path, monkeypatch, crashes):
     topic, held = await kafka.topic(), HeldCommit(monkeypatch)
-    job, source = writing(kafka.address, topic, tmp_path, config={"transaction_timeout_ms": 1500})
+    job, source = writing(kafka.address, topic, tmp_path, config={"transaction_timeout_ms": 1000})
     async with job:
         source.add(1, 2, 3)
         await held.reached.wait()
@@ -155,6 +155,17 @@ async def test_a_job_can_change_its_guarantee_between_runs(kafka, tmp_path):
     for number, guarantee in enumerate(["at_least_once", "exactly_once"] * 2):
         await publish(kafka, topic, tmp_path, source, number, guarantee=guarantee)
     assert await kafka.values(topic) == [0, 1, 2, 3]
+
+
+async def test_a_copy_made_while_the_guarantee_was_at_least_once_is_refused_too(kafka, tmp_path):
+    topic, source = await kafka.topic(), Scripted()
+    await publish(kafka, topic, tmp_path / "one", source, 0, guarantee="at_least_once")
+    shutil.copytree(tmp_path / "one", tmp_path / "two")
+    await publish(kafka, topic, tmp_path / "one", source, 1)
+    source.end()
+    with pytest.raises(StepError, match="ahead of the job's state"):
+        await finish(writing(kafka.address, topic, tmp_path / "two", source)[0])
+    assert await kafka.values(topic) == [0, 1]
 
 
 async def test_a_marker_topic_that_would_let_markers_expire_is_refused(kafka, tmp_path):

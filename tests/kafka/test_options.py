@@ -55,6 +55,7 @@ def test_a_mistake_in_a_source_is_named(arguments, message):
         ({"topics": ["a"]}, "a function in place of the topic"),
         ({"guarantee": "exactly-once"}, "'exactly_once' or 'at_least_once'"),
         ({"key": coroutine}, "key needs a plain function"),
+        ({"take_over": None}, "marker that an error names"),
         ({"config": {"acks": 1}}, "must be 'all'"),
         ({"config": {"compression_type": "brotli"}}, "'zstd'"),
     ],

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 import pytest
 
 from flowlet import EventTime
-from flowlet.connectors.kafka import KafkaSource
+from flowlet.connectors.kafka import KafkaSource, connections
 from tests.helpers import until
 from tests.kafka.broker import Broker
 from tests.kafka.flows import ON_ONE_BROKER, published, reading, writing
@@ -44,14 +44,16 @@ async def test_a_dead_broker_makes_jobs_unhealthy_and_they_stop_in_time_or_ride_
         finally:
             await asyncio.to_thread(broker.start)
         await until(lambda: items == [1, 2] and rider.status == reader.status == sender.status == "running", 120)
+        while (await kafka.committed(group, riding))[0] < 3:
+            await asyncio.sleep(0.05)
     assert leftovers(before) == []
     async with stopper:
         await until(lambda: published(stopper))
     assert [await kafka.values(topic) for topic in (riding, stopping, eager)] == [[1, 2], [2], [2]]
-    assert (await kafka.committed(group, riding))[0] >= 3
 
 
-async def test_a_silent_broker_shows_within_seconds_and_holds_up_no_stop(broker, kafka, tmp_path):
+async def test_a_silent_broker_shows_within_seconds_and_holds_up_no_stop(broker, kafka, tmp_path, monkeypatch):
+    monkeypatch.setattr(connections, "_SILENCE_SECONDS", 0.2)
     topic, before = await kafka.topic(), asyncio.all_tasks()
     # No request times out, so only the silence itself can make the jobs unhealthy.
     config = {"request_timeout_ms": 3_600_000}

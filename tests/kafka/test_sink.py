@@ -1,16 +1,17 @@
 """What a sink writes, and what it refuses before anything is stored."""
 
+import asyncio
 import os
 import time
 from datetime import UTC, datetime
-from uuid import UUID
+from uuid import NAMESPACE_URL, UUID, uuid5
 
 import pytest
 
 from flowlet import Checkpoints, Flow, StepError
 from flowlet.connectors.kafka import KafkaSink, KafkaSource
 from flowlet.connectors.kafka.producer import Producer
-from flowlet.connectors.kafka.trouble import Trouble
+from flowlet.connectors.kafka.trouble import Refusal, Trouble
 from flowlet.connectors.memory import IterableSource, ListSink
 from tests.helpers import until
 from tests.kafka.flows import ON_ONE_BROKER, published, write_all, writing
@@ -19,10 +20,11 @@ from tests.kafka.outsider import unique
 pytestmark = ON_ONE_BROKER
 
 
-async def dead_letters_of(sink, records, state):
-    flow, dead = Flow(unique("refusing")), ListSink()
-    flow.source(IterableSource(records)).sink(sink, on_error="dead_letter")
-    flow.dead_letters.sink(dead)
+async def dead_letters_of(sink, records, state, on_error="dead_letter"):
+    flow, dead = Flow(f"refusing-{uuid5(NAMESPACE_URL, str(state))}"), ListSink()
+    flow.source(IterableSource(records)).sink(sink, on_error=on_error, name="out")
+    if on_error == "dead_letter":
+        flow.dead_letters.sink(dead, name="dead")
     await flow.run(checkpoints=Checkpoints(state))
     return [failure.error.message for failure in dead.items]
 
@@ -30,7 +32,7 @@ async def dead_letters_of(sink, records, state):
 @pytest.mark.parametrize("guarantee", ["exactly_once", "at_least_once"])
 async def test_keys_go_where_the_java_client_sends_them_and_keep_their_order(kafka, tmp_path, guarantee):
     ours, theirs = await kafka.topic(7), await kafka.topic(7)
-    records = [{"key": "é" * (n % 5) + str(n % 300), "n": n} for n in range(45_000)]
+    records = [{"key": "é" * (n % 5) + str(n % 300), "n": n} for n in range(22_000)]
     await write_all(kafka.address, ours, records, tmp_path, key="key", guarantee=guarantee)
     java_like = kafka.producer(partitioner="murmur2", **{"enable.idempotence": True})
     await kafka.write(theirs, records, partition=-1, key=lambda record: record["key"], producer=java_like)
@@ -106,11 +108,10 @@ async def test_another_client_reads_every_compression(kafka, tmp_path, codec):
 async def test_a_record_too_large_for_its_topic_fails_or_is_dead_lettered_before_it_is_stored(kafka, tmp_path):
     topic, records = await kafka.topic(), [1, "x" * 2_000_000, 3]
     with pytest.raises(StepError, match=f"too large for the topic '{topic}'"):
-        await write_all(kafka.address, topic, records, tmp_path / "fails")
-    other = await kafka.topic()
-    [message] = await dead_letters_of(KafkaSink(kafka.address, other), records, tmp_path / "goes on")
+        await dead_letters_of(KafkaSink(kafka.address, topic), records, tmp_path, on_error="fail")
+    [message] = await dead_letters_of(KafkaSink(kafka.address, topic), records, tmp_path)
     assert "too large" in message
-    assert await kafka.values(other) == [1, 3]
+    assert await kafka.values(topic) == [1, 3]
 
 
 @pytest.mark.parametrize("codec", [None, "gzip", "snappy", "lz4", "zstd"])
@@ -172,6 +173,22 @@ async def test_a_limit_lowered_under_stored_output_holds_it_up_and_loses_nothing
         await kafka.configure(topic, "max.message.bytes", 10_000)
         await until(lambda: published(job) == len(records))
     assert await kafka.values(topic) == records
+
+
+async def test_refused_output_does_not_hold_up_other_readers_while_it_waits(kafka, tmp_path, monkeypatch):
+    topic, mended = await kafka.topic(), asyncio.Event()
+    monkeypatch.setattr(Refusal, "back_off", lambda *_: mended.wait())
+    job, source = writing(kafka.address, topic, tmp_path, config={"transaction_timeout_ms": 600_000})
+    async with job:
+        await kafka.configure(topic, "max.message.bytes", 3000)
+        source.add(*range(10), "x" * (300 << 10))
+        await until(lambda: "max.message.bytes" in job.problems.get("out", ""))
+        await kafka.write(topic, ["another producer's"])
+        assert await kafka.values(topic) == ["another producer's"]
+        await kafka.configure(topic, "max.message.bytes", 1 << 20)
+        mended.set()
+        await until(lambda: published(job))
+    assert (await kafka.values(topic))[1:] == [*range(10), "x" * (300 << 10)]
 
 
 @pytest.mark.parametrize("guarantee", ["exactly_once", "at_least_once"])

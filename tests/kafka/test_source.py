@@ -8,7 +8,7 @@ import msgspec
 import pytest
 
 from flowlet import Flow, StepError
-from flowlet.connectors.kafka import KafkaRecord, KafkaSource
+from flowlet.connectors.kafka import KafkaRecord, KafkaSource, fetcher
 from flowlet.connectors.kafka.log_slice import LogSlice
 from flowlet.connectors.memory import ListSink
 from tests.helpers import Gated, crash, until, until_still
@@ -101,6 +101,7 @@ async def test_a_start_at_a_time_begins_inside_a_batch_and_at_the_end_of_an_olde
     assert await read_all(kafka.address, topic, start=datetime.fromtimestamp(3, UTC)) == [3000, 4000]
 
 
+@pytest.mark.usefixtures("patient_commits")
 async def test_a_start_at_the_group_falls_back_to_earliest_and_gives_way_to_a_checkpoint(kafka, tmp_path):
     topic, group = await kafka.topic(2), unique("group")
     await kafka.write(topic, range(5))
@@ -118,6 +119,7 @@ async def test_a_start_at_the_group_falls_back_to_earliest_and_gives_way_to_a_ch
     assert sorted(items) == [3, 4, 5, 10]
 
 
+@pytest.mark.usefixtures("patient_commits")
 async def test_without_checkpoints_the_group_gets_what_has_been_read(kafka):
     topic, group = await kafka.topic(), unique("group")
     for values in ([1, 2], [3]):
@@ -139,10 +141,7 @@ async def test_a_group_with_other_members_costs_only_a_warning(kafka, tmp_path, 
     assert job.status == "stopped"
 
 
-NEVER_READ = pytest.mark.xfail(reason="a source can store no position before its first chunk", run=False)
-
-
-@pytest.mark.parametrize("ending", [pytest.param("stop at once", marks=NEVER_READ), "stop", "crash"])
+@pytest.mark.parametrize("ending", ["stop at once", "stop", "crash"])
 async def test_a_start_at_latest_is_kept_for_a_partition_that_got_nothing(kafka, tmp_path, ending):
     topic = await kafka.topic(2)
     await kafka.write(topic, ["old"], partition=1)
@@ -177,7 +176,7 @@ async def test_a_bounded_read_keeps_its_end_over_a_restart(kafka, tmp_path):
 
 async def test_a_new_partition_is_read_from_its_beginning_whether_the_job_ran_or_not(kafka, tmp_path):
     topic = await kafka.topic()
-    source = KafkaSource(kafka.address, topic, start="latest", config={"metadata_max_age_ms": 1000})
+    source = KafkaSource(kafka.address, topic, start="latest", config={"metadata_max_age_ms": 400})
     job, items = reading(source, tmp_path)
     async with job:
         await kafka.grow(topic, 2)
@@ -201,6 +200,36 @@ async def test_a_pattern_follows_topics_as_they_come_and_go(kafka):
         await kafka.delete(f"{prefix}-1")
         await until(lambda: source.lag == {(f"{prefix}-2", 0): 0} and job.status == "running")
     assert sorted(items) == ["1", "2"]
+
+
+async def test_a_patterns_first_topic_is_read_in_full_though_it_came_while_the_job_was_stopped(kafka, tmp_path):
+    topic = unique("first")
+    job, items = reading(KafkaSource(kafka.address, re.compile(topic), start="latest"), tmp_path)
+    async with job:
+        pass
+    await kafka.write(await kafka.topic(name=topic), [1, 2])
+    async with job:
+        await until(lambda: len(items) == 2)
+    assert items == [1, 2]
+
+
+async def test_a_batch_larger_than_its_share_is_read_beside_a_topic_that_always_has_news(kafka, monkeypatch):
+    prefix, producer = unique("pair"), kafka.producer(**{"linger.ms": 0})
+    busy, large = await kafka.topic(2, name=f"{prefix}-a"), await kafka.topic(name=f"{prefix}-b")
+    await kafka.write(large, [b"x" * 5000])
+    fetch = fetcher.fetch
+
+    async def after_a_write(*arguments):
+        await kafka.write(busy, [b"y"], partition=1, producer=producer)
+        return await fetch(*arguments)
+
+    monkeypatch.setattr(fetcher, "fetch", after_a_write)
+    job, items = reading(
+        KafkaSource(kafka.address, [busy, large], decode=len, config={"max_partition_fetch_bytes": 999})
+    )
+    async with job:
+        await until(lambda: len(items) >= 5)
+    assert 5000 in items[:5]
 
 
 async def test_backpressure_stops_fetching_while_lag_stays_true(kafka):

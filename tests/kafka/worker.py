@@ -1,6 +1,7 @@
 """Kafka -> keyed window -> Kafka, in a process that kills itself at a chosen point."""
 
 import asyncio
+import multiprocessing
 import os
 import random
 import signal
@@ -57,7 +58,7 @@ def arm(point, chance, folder):
     points[point]()
 
 
-def main(address, origin, target, folder, point, seed):
+def work(address, origin, target, folder, point, seed):
     arm(point, random.Random(seed), Path(folder))
     flow = Flow("totals")
     (
@@ -69,8 +70,22 @@ def main(address, origin, target, folder, point, seed):
         .sink(KafkaSink(address, target, key=0))
     )
     # Each checkpoint during an outage leaves a transaction to catch up on.
-    interval = 0.5 if point == "hold a transaction" else 0.03
+    interval = 0.3 if point == "hold a transaction" else 0.03
     asyncio.run(flow.run(checkpoints=Checkpoints(Path(folder) / "state", interval=interval)))
+
+
+def main(address, origin, target, folder, seed, *points):
+    """One life for each point, and then one that holds a transaction. Each is forked, which saves its imports."""
+    scene = address, origin, target, folder
+    for number, point in enumerate(points):
+        life = multiprocessing.get_context("fork").Process(target=work, args=(*scene, point, f"{seed}.{number}"))
+        life.start()
+        life.join()
+        if life.exitcode != -signal.SIGKILL:
+            sys.exit(f"the worker that was to be killed {point} ended with status {life.exitcode}")
+        with (Path(folder) / "kills").open("a") as kills:
+            print(point, file=kills)
+    work(*scene, "hold a transaction", seed)
 
 
 if __name__ == "__main__":
