@@ -3,8 +3,11 @@
 from collections import Counter
 
 from flowlet import agg, windows
+from flowlet.connectors.memory import IterableSource
 
 from .line import Line, grouped, mix, ms, total
+
+_REFERENCE = [(rank % 4, 0, rank + 1) for rank in range(10)]
 
 
 def _stateful(recipe, fn, line, **qualities):
@@ -149,8 +152,8 @@ def _sums(life, stream):
     return stream.key_by(0).aggregate(agg.Sum(2), **life.layout())
 
 
-def _totals(line):
-    return {key: total(members) for key, members in grouped(line.records).items()}
+def _totals(records):
+    return {key: total(members) for key, members in grouped(records).items()}
 
 
 def _growth(change):
@@ -177,7 +180,7 @@ def regroup(random, line):
         return final_sums(life, groups.aggregate(agg.Sum("value"), **life.layout()).changes().map(_growth))
 
     sums = Counter()
-    for value in _totals(line).values():
+    for value in _totals(line.records).values():
         sums[value % 5] += value
     return Line("table group_by", [(group, 0, value) for group, value in sums.items()], build, (line,))
 
@@ -187,6 +190,38 @@ def join_tables(random, left, right):
         joined = _sums(life, first).join(_sums(life, second), **life.layout())
         return final_sums(life, joined.map_values(lambda pair: mix(*pair), **life.layout()).changes().map(_growth))
 
-    others = _totals(right)
-    records = [(key, 0, mix(value, others[key])) for key, value in _totals(left).items() if key in others]
+    others = _totals(right.records)
+    records = [(key, 0, mix(value, others[key])) for key, value in _totals(left.records).items() if key in others]
     return Line("table join", records, build, (left, right))
+
+
+def _preloaded(life):
+    return life.flow.source(IterableSource(_REFERENCE), preload=True)
+
+
+def _enriched(line):
+    rows = _totals(_REFERENCE)
+    return [(key, time, mix(value, rows.get(key, 0))) for key, time, value in line.records]
+
+
+def lookup(random, line):
+    def build(life, stream):
+        found = stream.key_by(0).lookup(_sums(life, _preloaded(life)), **life.layout())
+        return found.map(lambda pair: (*pair[0][:2], mix(pair[0][2], pair[1] or 0)))
+
+    return Line("lookup", _enriched(line), build, (line,), line.timed, line.ordered)
+
+
+class _Rules:
+    def on_broadcast(self, record, state):
+        state[record[0]] = state.get(record[0], 0) + record[2]
+
+    def on_record(self, record, ctx):
+        ctx.emit((*record[:2], mix(record[2], ctx.broadcast.get(ctx.key, 0))))
+
+
+def broadcast(random, line):
+    def build(life, stream):
+        return stream.key_by(0).connect(_preloaded(life).broadcast()).process(_Rules(), **life.layout())
+
+    return Line("process: broadcast rules", _enriched(line), build, (line,), line.timed, line.ordered)

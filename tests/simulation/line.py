@@ -19,6 +19,8 @@ class Line:
     """Each record's time is its event time, and none is late."""
     ordered: bool = False
     """One key's records come in the order of `records`."""
+    failed: list | None = None
+    """What the step sends to the flow's dead letters."""
 
 
 def ms(milliseconds):

@@ -4,8 +4,8 @@ import asyncio
 
 from flowlet.core.clock import Clock
 
-# About fifty times what the longest seed needs.
-_MOST_ROUNDS = 500_000
+# Far more than any seed needs.
+_MOST_ROUNDS = 100_000
 _ROUND_SECONDS = 0.000_02
 
 
@@ -62,7 +62,7 @@ class SeededClock(Clock):
         return int(self._loop.now * 1000)
 
     def stopwatch(self):
-        self._loop.now += self._cost * self._random.expovariate(1)
+        self._loop.now += 3 * self._cost * self._random.random() ** 2
         return self._loop.now
 
     def call_at(self, at_ms, callback):

@@ -1,4 +1,7 @@
-"""Sources and targets. They outlive the job's crashes, and hold it to the contracts of connectors."""
+"""Sources and targets. They outlive the job's crashes, and hold it to the contracts of connectors.
+
+What they remember is replaced and never changed in place, so that `World.backup` need not copy it.
+"""
 
 from collections import Counter
 
@@ -11,6 +14,7 @@ class Partitions(Source):
         self._splits = splits
         self._pause = world.random.choice([0, 0.0005, 0.004])
         self._acknowledged = {}
+        world.outside.append(self)
 
     async def open(self, context):
         for split, position in self._acknowledged.items():
@@ -47,6 +51,7 @@ class Target:
         self.records = []
         self._world = world
         self._pause = world.random.choice([0, 0.001, 0.005])
+        world.outside.append(self)
 
     async def _hazard(self, stage, *details):
         await self._world.linger(self._pause)
@@ -56,7 +61,9 @@ class Target:
 class Database(Target, TransactionalSink):
     """Takes records and their marker in one transaction."""
 
-    marker = None
+    def __init__(self, world):
+        super().__init__(world)
+        self.marker = None
 
     async def open(self, context):
         self._world.reach("opening")
@@ -67,7 +74,7 @@ class Database(Target, TransactionalSink):
         records = []
         if not transaction.is_published(self.marker):
             records = [record for batch in transaction.batches() for record in batch]
-            self.records += records
+            self.records = self.records + records
             self.marker = transaction.marker
         await self._hazard("published", records)
 
@@ -87,9 +94,9 @@ class File(Target, TransactionalSink):
         self._world.require(present == records[: len(present)], "a transaction came again with other records")
         missing = records[len(present) :]
         half = self._world.random.randint(0, len(missing))
-        self.records += missing[:half]
+        self.records = self.records + missing[:half]
         await self._hazard("half published", missing[:half])
-        self.records += missing[half:]
+        self.records = self.records + missing[half:]
         await self._hazard("published", missing[half:])
         return start + len(records)
 
@@ -99,7 +106,7 @@ class Endpoint(Target, Sink):
 
     async def write(self, records):
         await self._hazard("delivering")
-        self.records += records
+        self.records = self.records + records
         await self._hazard("delivered", records)
 
 

@@ -44,6 +44,7 @@ def simulated(world):
     replacements = [(module, "run_blocking", _thread_of(world)) for module in (store, directory, job, saver)]
     replacements += [(owner, name, _watched(world, stage, owner, name)) for stage, (owner, name) in _WATCHED.items()]
     replacements += [(store.Store, "_commit", _faulty_commit(world)), (CancelScope, "__init__", _init_scope)]
+    replacements += [(saver, "at_rest", _backing_up(world))]
     for limits in _SMALL_LIMITS:
         if world.random.random() < 0.5:
             replacements += limits
@@ -95,6 +96,17 @@ def _watched(world, stage, owner, name):
         return original(*arguments, **options)
 
     return watched
+
+
+def _backing_up(world):
+    """Going back to a savepoint is exact only with targets from the same instant."""
+    at_rest = saver.at_rest
+
+    def backing_up(manifest):
+        world.back_up()
+        return at_rest(manifest)
+
+    return backing_up
 
 
 def _faulty_commit(world):

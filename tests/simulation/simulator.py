@@ -1,6 +1,7 @@
 """One seed: a graph, and the lives of a job that runs it to the end."""
 
 import asyncio
+import gc
 import logging
 import tempfile
 from contextlib import contextmanager, suppress
@@ -16,6 +17,7 @@ from .world import STAGES, Injected, World
 
 # LMDB syncs every transaction, which costs nothing in memory.
 _FOLDER = "/dev/shm" if Path("/dev/shm").is_dir() else None
+_SHORT_TIMEOUT = 0.008
 
 
 class SeedFailed(AssertionError):
@@ -43,7 +45,7 @@ def simulate(seed):
     try:
         with (
             tempfile.TemporaryDirectory(prefix="flowlet-", dir=_FOLDER) as folder,
-            _quiet(),
+            _undisturbed(),
             simulated(world),
             asyncio.Runner(debug=False, loop_factory=lambda: loop) as runner,
         ):
@@ -54,16 +56,20 @@ def simulate(seed):
 
 
 @contextmanager
-def _quiet():
+def _undisturbed():
+    """The garbage collector would run finalizers at moments that no seed decides."""
     logging.disable()
+    gc.disable()
     try:
         yield
     finally:
+        gc.enable()
         logging.disable(logging.NOTSET)
 
 
-def _was_injected(error):
-    return error is not None and (isinstance(error, Injected) or _was_injected(error.__cause__))
+def _was_provoked(error):
+    timed_out = isinstance(error, CheckpointError) and f"timed out after {_SHORT_TIMEOUT}" in str(error)
+    return error is not None and (timed_out or isinstance(error, Injected) or _was_provoked(error.__cause__))
 
 
 class _Simulation:
@@ -76,33 +82,45 @@ class _Simulation:
         self._layout_seed = self._random.random()
         self._small_cache = self._random.random() < 0.4
         self._confirmed_checkpoint = 0
+        self._from_savepoint = None
+        # Each with the outside world as it was then.
+        self._savepoints = []
 
     async def run(self):
         world, random = self._world, self._random
         for description in self._graph.describe():
             world.note("graph", description)
-        for _ in range(random.randint(1, 5)):
+        for _ in range(random.randint(1, 4)):
             stage = random.choice(STAGES)
             doom = stage, random.randrange(15 if stage in ("reading", "cutting") else 3)
             rates = {part: random.choice([0, 0, 0.15]) for part in ("store", "sink", "call")}
             world.begin_life(doom, rates)
-            if await self._live(self._meddle) == "finished":
+            status = await self._live(self._meddle, timeout=random.choice([600, 600, 600, _SHORT_TIMEOUT]))
+            if self._savepoints and random.random() < 0.5:
+                self._go_back(*self._savepoints.pop())
+            elif status == "finished":
                 break
         world.begin_life()
-        status = await self._live(Job.wait)
+        status = await self._live(Job.wait, timeout=600)
         assert status == "finished", f"a job that was left alone is {status}"
         differences = list(self._graph.differences())
         assert not differences, "; ".join(differences)
 
-    def _job(self):
+    def _go_back(self, savepoint, backup):
+        self._world.note("back to a savepoint")
+        self._world.restore(backup)
+        self._from_savepoint, self._directory = savepoint, savepoint.with_suffix(".state")
+        self._confirmed_checkpoint = 0
+
+    def _job(self, timeout):
         random = self._random
         if random.random() < 0.5:
             self._layout_seed = random.random()
         checkpoints = {
             "mode": random.choice(self._modes),
-            "interval": random.choice([None, 0.004, 0.015, 0.05]),
+            "interval": random.choice([None, 0.005, 0.02, 0.05]),
             "min_pause": 0.003,
-            "timeout": 600,
+            "timeout": timeout,
             "cache_bytes": random.choice([1, 1, 3000, 1 << 28]) if self._small_cache else 1 << 28,
         }
         options = {
@@ -115,13 +133,14 @@ class _Simulation:
             self._graph.flow(Random(self._layout_seed)),
             checkpoints=Checkpoints(self._directory, **checkpoints),
             restart=random.choice([None, Restart(3, backoff=0.001)]),
+            from_savepoint=self._from_savepoint,
             **options,
         )
         take_over(job, self._world)
         return job
 
-    async def _live(self, use):
-        world, job = self._world, self._job()
+    async def _live(self, use, timeout):
+        world, job = self._world, self._job(timeout)
 
         async def program():
             async with job:
@@ -135,7 +154,7 @@ class _Simulation:
         try:
             await running
         except FlowletError as error:
-            if not _was_injected(error):
+            if not _was_provoked(error):
                 raise
         assert not world.violations, "; ".join(world.violations)
         world.seen["restart"] += job._history.restarts
@@ -148,15 +167,27 @@ class _Simulation:
         if history.restored_records:
             self._world.note("restored in flight", history.restored_records)
 
+    async def _checkpoint(self, job):
+        checkpoint = await job.checkpoint()
+        if not self._world.dead:
+            self._confirmed_checkpoint = checkpoint.id
+
+    async def _save(self, job):
+        world = self._world
+        world.note("savepoint")
+        path = self._folder / f"savepoint-{world.seen['savepoint']}"
+        await job.savepoint(path)
+        # A job that has ended copies its directory instead, at an instant of which there may be no backup.
+        if job.status in ("running", "unhealthy") and not job._history.restarts and not world.dead:
+            self._savepoints.append((path, world.backup))
+
     async def _meddle(self, job):
         world, random = self._world, self._random
-        patience = random.choice([0.002, 0.01, 0.03])
-        for _ in range(random.randint(1, 4)):
+        patience = random.choice([0.001, 0.005, 0.02])
+        for _ in range(random.randint(1, 3)):
             await asyncio.sleep(patience * random.random())
             with suppress(CheckpointError, JobError):  # If the job has failed, leaving its block says so.
-                checkpoint = await job.checkpoint()
-                if not world.dead:
-                    self._confirmed_checkpoint = checkpoint.id
+                await (self._save(job) if random.random() < 0.1 else self._checkpoint(job))
         await asyncio.sleep(patience * random.random())
         if random.random() < 0.6:
             world.crash("working")

@@ -1,5 +1,7 @@
 """Steps without keyed state. Each takes chance and its inputs, and returns a Line."""
 
+from itertools import filterfalse
+
 from flowlet import Retry
 
 from .line import Line, mix
@@ -90,3 +92,16 @@ def map_async(random, line):
     in_order = line.ordered and keeps_order and (ordered or routing == "key_by")
     recipe = f"{routing}, map_async(ordered={ordered}, per_key={per_key})"
     return Line(recipe, list(map(_changed, line.records)), build, (line,), line.timed, in_order)
+
+
+def dead_letters(random, line):
+    def picky(record):
+        if not _kept(record):
+            raise ValueError("refused")
+        return record
+
+    def build(life, stream):
+        return stream.key_by(0).map(picky, on_error="dead_letter", **life.layout())
+
+    kept, failed = list(filter(_kept, line.records)), list(filterfalse(_kept, line.records))
+    return Line("map that fails", kept, build, (line,), line.timed, line.ordered, failed)

@@ -38,6 +38,9 @@ class World:
         self.seen = Counter()
         # Noted rather than raised, since the engine would take them for a connector's failure and try again.
         self.violations = []
+        self.outside = []
+        # Of the latest instant at which a savepoint looked at the store.
+        self.backup = None
         self.begin_life()
 
     def begin_life(self, doom=None, fault_rates=None):
@@ -46,6 +49,14 @@ class World:
         self.death = self.loop.create_future()
         self._doomed_stage, self._passes = doom or (None, 0)
         self._fault_rates = fault_rates or {}
+
+    def back_up(self):
+        self.backup = [(part, dict(vars(part))) for part in self.outside]
+
+    @staticmethod
+    def restore(backup):
+        for part, attributes in backup:
+            vars(part).update(attributes)
 
     def note(self, event, *details):
         self.seen[event] += 1

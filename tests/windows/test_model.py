@@ -86,7 +86,8 @@ def trigger_of(rule):
     return triggers.Count(rule.amount) if rule.kind == "count" else triggers.Every(rule.amount / 1000, time=rule.kind)
 
 
-def flow_of(case, finish, keyed, parallelism):
+def window_of(case):
+    """The assigner and the options of `window`."""
     assigner = {
         "tumbling": lambda: windows.Tumbling(case.size / 1000, offset=case.second / 1000),
         "sliding": lambda: windows.Sliding(case.size / 1000, case.second / 1000),
@@ -95,17 +96,17 @@ def flow_of(case, finish, keyed, parallelism):
         "global": windows.Global,
     }[case.kind]()
     early, late = trigger_of(case.early), trigger_of(case.late)
-    return windowed(
-        assigner,
-        finish,
-        keyed=keyed,
-        delay_ms=case.delay,
-        parallelism=parallelism,
-        time="processing" if case.clock else "event",
-        trigger=triggers.OnWatermark(early, late) if case.at_end else early,
-        allowed_lateness=case.lateness / 1000,
-        accumulation=case.accumulation,
-    )
+    return assigner, {
+        "time": "processing" if case.clock else "event",
+        "trigger": triggers.OnWatermark(early, late) if case.at_end else early,
+        "allowed_lateness": case.lateness / 1000,
+        "accumulation": case.accumulation,
+    }
+
+
+def flow_of(case, finish, keyed, parallelism):
+    assigner, options = window_of(case)
+    return windowed(assigner, finish, keyed=keyed, delay_ms=case.delay, parallelism=parallelism, **options)
 
 
 def script_of(random, keys):
