@@ -16,6 +16,9 @@ from flowlet.plan.planner import Step
 from flowlet.runtime.network import Network
 from flowlet.state import codec
 
+# Beyond this many the last one grows, so a target that is slow or was down catches up in a few transactions.
+_MOST_SHIPMENTS = 3
+
 
 class Committer:
     """It is also the sink's context. It never holds up a checkpoint: each one carries what is unconfirmed."""
@@ -54,7 +57,9 @@ class Committer:
         if not shipments or shipments[-1].released:
             # The last part tells apart two copies of one store that have each gone on alone.
             marker = f"{self._store_id}:{checkpoint}:{uuid4().hex[:12]}"
-            shipments.append(Shipment(checkpoint, marker, released=self._eager))
+            # With the new marker, a copy of the store that holds the smaller shipment cannot mistake it for this one.
+            waiting = shipments.pop().parcels if len(shipments) >= _MOST_SHIPMENTS and shipments[-1].may_grow else []
+            shipments.append(Shipment(checkpoint, marker, waiting, released=self._eager, may_grow=True))
         shipments[-1].parcels += parcels
 
     def release(self) -> None:

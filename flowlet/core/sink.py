@@ -46,7 +46,7 @@ class SinkContext(Protocol):
 
 
 class Transaction(Protocol):
-    """One checkpoint's output."""
+    """The output of one checkpoint, or of several if the sink is behind. A marker always names the same records."""
 
     @property
     def marker(self) -> str:

@@ -27,12 +27,14 @@ class Parcel:
 
 @dataclass
 class Shipment:
-    """The output of one checkpoint."""
+    """The output of one checkpoint, or of several while the target is behind."""
 
     checkpoint: int
     marker: str
     parcels: list[Parcel] = field(default_factory=list)
     released: bool = False
+    may_grow: bool = False
+    """False for one that was recovered, which the target may already have."""
 
 
 class Outbox:

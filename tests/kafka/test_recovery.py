@@ -11,7 +11,7 @@ from flowlet.connectors.kafka import KafkaSink, KafkaSource
 from flowlet.connectors.kafka.producer import Producer
 from flowlet.state.store import Store
 from tests.helpers import crash, until
-from tests.kafka.flows import ON_ONE_BROKER, finish, published
+from tests.kafka.flows import ON_ONE_BROKER, finish, published, writing
 
 pytestmark = ON_ONE_BROKER
 
@@ -80,6 +80,61 @@ async def test_a_savepoint_with_unconfirmed_output_moves_a_job_exactly_once(
     await kafka.write(origin, [3])
     await finish(copying(kafka, origin, target, Checkpoints(tmp_path / "new"), True, from_savepoint=tmp_path / "saved"))
     assert await kafka.values(target) == [1, 2, 3]
+
+
+async def test_output_that_piles_up_goes_out_in_few_transactions_and_an_older_copy_is_refused(
+    kafka, tmp_path, monkeypatch
+):
+    topic, commit, reachable, commits = await kafka.topic(), KafkaSink.commit, asyncio.Event(), []
+
+    async def held(sink, transaction):
+        await reachable.wait()
+        commits.append(transaction.marker)
+        return await commit(sink, transaction)
+
+    monkeypatch.setattr(KafkaSink, "commit", held)
+    job, source = writing(kafka.address, topic, tmp_path / "state", interval=None)
+    async with job:
+        for number in range(20):
+            source.add(number)
+            await until(lambda: job.metrics().steps["out"].records_in > number)  # noqa: B023
+            await (job.savepoint(tmp_path / "copy") if number == 10 else job.checkpoint())
+        reachable.set()
+        await until(lambda: published(job) == 20)
+    assert len(commits) == 3
+    source.end()
+    with pytest.raises(StepError, match="ahead of the job's state"):
+        await finish(writing(kafka.address, topic, tmp_path / "copy", source)[0])
+    assert await kafka.values(topic) == list(range(20))
+
+
+async def test_new_output_never_joins_recovered_output_that_kafka_already_has(kafka, tmp_path, monkeypatch):
+    topic, commit, reachable = await kafka.topic(), KafkaSink.commit, asyncio.Event()
+
+    async def held(sink, transaction):
+        await reachable.wait()
+        return await commit(sink, transaction)
+
+    async def store(*numbers):
+        for number in numbers:
+            before = job.metrics().steps["out"].records_in
+            source.add(number)
+            await until(lambda: job.metrics().steps["out"].records_in > before)  # noqa: B023
+            await job.checkpoint()
+
+    monkeypatch.setattr(KafkaSink, "commit", held)
+    job, source = writing(kafka.address, topic, tmp_path, interval=None)
+    async with job:
+        await store(1, 2, 3, 4)
+        reachable.set()
+        await until(lambda: published(job) == 4)
+        await crash(job)
+    reachable.clear()
+    async with job:
+        await store(5, 6)
+        reachable.set()
+        await until(lambda: published(job) == 6)
+    assert await kafka.values(topic) == [1, 2, 3, 4, 5, 6]
 
 
 async def test_a_savepoint_that_the_job_has_passed_needs_take_over_and_is_not_restarted(kafka, tmp_path):

@@ -69,9 +69,7 @@ def work(address, origin, target, folder, point, seed):
         .map(lambda result: (result.key, result.start_ms, result.value))
         .sink(KafkaSink(address, target, key=0))
     )
-    # Each checkpoint during an outage leaves a transaction to catch up on.
-    interval = 0.3 if point == "hold a transaction" else 0.03
-    asyncio.run(flow.run(checkpoints=Checkpoints(Path(folder) / "state", interval=interval)))
+    asyncio.run(flow.run(checkpoints=Checkpoints(Path(folder) / "state", interval=0.03)))
 
 
 def main(address, origin, target, folder, seed, *points):
