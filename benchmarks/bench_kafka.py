@@ -1,4 +1,7 @@
-"""flowlet against plain aiokafka loops on a real broker, and the latency of both guarantees."""
+"""flowlet against plain aiokafka loops on a real broker, and the latency of both guarantees.
+
+KAFKA_PARTS picks among read, copy and latency, and KAFKA_EVENTS sizes the first two.
+"""
 
 import asyncio
 import os
@@ -16,7 +19,9 @@ from flowlet.connectors.kafka import KafkaSink, KafkaSource
 from tests.kafka.broker import Broker, missing_tools
 from tests.kafka.outsider import Outsider, unique
 
-EVENTS = int(os.environ.get("KAFKA_EVENTS", "500000"))
+EVENTS = int(os.environ.get("KAFKA_EVENTS", "1000000"))
+ALL_PARTS = ["read", "copy", "latency"]
+PARTS = os.environ.get("KAFKA_PARTS", ",".join(ALL_PARTS)).split(",")
 PARTITIONS = 4
 LATENCY_SECONDS = 4
 LATENCY_CASES = [("at_least_once", 1.0), ("exactly_once", 0.1), ("exactly_once", 1.0)]
@@ -95,24 +100,33 @@ def row(name, measured, target):
     ours, theirs = measured["flowlet"], measured["plain"]
     ratio, by_wall = speed_ratio(ours, theirs), speed_ratio(ours, theirs, "wall_seconds")
     speeds = (f"{EVENTS / median(each, 'cpu_seconds') / 1000:.0f}" for each in (theirs, ours))
-    return name, *speeds, f"{ratio:.2f}", f"{by_wall:.2f}", f"{target}: {verdict(ratio >= target)}"
+    return name, *speeds, f"{ratio:.2f}", f"{by_wall:.2f}", f"{target}: {verdict(min(ratio, by_wall) >= target)}"
 
 
-def throughput(kafka):
-    address, origin = kafka.address, run(fill, kafka)
+def read(kafka, origin):
+    address = kafka.address
     reads = in_turns({"plain": (run, plain_read, address, origin), "flowlet": (run, flowlet_read, address, origin)})
     require_same_answer("read", reads)
-    theirs, ours = run(kafka.topic, PARTITIONS), run(kafka.topic, PARTITIONS)
+    return row("read and decode", reads, 0.8)
+
+
+def copy(kafka, origin):
+    address, theirs, ours = kafka.address, run(kafka.topic, PARTITIONS), run(kafka.topic, PARTITIONS)
     copies = in_turns(
         {"plain": (run, plain_copy, address, origin, theirs), "flowlet": (run, flowlet_copy, address, origin, ours)}
     )
     expected = run(contents, kafka, theirs)
     if not expected or run(contents, kafka, ours) != expected:
         raise SystemExit("filter: flowlet's messages differ from the plain loop's")
+    return row("filter, Kafka to Kafka, exactly once", copies, 1.5)
+
+
+def throughput(kafka, workloads):
+    origin = run(fill, kafka)
     show(
         f"{EVENTS:,} bids in Kafka; speeds in thousands of events per CPU second of the client",
         ("workload", "plain aiokafka", "flowlet", "ratio", "by wall clock", "target"),
-        [row("read and decode", reads, 0.8), row("filter, Kafka to Kafka, exactly once", copies, 1.5)],
+        [workload(kafka, origin) for workload in workloads],
     )
 
 
@@ -139,6 +153,8 @@ async def latency(kafka, guarantee, interval):
 
 
 def main():
+    if unknown := set(PARTS) - set(ALL_PARTS):
+        raise SystemExit(f"KAFKA_PARTS has no {', '.join(sorted(unknown))}: choose from {', '.join(ALL_PARTS)}")
     address = os.environ.get("FLOWLET_TEST_KAFKA")
     if not address and (missing := missing_tools()):
         print(f"Skipped. {missing}")
@@ -147,9 +163,12 @@ def main():
         if not address:
             address = stack.enter_context(Broker(stack.enter_context(tempfile.TemporaryDirectory()))).address
         kafka = Outsider(address)
-        throughput(kafka)
-        show(
-            "From a producer's send to a read_committed consumer, at about 200 messages a second",
-            ("guarantee", "checkpoint interval, s", "median, ms", "99th percentile, ms"),
-            [run(latency, kafka, *case) for case in LATENCY_CASES],
-        )
+        kafka.await_coordinators()
+        if workloads := [workload for workload in (read, copy) if workload.__name__ in PARTS]:
+            throughput(kafka, workloads)
+        if "latency" in PARTS:
+            show(
+                "From a producer's send to a read_committed consumer, at about 200 messages a second",
+                ("guarantee", "checkpoint interval, s", "median, ms", "99th percentile, ms"),
+                [run(latency, kafka, *case) for case in LATENCY_CASES],
+            )

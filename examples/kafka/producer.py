@@ -18,6 +18,7 @@ async def create_topics() -> None:
     await admin.start()
     await admin.create_topics([NewTopic(name, 3, 1) for name in (ORDERS, REVENUE, REJECTED)])
     await admin.close()
+    await asyncio.sleep(1)  # Until a new topic has its leaders, aiokafka logs each retry.
 
 
 async def send_orders() -> None:

@@ -1,8 +1,8 @@
 """Each shop's revenue for every five seconds, from Kafka to Kafka, exactly once.
 
     make kafka
-    python -m examples.kafka.producer
-    flowlet run examples/kafka/worker.py --state state/
+    .venv/bin/python -m examples.kafka.producer
+    .venv/bin/flowlet run examples/kafka/worker.py --state state/
 
 Kill the worker and start it again: the producer's terminal shows each window once.
 """
