@@ -4,13 +4,14 @@ from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager
 from pathlib import Path
 
-from flowlet.checkpoint.manifest import encode_manifest, first_manifest
+from flowlet.checkpoint.manifest import encode_manifest, first_manifest, read_manifest
 from flowlet.checkpoint.options import Checkpoints, require_path
 from flowlet.checkpoint.savepoints import fill_from_savepoint, remove_unfinished_copies, write_savepoint
 from flowlet.core.errors import StateError
 from flowlet.core.log import Log
 from flowlet.core.threads import run_blocking
 from flowlet.core.times import to_seconds
+from flowlet.state import addresses
 from flowlet.state.image import open_image
 from flowlet.state.lmdb_file import FILE_NAME
 from flowlet.state.lock import lock_directory
@@ -35,11 +36,20 @@ async def hold_store(options: Checkpoints, flow: str, savepoint: Path | None, lo
         with ExitStack() as stack:
 
             def open_store() -> Store:
+                _warm_journals(directory)
                 store = Store.open(directory, encode_manifest(first_manifest(flow)))
                 stack.callback(store.close)  # Here, because a cancelled run_blocking returns nothing to close.
                 return store
 
             yield await run_blocking(open_store)
+
+
+def _warm_journals(directory: Path) -> None:
+    """After a reboot, the store itself would fetch them one page at a time, and on the event loop."""
+    if (directory / FILE_NAME).exists():
+        with open_image(directory) as image:
+            for step in read_manifest(image)["steps"].values():
+                image.warm(addresses.span_of(addresses.step(step["id"], addresses.JOURNAL)))
 
 
 def save_directory(directory: Path, path: Path) -> None:

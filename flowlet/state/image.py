@@ -46,6 +46,14 @@ class StoreImage:
                     return
                 yield address, value
 
+    def warm(self, span: Span) -> None:
+        """Blocks. Brings a span's values into the page cache."""
+        cursor = self._transaction.cursor()
+        found = cursor.set_range(span.start)
+        while found and cursor.key() < span.stop:
+            cursor.value()
+            found = cursor.next()
+
     def copy_to(self, path: Path) -> None:
         """Blocks. The copy has no free pages, and is durable."""
         with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
@@ -58,7 +66,7 @@ def open_image(directory: Path) -> Iterator[StoreImage]:
     """Opens a state directory or a savepoint without writing to it, also while another process runs a job there."""
     path = _store_in(directory)
     # A reader must enter itself in the table of readers, unless no job has ever opened this file here.
-    with open_environment(path, readonly=True, lock=Path(f"{path}-lock").exists()) as environment:
+    with open_environment(path, readonly=True, lock=Path(f"{path}-lock").exists(), ahead=True) as environment:
         image = StoreImage(path, environment)
         try:
             yield image

@@ -14,10 +14,12 @@ RESTORE = "Restore the directory from a backup or a savepoint"
 _MAP_SIZES = (1 << 40, 1 << 28)
 
 
-def map_file(path: Path, *, readonly: bool = False, lock: bool = True) -> lmdb.Environment:
+def map_file(path: Path, *, readonly: bool = False, lock: bool = True, ahead: bool = False) -> lmdb.Environment:
+    """Reading `ahead` speeds up large values that are not in the page cache, and slows down scattered small ones."""
+
     def with_map(size: int) -> lmdb.Environment:
         return lmdb.open(
-            str(path), size, subdir=False, readonly=readonly, lock=lock, readahead=False, mode=0o600, lib_version=0
+            str(path), size, subdir=False, readonly=readonly, lock=lock, readahead=ahead, mode=0o600, lib_version=0
         )
 
     try:
@@ -26,12 +28,12 @@ def map_file(path: Path, *, readonly: bool = False, lock: bool = True) -> lmdb.E
         return with_map(_MAP_SIZES[1])
 
 
-def open_environment(path: Path, *, readonly: bool = False, lock: bool = True) -> lmdb.Environment:
+def open_environment(path: Path, *, readonly: bool = False, lock: bool = True, ahead: bool = False) -> lmdb.Environment:
     """Opens a file that exists, after the checks that cost nothing."""
     if path.stat().st_size == 0:  # LMDB would take it for a new store.
         raise StateError(f"{path} is empty, which a store never is. {RESTORE}")
     try:
-        environment = map_file(path, readonly=readonly, lock=lock)
+        environment = map_file(path, readonly=readonly, lock=lock, ahead=ahead)
     except (lmdb.InvalidError, lmdb.VersionMismatchError, lmdb.CorruptedError) as error:
         raise StateError(f"{path} is damaged: {error}. {RESTORE}") from error
     except lmdb.Error as error:
