@@ -1,12 +1,12 @@
 """State that is far larger than its cache: memory, restarts, checkpoints, and keys that come and go.
 
 STATE_SCALE multiplies the numbers of keys and the cache, STATE_MINUTES is how long keys come and expire, and
-STATE_PARTS chooses among large, small and churn. At full size it needs 4 GB of disk.
+STATE_PARTS chooses among large, small, standby and churn. At full size it needs 3 GB of disk and 20 minutes.
 """
 
 import asyncio
+import multiprocessing
 import os
-import shutil
 import statistics
 import tempfile
 import threading
@@ -19,10 +19,12 @@ from flowlet import Checkpoints, Chunk, Flow, Job, Sink, Source
 
 SCALE = float(os.environ.get("STATE_SCALE", "1"))
 MINUTES = float(os.environ.get("STATE_MINUTES", "10"))
-PARTS = os.environ.get("STATE_PARTS", "large,small,churn").split(",")
+PARTS = os.environ.get("STATE_PARTS", "large,small,standby,churn").split(",")
 
 CACHE_BYTES = int(64e6 * SCALE)
 LARGE_KEYS, SMALL_KEYS, FEW_KEYS = (int(keys * SCALE) for keys in (1_000_000, 10_000_000, 100_000))
+# Nearly as many as the cache holds, all of which a start has to load.
+CACHED_KEYS = int(400_000 * SCALE)
 LARGE_VALUE_BYTES = 1000
 CHANGED_KEYS = min(1000, FEW_KEYS)
 CHECKPOINTS_PER_ROUND = 15
@@ -32,6 +34,7 @@ CHURN_TTL_SECONDS = 6 * MINUTES
 
 TARGET_HEAP_MB = 350
 TARGET_FIRST_OUTPUT_SECONDS = 1
+TARGET_TAKEOVER_SECONDS = 1
 TARGET_CHECKPOINT_RATIO = 2
 TARGET_GROWTH = 1.1
 
@@ -80,11 +83,12 @@ class Tally(Sink):
 class Counting:
     """A job that emits how often each key has come."""
 
-    def __init__(self, directory, fn, interval=1.0, **options):
+    def __init__(self, directory, fn, interval=1.0, lock_timeout=0, **options):
         self.source, self.sink = Keys(), Tally()
         flow = Flow("state")
         flow.source(self.source).key_by(lambda key: key).stateful_map(fn, **options).sink(self.sink)
-        self.job = Job(flow, checkpoints=Checkpoints(directory, interval=interval, cache_bytes=CACHE_BYTES))
+        checkpoints = Checkpoints(directory, interval=interval, lock_timeout=lock_timeout, cache_bytes=CACHE_BYTES)
+        self.job = Job(flow, checkpoints=checkpoints)
 
     async def feed(self, numbers, expect=None):
         """Returns once they are through. `expect` is how often each must then have come."""
@@ -145,6 +149,46 @@ async def first_output(directory, fn, number):
         return time.perf_counter() - started
 
 
+def forget_cached_pages(directory):
+    """As after a reboot."""
+    with open(Path(directory, "state.mdb"), "rb") as file:
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+async def work_when_free(directory, number, pipe):
+    """Says when it begins to wait for the directory, and when it has its first output."""
+    counting = Counting(directory, count, lock_timeout=600)
+    pipe.send(time.monotonic())
+    async with counting.job as job:
+        await counting.feed(range(number, number + 1), expect=2)
+        pipe.send(time.monotonic())
+        await job.wait()
+
+
+def takeover_seconds(directory):
+    """From each leader's SIGKILL to the first output of its standby, which is the next leader."""
+    context, workers, seconds = multiprocessing.get_context("spawn"), [], []
+    try:
+        for number in range(ROUNDS + 1):
+            pipe, theirs = context.Pipe()
+            workers.append(context.Process(target=in_loop, args=(work_when_free, directory, 10 * number + 1, theirs)))
+            workers[-1].start()
+            theirs.close()
+            pipe.recv()
+            if number:
+                time.sleep(0.3)
+                killed = time.monotonic()
+                workers[-2].kill()
+                seconds.append(pipe.recv() - killed)
+            else:
+                pipe.recv()
+    finally:
+        for worker in workers:
+            worker.kill()
+            worker.join()
+    return seconds
+
+
 async def checkpoint_seconds(directory, keys):
     """Between evictions. During one, a checkpoint may first wait for one of its transactions."""
     counting, durations = Counting(directory, count, interval=None), []
@@ -178,12 +222,23 @@ def row(figure, value, unit, target=None, digits=0):
     return figure, f"{value:,.{digits}f} {unit}", goal
 
 
+def restart_rows(directory, fn, title):
+    cold, warm = [], []
+    for number in range(ROUNDS):
+        forget_cached_pages(directory)
+        cold.append(measure(in_loop, first_output, directory, fn, 10 * number + 1).answer)
+        warm.append(measure(in_loop, first_output, directory, fn, 10 * number + 2).answer)
+    return [
+        row(f"{title}: slowest first output {when}", max(seconds), "s", TARGET_FIRST_OUTPUT_SECONDS, 2)
+        for when, seconds in (("after a restart", warm), ("with nothing in the page cache", cold))
+    ]
+
+
 def filled_rows(directory, fn, keys, title):
     heap, new_rate, cold_rate = measure(in_loop, fill, directory, fn, keys).answer
-    restarts = [measure(in_loop, first_output, directory, fn, 10 * n + 1).answer for n in range(ROUNDS)]
     return [
         row(f"{title}: peak heap", heap, "MB", TARGET_HEAP_MB),
-        row(f"{title}: slowest first output after a restart", max(restarts), "s", TARGET_FIRST_OUTPUT_SECONDS, 2),
+        *restart_rows(directory, fn, title),
         row(f"{title}: file", file_mb(directory), "MB"),
         row(f"{title}: new keys", new_rate, "a second"),
         row(f"{title}: keys read back", cold_rate, "a second"),
@@ -207,6 +262,12 @@ def small(directory):
     return [*rows, row("the second against the first", ratio, "times", TARGET_CHECKPOINT_RATIO, 2)]
 
 
+def standby(directory):
+    measure(in_loop, fill, directory, count, CACHED_KEYS)
+    figure = f"{CACHED_KEYS:,} keys in memory: slowest first output of a standby after SIGKILL"
+    return [row(figure, max(takeover_seconds(directory)), "s", TARGET_TAKEOVER_SECONDS, 2)]
+
+
 def churning(directory):
     """Both rise and fall with each eviction, so the peak of the last third is set against that of the middle one."""
     fed, samples = measure(in_loop, churn, directory).answer
@@ -220,12 +281,11 @@ def churning(directory):
 
 
 def main():
+    parts = {"large": large, "small": small, "standby": standby, "churn": churning}
+    if unknown := set(PARTS) - set(parts):
+        raise SystemExit(f"STATE_PARTS has no {', '.join(sorted(unknown))}: choose from {', '.join(parts)}")
     CACHE.mkdir(parents=True, exist_ok=True)  # The system's temporary folder may be in memory.
-    rows = []
     for name in PARTS:
-        directory = Path(tempfile.mkdtemp(dir=CACHE))
-        try:
-            rows += {"large": large, "small": small, "churn": churning}[name](directory)
-        finally:
-            shutil.rmtree(directory)
-    show(f"State beyond a cache of {CACHE_BYTES / 1e6:g} MB", ("figure", "measured", "target"), rows)
+        with tempfile.TemporaryDirectory(dir=CACHE) as directory:
+            rows = parts[name](Path(directory))
+        show(f"State with a cache of {CACHE_BYTES / 1e6:g} MB: {name}", ("figure", "measured", "target"), rows)
