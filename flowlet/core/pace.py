@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Iterable
 
 from .clock import Clock
+from .threads import share_gil
 
 SLICE_SECONDS = 0.001
 _SURELY_SLOW_SECONDS = 0.02
@@ -36,4 +37,5 @@ async def run_in_slices(work: Iterable[object], clock: Clock) -> None:
     for _ in work:
         if clock.stopwatch() >= deadline:
             await asyncio.sleep(0)
+            share_gil()
             deadline = clock.stopwatch() + SLICE_SECONDS

@@ -3,6 +3,8 @@
 import asyncio
 from collections import deque
 
+from flowlet.core.threads import share_gil
+
 Ticket = asyncio.Future[None]
 
 
@@ -42,6 +44,7 @@ class Scheduler:
                     self._called = False
                     self._call_next()
             if not self._pauses:
+                share_gil()
                 return
             ticket = asyncio.get_running_loop().create_future()
             self._queue.appendleft(ticket)
