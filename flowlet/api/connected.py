@@ -30,7 +30,8 @@ class ProcessedStream(Stream[T]):
 
     def side_output(self, side: SideOutput[S]) -> Stream[S]:
         """What the function emits `to=side`."""
-        return self._following(self._tap.node, _port(side))  # type: ignore[return-value]
+        stream: Stream[S] = self._following(self._tap.node, _port(side))
+        return stream
 
     def _following(self, node: Node, port: str = MAIN) -> Any:
         return Stream(self._graph, Tap(node, port), self._timed)
@@ -41,7 +42,8 @@ class KeyedProcessedStream(KeyedStream[K, T]):
 
     def side_output(self, side: SideOutput[S]) -> KeyedStream[K, S]:
         """What the function emits `to=side`."""
-        return self._following(self._tap.node, _port(side))
+        stream: KeyedStream[K, S] = self._following(self._tap.node, _port(side))
+        return stream
 
     def _following(self, node: Node, port: str = MAIN) -> Any:
         return KeyedStream(self._graph, Tap(node, port, "keep keys"), self._timed)

@@ -64,7 +64,10 @@ def _merged(subtasks: list[StoredSubtask]) -> StoredSubtask:
     So what any subtask has closed stays closed, and what another had yet to fire is not skipped.
     """
     slowest = min(subtasks, key=lambda subtask: subtask["watermark"])
-    return slowest | {"input_watermark": max(subtask["input_watermark"] for subtask in subtasks)}
+    return slowest | {
+        "input_watermark": max(subtask["input_watermark"] for subtask in subtasks),
+        "output_watermark": min(subtask["output_watermark"] for subtask in subtasks),
+    }
 
 
 def _recover_watermarks(network: Network, operator: Operator, subtask: StoredSubtask) -> None:

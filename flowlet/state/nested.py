@@ -28,6 +28,10 @@ class SteadyTable(StateTable):
         self._unwritten = changes
         return super().spill(changes)
 
+    def find_on_disk(self) -> None:
+        self._unwritten = Changes()
+        super().find_on_disk()
+
     def _read(self, keys: Iterable[Any]) -> dict[Any, Any]:
         unwritten = self._unwritten.values
         if not unwritten:

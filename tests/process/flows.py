@@ -2,6 +2,8 @@
 
 from types import SimpleNamespace
 
+import pytest
+
 from flowlet import EventTime, Flow
 from flowlet.connectors.memory import IterableSource, ListSink
 
@@ -12,6 +14,16 @@ def source(flow, name="in", *, timed=True, delay=0, items=()):
 
 def function(on_record, **methods):
     return SimpleNamespace(on_record=on_record, **methods)
+
+
+def awaiting(method):
+    async def call(*arguments):
+        method(*arguments)
+
+    return call
+
+
+plain_or_async = pytest.mark.parametrize("wrap", [lambda method: method, awaiting], ids=["plain", "async"])
 
 
 def processing(on_record, on_timer=None, *, timed=True, **options):

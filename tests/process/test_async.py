@@ -7,9 +7,9 @@ import pytest
 
 from flowlet import Checkpoints, EventTime, Flow, Job, StateError, agg, windows
 from flowlet.connectors.memory import ListSink
-from tests.helpers import Scripted, crash, until, until_still
+from tests.helpers import Gated, Scripted, crash, until, until_still
 
-from .flows import function
+from .flows import awaiting, function
 
 
 class Slow:
@@ -108,3 +108,54 @@ async def test_running_calls_read_their_state_while_it_is_being_spilled(tmp_path
         await job.checkpoint()
         enough.set()
     assert seen == {(2, ("x", 1), ("y", 2))}
+
+
+async def test_unfinished_calls_of_a_second_input_need_that_input(tmp_path):
+    def job_with(method):
+        flow, fn = Flow("two"), function(awaiting(print), **{method: slow.on_record})
+        first, second = flow.source(Scripted(), name="first"), flow.source(other, name="second")
+        second = second.key_by(0) if method == "on_other" else second.broadcast()
+        first.key_by(0).connect(second).process(fn, on_error="skip").sink(sink)
+        return Job(flow, checkpoints=Checkpoints(tmp_path, interval=None))
+
+    slow, other, sink = Slow(), Scripted(), ListSink()
+    job = await job_with("on_other").__aenter__()
+    other.add(["a", 1])
+    await until(lambda: slow.started)
+    await job.checkpoint()
+    await crash(job)
+    with pytest.raises(StateError, match="second input"):
+        await job_with("on_broadcast").__aenter__()
+    slow.gates["a"].set()
+    async with job_with("on_other"):
+        await until(lambda: sink.items)
+    assert sink.items == [(3, [1])]
+
+
+async def test_timers_that_an_async_function_owes_fire_in_a_plain_one(tmp_path):
+    def on_record(record, ctx):
+        ctx.set_timer(after=1)
+        ctx.set_timer(after=3600, time="processing")
+        ctx.emit("record")
+
+    async def after_the_end(record, ctx):
+        await until(lambda: job._run.network.operators["process-1"][0].watermark == 2**62)
+        on_record(record, ctx)
+        ctx.emit("more than the channel takes")
+
+    def job_with(method, sink):
+        flow, fn = Flow("owed"), function(method, on_timer=lambda timer, ctx: ctx.emit(timer.time))
+        flow.source(source, time=EventTime(1, unit="ms")).key_by(0).process(fn).sink(sink)
+        return Job(flow, checkpoints=Checkpoints(tmp_path, interval=None), capacity=1, batch_size=1)
+
+    source, stuck, free = Scripted(), Gated(), Gated()
+    job = await job_with(after_the_end, stuck).__aenter__()
+    source.add(["a", 0])
+    source.end()
+    await until(lambda: stuck.calls)
+    await job.checkpoint()
+    await crash(job)
+    free.gate.set()
+    async with job_with(on_record, free) as job:
+        await job.wait()
+    assert free.items == ["record", "more than the channel takes", "event", "processing"]

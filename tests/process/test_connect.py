@@ -2,12 +2,11 @@
 
 import pytest
 
-from flowlet import Flow, FlowError, SideOutput, StepError, agg, windows
-from flowlet.connectors.memory import ListSink
+from flowlet import EventTime, Flow, FlowError, SideOutput, StepError, agg, windows
+from flowlet.connectors.memory import IterableSource, ListSink
 from flowlet.testing import Harness
 
-from .flows import emit_timer, function, processing, source
-from .test_timers import plain_or_async
+from .flows import emit_timer, function, plain_or_async, processing, source
 
 ODD = SideOutput[int]("odd")
 
@@ -80,6 +79,23 @@ async def test_broadcast_state_reaches_every_subtask_and_survives_rescaling(wrap
             await h.send("rules", [number])
             await h.send("in", *((key, 0) for key in range(20)))
             assert h.take("out") == [repr({"rules": list(range(number + 1))})] * 20
+
+
+@plain_or_async
+async def test_a_broadcast_streams_time_fires_no_timers_even_when_the_other_is_idle(wrap):
+    fn = function(
+        wrap(lambda record, ctx: ctx.set_timer(after=60)), on_timer=emit_timer, on_broadcast=lambda r, s: None
+    )
+    flow = Flow("rules")
+    records = flow.source(IterableSource([]), name="in", time=EventTime(1, unit="ms", idle_after=1))
+    records.key_by(0).connect(source(flow, "rules").broadcast()).process(fn).sink(ListSink(), name="out")
+    async with Harness(flow) as h:
+        await h.send("in", ("a", 0))
+        await h.advance(2)
+        await h.send("rules", ("r", 100_000), ("r", 200_000), ("r", 300_000))
+        assert h.take("out") == []
+        await h.end()
+        assert h.take("out") == [("a", 60_000, None)]
 
 
 class Yielding:

@@ -25,7 +25,9 @@ ACTIONS = st.one_of(
     st.tuples(st.just("cancel"), st.sampled_from(["x", "y"])),
 )
 RECORDS = st.tuples(st.sampled_from("abc"), st.integers(-12, 8), st.lists(ACTIONS, min_size=1, max_size=4))
-ROUNDS = st.tuples(st.lists(RECORDS, min_size=2, max_size=10), st.sampled_from([None, "crash", 1, 2, 3]))
+# Nothing; a restart with a parallelism; a crash; a checkpoint some rounds of the loop into the work, then a crash.
+EVENTS = [None, 1, 2, 3, "crash", *(("cut", rounds) for rounds in (4, 7, 11, 16, 25))]
+ROUNDS = st.tuples(st.lists(RECORDS, min_size=2, max_size=10), st.sampled_from(EVENTS))
 
 
 def act(actions, ctx, ttl):
@@ -201,8 +203,14 @@ def flow_of(ttl, delay, parallelism, awaiting):
     return flow
 
 
+async def checkpoint_after(rounds, job):
+    for _ in range(rounds):
+        await asyncio.sleep(0)
+    await job.checkpoint()
+
+
 @pytest.mark.parametrize("awaiting", [0, 2], ids=["plain", "async"])
-@settings(max_examples=50, derandomize=True, deadline=None, database=None)
+@settings(max_examples=30, derandomize=True, deadline=None, database=None)
 @given(
     rounds=st.lists(ROUNDS, min_size=2, max_size=4),
     ttl=st.sampled_from(TTLS),
@@ -221,11 +229,17 @@ def test_process_agrees_with_a_naive_loop(awaiting, rounds, ttl, delay, batch_si
         options = {"batch_size": batch_size, "capacity": capacity, "cache_bytes": cache_bytes}
         async with Harness(flow_of(ttl, delay, 1, awaiting), **options) as h:
             for records, then in rounds:
-                await h.send("in", *records)
-                if then == "crash":
-                    await h.crash()
-                elif then:
-                    await h.restart(flow_of(ttl, delay, then, awaiting))
+                match then:
+                    case ("cut", wait):
+                        await asyncio.gather(h.send("in", *records), checkpoint_after(wait, h.job))
+                        await h.crash()
+                    case "crash":
+                        await h.send("in", *records)
+                        await h.crash()
+                    case _:
+                        await h.send("in", *records)
+                        if then:
+                            await h.restart(flow_of(ttl, delay, then, awaiting))
             await h.end()
             return h.take("out")
 

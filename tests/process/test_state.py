@@ -7,7 +7,7 @@ import pytest
 from flowlet import TTL, FlowError, StepError
 from flowlet.testing import Harness
 
-from .flows import emit_timer, mapping, processing, remains
+from .flows import emit_timer, mapping, plain_or_async, processing, remains
 
 spilled_or_not = pytest.mark.parametrize("cache_bytes", [1, 1 << 28], ids=["spilled", "in memory"])
 
@@ -28,8 +28,9 @@ def counting(ttl):
 either_step = pytest.mark.parametrize("flow_with", [counting, lambda ttl: mapping(count, ttl)], ids=["process", "map"])
 
 
+@plain_or_async
 @spilled_or_not
-async def test_one_change_to_a_huge_list_or_map_writes_little(cache_bytes):
+async def test_one_change_to_a_huge_list_or_map_writes_little(cache_bytes, wrap):
     def on_record(record, ctx):
         for number in range(record[2]):
             ctx.list("log").append(f"{number:0100}")
@@ -37,7 +38,7 @@ async def test_one_change_to_a_huge_list_or_map_writes_little(cache_bytes):
         if not record[2]:
             ctx.emit((sum(1 for _ in ctx.list("log")), len(ctx.map("index")), int(ctx.map("index")[0])))
 
-    async with Harness(processing(on_record), cache_bytes=cache_bytes) as h:
+    async with Harness(processing(wrap(on_record)), cache_bytes=cache_bytes) as h:
         await h.send("in", ("a", 0, 3000))
         assert (await h.job.checkpoint()).state_bytes > 600_000
         await h.send("in", ("a", 7, 1), ("a", 8, 0))

@@ -6,17 +6,7 @@ from flowlet import TTL, Checkpoints, Flow, Job, StepError, Timer
 from flowlet.testing import Harness
 from tests.helpers import Gated, crash, until
 
-from .flows import emit_timer, function, processing, source
-
-
-def awaiting(method):
-    async def call(*arguments):
-        method(*arguments)
-
-    return call
-
-
-plain_or_async = pytest.mark.parametrize("wrap", [lambda method: method, awaiting], ids=["plain", "async"])
+from .flows import awaiting, emit_timer, function, plain_or_async, processing, source
 
 
 @plain_or_async
@@ -100,6 +90,7 @@ async def test_a_checkpoint_interrupts_a_burst_of_timers_and_the_last_still_fire
         (lambda ctx: ctx.set_timer(after=-1, time="processing"), "must not be negative"),
         (lambda ctx: ctx.set_timer(1, time="wall"), "must be one of"),
         (lambda ctx: ctx.set_timer(1, time="processing", tag=object()), "cannot be a key"),
+        (lambda ctx: awaiting(print)(), "make the method itself an `async def`"),
         (lambda ctx: ctx.cancel_timer(None), "needs a tag"),
         (lambda ctx: ctx.map("m").get(float("nan")), "cannot be a key"),
         (lambda ctx: [ctx.value(str(number)) for number in range(300)], "ctx.map"),

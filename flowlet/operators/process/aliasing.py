@@ -43,9 +43,8 @@ def _mutable(value: Any) -> bool:
     if is_dataclass(value):
         return not value.__dataclass_params__.frozen  # type: ignore[union-attr]
     # A class that defines its own hash promises not to change.
-    return (
-        not isinstance(value, Enum) and hasattr(value, "__dict__") and type(value).__hash__ in (None, object.__hash__)
-    )
+    hashing: object = type(value).__hash__
+    return not isinstance(value, Enum) and hasattr(value, "__dict__") and hashing in (None, object.__hash__)
 
 
 def _parts(value: Any) -> Iterable[Any]:

@@ -15,7 +15,7 @@ from flowlet.state.broadcast import BroadcastTable
 
 from .broadcast import BroadcastState
 from .call import Row
-from .function import Function
+from .function import Function, refuse_coroutine
 from .scope import Misuse
 from .sweeper import Sweeper
 from .timers import Timers
@@ -64,7 +64,7 @@ class ProcessOperator(Operator):
         method, state = self.function.on_input[1], BroadcastState(self.broadcast_table)
         for record in records:
             try:
-                method(self._own_copy(record), state)
+                refuse_coroutine(method(self._own_copy(record), state))
             except Exception as error:
                 self._reject(record, error)
 

@@ -10,6 +10,7 @@ from itertools import repeat
 from typing import Any, NamedTuple
 
 from flowlet.core.batch import Batch
+from flowlet.core.errors import StateError
 from flowlet.core.options import is_async
 from flowlet.core.process import Timer
 from flowlet.core.times import END_OF_TIME, START_OF_TIME
@@ -65,12 +66,16 @@ class AsyncProcess(ProcessOperator):
     # The task's side
 
     def process(self, batch: Batch, port: int) -> int | None:
-        kind, taken = BROADCAST if port and self.function.broadcast else port, None
-        columns = zip(keys_of(batch), batch.timestamps or repeat(None), batch.watermarks or repeat(self._horizon_ms))
+        kind, taken = self._kind_of(port), None
+        # A broadcast stream's time is not this step's.
+        watermarks = batch.watermarks if batch.watermarks and kind != BROADCAST else repeat(self._horizon_ms)
+        columns = zip(keys_of(batch), batch.timestamps or repeat(None), watermarks)
+        # A burst of timers is left to `work`, which takes it in slices.
+        agenda, most_turns = self.timers.event, len(self._turns) + 2 * len(batch.values)
         for index, (key, timestamp, watermark) in enumerate(columns):
             if watermark > self._horizon_ms:
                 self.watermark = self._horizon_ms = watermark
-            if watermark >= self.timers.event.next_ms and not self._pull(self.timers.event, watermark, self._room):
+            if watermark >= agenda.next_ms and not self._pull(agenda, watermark, most_turns - len(self._turns)):
                 taken = index
                 break
             value = batch.values[index]
@@ -118,11 +123,20 @@ class AsyncProcess(ProcessOperator):
         if self.watermark == END_OF_TIME:
             self._ending = memo is True
             self._horizon_ms = memo if type(memo) is int else self.outputs.watermark
+        kinds = {EVENT_TIMER, PROCESSING_TIMER, *map(self._kind_of, range(len(self.function.on_input)))}
         for batch in held:
             for kind, key, stored, timestamp_ms, position_ms in batch.values:
+                if kind not in kinds:
+                    raise StateError(
+                        f"the checkpoint holds unfinished calls for a second input that step {self.context.step!r} "
+                        "no longer has. Keep its `connect` as it was until the job has been stopped cleanly"
+                    )
                 subject = Timer(key, *stored) if kind >= EVENT_TIMER else codec.decode(stored, self.context.step)
                 self._admit(Turn(kind, key, subject, stored, timestamp_ms, position_ms))
         self._review()
+
+    def _kind_of(self, port: int) -> int:
+        return BROADCAST if port and self.function.broadcast else port
 
     def _admit(self, turn: Turn) -> None:
         (self._broadcasts.append if turn.kind == BROADCAST else self._turns.add)(turn)

@@ -8,6 +8,8 @@ from typing import Any, Literal
 from flowlet.core.errors import FlowError, brief
 from flowlet.core.options import is_async
 
+from .scope import Misuse
+
 Method = Callable[[Any, Any], Any]
 SecondMethod = Literal["on_other", "on_broadcast"]
 
@@ -34,6 +36,13 @@ class Function:
     @property
     def is_async(self) -> bool:
         return any(is_async(method) for method in (*self.on_input, self.on_timer) if method is not None)
+
+
+def refuse_coroutine(returned: object) -> None:
+    """A lambda or a decorator can hide an `async def`, whose records would vanish unawaited."""
+    if inspect.iscoroutine(returned):
+        returned.close()
+        raise Misuse("a plain method returned a coroutine, which nothing awaits: make the method itself an `async def`")
 
 
 def _method(fn: object, name: str, parameters: str) -> Method:

@@ -17,7 +17,7 @@ from flowlet.state.agenda import Agenda
 
 from .base import ProcessOperator
 from .call import Call
-from .function import Function
+from .function import Function, refuse_coroutine
 
 # How many timers a batch may fire between its records, beyond one for each.
 _SPARE_FIRINGS = 16
@@ -42,6 +42,8 @@ class Process(ProcessOperator):
                 f"the checkpoint holds unfinished async calls of step {self.context.step!r}, whose function is no "
                 "longer async. Keep on_record an `async def` until the job has been stopped cleanly"
             )
+        # An async function takes a watermark before it fires the timers. They are owed from its output's on.
+        self.watermark = min(self.watermark, self.outputs.watermark)
         self._call.ending = memo is True or self.watermark == END_OF_TIME
         self._review()
 
@@ -91,7 +93,8 @@ class Process(ProcessOperator):
             call.position_ms = watermark
             before = len(rows)
             try:
-                method(value, call)
+                if (returned := method(value, call)) is not None:
+                    refuse_coroutine(returned)
                 if strict:
                     call.check_output(before, value)
             except Exception as error:
@@ -116,7 +119,8 @@ class Process(ProcessOperator):
             call.timestamp_ms = self._timestamp_of(timer, due[1], self.watermark)
             before = len(call.rows)
             try:
-                self._on_timer(timer, call)
+                if (returned := self._on_timer(timer, call)) is not None:
+                    refuse_coroutine(returned)
                 if self.context.strict:
                     call.check_output(before, None)
             except Exception as error:
