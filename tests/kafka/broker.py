@@ -132,7 +132,16 @@ class Broker:
 
     def _security(self):
         store = self.directory / "keys.p12"
-        keytool = ["keytool", "-alias", "broker", "-keystore", store, "-storepass", _STORE_PASSWORD]
+        keytool = [
+            "keytool",
+            "-J-XX:TieredStopAtLevel=1",
+            "-alias",
+            "broker",
+            "-keystore",
+            store,
+            "-storepass",
+            _STORE_PASSWORD,
+        ]
         _run(*keytool, "-genkeypair", "-keyalg", "EC", "-dname", "CN=broker", "-ext", f"san=ip:{HOST}")
         _run(*keytool, "-exportcert", "-rfc", "-file", self.certificate)
         users = " ".join(f'user_{name}="{password}"' for name, password in PASSWORDS.items())
