@@ -14,7 +14,7 @@ from flowlet.checkpoint.ledger import Ledger
 from flowlet.checkpoint.migration import migrate
 from flowlet.checkpoint.options import Checkpoints, require_path
 from flowlet.core.conditions import Conditions
-from flowlet.core.errors import CheckpointError, FlowError, FlowletError, JobError, brief
+from flowlet.core.errors import CheckpointError, FlowError, FlowletError, JobError, StepError, brief
 from flowlet.core.log import Log
 from flowlet.core.options import require_count
 from flowlet.core.status import JobStatus
@@ -191,10 +191,16 @@ class Job:
         self._stop, self._history, self._run = StopRequest(), History(), None
         self._environment.counters.clear()
         self._tables.open()
+        try:
+            self._lifecycle.begin()
+        except StepError as refusal:
+            self._end(JobStatus.FAILED, refusal)
+            raise
         self._scope = anyio.CancelScope()
         started: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         # A task of its own, so that a failure never cancels the program around the job.
         self._task = asyncio.create_task(self._supervise(self._scope, started), name=f"flowlet {self.name}")
+        self._task.add_done_callback(self._end_if_cancelled)
         try:
             await asyncio.wait([started, self._task], return_when=asyncio.FIRST_COMPLETED)
         except BaseException:
@@ -237,15 +243,16 @@ class Job:
 
     async def _abort_and_join(self) -> None:
         self._abort()
+        if self._task is not None and not self._task.done():
+            self._lifecycle.move_to(JobStatus.STOPPING)
         with anyio.CancelScope(shield=True):
             while self._task is not None and not self._task.done():
                 with suppress(asyncio.CancelledError):  # The caller is being cancelled, and raises it next.
                     await asyncio.wait([self._task])
 
     async def _supervise(self, scope: anyio.CancelScope, started: asyncio.Future[None]) -> None:
-        outcome = JobStatus.STOPPED
+        outcome, failure = JobStatus.STOPPED, None
         try:
-            self._lifecycle.begin()
             with scope:
                 async with AsyncExitStack() as stack:
                     store = None
@@ -255,17 +262,29 @@ class Job:
                     if (await self._run_to_the_end(store, started)).finished:
                         outcome = JobStatus.FINISHED
         except asyncio.CancelledError:
-            outcome, self._failure = JobStatus.FAILED, JobError(f"the task of the job {self.name!r} was cancelled")
+            outcome, failure = JobStatus.FAILED, self._cancellation()
             raise
         except Exception as error:
-            outcome, self._failure = JobStatus.FAILED, _as_flowlet_error(error)
+            outcome, failure = JobStatus.FAILED, _as_flowlet_error(error)
             if started.done():
-                self._log.error("%s", self._failure, exc_info=self._failure)
+                self._log.error("%s", failure, exc_info=failure)
         finally:
-            self._stop.close()
-            self._lifecycle.end(outcome, self._failure)
-            self._tables.close(self._failure)
-            self._changes.notify()
+            self._end(outcome, failure)
+
+    def _end_if_cancelled(self, task: asyncio.Task[None]) -> None:
+        """A task that is cancelled before its first step runs none of its code."""
+        if task is self._task and task.cancelled() and self._failure is None:
+            self._end(JobStatus.FAILED, self._cancellation())
+
+    def _cancellation(self) -> FlowletError:
+        return JobError(f"the task of the job {self.name!r} was cancelled")
+
+    def _end(self, outcome: JobStatus, failure: BaseException | None) -> None:
+        self._failure = failure
+        self._stop.close()
+        self._lifecycle.end(outcome, failure)
+        self._tables.close(failure)
+        self._changes.notify()
 
     async def _run_to_the_end(self, store: Store | None, started: asyncio.Future[None]) -> Run:
         """Makes one run after another: with the stored layout, with the flow's own, and after each failure."""

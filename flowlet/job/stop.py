@@ -13,11 +13,13 @@ class StopRequest:
         self.drain = False
         self.overdue = False
         self.on_change: Callable[[], None] = lambda: None
-        self._timer: asyncio.TimerHandle | None = None
+        self._timer: asyncio.Handle | None = None
+        # Kept here, because uvloop's handle for a delay of zero has no `when`.
+        self._deadline = math.inf
 
     @property
     def seconds_left(self) -> float:
-        return math.inf if self._timer is None else self._timer.when() - asyncio.get_running_loop().time()
+        return math.inf if self._timer is None else self._deadline - asyncio.get_running_loop().time()
 
     def make(self, drain: bool, timeout: float) -> None:
         """A second request can only bring the deadline forward."""
@@ -25,7 +27,8 @@ class StopRequest:
             self.made, self.drain = True, drain
         if timeout < self.seconds_left:
             self.close()
-            self._timer = asyncio.get_running_loop().call_later(timeout, self._expire)
+            loop = asyncio.get_running_loop()
+            self._deadline, self._timer = loop.time() + timeout, loop.call_later(timeout, self._expire)
         self.on_change()
 
     def close(self) -> None:

@@ -1,0 +1,1 @@
+"""A FastAPI service that counts clicks, with no broker and no database."""

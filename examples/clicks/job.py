@@ -1,0 +1,28 @@
+"""The flow: a count for each page, the ten largest, and a feed of the clicks themselves."""
+
+import os
+from collections import Counter
+
+from flowlet import Checkpoints, Flow, Job, Restart, agg
+from flowlet.connectors.app import Feed, Inbox
+
+TOP = "top"
+
+
+def ten_largest(leaders: dict[str, int], changed: dict[str, int]) -> dict[str, int]:
+    """Counts only grow, so a page that has dropped out can only come back with a change of its own."""
+    return dict(Counter(leaders | changed).most_common(10))
+
+
+inbox: Inbox[str] = Inbox()
+feed: Feed[str] = Feed(buffer=100)
+
+flow = Flow("clicks")
+pages = flow.source(inbox, name="inbox")
+pages.sink(feed, name="feed")
+per_page = pages.key_by(lambda page: page).aggregate(agg.Count(), name="counts")
+changed = per_page.changes().map(lambda change: {change.key: change.new})
+leaders = changed.key_by(lambda _: TOP).reduce(ten_largest, name="top")
+
+job = Job(flow, checkpoints=Checkpoints(os.environ.get("CLICKS_STATE", "state/clicks")), restart=Restart(3))
+counts, top = job.table(per_page), job.table(leaders)
