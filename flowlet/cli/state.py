@@ -130,7 +130,7 @@ def _exclusively(directory: Path, work: Callable[[], None]) -> None:
 
     with _reporting():
         # No job has ever run in a savepoint, which may well be read-only.
-        asyncio.run(locked()) if (directory / "pid").exists() else work()
+        asyncio.run(locked()) if any((directory / name).exists() for name in ("lock", "pid")) else work()
 
 
 def _step_rows(image: StoreImage, manifest: Manifest) -> list[list[str]]:

@@ -1,5 +1,6 @@
 """Opens a store's LMDB file, and seals its values with a checksum."""
 
+import os
 from pathlib import Path
 from zlib import crc32
 
@@ -12,6 +13,8 @@ RESTORE = "Restore the directory from a backup or a savepoint"
 
 # The map is only address space. Where that is limited, it starts smaller and grows.
 _MAP_SIZES = (1 << 40, 1 << 28)
+# Room for some sixty readers at once.
+_FIRST_READERS_BYTES = 4096
 
 
 def map_file(path: Path, *, readonly: bool = False, lock: bool = True, ahead: bool = False) -> lmdb.Environment:
@@ -22,10 +25,22 @@ def map_file(path: Path, *, readonly: bool = False, lock: bool = True, ahead: bo
             str(path), size, subdir=False, readonly=readonly, lock=lock, readahead=ahead, mode=0o600, lib_version=0
         )
 
+    if lock:
+        _reserve_readers(Path(f"{path}-lock"))
     try:
         return with_map(_MAP_SIZES[0])
     except lmdb.MemoryError:
         return with_map(_MAP_SIZES[1])
+
+
+def _reserve_readers(table: Path) -> None:
+    """LMDB would map a hole, and die of SIGBUS on a full disk.
+
+    A table that may be in use is not opened, since closing it would drop this process's locks on it.
+    """
+    if not table.exists() or table.stat().st_size < _FIRST_READERS_BYTES:
+        with open(table, "ab", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            file.write(bytes(_FIRST_READERS_BYTES))
 
 
 def open_environment(path: Path, *, readonly: bool = False, lock: bool = True, ahead: bool = False) -> lmdb.Environment:
@@ -36,7 +51,7 @@ def open_environment(path: Path, *, readonly: bool = False, lock: bool = True, a
         environment = map_file(path, readonly=readonly, lock=lock, ahead=ahead)
     except (lmdb.InvalidError, lmdb.VersionMismatchError, lmdb.CorruptedError) as error:
         raise StateError(f"{path} is damaged: {error}. {RESTORE}") from error
-    except lmdb.Error as error:
+    except (OSError, lmdb.Error) as error:
         raise StateError(f"cannot open {path}: {error}") from error
     if bytes_in_use(environment) > path.stat().st_size:  # LMDB would die of SIGBUS on the first page past the end.
         environment.close()

@@ -52,7 +52,7 @@ class Audit:
 def kill_in_every_phase(audit, mode, random):
     words = []
     for phase in PHASES:
-        # The first call of `_sealed` in a new directory only creates the store, so "encoding" goes first.
+        # The first call of `sealed` in a new directory only creates the store, so "encoding" goes first.
         nth = 1 if phase == "reopening" else random.randint(2, 3)
         killed, said = live(WORKER, audit.folder, mode, phase, nth)
         assert killed and said[-1] == phase

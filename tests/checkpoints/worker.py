@@ -23,7 +23,7 @@ WINDOW_MS = 2000
 # Each dies on entering the function.
 PHASES = {
     "encoding": (Journal, "_write"),
-    "writing": (store, "_sealed"),
+    "writing": (store, "sealed"),
     "durable": (Committer, "release"),
     "publishing": (JsonLinesSink, "commit"),
     "published": (JsonLinesSink, "returned"),

@@ -1,0 +1,67 @@
+"""A file system that really is full: a small tmpfs, in a mount namespace that only the test's process sees."""
+
+import asyncio
+import shutil
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+from flowlet import CheckpointError, StateError
+from tests.checkpoints.parts import Marked, at_rest, finish, job_in, numbered
+from tests.helpers import Scripted, crash
+
+KEYS = 3000
+
+
+def fill(disk):
+    with suppress(OSError), (disk / "ballast").open("wb", buffering=0) as file:
+        while True:
+            file.write(bytes(4096))
+
+
+async def live_through_a_full_disk(disk):
+    source, sink = Scripted(), Marked()
+    job = job_in(disk / "state", numbered(source, sink), cache_bytes=100_000, batch_size=500, capacity=500)
+    fill(disk)
+    with pytest.raises(StateError, match="No space"):
+        await finish(job)
+    (disk / "ballast").unlink()
+
+    source.add(*range(KEYS))
+    async with job:
+        await at_rest(job)
+        await job.checkpoint()
+        fill(disk)
+        with pytest.raises(CheckpointError):
+            await job.savepoint(disk / "saved")
+        assert sorted(path.name for path in disk.iterdir()) == ["ballast", "state"]
+        source.add(*range(10 * KEYS))
+        with pytest.raises(CheckpointError, match="cannot write"):
+            while True:  # Free pages within the store take the first few.
+                await job.checkpoint()
+        assert job.status == "unhealthy"
+        await crash(job)
+
+    source.end()
+    async with job:
+        with pytest.raises(CheckpointError, match="cannot write"):
+            while True:
+                await job.checkpoint()
+        (disk / "ballast").unlink()
+        await job.wait()
+    assert sorted(sink.items) == sorted([(key, 1) for key in range(10 * KEYS)] + [(key, 2) for key in range(KEYS)])
+
+
+def test_a_full_disk_fails_starts_savepoints_and_checkpoints_clearly_and_loses_nothing(tmp_path):
+    mount = 'mount -t tmpfs -o size=16m small "$0" && exec "$@"'
+    on_small_disk = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, tmp_path]
+    if not shutil.which("unshare") or subprocess.run([*on_small_disk, "true"], check=False).returncode:
+        pytest.skip("this user cannot have a mount namespace")
+    subprocess.run([*on_small_disk, sys.executable, "-m", __name__, tmp_path], check=True, timeout=50)
+
+
+if __name__ == "__main__":
+    asyncio.run(live_through_a_full_disk(Path(sys.argv[1])))
