@@ -23,8 +23,8 @@ def main(seeds, trace, counts):
         except SeedFailed as error:
             world, failure, failed = error.world, error, failed + 1
         seen += world.seen
-        for seconds, *event in world.trace if trace else ():
-            print(f"{seconds * 1000:10.3f} ms", *event)
+        if trace:
+            print(*world.story(), sep="\n")
         if failure is not None:
             print("".join(traceback.format_exception(failure)) if trace else failure, flush=True)
     for event, count in sorted(seen.items()) if counts else ():

@@ -5,6 +5,8 @@ What they remember is replaced and never changed in place, so that `World.backup
 
 from collections import Counter
 
+import anyio
+
 from flowlet import Chunk, Sink, Source, TransactionalSink
 
 
@@ -13,6 +15,7 @@ class Partitions(Source):
         self._world = world
         self._splits = splits
         self._pause = world.random.choice([0, 0.0005, 0.004])
+        self._largest_chunk = world.random.choice([2, 4, 12])
         self._acknowledged = {}
         world.outside.append(self)
 
@@ -28,12 +31,17 @@ class Partitions(Source):
 
     async def read(self, context):
         world, unfinished = self._world, self._unfinished
+        ration = world.ration
         while unfinished:
+            if ration <= 0:
+                await anyio.sleep_forever()
             await world.linger(self._pause)
             split = world.random.choice(unfinished)
             start = context.positions.get(split, 0)
-            records = self._splits[split][start : start + world.random.randint(1, min(context.limit, 12))]
+            records = self._splits[split][start : start + world.random.randint(1, min(context.limit, self._largest_chunk))]
             world.reach("reading", split, start, len(records))
+            world.just_read.set()
+            ration -= len(records)
             if not records:
                 unfinished.remove(split)
             yield Chunk(records, start + len(records), split=split, finished=not records)

@@ -1,6 +1,7 @@
 """Everything of the engine's that the simulator replaces or watches. The rest runs as it is."""
 
 import asyncio
+from collections import defaultdict
 from contextlib import ExitStack, contextmanager
 from random import Random
 from unittest.mock import patch
@@ -56,13 +57,26 @@ def simulated(world):
 
 def take_over(job, world):
     random, environment = world.random, job._environment
-    fairness = random.choice([0, 0.5, 1])
+    slow_share = random.choice([0, 0.3, 0.5])
+    speeds = defaultdict(lambda: 0.02 if random.random() < slow_share else 1)
 
     class SeededScheduler(Scheduler):
+        """Some tasks are passed over for long, so that their queues fill and their barriers come late."""
+
+        def __init__(self):
+            super().__init__()
+            self._speed_of = {}
+
+        async def wait(self, ticket):
+            self._speed_of[ticket] = speeds[asyncio.current_task()]
+            await super().wait(ticket)
+
         def _choose(self):
-            if random.random() >= fairness:
-                self._queue.rotate(random.randrange(len(self._queue)))
-            return self._queue.popleft()
+            queue = self._queue
+            if len(queue) > 1:
+                weights = [self._speed_of.get(ticket, 1) for ticket in queue]
+                queue.rotate(-random.choices(range(len(queue)), weights)[0])
+            return queue.popleft()
 
     environment.scheduler = SeededScheduler
     environment.clock = SeededClock(world.loop, random, cost=random.choice([0.000_005, 0.000_05, 0.000_3]))

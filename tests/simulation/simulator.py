@@ -8,6 +8,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from random import Random
 
+import anyio
+
 from flowlet import CheckpointError, Checkpoints, FlowletError, Job, JobError, Restart
 
 from .graph import Graph
@@ -77,7 +79,7 @@ class _Simulation:
         self._world, self._random, self._folder = world, world.random, folder
         self._directory = folder / "state"
         exact = self._random.random() < 0.92
-        self._modes = ["unaligned", "unaligned", "aligned"] if exact else ["at_least_once"]
+        self._modes = ["unaligned", "aligned"] if exact else ["at_least_once"]
         self._graph = Graph(world, exact=exact)
         self._layout_seed = self._random.random()
         self._small_cache = self._random.random() < 0.4
@@ -94,7 +96,8 @@ class _Simulation:
             stage = random.choice(STAGES)
             doom = stage, random.randrange(15 if stage in ("reading", "cutting") else 3)
             rates = {part: random.choice([0, 0, 0.15]) for part in ("store", "sink", "call")}
-            world.begin_life(doom, rates)
+            # A ration leaves input for later lives.
+            world.begin_life(doom, rates, ration=random.choice([5, 8, 12, 1000]))
             status = await self._live(self._meddle, timeout=random.choice([600, 600, 600, _SHORT_TIMEOUT]))
             if self._savepoints and random.random() < 0.5:
                 self._go_back(*self._savepoints.pop())
@@ -181,14 +184,25 @@ class _Simulation:
         if job.status in ("running", "unhealthy") and not job._history.restarts and not world.dead:
             self._savepoints.append((path, world.backup))
 
+    async def _bide_time(self):
+        """Mostly until just after a read, when records are on their way."""
+        world, random = self._world, self._random
+        if random.random() < 0.3:
+            await asyncio.sleep(random.choice([0.002, 0.02]) * random.random())
+            return
+        world.just_read.clear()
+        with anyio.move_on_after(0.005):
+            await world.just_read.wait()
+        for _ in range(random.randrange(8)):
+            await asyncio.sleep(0)
+
     async def _meddle(self, job):
         world, random = self._world, self._random
-        patience = random.choice([0.001, 0.005, 0.02])
         for _ in range(random.randint(1, 3)):
-            await asyncio.sleep(patience * random.random())
+            await self._bide_time()
             with suppress(CheckpointError, JobError):  # If the job has failed, leaving its block says so.
                 await (self._save(job) if random.random() < 0.1 else self._checkpoint(job))
-        await asyncio.sleep(patience * random.random())
+        await self._bide_time()
         if random.random() < 0.6:
             world.crash("working")
         else:

@@ -84,7 +84,7 @@ def expiring(random, line, delay):
     for record, watermark in _with_watermarks(line, delay):
         seen, deadline = states.get(record[0], (None, START_OF_TIME))
         seen, result = count(seen if watermark < deadline else None, record)
-        states[record[0]] = seen, max(record[1], watermark) + ttl
+        states[record[0]] = seen, max(deadline, max(record[1], watermark) + ttl)
         records.append(result)
     return Line(f"count with a TTL of {ttl}", records, build, (line,), ordered=True)
 

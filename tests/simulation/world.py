@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import Counter
+from math import inf
 
 STAGES = (
     "reading",
@@ -43,8 +44,10 @@ class World:
         self.backup = None
         self.begin_life()
 
-    def begin_life(self, doom=None, fault_rates=None):
-        """`doom` is a stage, and how often the job gets past it."""
+    def begin_life(self, doom=None, fault_rates=None, ration=inf):
+        """`doom` is a stage, and how often the job gets past it. `ration` is how many records a source offers."""
+        self.ration = ration
+        self.just_read = asyncio.Event()
         self.dead = False
         self.death = self.loop.create_future()
         self._doomed_stage, self._passes = doom or (None, 0)
@@ -61,6 +64,9 @@ class World:
     def note(self, event, *details):
         self.seen[event] += 1
         self.trace.append((self.loop.now, event, *details))
+
+    def story(self):
+        return [" ".join([f"{seconds * 1000:10.3f} ms", *map(str, event)]) for seconds, *event in self.trace]
 
     def require(self, condition, violation):
         if not condition and not self.dead:

@@ -1,0 +1,102 @@
+"""The simulator catches faults that are put into the engine on purpose."""
+
+import pytest
+
+from flowlet import CheckpointError
+from flowlet.checkpoint.acknowledger import Acknowledger
+from flowlet.checkpoint.committer import Committer, _Transaction
+from flowlet.checkpoint.snapshot import Snapshot
+from flowlet.operators.asynchronous.map_async import MapAsync
+from flowlet.runtime.channel import Channel
+from flowlet.runtime.inputs import Inputs
+from flowlet.state.journal import Journal
+from flowlet.state.keyed import KeyedState
+from flowlet.state.store import Store
+from flowlet.state.table import StateTable
+
+from .simulator import SeedFailed, simulate
+
+# Each is given the method that it replaces, and then that method's arguments.
+
+
+def dropped_in_flight_batch(encode, snapshot, channel, watermark, elements):
+    return encode(snapshot, channel, watermark, elements[1:])
+
+
+def lost_deletion(append, journal, changes, deleted):
+    return iter(())
+
+
+def early_commit(seal, committer, parcels, checkpoint):
+    seal(committer, parcels, checkpoint)
+    committer.release()
+    committer._network.conditions.notify()
+
+
+def position_ahead_of_its_batch(cut, snapshot, reader):
+    positions = reader.positions
+    reader.positions = {split: position + 1 for split, position in positions.items()}
+    cut(snapshot, reader)
+    reader.positions = positions
+
+
+def republished_output(is_published, transaction, marker):
+    return False
+
+
+async def changes_forgotten_by_a_failed_write(write, store, changes):
+    try:
+        await write(store, changes)
+    except CheckpointError:
+        changes.reset()
+        raise
+
+
+def early_acknowledgement(cut, acknowledger):
+    cut(acknowledger)
+    acknowledger.release()
+    acknowledger._conditions.notify()
+
+
+def lost_wake_up(consume, channel, batch, records):
+    channel.wake_senders = []
+    consume(channel, batch, records)
+
+
+def running_calls_not_stored(held, operator):
+    return []
+
+
+def watermark_overtakes_calls(pass_watermark, operator):
+    operator.outputs.advance(operator.watermark)
+
+
+def barriers_not_aligned(next_ready, inputs, **options):
+    inputs.aligning = False
+    return next_ready(inputs, **options)
+
+
+def firing_starts_over_after_a_crash(resume, state, scans):
+    pass
+
+
+def deleted_entry_comes_back_from_disk(delete, table, key):
+    delete(table, key)
+    table._buried.discard(key)
+
+
+QUICKLY_CAUGHT = [
+    (Snapshot, "_encode_channel", dropped_in_flight_batch),
+    (Journal, "append_deletions", lost_deletion),
+    (Committer, "seal", early_commit),
+    (Snapshot, "cut_source", position_ahead_of_its_batch),
+    (_Transaction, "is_published", republished_output),
+    (Store, "write", changes_forgotten_by_a_failed_write),
+    (Acknowledger, "cut", early_acknowledgement),
+    (Channel, "consume", lost_wake_up),
+    (MapAsync, "held", running_calls_not_stored),
+    (MapAsync, "_pass_watermark", watermark_overtakes_calls),
+    (Inputs, "next_ready", barriers_not_aligned),
+    (KeyedState, "resume_scans", firing_starts_over_after_a_crash),
+    (StateTable, "delete", deleted_entry_comes_back_from_disk),
+]
