@@ -6,6 +6,7 @@ from typing import Any
 from flowlet.agg import Aggregator
 from flowlet.agg.reduce import private_copy
 from flowlet.core.batch import Batch
+from flowlet.core.results import WindowResult
 from flowlet.core.times import END_OF_TIME
 
 from ..base import Context, Operator
@@ -26,6 +27,11 @@ class WindowOperator(Operator):
 
     def owes_output(self) -> bool:
         return self.next_due() < NEVER
+
+    def _emit_on_time(self, results: list[WindowResult[Any, Any]]) -> None:
+        """They are in the order of their ends."""
+        times = [result.end_ms - 1 for result in results]
+        self.outputs.emit(Batch(results, times, None, times if self.context.watermarks_wanted else None))
 
     def _watermarks_of(self, batch: Batch) -> list[int]:
         return batch.watermarks or [self.watermark] * len(batch.values)

@@ -113,9 +113,7 @@ class SessionWindows(WindowOperator):
 
     def advance(self, watermark: int, limit: int) -> bool:
         if self.next_due() <= watermark:
-            results = self._close(watermark, limit)
-            times = [result.end_ms - 1 for result in results]
-            self.outputs.emit(Batch(results, times, None, times if self.context.watermarks_wanted else None))
+            self._emit_on_time(self._close(watermark, limit))
         return self.next_due() > watermark and super().advance(watermark, limit)
 
     def _close(self, watermark: int, limit: int) -> list[WindowResult[Any, Any]]:

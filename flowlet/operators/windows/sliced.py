@@ -25,6 +25,8 @@ class SlicedWindows(WindowOperator):
     def __init__(self, context: Context, aggregator: Aggregator[Any, Any, Any]) -> None:
         super().__init__(context, aggregator)
         self._slices = context.state.slices("windows")
+        # Many small windows leave as one batch.
+        self._fired: list[WindowResult[Any, Any]] = []
 
     def _slice_of(self, time: int) -> tuple[int, int]:
         raise NotImplementedError
@@ -36,6 +38,18 @@ class SlicedWindows(WindowOperator):
     def _take_behind(self, behind: Batch) -> None:
         """Is given the records whose first window has closed."""
         raise NotImplementedError
+
+    def _fire_some(self, limit: int) -> int:
+        """Works on the window that is due next, and returns how many entries that took."""
+        raise NotImplementedError
+
+    def advance(self, watermark: int, limit: int) -> bool:
+        while (due := self.next_due() <= watermark) and limit > 0:
+            limit -= self._fire_some(limit) + 1
+        if self._fired:
+            self._emit_on_time(self._fired)
+            self._fired = []
+        return not due and super().advance(watermark, limit)
 
     def process(self, batch: Batch, port: int) -> None:
         assert batch.timestamps is not None
@@ -79,11 +93,10 @@ class SlicedWindows(WindowOperator):
             by_end[end].append(index)
         return by_end
 
-    def _emit(
+    def _show(
         self, entries: list[tuple[Any, Any]], result: Callable[[Any], Any], start: int, end: int, tz: tzinfo | None
     ) -> None:
         _, results = self.guard.apply(
             lambda entry: WindowResult(entry[0], result(entry[1]), start, end, "on_time", False, tz), Batch(entries)
         )
-        self.outputs.advance(end - 1)
-        self.outputs.emit(Batch(results, [end - 1] * len(results)))
+        self._fired += results

@@ -40,24 +40,20 @@ class SlidingWindows(SlicedWindows):
         firsts = [each.times[0] for each in (self._slices, self._stragglers, self._queued) if each.times]
         return self._first_end(min(firsts) - 1) if firsts else NEVER
 
-    def advance(self, watermark: int, limit: int) -> bool:
+    def _fire_some(self, limit: int) -> int:
         stages: list[tuple[Slices, Callable[[Entries, int], None]]] = [
             (self._stragglers, self._enqueue_stragglers),
             (self._slices, self._enqueue_slice),
             (self._queued, self._fire),
         ]
-        while (end := self.next_due()) <= watermark:
-            if limit <= 0:
-                return False
-            tables, work = next(stage for stage in stages if stage[0].times and stage[0].times[0] <= end)
-            time = tables.times[0]
-            entries, complete = tables.tables[time].scan(limit)
-            work(entries, time)
-            if not complete:
-                return False
+        end = self.next_due()
+        tables, work = next(stage for stage in stages if stage[0].times and stage[0].times[0] <= end)
+        time = tables.times[0]
+        entries, complete = tables.tables[time].scan(limit)
+        work(entries, time)
+        if complete:
             tables.drop(time)
-            limit -= len(entries) + 1
-        return super().advance(watermark, limit)
+        return len(entries)
 
     def _slice_of(self, time: int) -> tuple[int, int]:
         every = self._every
@@ -105,7 +101,7 @@ class SlidingWindows(SlicedWindows):
 
     def _fire(self, entries: list[tuple[Any, Queue]], end: int) -> None:
         result, total, evict = self._result, self._queues.total, self._queues.evict
-        self._emit(entries, lambda queue: result(total(queue)), end - self._size, end, None)
+        self._show(entries, lambda queue: result(total(queue)), end - self._size, end, None)
         next_start = end + self._every - self._size
         staying = {}
         for key, queue in entries:

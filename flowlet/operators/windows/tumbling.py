@@ -20,17 +20,13 @@ class TumblingWindows(SlicedWindows):
     def next_due(self) -> int:
         return self._slices.times[0] if self._slices.times else NEVER
 
-    def advance(self, watermark: int, limit: int) -> bool:
-        while (end := self.next_due()) <= watermark:
-            if limit <= 0:
-                return False
-            entries, complete = self._slices.tables[end].scan(limit)
-            self._emit(entries, self._aggregator.result, *self._slice_of(end - 1), self._assigner._tz)
-            if not complete:
-                return False
+    def _fire_some(self, limit: int) -> int:
+        end = self.next_due()
+        entries, complete = self._slices.tables[end].scan(limit)
+        self._show(entries, self._aggregator.result, *self._slice_of(end - 1), self._assigner._tz)
+        if complete:
             self._slices.drop(end)
-            limit -= len(entries) + 1
-        return super().advance(watermark, limit)
+        return len(entries)
 
     def _slice_of(self, time: int) -> tuple[int, int]:
         return self._assigner._windows_of(time)[0]
