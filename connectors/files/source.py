@@ -39,12 +39,16 @@ class FileSource(Source[T]):
             split = _furthest_behind(self._unfinished, context)
             file = self._unfinished[split]
             for lines in file.cut(*await run_blocking(file.read_block), lambda: context.limit):
-                records, failures = self._decode(lines, file.path)
-                yield Chunk(records, file.position, split=split, failures=failures, finished=file.finished)
+                yield self._chunk(lines, split, file)
             if file.finished:
                 del self._unfinished[split]
             else:
                 context.report_backlog({split: file.backlog})
+
+    def _chunk(self, lines: Lines, split: str, file: LineFile) -> Chunk[T]:
+        """Apart from `read`, whose locals would keep one chunk's records alive while the next is parsed."""
+        records, failures = self._decode(lines, file.path)
+        return Chunk(records, file.position, split=split, failures=failures, finished=file.finished)
 
     def _find_unfinished(self, positions: Mapping[str, Position]) -> dict[str, LineFile]:
         paths = list_files(self._pattern)

@@ -165,6 +165,7 @@ class Reader:
                 self._admit(chunk)
                 now = stopwatch()
                 self._pace.record(len(chunk.records), now - started if self._suspensions == before else 0)
+                del chunk  # The next records can then reuse memory that is still in the CPU's cache.
             probe.cancel()
 
     def _count_suspension(self) -> None:
