@@ -85,7 +85,7 @@ def _reduce_member(member: Any) -> tuple[Any, ...]:
         return enum_by_value, (cls, member.value, {flag.name: flag.value for flag in member if flag.name})
     if member.name not in cls.__members__:  # Made up by the class's `_missing_`.
         return enum_by_value, (cls, member.value, {})
-    if isinstance(member, int | float | str | bytes | tuple):
+    if issubclass(cls, int | float | str | bytes | tuple):
         return enum_by_value, (cls, member.value, {member.name: member.value})
     return enum_by_name, (cls, member.name)
 

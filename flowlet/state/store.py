@@ -151,12 +151,12 @@ class Store:
     def _check_gap(self, cursor: lmdb.Cursor, address: bytes) -> None:
         """An entry with a damaged address passes for an absent one, but it lies beside the place of the search."""
         if cursor.set_range(address):
-            unsealed(self.path, *cursor.item())
+            unsealed(self.path, *map(bytes, cursor.item()))
             found = cursor.prev()
         else:
             found = cursor.last()
         if found:
-            unsealed(self.path, *cursor.item())
+            unsealed(self.path, *map(bytes, cursor.item()))
 
     def _unreadable(self, error: lmdb.Error) -> StateError:
         return StateError(f"cannot read {self.path}: {error}")

@@ -38,7 +38,8 @@ class Partitions(Source):
             await world.linger(self._pause)
             split = world.random.choice(unfinished)
             start = context.positions.get(split, 0)
-            records = self._splits[split][start : start + world.random.randint(1, min(context.limit, self._largest_chunk))]
+            size = world.random.randint(1, min(context.limit, self._largest_chunk))
+            records = self._splits[split][start : start + size]
             world.reach("reading", split, start, len(records))
             world.just_read.set()
             ration -= len(records)
