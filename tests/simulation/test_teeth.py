@@ -85,7 +85,7 @@ def deleted_entry_comes_back_from_disk(delete, table, key):
     table._buried.discard(key)
 
 
-QUICKLY_CAUGHT = [
+CAUGHT_SOON = [
     (Snapshot, "_encode_channel", dropped_in_flight_batch),
     (Journal, "append_deletions", lost_deletion),
     (Committer, "seal", early_commit),
@@ -96,7 +96,25 @@ QUICKLY_CAUGHT = [
     (Channel, "consume", lost_wake_up),
     (MapAsync, "held", running_calls_not_stored),
     (MapAsync, "_pass_watermark", watermark_overtakes_calls),
+]
+CAUGHT_SLOWLY = [
     (Inputs, "next_ready", barriers_not_aligned),
     (KeyedState, "resume_scans", firing_starts_over_after_a_crash),
     (StateTable, "delete", deleted_entry_comes_back_from_disk),
 ]
+
+
+def cases(faults, marks=()):
+    return [pytest.param(owner, method, fault, id=fault.__name__, marks=marks) for owner, method, fault in faults]
+
+
+@pytest.mark.parametrize(("owner", "method", "fault"), cases(CAUGHT_SOON) + cases(CAUGHT_SLOWLY, pytest.mark.soak))
+def test_a_seed_catches_the_fault_and_passes_without_it(owner, method, fault, monkeypatch):
+    sound = getattr(owner, method)
+    monkeypatch.setattr(owner, method, lambda *args, **options: fault(sound, *args, **options))
+    with pytest.raises(SeedFailed) as caught:
+        for seed in range(2000):
+            simulate(seed)
+    assert f"python -m tests.simulation {seed} --trace" in str(caught.value)
+    monkeypatch.undo()
+    simulate(seed)
