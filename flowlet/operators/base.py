@@ -1,7 +1,7 @@
 """What a task asks of the operators in its chain."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from flowlet.core.batch import Batch
@@ -13,6 +13,7 @@ from flowlet.state.keyed import KeyedState
 
 from .guard import Guard
 from .outputs import Outputs
+from .probes import Lateness
 
 
 class Host(Protocol):
@@ -52,6 +53,7 @@ class Context:
     shared: Any
     # Whether to look for mistakes that cost too much to look for outside a test.
     strict: bool
+    lateness: Lateness = field(default_factory=Lateness)
 
 
 class Operator:

@@ -7,7 +7,8 @@ from .base import Context
 from .outputs import LATE
 
 
-def divert_late(context: Context, late: Batch, port: str = LATE) -> None:
+def divert_late(context: Context, late: Batch, watermarks: list[int], port: str = LATE) -> None:
+    """`watermarks` has the input's watermark as it stood before each record."""
     if not late.values:
         return
     if not context.counters.late and late.timestamps:
@@ -18,5 +19,7 @@ def divert_late(context: Context, late: Batch, port: str = LATE) -> None:
             to_datetime(late.timestamps[0]).isoformat(),
             fate,
         )
+    if late.timestamps:
+        context.lateness.note(late.timestamps, watermarks)
     context.counters.late += len(late.values)
     context.outputs.emit(late, port)

@@ -80,8 +80,8 @@ class Join(Operator, ABC):
             taken += 1
         self._flush()
         if late:
-            strays = batch.pick(late)
-            divert_late(self.context, strays.with_watermarks(self._held_back([watermarks[index] for index in late])))
+            missed = [watermarks[index] for index in late]
+            divert_late(self.context, batch.pick(late).with_watermarks(self._held_back(missed)), missed)
         return taken
 
     def advance(self, watermark: int, limit: int) -> bool:

@@ -10,6 +10,7 @@ from flowlet.core.results import WindowResult
 from flowlet.core.times import END_OF_TIME
 
 from ..base import Context, Operator
+from ..late import divert_late
 
 NEVER = END_OF_TIME + 1
 
@@ -35,6 +36,9 @@ class WindowOperator(Operator):
 
     def _watermarks_of(self, batch: Batch) -> list[int]:
         return batch.watermarks or [self.watermark] * len(batch.values)
+
+    def _divert(self, late: Batch) -> None:
+        divert_late(self.context, late, self._watermarks_of(late))
 
 
 def repeatable_result(aggregator: Aggregator[Any, Any, Any]) -> Callable[[Any], Any]:

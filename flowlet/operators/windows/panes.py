@@ -15,7 +15,6 @@ from flowlet.windows import ALL_TIME
 
 from ..base import Context
 from ..key_by import keys_of
-from ..late import divert_late
 from .base import NEVER, WindowOperator, repeatable_result
 from .firing import Firing
 
@@ -86,7 +85,7 @@ class Panes(WindowOperator):
             if not self._take(key, record, time):
                 late.append(index)
         self._flush()
-        divert_late(self.context, batch.pick(late))
+        self._divert(batch.pick(late))
         return taken
 
     def advance(self, watermark: int, limit: int) -> bool:

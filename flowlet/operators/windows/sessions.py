@@ -16,7 +16,6 @@ from ..base import Context
 from ..fold import inputs_of
 from ..guard import last_index
 from ..key_by import keys_of
-from ..late import divert_late
 from .base import WindowOperator
 from .expiry import Expiry, Filings
 
@@ -90,7 +89,7 @@ class SessionWindows(WindowOperator):
                 table.get(key)  # The aggregator may have changed it in place before it failed.
                 self.guard.reject(batch.values[last_index(keys, remaining_keys)], error)
         self._expiry.file(filings)
-        divert_late(self.context, batch.pick(late))
+        self._divert(batch.pick(late))
 
     def _place(self, key: Any, time: int, item: Any, watermark: int, filings: Filings) -> bool:
         """Adds a record anywhere among its key's sessions, unless it is late."""

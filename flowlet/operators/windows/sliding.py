@@ -11,7 +11,6 @@ from flowlet.windows import Sliding
 
 from ..base import Context
 from ..key_by import keys_of
-from ..late import divert_late
 from .base import NEVER, repeatable_result
 from .queues import Queue, queues_for
 from .sliced import SlicedWindows
@@ -79,7 +78,7 @@ class SlidingWindows(SlicedWindows):
                 table.put(key, parts)
             except Exception as error:
                 self.guard.reject(record, error)
-        divert_late(self.context, behind.pick(late))
+        self._divert(behind.pick(late))
 
     def _enqueue_stragglers(self, entries: Entries, window_end: int) -> None:
         for key, parts in entries:

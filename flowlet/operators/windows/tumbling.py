@@ -7,7 +7,6 @@ from flowlet.core.batch import Batch
 from flowlet.windows import Tumbling
 
 from ..base import Context
-from ..late import divert_late
 from .base import NEVER
 from .sliced import SlicedWindows
 
@@ -35,4 +34,4 @@ class TumblingWindows(SlicedWindows):
         return self._slice_of(time)[1]
 
     def _take_behind(self, behind: Batch) -> None:
-        divert_late(self.context, behind)
+        self._divert(behind)
