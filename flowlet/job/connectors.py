@@ -24,13 +24,14 @@ def blame(step: str, error: BaseException) -> Exception:
 
 
 @contextmanager
-def blaming(step: str, fail: Callable[[Exception], None]) -> Iterator[None]:
+def blaming(step: str, fail: Callable[[Exception], None], *, in_jobs_task: bool = False) -> Iterator[None]:
     """Hands whatever a step raises to `fail`. Only the job's own cancellation and the program's end pass on."""
     try:
         yield
     except asyncio.CancelledError as error:
         # User code can raise this by awaiting something that was cancelled. The job must not just vanish.
-        if anyio.current_effective_deadline() <= anyio.current_time():
+        task = asyncio.current_task() if in_jobs_task else None
+        if anyio.current_effective_deadline() <= anyio.current_time() or (task is not None and task.cancelling()):
             raise
         fail(blame(step, error))
     except (KeyboardInterrupt, SystemExit) as error:
@@ -71,12 +72,12 @@ class Connectors:
             closer = reader.source.close_for_job if reader else connector.close
             stack.push_async_callback(self._close, step.name, closer)
             opener: Callable[..., Awaitable[object]] = (reader or committer or connector).open
-            with blaming(step.name, _raise):
+            with blaming(step.name, _raise, in_jobs_task=True):
                 await opener()
 
     async def _close(self, step: str, close: Callable[[], Awaitable[None]]) -> None:
         seconds = max(_SHORTEST_CLOSE_SECONDS, min(LONGEST_CLOSE_SECONDS, self._stop.seconds_left))
-        with anyio.move_on_after(seconds, shield=True) as scope, blaming(step, self._fail):
+        with anyio.move_on_after(seconds, shield=True) as scope, blaming(step, self._fail, in_jobs_task=True):
             await close()
         if scope.cancelled_caught:
             self._network.environment.log.for_step(step).warning("gave up on close() after %.1f s", seconds)
