@@ -137,7 +137,7 @@ async def test_a_failed_spill_is_tried_again_and_its_state_is_not_read_meanwhile
 
     source, sink = Scripted(), ListSink()
     source.add(*range(50))
-    async with job_in(tmp_path, numbered(source, sink), cache_bytes=6000) as job:
+    async with job_in(tmp_path, numbered(source, sink), cache_bytes=2000) as job:
         monkeypatch.setattr(Store, "_write", full)
         await at_rest(job)
         with pytest.raises(CheckpointError, match="No space"):
@@ -145,6 +145,7 @@ async def test_a_failed_spill_is_tried_again_and_its_state_is_not_read_meanwhile
         source.add(*range(50))
         source.end()
         await at_rest(job)
+        assert len(sink.items) == 50
         monkeypatch.undo()
         await job.wait()
     assert sink.items == [(key, nth) for nth in (1, 2) for key in range(50)]
