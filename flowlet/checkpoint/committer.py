@@ -67,18 +67,23 @@ class Committer:
             shipment.released = True
 
     async def run(self) -> None:
-        outbox, conditions = self.outbox, self._network.conditions
+        outbox, conditions, clock = self.outbox, self._network.conditions, self._network.environment.clock
+        counters = outbox.stagers[0].context.counters
         while True:
             await conditions.until(self._has_output)
             if not outbox.shipments:
                 self.seal([parcel for stager in outbox.stagers for parcel in stager.take_staged()], 0)
             shipment = outbox.shipments[0]
             commit = partial(self.sink.commit, _Transaction(shipment, self, self.position))
-            self.position = await call_with_retry(commit, self._retry, self._network.environment.clock)
+            counters.begin_call(clock.stopwatch)
+            try:
+                self.position = await call_with_retry(commit, self._retry, clock)
+            finally:
+                counters.end_call(clock.stopwatch)
             self.confirmed_marker, self.moved = shipment.marker, True
             outbox.shipments.popleft()
             outbox.resize(-sum(len(parcel.data) for parcel in shipment.parcels))
-            outbox.stagers[0].context.counters.records_out += sum(parcel.records for parcel in shipment.parcels)
+            counters.records_out += sum(parcel.records for parcel in shipment.parcels)
             conditions.notify()
             await anyio.lowlevel.checkpoint()
 

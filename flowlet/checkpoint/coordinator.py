@@ -15,7 +15,7 @@ from flowlet.runtime.task import Task
 from .acknowledger import Acknowledger
 from .budget import Budget, retry_pause
 from .committer import Committer
-from .history import CheckpointInfo, History
+from .history import Attempt, CheckpointInfo, History
 from .ledger import Ledger
 from .manifest import in_flight
 from .options import Checkpoints
@@ -77,7 +77,7 @@ class Coordinator:
 
     def halt(self) -> None:
         """After a failure the tasks' state may be half changed, so nothing more is written."""
-        self.halted = True
+        self.halted, self._history.attempt = True, None
         if self._next_periodic is not None:
             self._next_periodic.cancel()
         self._served += self._waiting
@@ -110,8 +110,9 @@ class Coordinator:
 
     async def _attempt(self) -> None:
         network = self._network
+        attempt = self._history.attempt = Attempt(self._ledger.manifest["checkpoint"] + 1, self._clock)
         # An aligned checkpoint may wait for long, and state must go on leaving memory.
-        started, demanded = self._clock.stopwatch(), network.demand.made or self.budget.moving
+        demanded = network.demand.made or self.budget.moving
         self._timed_out = False
         deadline = self._clock.call_at(self._clock.now_ms() + to_ms(self._options.timeout, "timeout"), self._time_out)
         try:
@@ -119,13 +120,15 @@ class Coordinator:
                 snapshot = None
                 # A job that is ending has paused its tasks for good, and they would pass no barrier on.
                 if self._options.mode != "unaligned" and not demanded and not network.scheduler.paused:
-                    snapshot = await self._cut_behind_barriers()
+                    snapshot = await self._cut_behind_barriers(attempt)
                 if snapshot is None:
                     demanded |= network.demand.made
+                    attempt.enter("encode")
                     snapshot = await self._cut_at_once()
-                await self._write(snapshot, started)
+                await self._write(snapshot, attempt)
         except CheckpointError as error:
             deadline.cancel()
+            self._history.note_failed(attempt, str(error))
             await self._failed(error, demanded)
         finally:
             deadline.cancel()
@@ -153,7 +156,7 @@ class Coordinator:
         network.scheduler.resume()
         return snapshot
 
-    async def _cut_behind_barriers(self) -> Snapshot | None:
+    async def _cut_behind_barriers(self, attempt: Attempt) -> Snapshot | None:
         """Returns None if a demand, which cannot wait for the barriers, takes their place."""
         network = self._network
         snapshot = self._begin()
@@ -164,6 +167,8 @@ class Coordinator:
         for reader in network.readers.values():
             reader.channel.put_signal(Signal.BARRIER)
         while uncut:
+            attempt.enter("align")
+            attempt.barriers, attempt.waits_for = True, uncut[0].head.context.step
             await network.conditions.until(
                 lambda: self._timed_out or network.demand.made or any(task.at_barrier for task in uncut)
             )
@@ -172,20 +177,23 @@ class Coordinator:
                     task.withdraw_barrier()
                 if self._timed_out:
                     raise self._timeout_error()
+                attempt.barriers = False
                 return None
+            attempt.enter("encode")
             task = next(task for task in uncut if task.at_barrier)
             await run_in_slices(snapshot.cut_task(task, with_channels=False), self._clock)
             uncut.remove(task)
             task.pass_barrier()
         return snapshot
 
-    async def _write(self, snapshot: Snapshot, started: float) -> None:
+    async def _write(self, snapshot: Snapshot, attempt: Attempt) -> None:
         ledger, history = self._ledger, self._history
         with self.budget.writing_checkpoint():
             await run_in_slices(snapshot.store_output(), self._clock)
             if self.halted:
                 return
             manifest = snapshot.complete()
+            attempt.enter("write")
             await ledger.store.write(ledger.changes)
         ledger.changes.reset()
         ledger.manifest = manifest
@@ -195,18 +203,17 @@ class Coordinator:
             acknowledger.release()
         self.budget.after_checkpoint()
         records = sum(batch["records"] for batch in in_flight(manifest))
-        duration = self._clock.stopwatch() - started
-        history.last = CheckpointInfo(snapshot.id, duration, snapshot.state_bytes, records, snapshot.in_flight_bytes)
-        history.completed += 1
+        attempt.enter()
+        info = CheckpointInfo(snapshot.id, attempt.duration, snapshot.state_bytes, records, snapshot.in_flight_bytes)
+        history.note_completed(attempt, info)
         history.problem = self.budget.problem
         self._failures_in_a_row = 0
-        self._log.debug("%s", history.last)
-        self._answer(history.last)
+        self._log.debug("%s", info)
+        self._answer(info)
         self._network.conditions.notify()
 
     async def _failed(self, error: CheckpointError, demanded: bool) -> None:
         self._failures_in_a_row += 1
-        self._history.failed += 1
         if self._history.problem != str(error):
             self._log.error("a checkpoint failed, and will be tried again: %s", error)
         self._history.problem = str(error)

@@ -20,7 +20,8 @@ from flowlet.core.options import require_count
 from flowlet.core.status import JobStatus
 from flowlet.core.threads import run_blocking
 from flowlet.core.times import Duration, to_seconds
-from flowlet.observe.metrics import JobMetrics, collect_metrics
+from flowlet.observe.metrics import JobMetrics
+from flowlet.observe.observer import Observer
 from flowlet.plan.graph import Described
 from flowlet.plan.planner import make_plan
 from flowlet.runtime.network import Environment
@@ -86,8 +87,8 @@ class Job:
         self._environment = Environment(
             self._log, require_count(batch_size, "batch_size"), require_count(capacity, "capacity")
         )
-        self._lifecycle = Lifecycle(self._plan, self._log)
-        self._history = History()
+        self._observer: Observer = Observer(self._plan, self._environment, checkpoints, lambda: self.status)
+        self._lifecycle = Lifecycle(self._plan, self._log, self._observer)
         self._stop = StopRequest()
         self._failure: BaseException | None = None
         self._failure_seen = False
@@ -111,7 +112,8 @@ class Job:
         return {name: problem for name, problem in problems.items() if problem is not None}
 
     def metrics(self) -> JobMetrics:
-        return collect_metrics(self._plan, self._environment, self._run.network if self._run else None, self._history)
+        """Its figures now. From another thread, those of the last second."""
+        return self._observer.metrics()
 
     @overload
     def table(self, table: NamedTable[K, V]) -> TableView[K, V]: ...
@@ -186,10 +188,8 @@ class Job:
     async def __aenter__(self) -> Self:
         if self._task is not None and not self._task.done():
             raise JobError(f"the job {self.name!r} is already running")
-        self._lifecycle.move_to(JobStatus.STARTING)
         self._failure, self._failure_seen = None, False
-        self._stop, self._history, self._run = StopRequest(), History(), None
-        self._environment.counters.clear()
+        self._stop, self._run = StopRequest(), None
         self._tables.open()
         try:
             self._lifecycle.begin()
@@ -226,6 +226,10 @@ class Job:
     @property
     def _status(self) -> JobStatus:
         return self._lifecycle.status
+
+    @property
+    def _history(self) -> History:
+        return self._observer.history
 
     @property
     def _active(self) -> bool:
@@ -299,6 +303,7 @@ class Job:
         clock, restarts = self._environment.clock, Restarts(self._restart)
         while True:
             run = self._run = await self._prepare_run(store)
+            self._observer.network = run.network
             self._changes.notify()
             began = clock.stopwatch()
             try:
@@ -314,7 +319,7 @@ class Job:
                 if pause is None:
                     raise
                 self._log.error("restarts in %g s, because %s", pause, error, exc_info=error)
-                self._lifecycle.move_to(JobStatus.RESTARTING)
+                self._lifecycle.move_to(JobStatus.RESTARTING, error)
                 self._history.restarts += 1
                 await clock.sleep(pause)
 

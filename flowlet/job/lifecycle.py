@@ -4,18 +4,22 @@ from flowlet.core.connector import Connector
 from flowlet.core.errors import StepError
 from flowlet.core.log import Log
 from flowlet.core.status import JobStatus
+from flowlet.observe.observer import Observer
 from flowlet.plan.planner import Plan
 
 
 class Lifecycle:
-    def __init__(self, plan: Plan, log: Log) -> None:
+    def __init__(self, plan: Plan, log: Log, observer: Observer) -> None:
         self.status = JobStatus.CREATED
         self._plan = plan
         self._log = log
+        self._observer = observer
         self._followers: dict[str, Connector] = {}
 
     def begin(self) -> None:
         """A connector that refuses the start hears no more of this job: it may be serving another."""
+        self.move_to(JobStatus.STARTING)
+        self._observer.begin()
         for name, step in self._plan.steps.items():
             if (connector := step.node.connector) is not None:
                 try:
@@ -28,12 +32,14 @@ class Lifecycle:
         if status is self.status:
             return
         self.status = status
+        self._observer.note_status(status, failure)
         for name, connector in self._followers.items():
             try:
-                connector.on_status(status, failure)
+                connector.on_status(status, None if status is JobStatus.RESTARTING else failure)
             except Exception:  # The job must still stop, and the other connectors must still hear of it.
                 self._log.for_step(name).exception("on_status(%s) failed", status)
 
     def end(self, outcome: JobStatus, failure: BaseException | None) -> None:
         self.move_to(outcome, failure)
         self._followers = {}
+        self._observer.end()

@@ -1,7 +1,8 @@
 """One run of a plan: recover, open, work, and end with a checkpoint."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import AsyncExitStack, suppress
+from typing import Any
 
 import anyio
 from anyio.abc import TaskGroup
@@ -13,6 +14,7 @@ from flowlet.checkpoint.ledger import Ledger
 from flowlet.checkpoint.manifest import in_flight
 from flowlet.checkpoint.options import Checkpoints
 from flowlet.checkpoint.recovery import recover
+from flowlet.core.counters import timed
 from flowlet.core.errors import CheckpointError
 from flowlet.core.pace import run_in_slices
 from flowlet.core.sink import TransactionalSink
@@ -119,7 +121,7 @@ class Run:
     def _start_children(self) -> None:
         network = self.network
         for committer in self.committers.values():
-            self._start(committer.step, committer.run)
+            self._start_timed(committer.step, 0, committer.run)
         if self.coordinator is not None:
             self._start("checkpoints", self.coordinator.run)
             self._start("checkpoints", self.coordinator.budget.run)
@@ -130,14 +132,14 @@ class Run:
             return
         for task in network.tasks:
             self._start(task.head.context.step, task.run)
-            self._start(task.head.context.step, task.head.run)
+            self._start_timed(task.head.context.step, task.head.context.subtask, task.head.run)
         preloading = any(reader.preload for reader in network.readers.values())
         for reader in network.readers.values():
             if self.temporary:
                 reader.hold()
             if preloading and not reader.preload:
                 reader.hold()
-            self._start(reader.name, reader.run)
+            self._start_timed(reader.name, 0, reader.run, busy=True)
         if self.saver is not None and not self.temporary:
             self._start("savepoints", self.saver.run)
         if preloading:
@@ -152,6 +154,13 @@ class Run:
                 await child()
 
         children.start_soon(watched, name=f"flowlet {self.network.plan.graph.name}/{step}")
+
+    def _start_timed(
+        self, step: str, subtask: int, child: Callable[[], Coroutine[Any, Any, None]], *, busy: bool = False
+    ) -> None:
+        environment = self.network.environment
+        counters = environment.counters[step, subtask]
+        self._start(step, lambda: timed(child(), counters, environment.clock.stopwatch, busy=busy))
 
     async def _release_after_preload(self) -> None:
         readers = self.network.readers.values()

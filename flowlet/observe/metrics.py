@@ -1,66 +1,164 @@
-"""A job's figures at one moment."""
+"""A job's figures at one moment. Counts and seconds are totals since the job started, across its restarts."""
 
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass
 
-from flowlet.checkpoint.history import CheckpointInfo, History
-from flowlet.core.counters import Counters
-from flowlet.core.times import END_OF_TIME, START_OF_TIME
-from flowlet.plan.planner import Plan
-from flowlet.runtime.network import Environment, Network
+from flowlet.checkpoint.history import CheckpointInfo, CheckpointRecord, Phase
+from flowlet.core.status import JobStatus
+
+from .instruments import UserMetric
 
 
-@dataclass(frozen=True)
-class StepMetrics:
-    """Totals over a step's subtasks, since the job started."""
+@dataclass(frozen=True, slots=True)
+class Figures:
+    """What a subtask has, and a step too. For a subtask, busy, idle and backpressured add up to the uptime."""
 
-    kind: str
     records_in: int
     records_out: int
     late: int
     failed: int
     dead_lettered: int
+    busy_seconds: float
+    """Running its own code, or waiting for at least one call of the user's: an async function, a write, a commit."""
+    idle_seconds: float
+    """The rest: waiting for input, for its turn on the event loop, or for the other steps of its chain."""
+    backpressured_seconds: float
+    """Without room in an output channel. The steps of one chain have the same."""
+    loop_seconds: float
+    """Holding the event loop, coroutines included, without the steps chained after it."""
+    longest_hold_seconds: float
+    """The longest that it held the event loop at a stretch. A garbage collection in that stretch counts."""
+    recent_hold_seconds: float
+    """The same, since the sample before this one."""
+    long_holds: int
+    """How often it held the event loop for more than 50 ms."""
+    calls: int
+    """Calls of the user's that it waits for now."""
     queued: int
-    """Records in the channels that lead to it."""
+    """Records in the channels that lead to it. A chained step has no channels."""
+    capacity: int
+    """Of those channels together."""
+    fill: float
+    """Of the fullest of those channels, from 0 to 1. One that gives its sender no credit counts as 1."""
     watermark_ms: int | None
+    """The one that it has passed on."""
+    state_keys: int
+    """An estimate of its entries in memory: one for each key of each value, window and timer."""
+    state_bytes: int
+    """An estimate of the memory that they take."""
+    state_on_disk: bool
+    """Whether further entries are only in the store."""
+
+
+@dataclass(frozen=True, slots=True)
+class SubtaskMetrics(Figures):
+    index: int
+
+
+@dataclass(frozen=True, slots=True)
+class SplitMetrics:
+    """A file, a partition or another unfinished part of a source."""
+
+    name: str
+    watermark_ms: int | None
+    idle: bool
+    """Whether the source's watermark has stopped waiting for it."""
+    backlog: int | None
+    quiet_seconds: float | None
+    """Since it last gave records or had a backlog. None without event time."""
+
+
+@dataclass(frozen=True, slots=True)
+class OutboxMetrics:
+    """A transactional sink's output that is not yet confirmed as published."""
+
+    bytes: int
+    limit_bytes: int
+    """At this size the sink takes no more."""
+    transactions: int
+    """Those that a checkpoint has sealed."""
+
+
+@dataclass(frozen=True, slots=True)
+class StepMetrics(Figures):
+    """Sums over its subtasks, seconds too; but the greatest hold and fill, and the least watermark."""
+
+    kind: str
+    chain: str
+    """The step that heads its chain, which may be itself."""
+    subtasks: tuple[SubtaskMetrics, ...]
+    watermark_lag_seconds: float | None
+    """How far its watermark is behind the clock."""
     backlog: int | None
     """What a source says it has left to read, in its own unit."""
+    splits: tuple[SplitMetrics, ...]
+    """At most 256: active ones before idle ones, and the lowest watermark first."""
+    outbox: OutboxMetrics | None
+    problem: str | None
+    """What its connector says is wrong."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
+class ChannelMetrics:
+    sender: str | None
+    """None for the channel in which a source reads ahead."""
+    sender_subtask: int
+    port: str
+    receiver: str
+    receiver_subtask: int
+    queued: int
+    capacity: int
+    fill: float
+    watermark_ms: int | None
+    """As far as the receiver has seen."""
+    idle: bool
+
+
+@dataclass(frozen=True, slots=True)
 class CheckpointMetrics:
     completed: int
     failed: int
     last: CheckpointInfo | None
     resumed_from: int | None
     restored_records: int
+    phases: dict[Phase, float]
+    """Seconds that `last` spent in each. Empty without one."""
+    last_completed_ms: int | None
+    under_way: CheckpointRecord | None
+    problem: str | None
+    """Why the latest attempt failed, if it did."""
+    store_bytes: int | None
+    """What the store's file takes on disk."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
+class ProcessMetrics:
+    """Of the whole process and its event loop, which the job may share. "Recent" is since the previous sample."""
+
+    cpu_seconds: float
+    """Since the job started, over all threads."""
+    memory_bytes: int | None
+    """Resident now. None where there is no /proc."""
+    loop_lag_seconds: float
+    """The most that a timer, set ten times a second, was recently late."""
+    longest_loop_lag_seconds: float
+    gc_collections: int
+    gc_seconds: float
+    recent_gc_pause_seconds: float
+    longest_gc_pause_seconds: float
+
+
+@dataclass(frozen=True, slots=True)
 class JobMetrics:
+    name: str
+    status: JobStatus
+    time_ms: int
+    """By the job's clock. For rates use `uptime_seconds`, which never goes back."""
+    uptime_seconds: float
+    """It stands still once the job has ended."""
     steps: dict[str, StepMetrics]
+    channels: tuple[ChannelMetrics, ...]
+    """Empty in samples and reports: a wide shuffle has thousands."""
     checkpoints: CheckpointMetrics
     restarts: int
-
-
-def collect_metrics(plan: Plan, environment: Environment, network: Network | None, history: History) -> JobMetrics:
-    steps = {name: _step_metrics(name, step.node.kind, environment, network) for name, step in plan.steps.items()}
-    checkpoints = CheckpointMetrics(
-        history.completed, history.failed, history.last, history.resumed_from, history.restored_records
-    )
-    return JobMetrics(steps, checkpoints, history.restarts)
-
-
-def _step_metrics(name: str, kind: str, environment: Environment, network: Network | None) -> StepMetrics:
-    subtasks = [asdict(counters) for (step, _), counters in environment.counters.items() if step == name]
-    totals = {counter.name: sum(subtask[counter.name] for subtask in subtasks) for counter in fields(Counters)}
-    if network is None:
-        return StepMetrics(kind, **totals, queued=0, watermark_ms=None, backlog=None)
-    reader = network.readers.get(name)
-    watermark = min(operator.outputs.watermark for operator in network.operators[name])
-    return StepMetrics(
-        kind,
-        **totals,
-        queued=sum(c.queued for c in network.channels.values() if c.id.receiver == name),
-        watermark_ms=watermark if START_OF_TIME < watermark < END_OF_TIME else None,
-        backlog=sum(reader.backlog.values()) if reader and reader.backlog else None,
-    )
+    process: ProcessMetrics
+    user: tuple[UserMetric, ...]

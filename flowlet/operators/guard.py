@@ -8,6 +8,7 @@ from flowlet.core.batch import Batch
 from flowlet.core.counters import Counters
 from flowlet.core.errors import StateError, StepError, brief
 from flowlet.core.log import Log
+from flowlet.core.rejects import Rejects
 from flowlet.core.results import ErrorInfo, Failure, describe_error
 from flowlet.core.selectors import Selector
 
@@ -23,11 +24,14 @@ def last_index(column: Sized, remaining: Iterator[Any]) -> int:
 
 
 class Guard:
-    def __init__(self, step: str, on_error: OnError, outputs: Outputs, counters: Counters, log: Log) -> None:
+    def __init__(
+        self, step: str, on_error: OnError, outputs: Outputs, counters: Counters, rejects: Rejects, log: Log
+    ) -> None:
         self.step = step
         self.on_error = on_error
         self._outputs = outputs
         self._counters = counters
+        self._rejects = rejects
         self._log = log
 
     def reject(self, record: Any, error: Exception) -> None:
@@ -37,7 +41,7 @@ class Guard:
         if self.on_error == "fail":
             self._counters.failed += 1
             raise StepError(self.step, error, record) from error
-        if self.on_error == "dead_letter" or not self._counters.failed:
+        if self.on_error == "dead_letter" or not self._counters.failed or self._rejects.wanted:
             self.set_aside(record, describe_error(error))
         else:
             self._counters.failed += 1
@@ -56,6 +60,8 @@ class Guard:
             message = "%s was %s: %s: %s. Further failures are counted, not logged"
             self._log.warning(message, brief(record), fate, error.type, error.message)
         self._counters.failed += 1
+        if self._rejects.wanted:
+            self._rejects.add(self.step, record, error, self.on_error == "dead_letter")
         if self.on_error == "dead_letter":
             self._counters.dead_lettered += 1
             self._outputs.emit(Batch([Failure(self.step, record, error)]), DEAD_LETTERS)

@@ -32,15 +32,19 @@ class WriteToSink(Operator):
             self._hold(held[0])
 
     async def run(self) -> None:
+        counters, stopwatch = self.context.counters, self.context.clock.stopwatch
         while True:
             await self._changes.until(lambda: self._unwritten is not None and self._error is None)
+            counters.begin_call(stopwatch)
             try:
                 await call_with_retry(self._write, self._retry, self.context.clock)
             except Exception as error:
                 self._error, self.has_work = error, True
             else:
-                self.context.counters.records_out += len(self.held()[0].values)
+                counters.records_out += len(self.held()[0].values)
                 self._hold(None)
+            finally:
+                counters.end_call(stopwatch)
             self.context.host.note_change()
             self.context.host.wake()
 

@@ -10,6 +10,7 @@ from flowlet.core.conditions import Conditions
 from flowlet.core.counters import Counters
 from flowlet.core.keys import groups_of_subtask
 from flowlet.core.log import Log
+from flowlet.core.rejects import Rejects
 from flowlet.operators.base import Context, Operator
 from flowlet.operators.guard import Guard
 from flowlet.operators.outputs import Outputs
@@ -42,6 +43,7 @@ class Environment:
     strict: bool = False
     # By step and subtask. They outlast a run, since a job may take several.
     counters: dict[tuple[str, int], Counters] = field(default_factory=dict)
+    rejects: dict[str, Rejects] = field(default_factory=dict)
 
 
 class Network:
@@ -95,6 +97,7 @@ class Network:
     def _context(self, step: Step, subtask: int, task: Task) -> Context:
         environment = self.environment
         counters = environment.counters.setdefault((step.name, subtask), Counters())
+        rejects = environment.rejects.setdefault(step.name, Rejects(environment.clock))
         outputs = Outputs(counters)
         log = environment.log.for_step(step.name)
         groups = groups_of_subtask(subtask, step.parallelism)
@@ -102,7 +105,7 @@ class Network:
             step=step.name,
             subtask=subtask,
             outputs=outputs,
-            guard=Guard(step.name, step.node.on_error, outputs, counters, log),
+            guard=Guard(step.name, step.node.on_error, outputs, counters, rejects, log),
             state=KeyedState(Home(self.catalogs[step.name], groups, environment.clock, self.store)),
             counters=counters,
             clock=environment.clock,
@@ -117,7 +120,7 @@ class Network:
     def _connect(self, edge: Edge, subtask: int, sender: Operator) -> None:
         receivers = self.operators[edge.receiver.name]
         if edge.chained:
-            sender.outputs.connect(edge.tap.port, Chained(receivers[subtask]))
+            sender.outputs.connect(edge.tap.port, Chained(receivers[subtask], self.task_of[sender]))
             return
         task = self.task_of[sender]
         channels = [

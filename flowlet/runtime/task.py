@@ -18,13 +18,20 @@ from .scheduler import Scheduler, Seat
 class Chained:
     """Passes records to the next operator of a chain by a plain call."""
 
-    def __init__(self, operator: Operator) -> None:
+    def __init__(self, operator: Operator, task: "Task") -> None:
         self._operator = operator
+        self._task = task
         self._counters = operator.context.counters
+        self._stopwatch = operator.context.clock.stopwatch
 
     def receive(self, batch: Batch) -> None:
-        self._counters.records_in += len(batch.values)
+        task, counters = self._task, self._counters
+        counters.records_in += len(batch.values)
+        before, started = task.chained_seconds, self._stopwatch()
         self._operator.process(batch, 0)
+        after = before + self._stopwatch() - started
+        counters.hold(after - task.chained_seconds)
+        task.chained_seconds = after
 
     def advance(self, watermark: int) -> None:
         if watermark > self._operator.watermark:
@@ -46,7 +53,8 @@ class Task:
         # State is far over its budget, and it waits until some has left memory.
         self.held = False
         self.after_turn: Callable[[], None] = lambda: None
-        self.busy_seconds = 0.0
+        # How much of this turn the chained steps have taken.
+        self.chained_seconds = 0.0
         self._seat = Seat(scheduler)
         self.wake = self._seat.wake
         self._clock = clock
@@ -125,15 +133,21 @@ class Task:
                     self._on_rest()
         finally:
             self._set_alarm(None)
+            self.head.context.counters.set_stalled(False, self._clock.stopwatch())
 
     def _take_turn(self) -> bool:
         """Works for one slice, and says whether there may be more to do."""
-        stopwatch = self._clock.stopwatch
-        started = stopwatch()
+        stopwatch, counters = self._clock.stopwatch, self.operators[0].context.counters
+        started, self.chained_seconds = stopwatch(), 0.0
+        if counters.stalled:
+            counters.set_stalled(False, started)
         # Steps are sized for a whole slice, so none starts late in one, unless it only passes a watermark on.
         while (more := self._step()) and (stopwatch() - started < SLICE_SECONDS / 2 or self._only_tidying()):
             pass
-        self.busy_seconds += stopwatch() - started
+        now = stopwatch()
+        counters.hold(now - started - self.chained_seconds)
+        if self.credit() <= 0 and not self.ended:
+            counters.set_stalled(True, now)
         return more
 
     def _only_tidying(self) -> bool:

@@ -10,6 +10,7 @@ import anyio
 
 from flowlet.core.clock import Clock
 from flowlet.core.conditions import Conditions
+from flowlet.core.counters import Counters, current_counters, timed
 from flowlet.core.pace import SLICE_SECONDS
 
 T = TypeVar("T")
@@ -30,6 +31,7 @@ class Workers(Generic[T]):
         self._most = most
         self._stopwatch = clock.stopwatch
         self._name = name
+        self._counters = Counters()
         self._queue: deque[T] = deque()
         self._tasks: list[asyncio.Task[None]] = []
         self._parked: list[asyncio.Future[None]] = []
@@ -51,7 +53,7 @@ class Workers(Generic[T]):
 
     async def run(self) -> None:
         """Raises what `serve` raised. However it ends, the calls are cancelled and no worker is left."""
-        self._open = True
+        self._open, self._counters = True, current_counters.get(self._counters)
         try:
             self._begin_round()
             await self._changes.until(lambda: self._first_ended)
@@ -80,21 +82,28 @@ class Workers(Generic[T]):
             self._next_round = asyncio.get_running_loop().call_soon(self._begin_round)
 
     def _hire(self) -> None:
-        task = asyncio.create_task(self._work(), name=self._name)
+        task = asyncio.create_task(self._work_timed(), name=self._name)
         task.add_done_callback(self._on_ended)
         self._tasks.append(task)
+
+    async def _work_timed(self) -> None:
+        await timed(self._work(), self._counters, self._stopwatch)
 
     async def _work(self) -> None:
         loop, task, queue = asyncio.get_running_loop(), asyncio.current_task(), self._queue
         assert task is not None
         try:
             while self._open:
-                if queue and self._has_time():
-                    await self._serve(queue.popleft())
-                    # A TaskGroup that failed can leave a request behind, which the next call would take for ours.
-                    while self._open and task.cancelling():
-                        task.uncancel()
-                else:
+                self._counters.begin_call(self._stopwatch)
+                try:
+                    while self._open and queue and self._has_time():
+                        await self._serve(queue.popleft())
+                        # A TaskGroup that failed can leave a request behind, which the next call would take for ours.
+                        while self._open and task.cancelling():
+                            task.uncancel()
+                finally:
+                    self._counters.end_call(self._stopwatch)
+                if self._open:
                     self._parked.append(loop.create_future())
                     await self._parked[-1]
         finally:

@@ -1,0 +1,160 @@
+"""Reads the figures of steps, channels and checkpoints off a running job."""
+
+from heapq import nsmallest
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from flowlet.checkpoint.history import History
+from flowlet.core.counters import Counters
+from flowlet.core.times import END_OF_TIME, START_OF_TIME
+from flowlet.operators.assign_time import StampEventTime
+from flowlet.operators.base import Operator
+from flowlet.operators.outbox import LIMIT_BYTES, Outbox
+from flowlet.plan.planner import Plan, Step
+from flowlet.runtime.channel import Channel
+from flowlet.runtime.network import Environment, Network
+
+from .metrics import ChannelMetrics, CheckpointMetrics, OutboxMetrics, SplitMetrics, StepMetrics, SubtaskMetrics
+from .state_size import state_size
+
+MOST_SPLITS = 256
+
+_SUMMED = (
+    *("records_in", "records_out", "late", "failed", "dead_lettered", "long_holds", "calls", "queued", "capacity"),
+    *("busy_seconds", "idle_seconds", "backpressured_seconds", "loop_seconds", "state_keys", "state_bytes"),
+)
+_GREATEST = ("longest_hold_seconds", "recent_hold_seconds", "fill", "state_on_disk")
+_NOTHING_YET = Counters()
+
+
+class StepReader:
+    """For one snapshot."""
+
+    def __init__(self, environment: Environment, network: Network | None, now_ms: int, uptime: float) -> None:
+        self._counters = environment.counters
+        self._network = network
+        self._now_ms = now_ms
+        self._uptime = uptime
+
+    def steps(self, plan: Plan) -> dict[str, StepMetrics]:
+        heads = {step.name: head.name for head in plan.heads for step in head.chain}
+        return {name: self._step(step, heads[name]) for name, step in plan.steps.items()}
+
+    def _step(self, step: Step, head: str) -> StepMetrics:
+        name, network, connector = step.name, self._network, step.node.connector
+        operators = network.operators[name] if network else []
+        width = step.parallelism
+        while (name, width) in self._counters:  # Restored records may have needed more subtasks for a while.
+            width += 1
+        subtasks = tuple(
+            self._subtask(name, head, index, operators[index] if index < len(operators) else None)
+            for index in range(width)
+        )
+        totals: dict[str, Any] = {field: sum([getattr(each, field) for each in subtasks]) for field in _SUMMED}
+        totals |= {field: max([getattr(each, field) for each in subtasks]) for field in _GREATEST}
+        watermark = _finite(min([operator.outputs.watermark for operator in operators], default=START_OF_TIME))
+        reader, shared = (network.readers.get(name), network.shared[name]) if network else (None, None)
+        backlog = reader.backlog if reader else {}
+        outbox = OutboxMetrics(shared.bytes, LIMIT_BYTES, len(shared.shipments)) if isinstance(shared, Outbox) else None
+        return StepMetrics(
+            **totals,
+            watermark_ms=watermark,
+            kind=step.node.kind,
+            chain=head,
+            subtasks=subtasks,
+            watermark_lag_seconds=None if watermark is None else (self._now_ms - watermark) / 1000,
+            backlog=sum(backlog.values()) if backlog else None,
+            splits=self._splits(operators[0], backlog) if reader else (),
+            outbox=outbox,
+            problem=None if connector is None else connector.problem,
+        )
+
+    def _subtask(self, step: str, head: str, index: int, operator: Operator | None) -> SubtaskMetrics:
+        counters = self._counters.get((step, index), _NOTHING_YET)
+        backpressured = self._counters.get((head, index), _NOTHING_YET).backpressured_seconds
+        task = self._network.task_of[operator] if self._network and operator else None
+        channels = task.inputs.channels if task and task.head is operator else []
+        keys, size, on_disk = state_size(operator.context.state) if operator else (0, 0, False)
+        return SubtaskMetrics(
+            records_in=counters.records_in,
+            records_out=counters.records_out,
+            late=counters.late,
+            failed=counters.failed,
+            dead_lettered=counters.dead_lettered,
+            busy_seconds=counters.busy_seconds,
+            idle_seconds=max(0.0, self._uptime - counters.busy_seconds - backpressured),
+            backpressured_seconds=backpressured,
+            loop_seconds=counters.loop_seconds,
+            longest_hold_seconds=max(counters.earlier_hold, counters.recent_hold),
+            recent_hold_seconds=counters.recent_hold,
+            long_holds=counters.long_holds,
+            calls=counters.calls,
+            queued=sum([channel.queued for channel in channels]),
+            capacity=sum([channel.capacity for channel in channels]),
+            fill=max(map(_fill, channels), default=0.0),
+            watermark_ms=_finite(operator.outputs.watermark) if operator else None,
+            state_keys=keys,
+            state_bytes=size,
+            state_on_disk=on_disk,
+            index=index,
+        )
+
+    def _splits(self, source: Operator, backlog: dict[str, int]) -> tuple[SplitMetrics, ...]:
+        if not isinstance(source, StampEventTime):
+            known = islice(backlog.items(), MOST_SPLITS)
+            return tuple(SplitMetrics(name, None, False, amount, None) for name, amount in known)
+        splits = source.splits.unfinished.items()
+        return tuple(
+            SplitMetrics(
+                name,
+                _finite(split.watermark),
+                split.idle_since_ms is not None,
+                backlog.get(name),
+                max(0, self._now_ms - split.last_heard.wall_ms) / 1000,
+            )
+            for name, split in nsmallest(
+                MOST_SPLITS, splits, lambda s: (s[1].idle_since_ms is not None, s[1].watermark)
+            )
+        )
+
+
+def channel_metrics(channel: Channel) -> ChannelMetrics:
+    name = channel.id
+    return ChannelMetrics(
+        *(name.sender, name.sender_subtask, name.port, name.receiver, name.receiver_subtask),
+        *(channel.queued, channel.capacity, _fill(channel), _finite(channel.watermark), channel.idle),
+    )
+
+
+def checkpoint_metrics(history: History, store_file: Path | None) -> CheckpointMetrics:
+    last, attempt = history.last_record, history.attempt
+    if attempt is not None:
+        attempt.enter()
+    return CheckpointMetrics(
+        completed=history.completed,
+        failed=history.failed,
+        last=history.last,
+        resumed_from=history.resumed_from,
+        restored_records=history.restored_records,
+        phases=last.phases if last else {},
+        last_completed_ms=last.started_ms + round(last.duration * 1000) if last else None,
+        under_way=attempt.record() if attempt else None,
+        problem=history.problem,
+        store_bytes=None if store_file is None else _bytes_on_disk(store_file),
+    )
+
+
+def _bytes_on_disk(path: Path) -> int | None:
+    try:
+        return path.stat().st_blocks * 512  # Not its length: the file is sparse.
+    except OSError:
+        return None
+
+
+def _fill(channel: Channel) -> float:
+    return channel.queued / channel.capacity if channel.credit else 1.0
+
+
+def _finite(watermark: int) -> int | None:
+    return watermark if START_OF_TIME < watermark < END_OF_TIME else None

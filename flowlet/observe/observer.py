@@ -1,0 +1,211 @@
+"""What a job remembers of itself. It outlives restarts and the job's end, and every history is bounded."""
+
+import asyncio
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from flowlet.checkpoint.history import CheckpointRecord, History
+from flowlet.checkpoint.options import Checkpoints
+from flowlet.core.clock import Clock
+from flowlet.core.errors import StepError, message_of
+from flowlet.core.rejects import Reject, shorten, shorten_error
+from flowlet.core.results import ErrorInfo, describe_error
+from flowlet.core.status import JobStatus
+from flowlet.plan.planner import Plan
+from flowlet.runtime.network import Environment, Network
+from flowlet.state.lmdb_file import FILE_NAME
+
+from .collect import StepReader, channel_metrics, checkpoint_metrics
+from .metrics import JobMetrics
+from .process import ProcessWatch
+
+_PROBE_SECONDS = 0.1
+# Three minutes of every sample, and before them an hour of every thirtieth.
+_FINE_SAMPLES = 180
+_COARSE_SAMPLES = 120
+_COARSENESS = 30
+# A job so wide that a sample costs more than this share of the time is sampled less often.
+_SHARE_OF_SAMPLING = 0.005
+_KEPT_EVENTS = 200
+_KEPT_EXCEPTIONS = 50
+
+
+@dataclass(frozen=True, slots=True)
+class Event:
+    """The job's status changed."""
+
+    time_ms: int
+    status: JobStatus
+    reason: str | None
+    """The failure that made it restart or fail."""
+
+
+@dataclass(frozen=True, slots=True)
+class Incident:
+    """An exception that made the job restart or fail."""
+
+    time_ms: int
+    step: str | None
+    error: ErrorInfo
+    """Its type is that of the cause, if a step is to blame."""
+    restarted: bool
+
+
+class Observer:
+    """Use it on the job's event loop. Only `metrics` may be called from another thread.
+
+    It samples by itself only on the real clock, so a test that replaces time sees no timer of its own, and
+    calls `sample` when it wants one. Entering the job again starts afresh, but for `timeline` and `exceptions`.
+    """
+
+    def __init__(
+        self, plan: Plan, environment: Environment, options: Checkpoints | None, status: Callable[[], JobStatus]
+    ) -> None:
+        self.name = plan.graph.name
+        self.plan = plan
+        self.environment = environment
+        self.checkpoint_options = options
+        self.network: Network | None = None
+        """That of the present run, or of the last."""
+        self.history = History()
+        self.timeline: deque[Event] = deque(maxlen=_KEPT_EVENTS)
+        self.exceptions: deque[Incident] = deque(maxlen=_KEPT_EXCEPTIONS)
+        self.sample_seconds = 1.0
+        """Tests may shorten it before the job starts."""
+        self._status = status
+        self._store_file = None if options is None else Path(options.directory) / FILE_NAME
+        self._process = ProcessWatch()
+        self._fine: deque[JobMetrics] = deque()
+        self._coarse: deque[JobMetrics] = deque(maxlen=_COARSE_SAMPLES)
+        self._retired = 0
+        self._latest: JobMetrics | None = None
+        self._started: float | None = None
+        self._uptime = 0.0
+        self._thread: int | None = None
+        self._probe: asyncio.TimerHandle | None = None
+        self._next_sample = 0.0
+
+    @property
+    def clock(self) -> Clock:
+        return self.environment.clock
+
+    @property
+    def status(self) -> JobStatus:
+        return self._status()
+
+    @property
+    def samples(self) -> list[JobMetrics]:
+        """Oldest first: a coarse tail, then one a second. The first is taken at the start, and one at the end."""
+        return [*self._coarse, *self._fine]
+
+    @property
+    def checkpoints(self) -> list[CheckpointRecord]:
+        """The attempts that completed or failed, oldest first."""
+        return list(self.history.recent)
+
+    @property
+    def dead_letters(self) -> list[Reject]:
+        """Up to 20 of each step's latest dead letters or skipped records, oldest first."""
+        kept = [reject for rejects in self.environment.rejects.values() for reject in rejects.kept]
+        return sorted(kept, key=lambda reject: reject.time_ms)
+
+    def metrics(self, *, channels: bool = True) -> JobMetrics:
+        """The figures now. Another thread gets the latest sample, since the job changes under its feet."""
+        if self._latest is not None and self._thread not in (None, threading.get_ident()):
+            return self._latest
+        if self._started is not None:
+            now = self.clock.stopwatch()
+            self._uptime = now - self._started
+            for counters in self.environment.counters.values():
+                counters.book_wait(now)
+        now_ms, network = self.clock.now_ms(), self.network
+        return JobMetrics(
+            name=self.name,
+            status=self.status,
+            time_ms=now_ms,
+            uptime_seconds=self._uptime,
+            steps=StepReader(self.environment, network, now_ms, self._uptime).steps(self.plan),
+            channels=tuple(map(channel_metrics, network.channels.values())) if network and channels else (),
+            checkpoints=checkpoint_metrics(self.history, self._store_file),
+            restarts=self.history.restarts,
+            process=self._process.metrics(),
+            user=(),
+        )
+
+    def sample_before(self, seconds: float, now: JobMetrics) -> JobMetrics:
+        """For `rates`: the newest sample at least so much older than `now`, or else the oldest, or else `now`."""
+        samples = self.samples or [now]
+        return next((s for s in reversed(samples) if now.uptime_seconds - s.uptime_seconds >= seconds), samples[0])
+
+    def sample(self) -> JobMetrics:
+        """Adds a snapshot to `samples`, and begins the next one's "recent"."""
+        sample = self._latest = self.metrics(channels=False)
+        self._fine.append(sample)
+        if len(self._fine) > _FINE_SAMPLES:
+            oldest = self._fine.popleft()
+            if self._retired % _COARSENESS == 0:
+                self._coarse.append(oldest)
+            self._retired += 1
+        for counters in self.environment.counters.values():
+            counters.earlier_hold, counters.recent_hold = max(counters.earlier_hold, counters.recent_hold), 0.0
+        self._process.forget_recent()
+        return sample
+
+    # What the job tells it
+
+    def begin(self) -> None:
+        self.environment.counters.clear()
+        self.environment.rejects.clear()
+        self._fine.clear()
+        self._coarse.clear()
+        self.network, self.history, self._process, self._retired = None, History(), ProcessWatch(), 0
+        self._started = self.clock.stopwatch()
+        self._try_to_sample()
+        self._thread = threading.get_ident()
+        if type(self.clock) is Clock:
+            self._process.start()
+            self._next_sample = time.perf_counter() + self.sample_seconds
+            self._set_probe()
+
+    def note_status(self, status: JobStatus, failure: BaseException | None) -> None:
+        now_ms = self.clock.now_ms()
+        self.timeline.append(Event(now_ms, status, None if failure is None else shorten(message_of(failure))))
+        if failure is not None:
+            step, error = None, describe_error(failure)
+            if isinstance(failure, StepError):
+                step, error = (
+                    failure.step,
+                    ErrorInfo(type(failure.__cause__ or failure).__name__, error.message, error.traceback),
+                )
+            self.exceptions.append(Incident(now_ms, step, shorten_error(error), status is JobStatus.RESTARTING))
+
+    def end(self) -> None:
+        if self._probe is not None:
+            self._probe.cancel()
+        self._process.stop()
+        self._try_to_sample()
+        self._started = self._thread = self._probe = None
+
+    def _set_probe(self) -> None:
+        delay = min(_PROBE_SECONDS, self.sample_seconds)
+        self._probe = asyncio.get_running_loop().call_later(delay, self._on_probe, time.perf_counter() + delay)
+
+    def _on_probe(self, due: float) -> None:
+        now = time.perf_counter()
+        self._process.note_lag(now - due)
+        if now >= self._next_sample:
+            cpu = time.thread_time()
+            self._try_to_sample()
+            cost = time.thread_time() - cpu
+            self._next_sample = now + self.sample_seconds * max(1.0, cost / _SHARE_OF_SAMPLING) - _PROBE_SECONDS / 2
+        self._set_probe()
+
+    def _try_to_sample(self) -> None:
+        try:
+            self.sample()
+        except Exception:  # A connector's `problem` and a key's hash are the user's code.
+            self.environment.log.exception("could not sample its metrics")

@@ -1,0 +1,64 @@
+"""Watches the process that a job runs in."""
+
+import gc
+import mmap
+import time
+from pathlib import Path
+
+from .metrics import ProcessMetrics
+
+_MEMORY = Path("/proc/self/statm")
+
+
+class ProcessWatch:
+    def __init__(self) -> None:
+        self._cpu_at_start: float | None = None
+        self._cpu_seconds = 0.0
+        self._lag = self._longest_lag = 0.0
+        self._collections = 0
+        self._gc_started: float | None = None
+        self._gc_seconds = self._pause = self._longest_pause = 0.0
+
+    def start(self) -> None:
+        self._cpu_at_start = time.process_time()
+        gc.callbacks.append(self._on_collection)
+
+    def stop(self) -> None:
+        if self._cpu_at_start is not None:
+            self._cpu_seconds, self._cpu_at_start = time.process_time() - self._cpu_at_start, None
+            gc.callbacks.remove(self._on_collection)
+
+    def note_lag(self, seconds: float) -> None:
+        self._lag, self._longest_lag = max(self._lag, seconds), max(self._longest_lag, seconds)
+
+    def forget_recent(self) -> None:
+        self._lag = self._pause = 0.0
+
+    def metrics(self) -> ProcessMetrics:
+        return ProcessMetrics(
+            self._cpu_seconds if self._cpu_at_start is None else time.process_time() - self._cpu_at_start,
+            _resident_bytes(),
+            self._lag,
+            self._longest_lag,
+            self._collections,
+            self._gc_seconds,
+            self._pause,
+            self._longest_pause,
+        )
+
+    def _on_collection(self, phase: str, info: dict[str, int]) -> None:
+        if phase == "start":
+            self._gc_started = time.perf_counter()
+        elif self._gc_started is not None:
+            pause = time.perf_counter() - self._gc_started
+            self._collections += 1
+            self._gc_seconds += pause
+            if pause > self._pause:
+                self._pause, self._longest_pause = pause, max(self._longest_pause, pause)
+
+
+def _resident_bytes() -> int | None:
+    try:
+        return int(_MEMORY.read_bytes().split()[1]) * mmap.PAGESIZE
+    except OSError:
+        return None

@@ -1,0 +1,38 @@
+"""How much keyed state a subtask has, at a cost that does not grow with it."""
+
+from itertools import chain, islice
+
+from flowlet.state.keyed import KeyedState
+from flowlet.state.table import StateTable
+
+_MOST_TABLES = 32
+_KEYS_FROM_EACH_END = 32
+
+
+def state_size(state: KeyedState) -> tuple[int, int, bool]:
+    """Entries and bytes in memory, and whether there are more on disk."""
+    if not state.tables:
+        return 0, 0, False
+    # A window step has a table for each slice of time. The largest are measured, and stand for the others.
+    tables = sorted(state.tables.values(), key=_entries_at_most, reverse=True)
+    measured = tables[:_MOST_TABLES]
+    scale = sum(map(_entries_at_most, tables)) / (sum(map(_entries_at_most, measured)) or 1)
+    entries, size = sum(map(_entries, measured)), sum(table.resident_bytes for table in measured)
+    return round(entries * scale), round(size * scale), any(table.on_disk for table in tables)
+
+
+def _entries_at_most(table: StateTable) -> int:
+    return len(table.saved) + len(table.changed)
+
+
+def _entries(table: StateTable) -> float:
+    """A key that has changed since the last checkpoint may be among the saved ones too."""
+    changed, saved = table.changed, table.saved
+    if not changed or not saved:
+        return len(changed or saved)
+    if len(changed) <= 2 * _KEYS_FROM_EACH_END:
+        sample = list(changed)
+    else:
+        sample = list(chain(islice(changed, _KEYS_FROM_EACH_END), islice(reversed(changed), _KEYS_FROM_EACH_END)))
+    new = len(changed) * sum(key not in saved for key in sample) / len(sample)
+    return max(len(changed), len(saved) + new)
