@@ -1,11 +1,11 @@
 """One broker for all the Kafka tests."""
 
 import os
-import warnings
 
 import pytest
 
 from flowlet.connectors.kafka import group
+from tests.java import skip_unless_ci
 from tests.kafka.broker import Broker, missing_tools
 from tests.kafka.outsider import TIMEOUT, Outsider
 
@@ -15,10 +15,7 @@ EXTERNAL = os.environ.get("FLOWLET_TEST_KAFKA")
 @pytest.fixture(scope="session")
 def tools():
     if missing := missing_tools():
-        if os.environ.get("CI") == "true":
-            pytest.fail(missing, pytrace=False)
-        warnings.warn(missing, stacklevel=1)  # pytest does not show the reason for a skip.
-        pytest.skip(missing)
+        skip_unless_ci(missing)
 
 
 @pytest.fixture(scope="session")
