@@ -1,5 +1,6 @@
 """The seeded input of the workloads: bids at 10,000 a second of event time, each up to 1,999 ms behind."""
 
+import os
 import random
 
 import orjson
@@ -23,12 +24,16 @@ def bids(count, seed=1):
         }
 
 
-def bids_file(count):
-    path = CACHE / f"bids-{count}.jsonl"
+def cached_json_lines(name, records):
+    path = CACHE / f"{name}.jsonl"
     if not path.exists():
         CACHE.mkdir(parents=True, exist_ok=True)
-        draft = path.with_suffix(".draft")
+        draft = path.with_suffix(f".{os.getpid()}.draft")
         with draft.open("wb") as file:
-            file.writelines(orjson.dumps(bid, option=orjson.OPT_APPEND_NEWLINE) for bid in bids(count))
+            file.writelines(orjson.dumps(record, option=orjson.OPT_APPEND_NEWLINE) for record in records)
         draft.rename(path)
     return path
+
+
+def bids_file(count):
+    return cached_json_lines(f"bids-{count}", bids(count))

@@ -10,10 +10,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rich import box
-from rich.console import Console
-from rich.table import Table
-
 CACHE = Path(__file__).parent.parent / ".cache" / "benchmarks"
 ROUNDS = int(os.environ.get("ROUNDS", "3"))
 
@@ -79,6 +75,11 @@ def verdict(met):
 
 
 def show(title, columns, rows):
+    # Not at the top: the peers import this module too, and their environments lack rich.
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+
     table = Table(*columns, title=title, title_justify="left", box=box.MARKDOWN)
     for row in rows:
         table.add_row(*map(str, row))
