@@ -15,6 +15,12 @@ async def until(condition, timeout=30):
             await asyncio.sleep(0.002)
 
 
+async def rounds(count=100):
+    """Without checkpoints a job waits for nothing but rounds of the loop."""
+    for _ in range(count):
+        await asyncio.sleep(0)
+
+
 async def until_still(measure):
     """Waits until a figure has stopped changing although the loop has had many rounds, and returns it."""
     while True:

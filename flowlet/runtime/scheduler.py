@@ -66,8 +66,11 @@ class Seat:
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
         self._parked: Ticket | None = None
+        # Since its turn began. What runs at the end of a turn, such as the budget, may wake the task itself.
+        self._woken = False
 
     def wake(self) -> None:
+        self._woken = True
         if self._parked is not None:
             ticket, self._parked = self._parked, None
             self._scheduler.enqueue(ticket)
@@ -75,6 +78,7 @@ class Seat:
     async def turn(self, ready: bool) -> None:
         """Waits for the next turn; unless `ready`, only once `wake` has been called."""
         ticket = self._parked = asyncio.get_running_loop().create_future()
-        if ready:
+        if ready or self._woken:
             self.wake()
         await self._scheduler.wait(ticket)
+        self._woken = False

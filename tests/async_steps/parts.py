@@ -5,7 +5,7 @@ from collections import defaultdict
 
 from flowlet import Flow
 from flowlet.connectors.memory import IterableSource, ListSink
-from tests.helpers import until
+from tests.helpers import rounds, until
 
 
 class Service:
@@ -43,12 +43,6 @@ class Service:
         self._open = True
         for gate in self._gates.values():
             gate.set()
-
-
-async def rounds(count=100):
-    """Without checkpoints a job waits for nothing but rounds of the loop."""
-    for _ in range(count):
-        await asyncio.sleep(0)
 
 
 def mapped(records, fn, *, key=None, **options):

@@ -10,7 +10,7 @@ from flowlet.connectors.memory import IterableSource, ListSink
 from flowlet.core.clock import Clock
 from tests.async_steps.parts import Service, mapped, rounds, visited
 from tests.checkpoints.parts import Marked, piped
-from tests.helpers import until
+from tests.helpers import rounds, until
 
 
 async def halve(number):

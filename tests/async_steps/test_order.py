@@ -9,7 +9,7 @@ from flowlet import Chunk, EventTime, Flow, Job, agg, windows
 from flowlet.connectors.memory import IterableSource, ListSink
 from flowlet.operators.asynchronous.backlog import SUCCEEDED, Call, UnorderedBacklog
 from tests.async_steps.parts import Service, mapped, rounds, visited
-from tests.helpers import Scripted, crash, until, until_still
+from tests.helpers import Scripted, crash, rounds, until, until_still
 
 
 async def test_results_keep_the_order_of_their_records_while_later_calls_go_on():

@@ -11,7 +11,7 @@ from flowlet import Chunk, EventTime, Flow, JobError, Retry, StateError, StepErr
 from flowlet.connectors.memory import IterableSource
 from tests.async_steps.parts import Service, mapped, rounds, visited
 from tests.checkpoints.parts import Marked, finish, job_in, piped
-from tests.helpers import Gated, Scripted, crash, until
+from tests.helpers import Gated, Scripted, crash, rounds, until
 
 MODES = ["unaligned", "aligned", "at_least_once"]
 

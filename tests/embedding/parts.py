@@ -61,11 +61,6 @@ def failing_on(*records, times=1):
     return step
 
 
-async def rounds(count):
-    for _ in range(count):
-        await asyncio.sleep(0)
-
-
 @contextmanager
 def around_writes(monkeypatch, wrapper):
     """Makes `wrapper(write)` stand in for each write of the real store."""

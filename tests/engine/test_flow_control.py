@@ -7,7 +7,8 @@ import pytest
 from flowlet import Job, agg, windows
 from flowlet.connectors.memory import IterableSource
 from flowlet.core.clock import Clock
-from tests.helpers import Gated
+from flowlet.runtime.scheduler import Scheduler, Seat
+from tests.helpers import Gated, rounds
 
 from .flows import collect, driven, own_time, start
 
@@ -94,3 +95,14 @@ async def test_slow_code_gets_small_slices(slow):
                 break
             await asyncio.sleep(0)
     assert max(clock.calls.values()) <= 10
+
+
+async def test_a_task_that_is_woken_during_its_own_turn_gets_one_more():
+    seat = Seat(Scheduler())
+    await seat.turn(ready=True)
+    seat.wake()
+    await asyncio.wait_for(seat.turn(ready=False), 10)
+    parked = asyncio.create_task(seat.turn(ready=False))
+    await rounds(10)
+    assert not parked.done()
+    parked.cancel()
