@@ -1,7 +1,6 @@
 """Runs one job as the whole process."""
 
 import asyncio
-import gc
 import sys
 import time
 from contextlib import suppress
@@ -12,6 +11,7 @@ from flowlet.core.errors import FlowletError
 from flowlet.core.log import Log
 from flowlet.job.job import Job
 
+from .collector import tune_collector
 from .logs import WorkerLog
 from .signals import handle_signals
 from .summary import progress_line, summary
@@ -33,7 +33,7 @@ async def work(job: Job, handler: WorkerLog, *, stop_timeout: float, drain: bool
             await job.stop(drain, stop_timeout)
 
     handle_signals(on_signal, stop_timeout)
-    _tune_garbage_collector()
+    tune_collector()
     # Begun before the job, so that a signal also ends a start that waits for a lock or a server.
     helpers = [asyncio.create_task(stop_when_signalled())]
     if progress:
@@ -65,9 +65,3 @@ async def _show_progress(job: Job, log: Log) -> None:
         while True:
             await asyncio.sleep(_PROGRESS_SECONDS)
             log.info("%s: %s", job.status, progress_line(job.metrics()))
-
-
-def _tune_garbage_collector() -> None:
-    """What the imports made lives for ever, and a batch of records should be gone before a collection sees it."""
-    gc.freeze()
-    gc.set_threshold(50_000, 20, 20)
