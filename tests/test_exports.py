@@ -71,7 +71,7 @@ EXPORTS = {
     ],
     "flowlet.windows": ["Count", "Global", "Session", "Sliding", "Tumbling"],
     "flowlet.triggers": ["Count", "Every", "OnWatermark"],
-    "flowlet.testing": ["Harness"],
+    "flowlet.testing": ["Harness", "check_sink", "check_source"],
     "flowlet.connectors.app": [
         "Feed",
         "FeedOverflow",

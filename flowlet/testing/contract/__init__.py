@@ -1,0 +1,1 @@
+"""The checks that every connector should pass."""

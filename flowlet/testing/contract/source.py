@@ -1,0 +1,286 @@
+"""Reads one input through stops and crashes, and compares what the checkpoints kept with what went in."""
+
+import asyncio
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any, Literal, TypeVar, get_args
+
+from flowlet.api.flow import Flow
+from flowlet.core.errors import FlowError, type_name
+from flowlet.core.options import require_choice
+from flowlet.core.sink import Sink, Transaction, TransactionalSink
+from flowlet.core.source import Chunk, Source
+from flowlet.core.times import Duration
+
+from .probes import Gate, Planned, SourceProbe
+from .trial import BATCH_SIZE, PORTION, Trial, call, numbered
+
+T = TypeVar("T")
+
+Guarantee = Literal["exactly_once", "at_least_once", "not_resumable"]
+
+# More than the job's channels hold.
+_FLOOD = 10 * BATCH_SIZE
+_ROUNDS_WITHOUT_CREDIT = 5
+
+
+async def check_source(
+    make: Callable[[], Source[T]],
+    *,
+    add: Callable[[list[T]], object],
+    guarantee: Guarantee,
+    bounded: bool = False,
+    record: Callable[[int], T] = numbered,
+    broken: Callable[[], Source[Any]] | None = None,
+    timeout: Duration = 30,
+) -> None:
+    """Raises an AssertionError that says where and how a source breaks its contract.
+
+    `make` builds the source anew for each start, always on the same input, which is empty at first. `add`, plain or
+    async, appends records to that input: all at once before the first start if the source is `bounded`, and
+    otherwise some at a time. `record` makes the nth record, as the source yields it. `broken` builds a source that
+    cannot open. `timeout` limits each wait.
+    """
+    require_choice(guarantee, "check_source's guarantee", get_args(Guarantee))
+    if bounded and guarantee == "not_resumable":
+        raise FlowError("a source that is not resumable gets its records while it runs: leave out bounded=True")
+    trial = Trial(record, guarantee, timeout)
+    async with trial.running():
+        await _SourceCheck(trial, make, add, guarantee, bounded).run(broken)
+
+
+class _Valve(Sink[Any]):
+    def __init__(self, refuses_to_open: bool) -> None:
+        self.gate = Gate()
+        self._refuses_to_open = refuses_to_open
+
+    async def open(self) -> None:
+        if self._refuses_to_open:
+            raise Planned("the contract checks fail this start")
+
+    async def write(self, records: list[Any]) -> None:
+        await self.gate.go_through()
+
+
+class _Kept(TransactionalSink[Any]):
+    """What an exactly-once sink would show."""
+
+    def __init__(self) -> None:
+        self.records: list[Any] = []
+        self._marker: str | None = None
+
+    async def commit(self, transaction: Transaction) -> None:
+        if not transaction.is_published(self._marker):
+            self.records += [record for batch in transaction.batches() for record in batch]
+            self._marker = transaction.marker
+
+
+class _SourceCheck:
+    def __init__(
+        self,
+        trial: Trial,
+        make: Callable[[], Source[Any]],
+        add: Callable[[list[Any]], object],
+        guarantee: Guarantee,
+        bounded: bool,
+    ) -> None:
+        self._trial = trial
+        self._make = make
+        self._add_to_input = add
+        self._guarantee = guarantee
+        self._resumable = guarantee != "not_resumable"
+        self._bounded = bounded
+        self._kept = _Kept()
+        self._added = 0
+        self._may_be_lost: set[int] = set()
+        self._split_of: dict[int, str] = {}
+
+    async def run(self, broken: Callable[[], Source[Any]] | None) -> None:
+        stages = {
+            "a start that another step fails": self._close_unread,
+            "stop and resume": self._stop_and_resume,
+            "crash before a checkpoint": self._crash_before_checkpoint,
+            "crash before commit": self._crash_before_commit,
+            "crash after commit": self._crash_after_commit,
+            "restart of the same object": self._restart,
+            "backpressure": self._backpressure,
+            "stop while stuck": self._stop_while_stuck,
+            "the end of the input" if self._bounded else "stop while quiet": self._finish,
+        }
+        if self._bounded:
+            await self._add(len(self._trial.records))
+        if broken is not None:
+            with self._trial.stage("failure to open"):
+                await self._trial.start_in_vain(self._build(broken), self._probe, state="broken")
+        for name, stage in stages.items():
+            with self._trial.stage(name):
+                await stage()
+                self._judge()
+
+    # The stages
+
+    async def _close_unread(self) -> None:
+        await self._trial.start_in_vain(self._build(self._make, sink_refuses=True), self._probe, state="state")
+
+    async def _stop_and_resume(self) -> None:
+        """The first stop comes before any record: a source that starts at "now" must have stored when that was."""
+        await self._start()
+        await self._trial.stop()
+        for _ in range(2):
+            if self._resumable:
+                await self._add(PORTION)
+            await self._start()
+            await self._read(PORTION, add=not self._resumable)
+            await self._trial.stop()
+
+    async def _crash_before_checkpoint(self) -> None:
+        await self._start()
+        await self._read_at_risk()
+        await self._trial.crash()
+
+    async def _crash_before_commit(self) -> None:
+        await self._checkpoint_and_hold_commit()
+        await self._trial.crash()
+
+    async def _crash_after_commit(self) -> None:
+        """The source has read on by then, so one that acknowledges more than the positions loses records."""
+        await self._checkpoint_and_hold_commit()
+        if self._resumable:
+            await self._read(PORTION)
+        commits = self._probe.calls_returned
+        self._probe.gate.open()
+        await self._trial.until(lambda: self._probe.calls_returned > commits, "commit() did not return")
+        await self._trial.crash()
+
+    async def _restart(self) -> None:
+        await self._start(restart=True)
+        await self._read_at_risk()
+        self._probe.fail()
+        await self._trial.until_reopened(self._probe)
+        await self._read(PORTION)
+        await self._trial.stop()
+
+    async def _backpressure(self) -> None:
+        await self._start()
+        probe, rounds = self._probe, 0
+
+        def held() -> bool:
+            nonlocal rounds
+            rounds = rounds + 1 if probe.out_of_credit and self._valve.gate.holding else 0
+            return rounds >= _ROUNDS_WITHOUT_CREDIT or reading.done()
+
+        self._valve.gate.shut()
+        reading = asyncio.create_task(self._read(_FLOOD))
+        try:
+            await self._trial.until(held, "the source did not fill the job's channels")
+            self._valve.gate.open()
+            await reading
+        finally:
+            reading.cancel()
+        await self._trial.stop()
+
+    async def _stop_while_stuck(self) -> None:
+        await self._start()
+        self._valve.gate.shut()
+        await self._read(1)
+        await self._trial.stop(at_once=True)
+
+    async def _finish(self) -> None:
+        trial = self._trial
+        if not self._bounded:
+            await self._read_all(len(trial.records) - PORTION)
+        await self._read_all(len(trial.records))
+        if problem := self._lacking():
+            raise trial.breach(problem)
+
+    # Their parts
+
+    def _build(self, make: Callable[[], Source[Any]], *, sink_refuses: bool = False) -> Flow:
+        source = make()
+        if not isinstance(source, Source):
+            raise FlowError(f"check_source needs a function that returns a Source, not {type_name(source)}")
+        self._probe, self._valve, flow = SourceProbe(source, self._watch), _Valve(sink_refuses), Flow("contract")
+        stream = flow.source(self._probe, name="source")
+        stream.sink(self._valve, name="valve")
+        stream.sink(self._kept, name="kept")
+        return flow
+
+    async def _start(self, *, restart: bool = False) -> None:
+        await self._trial.start(self._build(self._make), self._probe, restart=restart)
+
+    def _watch(self, chunk: Chunk[Any]) -> None:
+        if len(chunk.records) > BATCH_SIZE:
+            problem = f"a chunk has {len(chunk.records)} records, but context.limit was at most {BATCH_SIZE}"
+            raise self._trial.breach(problem)
+        for number in self._trial.numbers_of(chunk.records):
+            self._trial.stage_of.setdefault(number, self._trial.stage_name)
+            self._split_of[number] = chunk.split
+
+    async def _add(self, count: int) -> None:
+        trial, first = self._trial, self._added
+        self._added = min(first + count, len(trial.records))
+        if records := [trial.record(number) for number in range(first, self._added)]:
+            await trial.within(call(self._add_to_input, records), "`add` did not return")
+
+    async def _read(self, count: int, *, add: bool = True) -> None:
+        trial, probe = self._trial, self._probe
+        probe.allow(count)
+        if add:
+            await self._add(count)
+        await trial.until(
+            lambda: probe.yielded >= probe.allowed or probe.ended,
+            lambda: f"the source had not yielded {probe.allowed - probe.yielded:g} of {count} records that it has",
+        )
+        if probe.ended:
+            self._require_bounded()
+            raise trial.breach(f"read() ended early: {trial.lacking(trial.stage_of, range(self._added))}")
+
+    async def _read_at_risk(self) -> None:
+        if not self._resumable:
+            self._may_be_lost.update(range(self._added, self._added + PORTION))
+        await self._read(PORTION)
+
+    async def _checkpoint_and_hold_commit(self) -> None:
+        await self._start()
+        await self._read(PORTION)
+        self._probe.gate.shut()
+        await self._trial.checkpoint()
+        await self._trial.until(lambda: self._probe.gate.holding, "an earlier commit() did not return")
+
+    async def _read_all(self, total: int) -> None:
+        await self._start()
+        trial, probe = self._trial, self._probe
+
+        async def complete() -> bool:
+            if probe.ended:
+                self._require_bounded()
+            await trial.checkpoint()
+            return not self._lacking()
+
+        probe.allow(math.inf)
+        await self._add(max(0, total - self._added))
+        if self._bounded:
+            await trial.within(trial.job.wait(), "read() did not end, though the source is said to be bounded")
+        else:
+            await trial.until(complete, self._lacking)
+        await trial.stop()
+
+    def _require_bounded(self) -> None:
+        if not self._bounded:
+            raise self._trial.breach("read() ended. If the source is meant to, pass bounded=True")
+
+    def _lacking(self) -> str:
+        wanted = set(range(self._added)) - self._may_be_lost
+        return self._trial.lacking(self._trial.numbers_of(self._kept.records), wanted)
+
+    def _judge(self) -> None:
+        if self._guarantee == "at_least_once":
+            return
+        numbers = self._trial.numbers_of(self._kept.records)
+        self._trial.require_no_doubles(numbers)
+        by_split = defaultdict(list)
+        for number in numbers:
+            by_split[self._split_of[number]].append(number)
+        for each in by_split.values():
+            self._trial.require_order(each)
