@@ -8,7 +8,7 @@ import pytest
 from flowlet import Checkpoints, Flow, FlowError, Job, Retry, Sink, StepError
 from flowlet.connectors.memory import IterableSource, ListSink
 from flowlet.core.clock import Clock
-from tests.async_steps.parts import Service, mapped, rounds, visited
+from tests.async_steps.parts import Service, mapped, visited
 from tests.checkpoints.parts import Marked, piped
 from tests.helpers import rounds, until
 

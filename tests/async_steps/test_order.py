@@ -8,7 +8,7 @@ import pytest
 from flowlet import Chunk, EventTime, Flow, Job, agg, windows
 from flowlet.connectors.memory import IterableSource, ListSink
 from flowlet.operators.asynchronous.backlog import SUCCEEDED, Call, UnorderedBacklog
-from tests.async_steps.parts import Service, mapped, rounds, visited
+from tests.async_steps.parts import Service, mapped, visited
 from tests.helpers import Scripted, crash, rounds, until, until_still
 
 

@@ -9,7 +9,7 @@ import pytest
 
 from flowlet import Chunk, EventTime, Flow, JobError, Retry, StateError, StepError, agg, windows
 from flowlet.connectors.memory import IterableSource
-from tests.async_steps.parts import Service, mapped, rounds, visited
+from tests.async_steps.parts import Service, mapped, visited
 from tests.checkpoints.parts import Marked, finish, job_in, piped
 from tests.helpers import Gated, Scripted, crash, rounds, until
 

@@ -7,7 +7,7 @@ from flowlet import Checkpoints, FlowError, Job, StepError
 from flowlet.connectors.app import Feed, FeedOverflow
 from flowlet.connectors.memory import IterableSource
 from tests.checkpoints.parts import piped
-from tests.embedding.parts import Service, failing_on, rounds
+from tests.embedding.parts import Service, failing_on
 from tests.helpers import Scripted, rounds, until_still
 
 NUMBERS = list(range(1000))

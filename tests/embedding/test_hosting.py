@@ -11,7 +11,7 @@ import uvloop
 
 from flowlet import Restart, Sink, StateError, StepError
 from flowlet.connectors.app import InboxClosed
-from tests.embedding.parts import Service, failing_on, leaving_nothing, recovered_counts, rounds
+from tests.embedding.parts import Service, failing_on, leaving_nothing, recovered_counts
 from tests.helpers import Gated, rounds, until
 
 LOOPS = pytest.mark.parametrize("run", [asyncio.run, uvloop.run], ids=["asyncio", "uvloop"])

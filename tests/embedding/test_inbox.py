@@ -20,7 +20,7 @@ from flowlet import (
 )
 from flowlet.connectors.app import Inbox, InboxClosed, InboxFull, InboxUnconfirmed
 from flowlet.connectors.memory import ListSink
-from tests.embedding.parts import Service, around_writes, failing_on, recovered_counts, rounds
+from tests.embedding.parts import Service, around_writes, failing_on, recovered_counts
 from tests.helpers import Gated, Scripted, crash, rounds, until
 
 SMALL = {"batch_size": 2, "capacity": 4}
