@@ -83,6 +83,7 @@ EXPORTS = {
     ],
     "flowlet.connectors.files": ["JsonLinesSink", "JsonLinesSource"],
     "flowlet.connectors.kafka": ["KafkaRecord", "KafkaSink", "KafkaSource"],
+    "flowlet.connectors.sql": ["PostgresSink", "SqliteSink"],
     "flowlet.connectors.memory": ["IterableSource", "ListSink"],
 }
 

@@ -1,0 +1,65 @@
+"""What a sink needs of PostgreSQL or SQLite."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any, TypeVar
+
+from flowlet import ConnectorError
+
+from .table import Names, Table, Values
+
+R = TypeVar("R")
+
+Work = Callable[[], Coroutine[Any, Any, R]]
+
+
+class Outage(ConnectorError):
+    """It may pass. Whether a transaction that it interrupted was committed is unknown."""
+
+
+class Busy(Outage):
+    """Another transaction is in the way, which is normal for a moment."""
+
+
+class Refusal(ConnectorError):
+    """Some row is to blame. The transaction can go on from its last savepoint."""
+
+
+class Database(ABC):
+    """One connection. All its methods but `run` and `close` are for the work that `run` is given."""
+
+    parameter: str
+    """What comes before a parameter's number."""
+
+    @abstractmethod
+    async def run(self, work: Work[R]) -> R:
+        """Connects if need be, and rolls back whatever `work` leaves open."""
+
+    @abstractmethod
+    async def close(self) -> None: ...
+
+    @abstractmethod
+    async def query(self, sql: str, *parameters: object) -> Sequence[Any]: ...
+
+    @abstractmethod
+    async def describe(self) -> Table:
+        """Raises unless the sink's table is there."""
+
+    @abstractmethod
+    async def create(self, name: str, columns: str) -> None:
+        """Creates a table beside the sink's, unless it is there."""
+
+    @abstractmethod
+    async def begin(self, *, check_at_once: bool) -> None:
+        """`check_at_once` asks for deferred constraints to be checked by each statement."""
+
+    @abstractmethod
+    async def roll_back(self) -> None:
+        """If a transaction is open."""
+
+    @abstractmethod
+    async def write(self, names: Names, rows: list[Values], key: Names) -> None:
+        """Inserts, or with a key upserts."""
+
+    @abstractmethod
+    async def delete(self, key: Names, rows: list[Values]) -> None: ...

@@ -1,0 +1,67 @@
+"""Exactly once into PostgreSQL."""
+
+import inspect
+import re
+from collections.abc import Mapping
+from typing import Any, TypeVar, Unpack
+
+from flowlet import FlowError
+
+from .database import Database
+from .sink import Options, SqlSink, require_name
+
+T = TypeVar("T")
+
+_HOST = r"(?:\[[^\]@/?#]+\]|[^:,@/?#\[\]]*)(?::\d+)?"
+_SETTING = r"\w+=[^&#@]*"
+# A password with a bare "/", "?", "#" or "@" would be read as part of the address, and errors would show it.
+_DSN = re.compile(
+    rf"postgres(?:ql)?://(?:[^@/?#\[\]]*@)?(?P<place>{_HOST}(?:,{_HOST})*(?:/[^?#@]*)?)(?:\?{_SETTING}(?:&{_SETTING})*)?"
+)
+
+
+class PostgresSink(SqlSink[T]):
+    """Writes each record as a row of an existing table, exactly once.
+
+    A record is a dict, a dataclass or a named tuple, and `columns` picks among its fields. With `key`, rows are
+    upserted, and a table's `changes()` upsert and delete. Rows that the server refuses stop the job, or go to
+    `refused_table`. `take_over` accepts a marker that does not fit the job's state: the one that the error names,
+    or with True any. `config` goes to `asyncpg.connect`.
+    """
+
+    def __init__(
+        self,
+        dsn: str,
+        table: str,
+        *,
+        schema: str | None = None,
+        config: Mapping[str, Any] | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        try:
+            import asyncpg
+        except ModuleNotFoundError as error:
+            raise FlowError("PostgresSink needs asyncpg: pip install 'flowlet-dataflow[postgres]'") from error
+        super().__init__(table, options)
+        if not (parsed := isinstance(dsn, str) and _DSN.fullmatch(dsn)):
+            raise FlowError(
+                "PostgresSink's dsn must look like 'postgresql://USER@HOST:PORT/DATABASE'. Percent-encode special "
+                "characters in it, or give the password as config={'password': ...}"
+            )
+        self._dsn, self._place = dsn, parsed["place"]
+        self._schema = None if schema is None else require_name(schema, "PostgresSink's schema")
+        self._config = dict(config or {})
+        if unknown := self._config.keys() - (inspect.signature(asyncpg.connect).parameters.keys() - {"dsn"}):
+            raise FlowError(f"PostgresSink's config[{unknown.pop()!r}] is not an option of asyncpg.connect")
+
+    def describe(self) -> Mapping[str, object]:
+        return {"dsn": self._dsn, "schema": self._schema, **super().describe(), "config": self._config}
+
+    def _make_database(self) -> Database:
+        from .postgres_database import PostgresDatabase
+
+        name = f"PostgreSQL at {self._place}" if self._place else "PostgreSQL"
+        return PostgresDatabase(self._dsn, self._config, name, self._schema, self._table, self._report)
+
+    def _report(self, problem: str) -> None:
+        self.problem = problem

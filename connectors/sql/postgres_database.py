@@ -1,0 +1,168 @@
+"""A connection to PostgreSQL, through asyncpg."""
+
+import asyncio
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import asyncpg
+
+from flowlet import ConnectorError
+
+from .database import Busy, Database, Outage, Refusal, Work
+from .postgres_tables import Transport, read_table
+from .table import Names, Table, Values, listed, quote
+
+R = TypeVar("R")
+
+_DEFAULTS = {"timeout": 10, "command_timeout": 60}
+_SILENCE_SECONDS = 5.0
+_GOODBYE_SECONDS = 0.5
+# Any number serves, as long as all sinks take the same one.
+_CREATION_LOCK = int.from_bytes(b"flowlet")
+
+# The marker is only worth something if a commit that was reported is on disk. A client that has vanished must
+# not keep its locks, and a wait for a lock should come back as such, rather than as a silent server.
+_BEGIN = """
+BEGIN ISOLATION LEVEL READ COMMITTED;
+SET LOCAL idle_in_transaction_session_timeout = '60s';
+SET LOCAL lock_timeout = '4s';
+SELECT set_config('synchronous_commit', 'local', true) WHERE current_setting('synchronous_commit') = 'off';
+"""
+
+# By the beginning of the SQLSTATE. The first that fits counts.
+_KINDS: list[tuple[tuple[str, ...], type[ConnectorError]]] = [
+    # Cardinality, data, constraints, a view's check, an index entry's size, and what a trigger raises.
+    (("21", "22", "23", "44", "54000", "P0"), Refusal),
+    # Deadlocks, locks, and a server that is starting or stopping.
+    (("40", "55P03", "57P03"), Busy),
+    # Connections, resources, shutdowns and timeouts, I/O, and a standby in the primary's place.
+    (("08", "53", "57", "58", "25006", "25P03", "25P04"), Outage),
+]
+
+
+class PostgresDatabase(Database):
+    parameter = "$"
+
+    def __init__(
+        self,
+        dsn: str,
+        config: Mapping[str, Any],
+        name: str,
+        schema: str | None,
+        table: str,
+        report: Callable[[str], None],
+    ) -> None:
+        settings = {"application_name": "flowlet", **(config.get("server_settings") or {})}
+        self._arguments = {**_DEFAULTS, **config, "dsn": dsn, "server_settings": settings}
+        self._name = name
+        self._schema = schema
+        self._table_name = table
+        self._report = report
+        self._connection: Any = None
+
+    async def run(self, work: Work[R]) -> R:
+        try:
+            if self._connection is None or self._connection.is_closed():
+                self._connection = await self._connect()
+            result = await work()
+            await self.roll_back()
+            return result
+        except BaseException:
+            # The server rolls back when the connection ends. Asking it to could hang.
+            connection, self._connection = self._connection, None
+            if connection is not None:
+                connection.terminate()
+            raise
+
+    async def close(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection is not None:
+            with suppress(Exception):  # It has then aborted the connection.
+                async with asyncio.timeout(_GOODBYE_SECONDS):
+                    await connection.close()
+
+    async def _connect(self) -> Any:
+        try:
+            return await asyncpg.connect(**self._arguments)
+        except Exception as error:
+            problem = f"cannot connect to {self._name}: {_explain(error)}"
+            unreachable = isinstance(error, OSError | asyncpg.TargetServerAttributeNotMatched)
+            kind = Outage if unreachable else _kind(error)
+            raise (kind if issubclass(kind, Outage) else ConnectorError)(problem) from None
+
+    async def query(self, sql: str, *parameters: object) -> Sequence[Any]:
+        return await self._ask(self._connection.fetch, sql, *parameters)  # type: ignore[no-any-return]
+
+    async def _ask(self, method: Callable[..., Any], sql: str, *parameters: object) -> Any:
+        silence = f"{self._name} has not answered for {_SILENCE_SECONDS:g} seconds"
+        alarm = asyncio.get_running_loop().call_later(_SILENCE_SECONDS, self._report, silence)
+        try:
+            return await method(sql, *parameters)
+        except (OSError, asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError) as error:
+            kind = _kind(error)
+            if kind is Refusal:
+                raise Refusal(_explain(error)) from error
+            if not isinstance(error, asyncpg.PostgresError):
+                kind = Outage
+            raise kind(f"{self._name}: {_explain(error)}") from error
+        finally:
+            alarm.cancel()
+
+    async def describe(self) -> Table:
+        name = quote(self._table_name)
+        described = await read_table(self.query, name if self._schema is None else f"{quote(self._schema)}.{name}")
+        if described is None:
+            where = "on its search_path" if self._schema is None else f"in the schema {self._schema!r}"
+            hint = ". A schema's name goes in schema=" if "." in self._table_name else ": create it first"
+            raise ConnectorError(f"{self._name} has no table {self._table_name!r} {where}{hint}")
+        self._table, self._transports = described
+        return self._table
+
+    async def create(self, name: str, columns: str) -> None:
+        table = self._table.neighbour(name)
+        # IF NOT EXISTS alone needs the right to create tables, and fails when two sinks race.
+        if (await self.query("SELECT to_regclass($1) IS NULL", table))[0][0]:
+            script = f"SELECT pg_advisory_xact_lock({_CREATION_LOCK}); CREATE TABLE IF NOT EXISTS {table} ({columns})"
+            try:
+                await self._ask(self._connection.execute, script)
+            except Outage:
+                raise
+            except ConnectorError as error:
+                raise ConnectorError(f"{error}. Have its owner run: CREATE TABLE {table} ({columns})") from error
+
+    async def begin(self, *, check_at_once: bool) -> None:
+        await self._ask(self._connection.execute, _BEGIN + ("SET CONSTRAINTS ALL IMMEDIATE" if check_at_once else ""))
+
+    async def roll_back(self) -> None:
+        if not self._connection.is_closed() and self._connection.is_in_transaction():
+            await self.query("ROLLBACK")
+
+    async def write(self, names: Names, rows: list[Values], key: Names) -> None:
+        """One array for each column. Unlike COPY, that also serves upserts, views and row security."""
+        transports = [self._transports[name] for name in names]
+        selected = ", ".join(f"c{number}::{each.cast}" for number, each in enumerate(transports))
+        insert = f"INSERT INTO {self._table.sql} AS t ({listed(names)}) SELECT {selected} FROM {_unnest(transports)}"
+        await self.query(insert + self._table.on_conflict(key, names), *zip(*rows))
+
+    async def delete(self, key: Names, rows: list[Values]) -> None:
+        transports = [self._transports[name] for name in key]
+        same = (f"t.{quote(name)} = u.c{number}::{self._transports[name].rounding}" for number, name in enumerate(key))
+        sql = f"DELETE FROM {self._table.sql} AS t USING {_unnest(transports)} WHERE {' AND '.join(same)}"
+        await self.query(sql, *zip(*rows))
+
+
+def _unnest(transports: list[Transport]) -> str:
+    arrays = ", ".join(f"${number}::{each.wire}[]" for number, each in enumerate(transports, 1))
+    return f"unnest({arrays}) AS u({', '.join(f'c{number}' for number in range(len(transports)))})"
+
+
+def _kind(error: Exception) -> type[ConnectorError]:
+    state = getattr(error, "sqlstate", None) or ""
+    return next((kind for beginnings, kind in _KINDS if state.startswith(beginnings)), ConnectorError)
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, TimeoutError):
+        return "no answer in time"
+    return " ".join(str(error).split()).removesuffix(".") or type(error).__name__

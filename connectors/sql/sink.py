@@ -1,0 +1,176 @@
+"""What the SQL sinks share: their options, their markers, and how they ride out an outage."""
+
+import asyncio
+import logging
+import math
+import random
+import time
+from abc import abstractmethod
+from collections.abc import Iterable, Mapping
+from functools import partial
+from itertools import count
+from typing import Literal, TypedDict, TypeVar
+
+from flowlet import ConnectorError, FlowError, MarkerError, SinkContext, Transaction, TransactionalSink
+
+from .database import Busy, Database, Outage, Work
+from .publisher import Publisher
+from .rows import RowEncoder
+from .table import Names, StoredRow
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+log = logging.getLogger("flowlet.sql")
+
+_NO_MARKER = "none"
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.05, 2.0
+_START_PATIENCE_SECONDS = 10.0
+# How long a lock may be in the way before the job counts as unhealthy.
+_NORMAL_WAIT_SECONDS = 3.0
+
+
+class Options(TypedDict, total=False):
+    key: str | Iterable[str] | None
+    columns: Iterable[str] | None
+    guarantee: Literal["exactly_once", "at_least_once"]
+    marker_table: str
+    refused_table: str | None
+    take_over: bool | str
+
+
+class SqlSink(TransactionalSink[T]):
+    def __init__(self, table: str, options: Options) -> None:
+        self._kind = kind = type(self).__name__
+        if unknown := options.keys() - Options.__optional_keys__:
+            raise FlowError(f"{kind} has no option {min(unknown)!r}")
+        key, columns, refused_table = options.get("key"), options.get("columns"), options.get("refused_table")
+        self._table = require_name(table, f"{kind}'s table")
+        self._key = () if key is None else _names(key, f"{kind}'s key")
+        self._columns = None if columns is None else _names(columns, f"{kind}'s columns")
+        if self._columns is not None:
+            self._columns += tuple(name for name in self._key if name not in self._columns)
+        self._marker_table = require_name(options.get("marker_table", "flowlet_markers"), f"{kind}'s marker_table")
+        self._refused_table = None if refused_table is None else require_name(refused_table, f"{kind}'s refused_table")
+        if len({self._table, self._marker_table, self._refused_table}) < 3:
+            raise FlowError(f"{kind}'s table, marker_table and refused_table must be different tables")
+        self._guarantee = options.get("guarantee", "exactly_once")
+        if self._guarantee not in ("exactly_once", "at_least_once"):
+            raise FlowError(f"{kind}'s guarantee must be 'exactly_once' or 'at_least_once', not {self._guarantee!r}")
+        self.eager = self._guarantee == "at_least_once"
+        self._take_over = options.get("take_over", False)
+        if not isinstance(self._take_over, bool | str):
+            raise FlowError(f"{kind}'s take_over must be the marker that an error names, or True")
+        self._database: Database | None = None
+
+    @abstractmethod
+    def _make_database(self) -> Database: ...
+
+    def describe(self) -> Mapping[str, object]:
+        return {
+            "table": self._table,
+            "key": list(self._key) or None,
+            "columns": self._columns and list(self._columns),
+            "guarantee": self._guarantee,
+            "marker_table": self._marker_table,
+            "refused_table": self._refused_table,
+            "take_over": self._take_over,
+        }
+
+    async def open(self, context: SinkContext) -> None:
+        self._database = database = self._make_database()
+        table = await self._persist(database.describe, starting=True)
+        self._encoder = RowEncoder(table, self._key, self._columns)
+        self._checked = context.checkpointing and not self.eager
+        # An unchecked marker only settles a lost reply. It must not replace that of an exactly-once run.
+        self._name = f"{context.name}/{table.name}" + ("" if self._checked else " (unchecked)")
+        self._publisher = Publisher(database, table, self._key, self._name, self._marker_table, self._refused_table)
+        self._marker = await self._persist(self._publisher.prepare, starting=True)
+        self._taken_over: set[str | None] = set()
+        if self._checked:
+            self._check_marker(context)
+
+    def encode(self, record: T) -> StoredRow:
+        return self._encoder.encode(record)
+
+    async def commit(self, transaction: Transaction) -> str:
+        """The position is the last marker that this state has left for an exactly-once run to check."""
+
+        def may_follow(found: str | None) -> bool:
+            return found == self._marker if self._checked else found != transaction.marker
+
+        # A marker other than the last one seen comes back here, to be judged on the event loop.
+        while not self._is_published(transaction):
+            self._marker = await self._persist(partial(self._publisher.publish, transaction, may_follow))
+            if refused := self._publisher.refused:
+                message = "%s put %d refused row(s) in the table %r. The first: %s"
+                log.warning(message, self._name, len(refused), self._refused_table, refused[0])
+        self._taken_over.clear()
+        return transaction.marker if self._checked else transaction.position or _NO_MARKER
+
+    async def close(self) -> None:
+        database, self._database, self.problem = self._database, None, None
+        if database is not None:
+            await database.close()
+
+    def _check_marker(self, context: SinkContext) -> None:
+        try:
+            context.check_marker(self._marker)
+        except MarkerError as error:
+            found = self._marker or _NO_MARKER
+            # After at-least-once runs, the job's own marker is only in its position.
+            if found != context.position and self._take_over not in (True, found):
+                raise MarkerError(
+                    f"{error} To write to {self._table!r} from this state all the same, which can repeat or leave "
+                    f"out rows, pass take_over={found!r} to {self._kind}"
+                ) from None
+            log.warning("%s takes over from the marker %r", self._name, found)
+            self._taken_over.add(self._marker)
+
+    def _is_published(self, transaction: Transaction) -> bool:
+        if not self._checked or self._marker in self._taken_over:
+            return self._marker == transaction.marker
+        try:
+            return transaction.is_published(self._marker)
+        except MarkerError as error:
+            raise MarkerError(f"this job is fenced, and stops so that no row is written twice: {error}") from None
+
+    async def _persist(self, work: Work[R], *, starting: bool = False) -> R:
+        """Repeats the work through an outage. A start only waits for a lock, since its address may be wrong."""
+        database, began, reported = self._database, time.monotonic(), False
+        if database is None:
+            raise ConnectorError(f"{self._kind} is not open")
+        try:
+            for failures in count():
+                try:
+                    result = await database.run(work)
+                    break
+                except Outage as outage:
+                    waited, busy = time.monotonic() - began, isinstance(outage, Busy)
+                    if waited >= (math.inf if not starting else _START_PATIENCE_SECONDS if busy else 0):
+                        raise
+                    if not busy or waited >= _NORMAL_WAIT_SECONDS:
+                        if not reported:
+                            log.warning("%s. Trying again until it works", outage)
+                        self.problem, reported = str(outage), True
+                pause = min(_FIRST_PAUSE_SECONDS * 2 ** min(failures, 16), _LONGEST_PAUSE_SECONDS)
+                await asyncio.sleep(random.uniform(pause / 2, pause))
+        finally:
+            self.problem = None
+        if reported:
+            log.info("%s writes again", self._kind)
+        return result
+
+
+def require_name(name: object, what: str) -> str:
+    if not isinstance(name, str) or not name or "\0" in name:
+        raise FlowError(f"{what} must be a name, as it is spelled in the database and without quotes, not {name!r}")
+    return name
+
+
+def _names(names: object, what: str) -> Names:
+    given = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
+    checked = tuple(require_name(name, f"each of {what}") for name in given)
+    if not checked or len(set(checked)) < len(checked):
+        raise FlowError(f"{what} must name at least one column, and none twice, not {given!r}")
+    return checked
