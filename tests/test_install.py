@@ -85,6 +85,7 @@ def test_the_wheel_holds_every_module_and_nothing_else(checkout, wheel):
     expected = {"flowlet/py.typed"}
     expected |= {path.relative_to(checkout).as_posix() for path in checkout.glob("flowlet/**/*.py")}
     expected |= {f"flowlet/{path.relative_to(checkout).as_posix()}" for path in checkout.glob("connectors/**/*.py")}
+    expected |= {path.relative_to(checkout).as_posix() for path in checkout.glob("flowlet/web/static/*")}
     with zipfile.ZipFile(wheel) as archive:
         assert {name for name in archive.namelist() if ".dist-info/" not in name} == expected
 

@@ -1,0 +1,114 @@
+"""Checkpoint, savepoint, stop and start."""
+
+import asyncio
+import os
+import re
+from contextlib import suppress
+from dataclasses import asdict
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import orjson
+from starlette.exceptions import HTTPException
+
+from flowlet.core.errors import FlowletError, brief
+from flowlet.core.log import Log
+from flowlet.core.status import JobStatus
+from flowlet.job.job import Job
+
+from .ids import to_id
+
+_SAVEPOINT_NAME = re.compile(r"[A-Za-z0-9_~][A-Za-z0-9._~-]{0,127}")
+_AT_REST = (JobStatus.CREATED, JobStatus.STOPPED, JobStatus.FINISHED, JobStatus.FAILED)
+# The fields that each action's body may have, with their types.
+FIELDS: dict[str, dict[str, tuple[type, ...]]] = {
+    "checkpoint": {},
+    "savepoint": {"name": (str,)},
+    "stop": {"drain": (bool,), "timeout": (int, float)},
+    "start": {},
+}
+
+
+class Actions:
+    def __init__(self, savepoints: Path | None, stop_timeout: float = 10, may_start: bool = True) -> None:
+        self._savepoints = savepoints
+        self._stop_timeout = stop_timeout
+        self._may_start = may_start
+        self._started: set[Job] = set()
+        self._under_way: set[asyncio.Task[Any]] = set()
+
+    def possible(self, job: Job) -> list[str]:
+        return [action for action in FIELDS if self._obstacle(job, action) is None]
+
+    async def take(self, job: Job, action: str, body: bytes) -> dict[str, Any]:
+        arguments = _arguments(action, body)
+        if obstacle := self._obstacle(job, action):
+            raise HTTPException(409, obstacle)
+        Log(job.name).info("the dashboard was asked for a %s", action)
+        # A task of its own, since a request that is cancelled must not abort a job that it is starting.
+        task: asyncio.Task[dict[str, Any]] = asyncio.create_task(getattr(self, f"_{action}")(job, **arguments))
+        self._under_way.add(task)
+        task.add_done_callback(self._under_way.discard)
+        return await asyncio.shield(task)
+
+    async def stop_what_was_started(self) -> None:
+        for job in list(self._started):
+            with suppress(FlowletError):  # The job has logged it.
+                await job.stop()
+
+    def _obstacle(self, job: Job, action: str) -> str | None:
+        if action in ("checkpoint", "savepoint") and job._checkpoints is None:
+            return f"the job {job.name!r} has no checkpoints: give it checkpoints=Checkpoints(directory), or --state"
+        if action == "savepoint" and self._savepoints is None:
+            return "the dashboard has no folder for savepoints: give it savepoints=, or --http-savepoints"
+        if action == "start" and not self._may_start:
+            return "a worker ends with its job: run the command again"
+        fits = {
+            "checkpoint": job.status in (JobStatus.RUNNING, JobStatus.UNHEALTHY),
+            "savepoint": job.status not in (JobStatus.STARTING, JobStatus.RESTARTING, JobStatus.STOPPING),
+            "stop": job.status not in _AT_REST,
+            "start": job.status in _AT_REST,
+        }
+        return None if fits[action] else f"a {action} is not possible while the status of {job.name!r} is {job.status}"
+
+    async def _checkpoint(self, job: Job) -> dict[str, Any]:
+        return asdict(await job.checkpoint())
+
+    async def _savepoint(self, job: Job, name: str | None = None) -> dict[str, Any]:
+        assert self._savepoints is not None
+        if name is None:
+            name = f"{to_id(job.name)[:64]}-{datetime.now(UTC):%Y%m%d-%H%M%S-%f}".lstrip("-")
+        if not _SAVEPOINT_NAME.fullmatch(name):
+            rule = "up to 128 letters, digits, dots, hyphens and underscores, and does not begin with a dot or hyphen"
+            raise HTTPException(400, f"a savepoint's name has {rule}. {brief(name)} is not one")
+        path = self._savepoints / name
+        if os.path.lexists(path):  # Also a link, which could lead out of the folder.
+            raise HTTPException(409, f"the savepoint {name!r} already exists: choose another name")
+        await job.savepoint(path)
+        return {"name": name, "path": str(path)}
+
+    async def _stop(self, job: Job, drain: bool = False, timeout: float | None = None) -> dict[str, Any]:
+        await job.stop(drain, self._stop_timeout if timeout is None else timeout)
+        return {"status": job.status}
+
+    async def _start(self, job: Job) -> dict[str, Any]:
+        self._started.add(job)
+        await job.__aenter__()
+        return {"status": job.status}
+
+
+def _arguments(action: str, body: bytes) -> dict[str, Any]:
+    try:
+        arguments = orjson.loads(body or b"{}")
+    except orjson.JSONDecodeError as error:
+        raise HTTPException(400, f"the body is not JSON: {error}") from error
+    if not isinstance(arguments, dict):
+        raise HTTPException(400, "the body must be a JSON object, or empty")
+    fields = FIELDS[action]
+    for name, value in arguments.items():
+        if name not in fields:
+            raise HTTPException(400, f"a {action} has no field {brief(name)}: it takes {' and '.join(fields) or 'none'}")
+        if type(value) not in fields[name]:
+            raise HTTPException(400, f"{name} must be a {fields[name][-1].__name__}, not {brief(value)}")
+    return arguments

@@ -1,0 +1,135 @@
+"""A job and its steps as the API shows them now. Fields are listed by name, since each is a promise."""
+
+from dataclasses import asdict
+from typing import Any
+
+from flowlet.core.status import JobStatus
+from flowlet.job.job import Job
+from flowlet.observe.metrics import CheckpointMetrics, JobMetrics
+from flowlet.observe.rates import Rates, rates
+from flowlet.operators.outputs import MAIN
+from flowlet.plan.planner import Edge, Plan
+
+from .ids import to_id
+
+Json = dict[str, Any]
+
+RATE_SECONDS = 5
+LIVE = (JobStatus.RUNNING, JobStatus.UNHEALTHY, JobStatus.STOPPING)
+
+_RATES = ("records_in", "records_out", "late", "failed", "busy", "idle", "backpressured")
+_FIGURES = (
+    *("records_in", "records_out", "late", "failed", "dead_lettered", "calls", "longest_hold_seconds"),
+    *("queued", "capacity", "fill", "watermark_ms", "state_keys", "state_bytes"),
+)
+
+
+def pick(source: object, *names: str) -> Json:
+    return {name: getattr(source, name) for name in names}
+
+
+class Present:
+    """One snapshot of a job, with the rates that led up to it."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._now = now = job._observer.metrics(channels=False)
+        self._earlier = job._observer.sample_before(RATE_SECONDS, now)
+        self._rates = rates(self._earlier, now) if now.status in LIVE else None
+
+    def summary(self) -> Json:
+        job, now = self._job, self._now
+        steps, timeline = now.steps.values(), job._observer.timeline
+        return {
+            "id": to_id(job.name),
+            **pick(now, "name", "status", "time_ms", "uptime_seconds", "restarts"),
+            "status_since_ms": timeline[-1].time_ms if timeline else None,
+            "findings": [pick(finding, "step", "problem", "evidence", "advice") for finding in job.diagnose()],
+            **throughput(job._plan, now),
+            "late": sum(step.late for step in steps),
+            "failed": sum(step.failed for step in steps),
+            "state_bytes": sum(step.state_bytes for step in steps),
+            "watermark_lag_seconds": greatest_lag(now),
+            "rates": self._job_rates(),
+            "checkpoints": None if job._checkpoints is None else _checkpoints(now.checkpoints),
+        }
+
+    def graph(self) -> Json:
+        steps = self._job._plan.steps
+        edges = [_edge(edge) for step in steps.values() for edge in step.inputs]
+        return {"steps": [self._step(name) for name in steps], "edges": edges}
+
+    def step_in_full(self, name: str) -> Json:
+        step = self._now.steps[name]
+        by_index = dict(enumerate(self._rates[name].subtasks)) if self._rates else {}
+        return self._step(name) | {
+            "subtasks": [
+                pick(each, "index", *_FIGURES) | {"rates": _rates(by_index.get(each.index))} for each in step.subtasks
+            ],
+            # Not under "name", which is never masked: a split may be a URL.
+            "splits": [{"split": each.name, **pick(each, "watermark_ms", "idle", "backlog")} for each in step.splits],
+            "outbox": step.outbox and pick(step.outbox, "bytes", "limit_bytes", "transactions"),
+        }
+
+    def user_metrics(self) -> list[Json]:
+        return [
+            pick(metric, "name", "kind", "help", "labels", "value", "rate")
+            | {"count": metric.buckets[-1][1] if metric.buckets else None}
+            for metric in self._now.user
+        ]
+
+    def _step(self, name: str) -> Json:
+        step = self._now.steps[name]
+        return {
+            "id": to_id(name),
+            "name": name,
+            "task": to_id(step.chain),
+            "parallelism": self._job._plan.steps[name].parallelism,
+            **pick(step, "kind", *_FIGURES, "watermark_lag_seconds", "backlog", "problem"),
+            "rates": _rates(self._rates[name] if self._rates else None),
+        }
+
+    def _job_rates(self) -> Json | None:
+        return self._rates and job_rates(self._job._plan, self._earlier, self._now)
+
+
+def throughput(plan: Plan, sample: JobMetrics) -> dict[str, int]:
+    """What the sources have read, and what has reached the steps in which the flow ends."""
+    steps = plan.steps.values()
+    return {
+        "records_in": sum(sample.steps[step.name].records_out for step in steps if step.is_source),
+        "records_out": sum(sample.steps[step.name].records_in for step in steps if not step.outputs),
+    }
+
+
+def job_rates(plan: Plan, earlier: JobMetrics, later: JobMetrics) -> dict[str, float]:
+    seconds = later.uptime_seconds - earlier.uptime_seconds
+    per_second = 1 / seconds if seconds > 0 else 0.0
+    before, after = throughput(plan, earlier), throughput(plan, later)
+    waited = max(
+        now.backpressured_seconds - then.backpressured_seconds
+        for head in plan.heads
+        for then, now in zip(earlier.steps[head.name].subtasks, later.steps[head.name].subtasks)
+    )
+    counts = {name: (after[name] - before[name]) * per_second for name in after}
+    return counts | {"backpressured": min(1.0, waited * per_second)}
+
+
+def greatest_lag(sample: JobMetrics) -> float | None:
+    lags = (step.watermark_lag_seconds for step in sample.steps.values())
+    return max((lag for lag in lags if lag is not None), default=None)
+
+
+def _rates(found: Rates | None) -> Json | None:
+    return None if found is None else pick(found, *_RATES)
+
+
+def _edge(edge: Edge) -> Json:
+    port = None if edge.tap.port == MAIN else edge.tap.port
+    ends = {"from": to_id(edge.sender.name), "to": to_id(edge.receiver.name)}
+    return ends | {"port": port, **pick(edge, "routing", "chained")}
+
+
+def _checkpoints(metrics: CheckpointMetrics) -> Json:
+    counts = pick(metrics, "completed", "failed", "last_completed_ms", "resumed_from", "store_bytes", "problem")
+    return counts | {"last": metrics.last and asdict(metrics.last)}

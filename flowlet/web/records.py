@@ -1,0 +1,46 @@
+"""What has happened to a job, newest first."""
+
+from flowlet.checkpoint.history import CheckpointRecord
+from flowlet.core.results import ErrorInfo
+from flowlet.job.job import Job
+
+from .figures import Json, pick
+
+_MOST_DEAD_LETTERS = 50
+_SIZES = ("state_bytes", "in_flight_records", "in_flight_bytes")
+
+
+def checkpoints(job: Job) -> Json:
+    attempts = job._observer.checkpoints
+    if under_way := job._observer.metrics(channels=False).checkpoints.under_way:
+        attempts.append(under_way)
+    return {"checkpoints": [_attempt(attempt) for attempt in reversed(attempts)]}
+
+
+def timeline(job: Job) -> Json:
+    return {"events": [pick(event, "time_ms", "status", "reason") for event in reversed(job._observer.timeline)]}
+
+
+def errors(job: Job) -> Json:
+    return {
+        "exceptions": [
+            pick(each, "time_ms", "step", "restarted") | _error(each.error)
+            for each in reversed(job._observer.exceptions)
+        ],
+        "dead_letters": [
+            pick(each, "time_ms", "step", "record") | {"skipped": not each.dead_lettered, **_error(each.error)}
+            for each in job._observer.dead_letters[::-1][:_MOST_DEAD_LETTERS]
+        ],
+    }
+
+
+def _error(error: ErrorInfo) -> Json:
+    return {"error": pick(error, "type", "message", "traceback")}
+
+
+def _attempt(attempt: CheckpointRecord) -> Json:
+    return {
+        "status": "completed" if attempt.info else "failed" if attempt.failure else "under_way",
+        **pick(attempt, "id", "started_ms", "duration", "phases", "barriers", "failure", "waits_for"),
+        **(pick(attempt.info, *_SIZES) if attempt.info else dict.fromkeys(_SIZES)),
+    }

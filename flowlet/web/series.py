@@ -1,0 +1,75 @@
+"""Figures over time, as columns: one list for each figure, beside `time_ms`."""
+
+import asyncio
+import os
+import platform
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from importlib.metadata import version
+from itertools import pairwise
+from typing import Any
+
+from flowlet.job.job import Job
+from flowlet.observe.metrics import JobMetrics
+from flowlet.observe.rates import rates
+
+from .figures import LIVE, Json, greatest_lag, job_rates, pick
+
+_POINTS_AT_A_STRETCH = 20
+_VERSION = version("flowlet-dataflow")
+
+
+async def job_series(job: Job, seconds: float) -> Json:
+    def point(earlier: JobMetrics, later: JobMetrics) -> Json:
+        return job_rates(job._plan, earlier, later) | {"watermark_lag_seconds": greatest_lag(later)}
+
+    return await _columns(job, seconds, point)
+
+
+async def step_series(job: Job, name: str, seconds: float) -> Json:
+    def point(earlier: JobMetrics, later: JobMetrics) -> Json:
+        step = later.steps[name]
+        between = rates(earlier, replace(later, steps={name: step}))[name]
+        return {
+            **pick(between, "records_in", "records_out", "late", "failed", "busy", "backpressured"),
+            **pick(step, "fill", "watermark_lag_seconds", "state_bytes", "backlog"),
+        }
+
+    return await _columns(job, seconds, point)
+
+
+async def process(jobs: Iterable[Job], seconds: float) -> Json:
+    """Jobs do the sampling, so the series is that of the one that has been running longest."""
+
+    def point(earlier: JobMetrics, later: JobMetrics) -> Json:
+        passed = later.uptime_seconds - earlier.uptime_seconds
+        return {
+            "cpu": (later.process.cpu_seconds - earlier.process.cpu_seconds) / passed if passed > 0 else None,
+            **pick(later.process, "memory_bytes", "loop_lag_seconds"),
+            "gc_pause_seconds": later.process.recent_gc_pause_seconds,
+        }
+
+    running = [job for job in jobs if job.status in LIVE]
+    longest = max(running, key=lambda job: len(job._observer.samples), default=None)
+    return {
+        "pid": os.getpid(),
+        "python": platform.python_version(),
+        "flowlet": _VERSION,
+        "threads": threading.active_count(),
+        "tasks": len(asyncio.all_tasks()),
+        "series": {"time_ms": []} if longest is None else await _columns(longest, seconds, point),
+    }
+
+
+async def _columns(job: Job, seconds: float, point: Callable[[JobMetrics, JobMetrics], Json]) -> Json:
+    samples = job._observer.samples
+    wanted = [pair for pair in pairwise(samples) if samples[-1].uptime_seconds - pair[1].uptime_seconds <= seconds]
+    columns: defaultdict[str, list[Any]] = defaultdict(list, time_ms=[])
+    for number, (earlier, later) in enumerate(wanted, 1):
+        for name, value in {"time_ms": later.time_ms, **point(earlier, later)}.items():
+            columns[name].append(round(value, 4) if isinstance(value, float) else value)
+        if number % _POINTS_AT_A_STRETCH == 0:
+            await asyncio.sleep(0)  # The loop is the job's too.
+    return dict(columns)

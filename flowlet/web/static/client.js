@@ -1,0 +1,30 @@
+// The JSON API. Its paths are relative to the page, which is what lets the app be mounted anywhere.
+
+const TOKEN = `flowlet token ${location.pathname}`;
+const PATIENCE_MS = 5000;
+
+export class Refused extends Error {
+  constructor(status, message) {
+    super(message);
+    this.status = status;
+  }
+}
+
+export const token = {
+  get: () => sessionStorage.getItem(TOKEN),
+  set: (value) => sessionStorage.setItem(TOKEN, value),
+  forget: () => sessionStorage.removeItem(TOKEN),
+};
+
+export const get = (path) => call(path, { signal: AbortSignal.timeout(PATIENCE_MS) });
+export const post = (path, body) => call(path, { method: "POST", body: JSON.stringify(body) });
+
+async function call(path, options) {
+  const headers = { "Content-Type": "application/json" };
+  if (token.get()) headers.Authorization = `Bearer ${token.get()}`;
+  const response = await fetch(`api/${path}`, { ...options, headers });
+  if (response.ok) return response.json();
+  // An answer that is not ours, such as a proxy's, counts as no answer.
+  const { error } = await response.json().catch(() => ({}));
+  throw error ? new Refused(response.status, error) : new Error(`HTTP ${response.status}`);
+}

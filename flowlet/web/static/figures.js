@@ -1,0 +1,45 @@
+// The figures that several pages show.
+
+import { h } from "./dom.js";
+import { bytes, compact, count, eventTime, percent, rate, seconds } from "./format.js";
+import { fillMeter, meter, tiles } from "./parts.js";
+
+export function jobTiles(job) {
+  const { rates, checkpoints } = job;
+  const flow = (name) => (rates ? [rate(rates[name]), `${compact(job[name])} in all`] : [compact(job[name]), "in all"]);
+  const age = checkpoints?.last && seconds(Math.max(1, Math.round((job.time_ms - checkpoints.last_completed_ms) / 1000)));
+  const note = !checkpoints ? "none are taken" : age ? `${age} ago, ${count(checkpoints.failed)} failed` : "none yet";
+  return tiles(
+    ["Records in", ...flow("records_in")],
+    ["Records out", ...flow("records_out")],
+    ["Backpressure", percent(rates?.backpressured), "in the worst subtask"],
+    ["Watermark lag", seconds(rates && job.watermark_lag_seconds), `${compact(job.late)} late records`],
+    ["Last checkpoint", seconds(checkpoints?.last?.duration), note],
+    ["State in memory", bytes(job.state_bytes), checkpoints ? `${bytes(checkpoints.store_bytes)} on disk` : "not stored"],
+  );
+}
+
+function load({ rates }) {
+  if (!rates) return percent(null);
+  const label = `busy ${percent(rates.busy)}, backpressured ${percent(rates.backpressured)}`;
+  const bar = meter(label, { accent: rates.busy, bad: rates.backpressured });
+  return h("span.gauge", bar, h("span", percent(rates.busy + rates.backpressured)));
+}
+
+const trouble = (number) => h(number ? "span.warn" : "span.muted", count(number));
+
+// For a table of steps or of subtasks.
+export const FIGURE_COLUMNS = {
+  "In/s": ({ rates }) => compact(rates?.records_in),
+  "Out/s": ({ rates }) => compact(rates?.records_out),
+  In: (row) => count(row.records_in),
+  Out: (row) => count(row.records_out),
+  Load: load,
+  Queue: ({ capacity, fill }) => (capacity ? h("span.gauge", fillMeter(fill), h("span", percent(fill))) : percent(null)),
+  Watermark: (row) => eventTime(row.watermark_ms),
+  Late: (row) => trouble(row.late),
+  Failed: (row) => trouble(row.failed),
+  State: (row) => bytes(row.state_bytes || null),
+};
+
+export const LOAD_TONES = { busy: "accent", backpressured: "bad" };

@@ -1,0 +1,75 @@
+// The frame of a job's pages, and its overview.
+
+import { chart } from "./chart.js";
+import { checkpointsPage } from "./checkpoints.js";
+import { get } from "./client.js";
+import { configPage } from "./config.js";
+import { h } from "./dom.js";
+import { errorsPage, timelinePage } from "./events.js";
+import { FIGURE_COLUMNS, jobTiles, LOAD_TONES } from "./figures.js";
+import { count, percent, rate, seconds } from "./format.js";
+import { graph } from "./graph.js";
+import { heading } from "./jobs.js";
+import { card, findings, legend, stepAddress, tab, table } from "./parts.js";
+import { charts, spanQuery } from "./span.js";
+import { stepPage } from "./step.js";
+
+const TABS = new Map([
+  ["", ["Overview", overview]],
+  ["checkpoints", ["Checkpoints", checkpointsPage]],
+  ["timeline", ["Timeline", timelinePage]],
+  ["errors", ["Errors", errorsPage]],
+  ["config", ["Configuration", configPage]],
+]);
+
+export async function jobPage(id, page = "", stepId) {
+  const job = await get(`jobs/${id}`);
+  const [, render] = TABS.get(page) ?? TABS.get("");
+  const body = await (page === "steps" && stepId ? stepPage(job, stepId) : render(job));
+  const link = (name) => {
+    const step = job.steps.find((step) => step.name === name);
+    return step ? h("a", { href: stepAddress(job, step) }, name) : name;
+  };
+  const tabs = [...TABS].map(([path, [label]]) => tab(label, `#/jobs/${job.id}/${path}`, path === page));
+  const content = [
+    heading(job, h("h1", job.name)),
+    findings(job, link),
+    h("nav", { "aria-label": "Pages of the job" }, tabs),
+    h("div.stack", { "data-key": `${id}/${page}/${stepId}` }, body),
+  ];
+  return { title: job.name, content };
+}
+
+async function overview(job) {
+  const [series, { metrics }] = await Promise.all([
+    get(`jobs/${job.id}/series${spanQuery()}`),
+    get(`jobs/${job.id}/user-metrics`),
+  ]);
+  const columns = {
+    Step: (step) => h("a", { href: stepAddress(job, step) }, step.name),
+    Kind: (step) => h("span.muted", step.kind),
+    ...FIGURE_COLUMNS,
+  };
+  return [
+    jobTiles(job),
+    graph(job),
+    charts(
+      chart("Records", series.time_ms, { in: series.records_in, out: series.records_out }, rate),
+      chart("Backpressure", series.time_ms, { worst: series.backpressured }, percent, { top: 1, tones: ["bad"] }),
+      chart("Watermark lag", series.time_ms, { greatest: series.watermark_lag_seconds }, seconds, { tones: ["other"] }),
+    ),
+    card("Steps", legend(LOAD_TONES), table("Steps", job.steps, columns, ["Step", "Kind"])),
+    metrics.length > 0 && userMetrics(metrics),
+  ];
+}
+
+function userMetrics(metrics) {
+  const columns = {
+    Metric: (metric) => h("span", { title: metric.help }, metric.name),
+    Labels: ({ labels }) => Object.entries(labels).map((pair) => pair.join("=")).join(", "),
+    Kind: (metric) => h("span.muted", metric.kind),
+    Value: (metric) => (metric.count ? `mean ${count(metric.value / metric.count)} of ${count(metric.count)}` : count(metric.value)),
+    Rate: (metric) => rate(metric.rate),
+  };
+  return card("Your metrics", null, table("Your metrics", metrics, columns, ["Metric", "Labels", "Kind"]));
+}

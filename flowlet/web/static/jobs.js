@@ -1,0 +1,43 @@
+// The list of jobs.
+
+import { buttons } from "./actions.js";
+import { get } from "./client.js";
+import { h } from "./dom.js";
+import { jobTiles } from "./figures.js";
+import { moment, plural, seconds } from "./format.js";
+import { empty, findings, pill } from "./parts.js";
+
+const GROUPS = {
+  Running: ["starting", "running", "unhealthy", "restarting", "stopping"],
+  Ended: ["failed", "stopped", "finished"],
+  "Not started": ["created"],
+};
+
+export async function jobsPage() {
+  const { jobs, read_only } = await get("jobs");
+  const link = (job, text) => h("a", { href: `#/jobs/${job.id}` }, text);
+  const entry = (job) =>
+    h(
+      "article.card.stack.job",
+      { "data-key": job.id },
+      heading(job, h("h3", link(job, job.name))),
+      job.status !== "created" && jobTiles(job),
+    );
+  const group = ([title, statuses]) => {
+    const members = jobs.filter((job) => statuses.includes(job.status));
+    return members.length > 0 && h("section.stack", { "data-key": title }, h("h2", title), members.map(entry));
+  };
+  const content = [
+    h("div.heading", h("h1", "Jobs"), read_only && h("span.pill.muted", { title: "Actions need a token" }, "read-only")),
+    jobs.map((job) => findings(job, (step) => link(job, step ? `${job.name} / ${step}` : job.name))),
+    jobs.length ? Object.entries(GROUPS).map(group) : empty("This dashboard was given no jobs"),
+  ];
+  return { title: "Jobs", content };
+}
+
+export function heading(job, title) {
+  const ended = GROUPS.Ended.includes(job.status);
+  const time = ended ? `at ${moment(job.status_since_ms)}, after` : "up";
+  const story = `${time} ${seconds(job.uptime_seconds)} · ${plural(job.restarts, "restart")}`;
+  return h("div.heading", title, pill(job.status), job.status !== "created" && h("span.muted", story), buttons(job));
+}
