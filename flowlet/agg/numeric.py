@@ -1,7 +1,8 @@
 """Aggregators whose accumulator is a plain value, which the garbage collector need not visit."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, TypeVar, final, overload
+from typing import TYPE_CHECKING, Any, TypeVar, cast, final, overload
 
 from flowlet.core.selectors import Field
 
@@ -33,6 +34,9 @@ class Count(Aggregator[Any, int, int]):
         return accumulator - other
 
     def _fold(self, changed: dict[Any, Any], saved: dict[Any, Any], keys: Iterator[Any], inputs: Iterator[Any]) -> None:
+        if not saved:
+            Counter.update(cast("Counter[Any]", changed), keys)  # The same loop, in C.
+            return
         recent, older = changed.get, saved.get
         for key in keys:
             changed[key] = (recent(key) or older(key, 0)) + 1

@@ -1,5 +1,6 @@
 """Adds a batch to the accumulators of its keys."""
 
+from itertools import compress
 from typing import Any
 
 from flowlet.agg.base import Aggregator, OfValues
@@ -20,12 +21,28 @@ def inputs_of(aggregator: Aggregator[Any, Any, Any], batch: Batch, guard: Guard)
 
 
 def fold(aggregator: Aggregator[Any, Any, Any], table: StateTable, batch: Batch, guard: Guard) -> None:
-    batch, inputs = inputs_of(aggregator, batch, guard)
+    fold_inputs(aggregator, table, *inputs_of(aggregator, batch, guard), guard)
+
+
+def fold_inputs(
+    aggregator: Aggregator[Any, Any, Any],
+    table: StateTable,
+    batch: Batch,
+    inputs: list[Any],
+    guard: Guard,
+    mask: list[bool] | None = None,
+) -> None:
+    """With a `mask`, only some of the records, and without copying a column."""
     keys = keys_of(batch)
-    table.load(keys)
-    remaining_keys, remaining_inputs = iter(keys), iter(inputs)
+    remaining = iter(keys)
+    if mask is None:
+        table.load(keys)
+        columns = remaining, iter(inputs)
+    else:
+        table.load(compress(keys, mask))
+        columns = compress(remaining, mask), compress(inputs, mask)
     while True:
         try:
-            return aggregator._fold(table.changed, table.saved, remaining_keys, remaining_inputs)
+            return aggregator._fold(table.changed, table.saved, *columns)
         except Exception as error:
-            guard.reject(batch.values[last_index(keys, remaining_keys)], error)
+            guard.reject(batch.values[last_index(keys, remaining)], error)

@@ -3,8 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from datetime import tzinfo
-from itertools import compress
-from operator import not_
+from operator import gt, not_
 from typing import Any
 
 from flowlet.agg import Aggregator
@@ -12,7 +11,7 @@ from flowlet.core.batch import Batch
 from flowlet.core.results import WindowResult
 
 from ..base import Context
-from ..fold import fold
+from ..fold import fold, fold_inputs, inputs_of
 from .base import WindowOperator
 
 # Up to this many slices, a pass over the batch for each is quicker than sorting its records out one by one.
@@ -62,27 +61,30 @@ class SlicedWindows(WindowOperator):
             ]
             self._take_behind(batch.pick(behind))
             batch = batch.without(behind)
-        for end, part in self._by_slice(batch, earliest):
-            if part.values:
-                fold(self._aggregator, self._slices.at(end), part, self.guard)
+        self._add(batch, earliest)
 
-    def _by_slice(self, batch: Batch, earliest: int) -> Iterator[tuple[int, Batch]]:
+    def _add(self, batch: Batch, earliest: int) -> None:
         if not (times := batch.timestamps):
             return
-        rest = Batch(batch.values, times if self._aggregator._orders_by_time else None, batch.keys)
-        latest = max(times)
+        aggregator, guard, latest = self._aggregator, self.guard, max(times)
         start, end = self._slice_of(earliest)
         if latest - start >= _FEW_SLICES * (end - start):
             for end, indices in self._indices_by_slice(times).items():
-                yield end, rest.pick(indices)
+                fold(aggregator, self._slices.at(end), batch.pick(indices), guard)
             return
+        batch, inputs = inputs_of(aggregator, batch, guard)
+        for end, mask in self._masks(batch.timestamps or [], end, latest):
+            if any(mask) if mask is not None else inputs:
+                fold_inputs(aggregator, self._slices.at(end), batch, inputs, guard, mask)
+
+    def _masks(self, times: list[int], end: int, latest: int) -> Iterator[tuple[int, list[bool] | None]]:
+        """Which records belong to each slice, from the one with this end on. None stands for all."""
+        not_yet: list[bool] | None = None
         while end <= latest:
             later = [time >= end for time in times]
-            yield end, rest.select(list(map(not_, later)))
-            rest, end = rest.select(later), self._slice_of(end)[1]
-            if end <= latest:
-                times = list(compress(times, later))
-        yield end, rest
+            yield end, list(map(not_, later) if not_yet is None else map(gt, not_yet, later))
+            not_yet, end = later, self._slice_of(end)[1]
+        yield end, not_yet
 
     def _indices_by_slice(self, times: list[int]) -> dict[int, list[int]]:
         by_end: dict[int, list[int]] = defaultdict(list)
