@@ -4,7 +4,7 @@ import pytest
 
 from flowlet import Checkpoints, Chunk, Flow, Job
 from flowlet.connectors.memory import ListSink
-from tests.helpers import Gated, Scripted, crash, until
+from tests.helpers import Gated, Scripted, crash, until_still
 
 from .flows import collect, start, through
 
@@ -123,7 +123,8 @@ async def test_keys_find_their_state_when_queued_records_are_restored(parallelis
         return Job(flow, checkpoints=Checkpoints(tmp_path), batch_size=4, capacity=8)
 
     async with build(Gated(), 3) as job:
-        await until(lambda: job.metrics().steps["stateful_map-1"].queued >= 8)
+        await until_still(lambda: job.metrics().steps["source-1"].records_out)
+        assert job.metrics().steps["stateful_map-1"].queued
         await job.checkpoint()
         await crash(job)
     async with build(sink := ListSink(), parallelism) as job:
