@@ -67,13 +67,13 @@ class SlicedWindows(WindowOperator):
         if not (times := batch.timestamps):
             return
         aggregator, guard, latest = self._aggregator, self.guard, max(times)
-        start, end = self._slice_of(earliest)
-        if latest - start >= _FEW_SLICES * (end - start):
+        start, first_end = self._slice_of(earliest)
+        if latest - start >= _FEW_SLICES * (first_end - start):
             for end, indices in self._indices_by_slice(times).items():
                 fold(aggregator, self._slices.at(end), batch.pick(indices), guard)
             return
         batch, inputs = inputs_of(aggregator, batch, guard)
-        for end, mask in self._masks(batch.timestamps or [], end, latest):
+        for end, mask in self._masks(batch.timestamps or [], first_end, latest):
             if any(mask) if mask is not None else inputs:
                 fold_inputs(aggregator, self._slices.at(end), batch, inputs, guard, mask)
 
