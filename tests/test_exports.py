@@ -70,6 +70,20 @@ EXPORTS = {
         "TopK",
     ],
     "flowlet.windows": ["Count", "Global", "Session", "Sliding", "Tumbling"],
+    "flowlet.metrics": [
+        "Counter",
+        "Gauge",
+        "Graphite",
+        "Histogram",
+        "JobMetrics",
+        "Logging",
+        "Meter",
+        "Prometheus",
+        "Reading",
+        "Report",
+        "Reporter",
+        "StatsD",
+    ],
     "flowlet.triggers": ["Count", "Every", "OnWatermark"],
     "flowlet.testing": ["Harness", "check_sink", "check_source"],
     "flowlet.connectors.app": [
@@ -81,10 +95,12 @@ EXPORTS = {
         "InboxUnconfirmed",
         "Subscription",
     ],
-    "flowlet.connectors.files": ["JsonLinesSink", "JsonLinesSource"],
+    "flowlet.connectors.files": ["CsvSink", "CsvSource", "JsonLinesSink", "JsonLinesSource", "LinesSource"],
     "flowlet.connectors.kafka": ["KafkaRecord", "KafkaSink", "KafkaSource"],
     "flowlet.connectors.sql": ["PostgresSink", "SqliteSink"],
-    "flowlet.connectors.memory": ["IterableSource", "ListSink"],
+    "flowlet.connectors.kafka.avro": ["AvroDecoder", "AvroEncoder", "SchemaRegistry"],
+    "flowlet.connectors.memory": ["AsyncIterableSource", "Concat", "IterableSource", "ListSink", "PrintSink"],
+    "flowlet.connectors.socket": ["SocketSink", "SocketSource"],
 }
 
 

@@ -1,8 +1,8 @@
 """The root of a dataflow."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager
-from typing import TypeVar, Unpack
+from typing import TYPE_CHECKING, TypeVar, Unpack
 
 from flowlet.core.errors import FlowError, brief
 from flowlet.core.event_time import EventTime, IngestionTime
@@ -17,6 +17,9 @@ from .resource import Resource
 from .steps import StepOptions, deals_out, new_step
 from .stream import Stream, require_time
 
+if TYPE_CHECKING:
+    from flowlet.observe.instruments import Counter, Gauge, Histogram, Instrument, Meter
+
 T = TypeVar("T")
 
 
@@ -27,6 +30,7 @@ class Flow:
         if not isinstance(name, str) or not name:
             raise FlowError(f"a flow's name must be a string that is not empty, not {brief(name)}")
         self._graph = Graph(name)
+        self._instruments: list[Instrument] = []
 
     @property
     def name(self) -> str:
@@ -69,6 +73,32 @@ class Flow:
                 node.heads_chain, node.parallelism, node.named = True, 1, False
             self._graph.dead_letters = node
         return Stream(self._graph, Tap(self._graph.dead_letters, MAIN), timed=False)
+
+    def counter(self, name: str, help: str = "", *, labels: Sequence[str] = ()) -> "Counter":
+        """A total that any function may raise with `inc(amount, **labels)`. Reporters send it with the job's own."""
+        from flowlet.observe.instruments import Counter, register
+
+        return register(Counter(name, help, labels), self._instruments)
+
+    def gauge(self, name: str, help: str = "", *, labels: Sequence[str] = ()) -> "Gauge":
+        """A value to `set(value, **labels)` or `add` to."""
+        from flowlet.observe.instruments import Gauge, register
+
+        return register(Gauge(name, help, labels), self._instruments)
+
+    def histogram(
+        self, name: str, help: str = "", *, labels: Sequence[str] = (), buckets: Sequence[float] | None = None
+    ) -> "Histogram":
+        """Counts each `observe(value, **labels)` under upper bounds, by default from 0.001 to 10."""
+        from flowlet.observe.instruments import Histogram, register
+
+        return register(Histogram(name, help, labels, buckets), self._instruments)
+
+    def meter(self, name: str, help: str = "", *, labels: Sequence[str] = ()) -> "Meter":
+        """Counts each `mark(events, **labels)`, and knows their rate over the last minute."""
+        from flowlet.observe.instruments import Meter, register
+
+        return register(Meter(name, help, labels), self._instruments)
 
     async def run(self, **options: Unpack[JobOptions]) -> None:
         """Runs the flow to the end of its input. It takes the options of Job."""

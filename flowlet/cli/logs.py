@@ -1,7 +1,9 @@
 """The worker's log, on standard error."""
 
+import json
 import logging
 import sys
+from datetime import UTC, datetime
 from traceback import format_exception
 
 from flowlet.core.errors import JobError
@@ -12,10 +14,11 @@ from .tracebacks import users_traceback
 class WorkerLog(logging.Handler):
     """Takes over flowlet's logger only: the root logger stays the user's."""
 
-    def __init__(self, level: str) -> None:
+    def __init__(self, level: str, as_json: bool = False) -> None:
         super().__init__()
         self.last_error: BaseException | None = None
         self._debugging = level == "debug"
+        self.as_json = as_json
         self._times = logging.Formatter()
         logger = logging.getLogger("flowlet")
         logger.setLevel(level.upper())
@@ -23,15 +26,18 @@ class WorkerLog(logging.Handler):
         logger.propagate = False
 
     def format(self, record: logging.LogRecord) -> str:
-        line = f"{self._times.formatTime(record, '%Y-%m-%d %H:%M:%S')} {record.levelname} {record.getMessage()}"
         error = record.exc_info[1] if record.exc_info else None
-        if error is None:
-            return line
-        if record.levelno >= logging.ERROR:
-            self.last_error = error
-        # A JobError wraps what no step is to blame for, which may be a fault of the engine.
-        whole = self._debugging or isinstance(error, JobError)
-        return f"{line}\n{''.join(format_exception(error)) if whole else users_traceback(error)}".rstrip()
+        traceback = ""
+        if error is not None:
+            if record.levelno >= logging.ERROR:
+                self.last_error = error
+            # A JobError wraps what no step is to blame for, which may be a fault of the engine.
+            whole = self._debugging or isinstance(error, JobError)
+            traceback = ("".join(format_exception(error)) if whole else users_traceback(error)).rstrip()
+        if self.as_json:
+            return _json_line(record, traceback)
+        line = f"{self._times.formatTime(record, '%Y-%m-%d %H:%M:%S')} {record.levelname} {record.getMessage()}"
+        return f"{line}\n{traceback}" if traceback else line
 
     def emit(self, record: logging.LogRecord) -> None:
         try:
@@ -39,3 +45,18 @@ class WorkerLog(logging.Handler):
             sys.stderr.write(f"{self.format(record)}\n")
         except Exception:
             self.handleError(record)
+
+
+def _json_line(record: logging.LogRecord, traceback: str) -> str:
+    fields = {
+        "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+        "level": record.levelname.lower(),
+        "logger": record.name,
+        "job": getattr(record, "job", None),
+        "step": getattr(record, "step", None),
+        "message": record.getMessage(),
+        "traceback": traceback or None,
+        "metrics": getattr(record, "metrics", None),
+    }
+    # Not orjson, which refuses the lone surrogates that a file's name may hold.
+    return json.dumps({name: value for name, value in fields.items() if value is not None}, default=str)

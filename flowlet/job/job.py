@@ -1,11 +1,11 @@
 """A flow that runs, on the caller's event loop."""
 
 import asyncio
-from collections.abc import AsyncIterator, Collection
+from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
 from types import TracebackType
-from typing import Any, Self, TypedDict, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Self, TypedDict, TypeVar, overload
 
 import anyio
 
@@ -20,8 +20,6 @@ from flowlet.core.options import require_count
 from flowlet.core.status import JobStatus
 from flowlet.core.threads import run_blocking
 from flowlet.core.times import Duration, to_seconds
-from flowlet.observe.metrics import JobMetrics
-from flowlet.observe.observer import Observer
 from flowlet.plan.graph import Described
 from flowlet.plan.planner import make_plan
 from flowlet.runtime.network import Environment
@@ -35,6 +33,10 @@ from .run import Run
 from .stop import StopRequest
 from .views import NamedTable, TableView
 
+if TYPE_CHECKING:
+    from flowlet.observe.metrics import JobMetrics
+    from flowlet.observe.reporter import Reporter
+
 K = TypeVar("K")
 V = TypeVar("V")
 
@@ -47,6 +49,7 @@ class JobOptions(TypedDict, total=False):
     batch_size: int
     capacity: int
     chaining: bool
+    reporters: "Sequence[Reporter]"
 
 
 class Job:
@@ -54,6 +57,7 @@ class Job:
 
     `batch_size` is the most records that move together, and `capacity` is a channel's credit in records.
     `from_savepoint` fills an empty state directory. `drop_state` names steps whose stored state is given up, once.
+    `reporters`, from `flowlet.metrics`, send its metrics while it runs.
     """
 
     def __init__(
@@ -67,7 +71,12 @@ class Job:
         batch_size: int = 1024,
         capacity: int = 8192,
         chaining: bool = True,
+        reporters: "Sequence[Reporter]" = (),
     ) -> None:
+        # Not at the top: a program that only describes a flow need not wait for them.
+        from flowlet.observe.observer import Observer
+        from flowlet.observe.reporting import Reporting
+
         if not isinstance(checkpoints, Checkpoints | None):
             raise FlowError(f"checkpoints must be Checkpoints(directory), not {brief(checkpoints)}")
         if not isinstance(restart, Restart | None):
@@ -87,7 +96,11 @@ class Job:
         self._environment = Environment(
             self._log, require_count(batch_size, "batch_size"), require_count(capacity, "capacity")
         )
-        self._observer: Observer = Observer(self._plan, self._environment, checkpoints, lambda: self.status)
+        instruments = getattr(flow, "_instruments", ())
+        self._observer: Observer = Observer(
+            self._plan, self._environment, checkpoints, lambda: self.status, instruments
+        )
+        self._reporting = Reporting(reporters, self._observer)
         self._lifecycle = Lifecycle(self._plan, self._log, self._observer)
         self._stop = StopRequest()
         self._failure: BaseException | None = None
@@ -111,7 +124,7 @@ class Job:
         problems.setdefault("checkpoints", self._history.problem)
         return {name: problem for name, problem in problems.items() if problem is not None}
 
-    def metrics(self) -> JobMetrics:
+    def metrics(self) -> "JobMetrics":
         """Its figures now. From another thread, those of the last second."""
         return self._observer.metrics()
 
@@ -258,7 +271,7 @@ class Job:
         outcome, failure = JobStatus.STOPPED, None
         try:
             with scope:
-                async with AsyncExitStack() as stack:
+                async with self._reporting.running(lambda: outcome), AsyncExitStack() as stack:
                     store = None
                     if self._checkpoints is not None:
                         holding = hold_store(self._checkpoints, self.name, self._from_savepoint, self._log)

@@ -4,8 +4,8 @@ import asyncio
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from flowlet.checkpoint.history import CheckpointRecord, History
@@ -20,6 +20,7 @@ from flowlet.runtime.network import Environment, Network
 from flowlet.state.lmdb_file import FILE_NAME
 
 from .collect import StepReader, channel_metrics, checkpoint_metrics
+from .instruments import Instrument, UserMetric, read_instruments
 from .metrics import JobMetrics
 from .process import ProcessWatch
 
@@ -28,6 +29,10 @@ _PROBE_SECONDS = 0.1
 _FINE_SAMPLES = 180
 _COARSE_SAMPLES = 120
 _COARSENESS = 30
+# A very wide job keeps fewer samples, and every job only the first of its user's series.
+_MOST_KEPT_SUBTASKS = 20_000
+_FEWEST_SAMPLES = 20
+_KEPT_USER_METRICS = 50
 # A job so wide that a sample costs more than this share of the time is sampled less often.
 _SHARE_OF_SAMPLING = 0.005
 _KEPT_EVENTS = 200
@@ -63,7 +68,12 @@ class Observer:
     """
 
     def __init__(
-        self, plan: Plan, environment: Environment, options: Checkpoints | None, status: Callable[[], JobStatus]
+        self,
+        plan: Plan,
+        environment: Environment,
+        options: Checkpoints | None,
+        status: Callable[[], JobStatus],
+        instruments: Sequence[Instrument] = (),
     ) -> None:
         self.name = plan.graph.name
         self.plan = plan
@@ -77,10 +87,13 @@ class Observer:
         self.sample_seconds = 1.0
         """Tests may shorten it before the job starts."""
         self._status = status
+        self._instruments = instruments
+        affordable = max(_FEWEST_SAMPLES, _MOST_KEPT_SUBTASKS // sum(step.parallelism for step in plan.steps.values()))
+        self._most_fine = min(_FINE_SAMPLES, affordable)
         self._store_file = None if options is None else Path(options.directory) / FILE_NAME
         self._process = ProcessWatch()
         self._fine: deque[JobMetrics] = deque()
-        self._coarse: deque[JobMetrics] = deque(maxlen=_COARSE_SAMPLES)
+        self._coarse: deque[JobMetrics] = deque(maxlen=min(_COARSE_SAMPLES, affordable))
         self._retired = 0
         self._latest: JobMetrics | None = None
         self._started: float | None = None
@@ -133,8 +146,11 @@ class Observer:
             checkpoints=checkpoint_metrics(self.history, self._store_file),
             restarts=self.history.restarts,
             process=self._process.metrics(),
-            user=(),
+            user=self.user_metrics(),
         )
+
+    def user_metrics(self) -> tuple[UserMetric, ...]:
+        return read_instruments(self._instruments, self.clock.stopwatch()) if self._instruments else ()
 
     def sample_before(self, seconds: float, now: JobMetrics) -> JobMetrics:
         """For `rates`: the newest sample at least so much older than `now`, or else the oldest, or else `now`."""
@@ -144,8 +160,8 @@ class Observer:
     def sample(self) -> JobMetrics:
         """Adds a snapshot to `samples`, and begins the next one's "recent"."""
         sample = self._latest = self.metrics(channels=False)
-        self._fine.append(sample)
-        if len(self._fine) > _FINE_SAMPLES:
+        self._fine.append(replace(sample, user=sample.user[:_KEPT_USER_METRICS]))
+        if len(self._fine) > self._most_fine:
             oldest = self._fine.popleft()
             if self._retired % _COARSENESS == 0:
                 self._coarse.append(oldest)

@@ -1,0 +1,135 @@
+"""Every metric that reporters send. The docs' table is made from it."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from operator import attrgetter
+from typing import Any, Literal
+
+from flowlet.core.status import JobStatus
+
+from .metrics import JobMetrics
+
+Scope = Literal["job", "status", "phase", "step", "subtask", "split", "user"]
+MetricKind = Literal["counter", "gauge", "histogram"]
+
+
+@dataclass(frozen=True, slots=True)
+class Metric:
+    name: str
+    kind: MetricKind
+    unit: str
+    scope: Scope
+    meaning: str
+    # From a subject of its scope. None if that has no such figure.
+    _read: Callable[[Any], float | None] = field(default=lambda subject: None, repr=False, compare=False)
+
+
+def subjects(metrics: JobMetrics, scope: Scope) -> Iterator[tuple[dict[str, str], object]]:
+    """What a scope's metrics are read from, each with its labels."""
+    # Not "job", which Prometheus keeps for the scrape's own name.
+    job = {"job_name": metrics.name}
+    if scope == "job":
+        yield job, metrics
+    elif scope == "status":
+        yield from ((job | {"status": status.value}, status is metrics.status) for status in JobStatus)
+    elif scope == "phase":
+        yield from ((job | {"phase": phase}, seconds) for phase, seconds in metrics.checkpoints.phases.items())
+    else:
+        for name, step in metrics.steps.items():
+            labels = job | {"step": name}
+            if scope == "step":
+                yield labels, step
+            elif scope == "subtask":
+                yield from ((labels | {"subtask": str(subtask.index)}, subtask) for subtask in step.subtasks)
+            else:
+                yield from ((labels | {"split": split.name}, split) for split in step.splits)
+
+
+def _at(path: str, divisor: int = 1) -> Callable[[Any], float | None]:
+    """Reads a dotted path, any part of which may be None."""
+    getters = [attrgetter(part) for part in path.split(".")]
+
+    def read(subject: Any) -> float | None:
+        for get in getters:
+            if (subject := get(subject)) is None:
+                return None
+        figure: float = subject + 0 if divisor == 1 else subject / divisor  # A bool becomes an int.
+        return figure
+
+    return read
+
+
+def _counter(scope: Scope, name: str, unit: str, meaning: str, path: str = "") -> Metric:
+    return Metric(name, "counter", unit, scope, meaning, _at(path or name))
+
+
+def _gauge(scope: Scope, name: str, unit: str, meaning: str, path: str = "") -> Metric:
+    return Metric(name, "gauge", unit, scope, meaning, _at(path or name, 1000 if path.endswith("_ms") else 1))
+
+
+# fmt: off
+CATALOGUE: tuple[Metric, ...] = (
+    _counter("subtask", "records_in", "records", "Records taken."),
+    _counter("subtask", "records_out", "records", "Records emitted, or for a sink written."),
+    _counter("subtask", "records_late", "records", "Records that came behind the watermark.", "late"),
+    _counter("subtask", "records_failed", "records", "Records that raised an error.", "failed"),
+    _counter("subtask", "records_dead_lettered", "records", "Failed records sent to the dead letters.",
+             "dead_lettered"),
+    _counter("subtask", "busy_seconds", "seconds", "Time running its own code, or waiting for a call of the user's."),
+    _counter("subtask", "idle_seconds", "seconds", "Time neither busy nor backpressured."),
+    _counter("subtask", "backpressured_seconds", "seconds", "Time without room in an output channel."),
+    _counter("subtask", "loop_seconds", "seconds", "Time holding the event loop."),
+    _counter("subtask", "long_holds", "", "Times that it held the event loop for more than 50 ms."),
+    _gauge("subtask", "longest_hold_seconds", "seconds", "The longest that it has held the event loop."),
+    _gauge("subtask", "calls_in_flight", "", "Async calls, writes or commits that it waits for.", "calls"),
+    _gauge("subtask", "queued_records", "records", "Records in its input channels.", "queued"),
+    _gauge("subtask", "channel_capacity_records", "records", "What its input channels hold together.", "capacity"),
+    _gauge("subtask", "channel_fill_ratio", "0 to 1", "The fill of its fullest input channel.", "fill"),
+    _gauge("subtask", "watermark_timestamp_seconds", "epoch seconds", "The watermark that it has passed on.",
+           "watermark_ms"),
+    _gauge("subtask", "state_keys", "entries", "Entries of keyed state in memory, estimated."),
+    _gauge("subtask", "state_bytes", "bytes", "The memory that they take, estimated."),
+    _gauge("subtask", "state_on_disk", "0 or 1", "Whether further entries are only in the store."),
+
+    _gauge("step", "watermark_lag_seconds", "seconds", "How far its watermark is behind the clock."),
+    _gauge("step", "source_backlog", "the source's", "Source lag: what is left to read.", "backlog"),
+    _gauge("step", "outbox_bytes", "bytes", "A transactional sink's output that is not yet published.",
+           "outbox.bytes"),
+    _gauge("step", "outbox_transactions", "", "Its sealed transactions that are not yet published.",
+           "outbox.transactions"),
+    Metric("step_unhealthy", "gauge", "0 or 1", "step", "Whether its connector reports a problem.",
+           lambda step: int(step.problem is not None)),
+
+    _gauge("split", "split_backlog", "the source's", "What is left to read of a file or partition.", "backlog"),
+    _gauge("split", "split_watermark_timestamp_seconds", "epoch seconds", "Its own watermark.", "watermark_ms"),
+    _gauge("split", "split_idle", "0 or 1", "Whether the watermark has stopped waiting for it.", "idle"),
+
+    _counter("job", "checkpoints_completed", "", "Checkpoints completed.", "checkpoints.completed"),
+    _counter("job", "checkpoints_failed", "", "Checkpoints that failed or timed out.", "checkpoints.failed"),
+    _gauge("job", "checkpoint_timestamp_seconds", "epoch seconds", "When the last checkpoint completed.",
+           "checkpoints.last_completed_ms"),
+    _gauge("job", "checkpoint_duration_seconds", "seconds", "How long it took.", "checkpoints.last.duration"),
+    Metric("checkpoint_phase_seconds", "gauge", "seconds", "phase",
+           "Its time in each phase: queue, align, encode and write.", float),
+    _gauge("job", "checkpoint_state_bytes", "bytes", "The state that it wrote.", "checkpoints.last.state_bytes"),
+    _gauge("job", "checkpoint_in_flight_bytes", "bytes", "The records in flight that it wrote.",
+           "checkpoints.last.in_flight_bytes"),
+    _gauge("job", "checkpoint_in_flight_records", "records", "The records in flight that it holds.",
+           "checkpoints.last.in_flight_records"),
+    _gauge("job", "store_bytes", "bytes", "What the store takes on disk.", "checkpoints.store_bytes"),
+
+    Metric("status", "gauge", "0 or 1", "status", "1 for the status that the job has.", int),
+    _gauge("job", "uptime_seconds", "seconds", "Time since the job started."),
+    _counter("job", "restarts", "", "Restarts after a failure."),
+
+    _gauge("job", "loop_lag_seconds", "seconds", "The most that the event loop was late in the last second or two.",
+           "process.loop_lag_seconds"),
+    _gauge("job", "longest_loop_lag_seconds", "seconds", "The most that it has been late.",
+           "process.longest_loop_lag_seconds"),
+    _counter("job", "gc_collections", "", "Garbage collections in the process.", "process.gc_collections"),
+    _counter("job", "gc_pause_seconds", "seconds", "Time spent in them.", "process.gc_seconds"),
+    _gauge("job", "longest_gc_pause_seconds", "seconds", "The longest of them.", "process.longest_gc_pause_seconds"),
+    _counter("job", "cpu_seconds", "seconds", "CPU time of the process, over all threads.", "process.cpu_seconds"),
+    _gauge("job", "memory_bytes", "bytes", "Resident memory of the process, on Linux.", "process.memory_bytes"),
+)
+# fmt: on
