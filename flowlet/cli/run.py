@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, get_args
 
@@ -17,8 +18,12 @@ from flowlet.job.job import Job
 from flowlet.job.restart import Restart
 
 from .logs import WorkerLog
+from .reporters import FORMS, make_reporter
 from .target import load_flow
 from .worker import work
+
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+_FOLDER = click.Path(file_okay=False, resolve_path=True, path_type=Path)
 
 
 def _default(owner: Callable[..., object], parameter: str) -> Any:
@@ -63,7 +68,16 @@ def _count(default: int) -> dict[str, Any]:
 @click.option("--chaining/--no-chaining", default=True, help="Fuse consecutive steps into one task.")
 @click.option("--stop-timeout", **_seconds(_default(Job.stop, "timeout")), help="Time for a stop to empty the queues.")
 @click.option("--drain", is_flag=True, help="On a signal, also fire all windows and finish the job for good.")
+@click.option("--http", type=click.IntRange(0, 65535), metavar="PORT", help="Serve the dashboard. 0 takes a free port.")
+@click.option("--http-host", default="127.0.0.1", metavar="ADDRESS", help="Any but loopback needs a token.")
+@click.option("--token", envvar="FLOWLET_TOKEN", show_envvar=True, help="Guards the dashboard, and allows its actions.")
+@click.option("--tls-cert", type=_FILE, metavar="FILE", help="Serve HTTPS with this PEM certificate chain.")
+@click.option("--tls-key", type=_FILE, metavar="FILE", help="Its private key, unless that is in the same file.")
+@click.option("--http-savepoints", type=_FOLDER, metavar="DIR", help="Keep savepoints asked for over HTTP here.")
 @click.option("--progress/--no-progress", default=True, help="A bar on a terminal, log lines elsewhere.")
+@click.option("--report", multiple=True, metavar="WHERE", help=f"Send metrics to {FORMS}. Repeatable.")
+@click.option("--report-every", **_seconds(10), help="Time between reports.")
+@click.option("--log-format", type=click.Choice(["text", "json"]), default="text", help="JSON is one object a line.")
 @click.option(
     "--log-level",
     type=click.Choice(["debug", "info", "warning", "error"], case_sensitive=False),
@@ -85,18 +99,34 @@ def run(
     chaining: bool,
     stop_timeout: float,
     drain: bool,
+    http: int | None,
+    http_host: str,
+    token: str | None,
+    tls_cert: Path | None,
+    tls_key: Path | None,
+    http_savepoints: Path | None,
     progress: bool,
+    report: tuple[str, ...],
+    report_every: float,
+    log_format: str,
     log_level: str,
     **checkpoint_options: Any,
 ) -> None:
     """Run a flow until its input ends or a signal stops it. NAME is `flow` unless given."""
     if state is None:
         _refuse_without("--state DIR", {*checkpoint_options, "drop_state", "from_savepoint", "savepoints", "restarts"})
+        _refuse_without("--state DIR", {"http_savepoints"})
+    if http is None:
+        _refuse_without("--http PORT", {"http_host", "token", "tls_cert", "tls_key", "http_savepoints"})
+    if tls_cert is None:
+        _refuse_without("--tls-cert FILE", {"tls_key"})
     if savepoints is None:
         _refuse_without("--savepoints DIR", {"savepoint_every", "keep_savepoints"})
     if not restarts:
         _refuse_without("--restarts N", {"restart_backoff"})
-    handler = WorkerLog(log_level)
+    if not report:
+        _refuse_without("--report WHERE", {"report_every"})
+    handler = WorkerLog(log_level, as_json=log_format == "json")
     try:
         to_seconds(stop_timeout, "--stop-timeout")
         periodic = None if savepoints is None else Savepoints(savepoints, every=savepoint_every, keep=keep_savepoints)
@@ -104,6 +134,13 @@ def run(
         checkpoints = None if state is None else Checkpoints(state, savepoints=periodic, **checkpoint_options)
     except FlowError as error:
         raise click.UsageError(str(error)) from error
+    server = None
+    if http is not None:
+        try:
+            from .http import Http
+        except ImportError as error:
+            raise click.ClickException(str(error)) from error
+        server = Http(http, http_host, token, tls_cert, tls_key, http_savepoints, stop_timeout)
     try:
         job = Job(
             load_flow(target),
@@ -114,16 +151,18 @@ def run(
             batch_size=batch_size,
             capacity=capacity,
             chaining=chaining,
+            reporters=[make_reporter(where, report_every) for where in report],
         )
     except FlowError as error:
         raise click.ClickException(str(error)) from error
     Log(job.name).info("starting %s", f"with state in {state}" if state else "without --state: nothing is recovered")
-    if not asyncio.run(work(job, handler, stop_timeout=stop_timeout, drain=drain, progress=progress)):
+    beside = nullcontext() if server is None else server.serve(job, handler)
+    if not asyncio.run(work(job, handler, beside, stop_timeout=stop_timeout, drain=drain, progress=progress)):
         raise SystemExit(1)
 
 
 def _refuse_without(needed: str, names: set[str]) -> None:
     context = click.get_current_context()
     for option in context.command.params:
-        if option.name in names and context.get_parameter_source(option.name) is not ParameterSource.DEFAULT:
+        if option.name in names and context.get_parameter_source(option.name) is ParameterSource.COMMANDLINE:
             raise click.UsageError(f"{option.opts[0]} needs {needed}")

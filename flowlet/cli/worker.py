@@ -3,10 +3,11 @@
 import asyncio
 import sys
 import time
-from contextlib import suppress
+from contextlib import AbstractAsyncContextManager, suppress
 
 import click
 
+from flowlet.core.connector import learn_settings
 from flowlet.core.errors import FlowletError
 from flowlet.core.log import Log
 from flowlet.job.job import Job
@@ -19,8 +20,16 @@ from .summary import progress_line, summary
 _PROGRESS_SECONDS = 10.0
 
 
-async def work(job: Job, handler: WorkerLog, *, stop_timeout: float, drain: bool, progress: bool) -> bool:
-    """Returns whether the job finished or stopped without a failure."""
+async def work(
+    job: Job,
+    handler: WorkerLog,
+    server: AbstractAsyncContextManager[None],
+    *,
+    stop_timeout: float,
+    drain: bool,
+    progress: bool,
+) -> bool:
+    """Returns whether the job finished or stopped without a failure. `server` is up for all of the job's life."""
     loop, signalled, log = asyncio.get_running_loop(), asyncio.Event(), Log(job.name)
 
     def on_signal() -> None:
@@ -32,6 +41,9 @@ async def work(job: Job, handler: WorkerLog, *, stop_timeout: float, drain: bool
         with suppress(FlowletError):  # `wait` raises it too.
             await job.stop(drain, stop_timeout)
 
+    for node in job._plan.graph.nodes:
+        if node.connector is not None:
+            learn_settings(job, node.connector)
     handle_signals(on_signal, stop_timeout)
     tune_collector()
     # Begun before the job, so that a signal also ends a start that waits for a lock or a server.
@@ -40,7 +52,7 @@ async def work(job: Job, handler: WorkerLog, *, stop_timeout: float, drain: bool
         helpers.append(asyncio.create_task(_show_progress(job, log)))
     began, started, succeeded = time.monotonic(), False, True
     try:
-        async with job:
+        async with server, job:
             started = True
             await job.wait()
     except FlowletError as error:
@@ -51,7 +63,9 @@ async def work(job: Job, handler: WorkerLog, *, stop_timeout: float, drain: bool
         for helper in helpers:
             helper.cancel()
         await asyncio.wait(helpers)
-    if started:
+    if started and handler.as_json:
+        log.info("%s", summary(job, time.monotonic() - began))
+    elif started:
         click.echo(summary(job, time.monotonic() - began), err=True)
     return succeeded
 

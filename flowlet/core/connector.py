@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 
+from .errors import message_of
+from .masking import remember_secrets
 from .status import JobStatus
 
 
@@ -23,3 +25,13 @@ class Connector:
         The first call is STARTING, before any `open`, and an error then refuses the start. Otherwise the last is
         STOPPED, FINISHED or FAILED (with the `failure`), after the last `close`. UNHEALTHY is not reported.
         """
+
+
+def learn_settings(job: object, connector: Connector) -> Mapping[str, object]:
+    """What it describes. For as long as the job lives, the secrets in that are masked wherever they turn up."""
+    try:
+        settings = dict(connector.describe())
+    except Exception as error:  # It is the user's code, and no reason for a job to fail.
+        return {"error": f"describe() failed: {type(error).__name__}: {message_of(error)}"}
+    remember_secrets(job, settings)
+    return settings

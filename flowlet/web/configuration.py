@@ -2,10 +2,9 @@
 
 from dataclasses import asdict
 
-from flowlet.core.connector import Connector
-from flowlet.core.errors import message_of
+from flowlet.core.connector import learn_settings
 from flowlet.core.event_time import EventTime
-from flowlet.core.masking import mask_settings, remember_secrets
+from flowlet.core.masking import mask_settings
 from flowlet.job.job import Job
 from flowlet.plan.planner import Step
 
@@ -40,14 +39,5 @@ def _step(job: Job, step: Step) -> Json:
         "id": to_id(step.name),
         **pick(node, "name", "kind"),
         "settings": mask_settings(settings),
-        "connector": None if node.connector is None else _described(job, node.connector),
+        "connector": None if node.connector is None else mask_settings(learn_settings(job, node.connector)),
     }
-
-
-def _described(job: Job, connector: Connector) -> object:
-    try:
-        settings = connector.describe()
-    except Exception as error:  # The user's code.
-        return {"error": f"describe() raised {type(error).__name__}: {message_of(error)}"}
-    remember_secrets(job, settings)
-    return mask_settings(settings)
