@@ -1,12 +1,10 @@
-"""Sources and sinks over Python objects."""
+"""A source over anything that a `for` loop takes."""
 
-from collections.abc import AsyncIterator, Iterable, Sized
+from collections.abc import AsyncIterable, AsyncIterator, Iterable, Mapping, Sized
 from itertools import islice
 from typing import TypeVar
 
-from flowlet import Chunk, ConnectorError, FlowError, Sink, Source, SourceContext
-
-__all__ = ["IterableSource", "ListSink"]
+from flowlet import Chunk, ConnectorError, FlowError, Source, SourceContext
 
 T = TypeVar("T")
 
@@ -18,9 +16,13 @@ class IterableSource(Source[T]):
 
     def __init__(self, items: Iterable[T]) -> None:
         if not isinstance(items, Iterable):
-            raise FlowError(f"IterableSource needs an iterable, not {type(items).__name__}")
+            hint = ": use AsyncIterableSource" if isinstance(items, AsyncIterable) else ""
+            raise FlowError(f"IterableSource needs an iterable, not {type(items).__name__}{hint}")
         self._items = items
         self._spent = False
+
+    def describe(self) -> Mapping[str, object]:
+        return {"items": type(self._items).__name__}
 
     async def open(self, context: SourceContext) -> None:
         if self._spent:
@@ -46,13 +48,3 @@ class IterableSource(Source[T]):
                 context.report_backlog({"": len(self._items) - position + len(records)})
             yield Chunk(records, position)
         context.report_backlog({"": 0})
-
-
-class ListSink(Sink[T]):
-    """Appends every record to `items`."""
-
-    def __init__(self) -> None:
-        self.items: list[T] = []
-
-    async def write(self, records: list[T]) -> None:
-        self.items += records

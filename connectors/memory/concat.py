@@ -1,0 +1,146 @@
+"""One source after another, as one stream."""
+
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import AsyncExitStack, aclosing
+from typing import Any, TypeVar
+
+import anyio
+
+from flowlet import Chunk, ConnectorError, FlowError, JobStatus, Source, SourceContext
+
+from .half import Backfill, Half
+
+T = TypeVar("T")
+
+_FIRST, _THEN = "first/", "then/"
+# This split has a position once `first` has ended.
+_SEAM = "seam"
+_BEFORE_ALL_TIME_MS = -(2**62)
+# Commits to `then` wait meanwhile.
+_CLOSE_SECONDS = 10
+
+
+class Concat(Source[T]):
+    """All of `first` and then all of `then`, with no final watermark between: a backfill, and then live records.
+
+    Both open when the job starts. Once a checkpoint has passed the seam, `first` is closed and never opened again.
+    """
+
+    def __init__(self, first: Source[T], then: Source[T]) -> None:
+        for source in (first, then):
+            if not isinstance(source, Source):
+                raise FlowError(f"Concat needs two sources, not {type(source).__name__}")
+        if first.own_watermarks != then.own_watermarks:
+            own, other = (type(each).__name__ for each in ((first, then) if first.own_watermarks else (then, first)))
+            raise FlowError(
+                f"Concat cannot join {own}, which has own_watermarks, and {other}, which has not: "
+                "make both send watermarks, or neither"
+            )
+        self.own_watermarks = first.own_watermarks
+        self._sources = first, then
+        if len(set(map(id, self._leaves()))) < len(list(self._leaves())):
+            raise FlowError("Concat was given the same source object twice: make one for each part")
+        self._halves: tuple[Backfill[T], Half[T]] | None = None
+
+    @property
+    def problem(self) -> str | None:  # type: ignore[override]
+        problems = [half.source.problem for half in self._halves or () if half.is_open]
+        return "; ".join(filter(None, problems)) or None
+
+    def describe(self) -> Mapping[str, object]:
+        halves = zip(("first", "then"), self._sources)
+        return {name: {"source": type(source).__name__, **source.describe()} for name, source in halves}
+
+    def on_status(self, status: JobStatus, failure: BaseException | None) -> None:
+        first, then = self._sources
+        if status is not JobStatus.STARTING:
+            try:
+                first.on_status(status, failure)
+            finally:
+                then.on_status(status, failure)
+            return
+        first.on_status(status, failure)
+        try:
+            then.on_status(status, failure)
+        except Exception as refusal:  # The job tells nothing more to a connector that has refused it.
+            first.on_status(JobStatus.FAILED, refusal)
+            raise
+
+    async def open(self, context: SourceContext) -> None:
+        if strange := [each for each in context.positions if each != _SEAM and not each.startswith((_FIRST, _THEN))]:
+            raise ConnectorError(
+                f"the stored position of the split {strange[0]!r} is not a Concat's, so its records would be read "
+                "again. Put the former source back, or start over with drop_state for this source"
+            )
+        first, then = Backfill(self._sources[0], _FIRST, context), Half(self._sources[1], _THEN, context)
+        self._halves = first, then
+        then.current = _SEAM in context.positions
+        first.current = not then.current
+        # If `then` starts at "now" and `first` ends at "now", this order leaves no gap between them.
+        await then.open()
+        if first.current:
+            await first.open()
+        else:
+            first.forget()
+
+    async def read(self, context: SourceContext) -> AsyncIterator[Chunk[T]]:
+        assert self._halves is not None
+        first, then = self._halves
+        if first.current:
+            async with aclosing(first.read()) as chunks:
+                async for chunk in chunks:
+                    yield chunk
+                    del chunk
+            for chunk in _hand_over(first, then):
+                yield chunk
+            context.set_position(_SEAM, True)
+            if context.checkpointing:
+                context.request_checkpoint()
+            else:
+                await _retire(first)
+        async with aclosing(then.read()) as chunks:
+            async for chunk in chunks:
+                yield chunk
+                del chunk
+
+    async def commit(self, positions: Mapping[str, Any]) -> None:
+        assert self._halves is not None
+        first, then = self._halves
+        await then.source.commit(then.own(positions))
+        if first.is_open:
+            await first.source.commit(first.own(positions))
+            if _SEAM in positions:
+                await _retire(first)
+
+    async def close(self) -> None:
+        async with AsyncExitStack() as stack:
+            for half in reversed(self._halves or ()):
+                stack.push_async_callback(half.close)
+
+    def _leaves(self) -> Iterator[Source[T]]:
+        for source in self._sources:
+            yield from source._leaves() if isinstance(source, Concat) else [source]
+
+
+def _hand_over(first: Backfill[T], then: Half[T]) -> Iterator[Chunk[T]]:
+    """Passes the watermark from the splits of one half to those of the other.
+
+    Chunks do it, because they wait their turn behind the backfill's last records, which `add_split` would overtake.
+    """
+    first.current = False
+    announced = set(then.splits)
+    for split in announced:
+        yield Chunk([], split=then.prefix + split, watermark_ms=_BEFORE_ALL_TIME_MS)
+    # The job can also know a split from before a restart, and a source need not mark any as finished.
+    for split in dict.fromkeys([*first.splits, *first.positions, ""]):
+        yield first.relabel(Chunk([], split=split, finished=True))
+    then.current = True
+    for split in then.splits.keys() - announced:
+        then.add_split(split)
+    then.pass_on_backlog()
+
+
+async def _retire(first: Backfill[T]) -> None:
+    with anyio.move_on_after(_CLOSE_SECONDS):
+        await first.close()
+        first.forget()

@@ -1,0 +1,125 @@
+"""Sends each record to a TCP server as one line."""
+
+import asyncio
+import ssl
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import orjson
+
+from flowlet import ConnectorError, SinkContext, Transaction, TransactionalSink
+
+from ..arguments import name_of, require_function
+from .link import DISCONNECTS, Link
+
+T = TypeVar("T")
+
+_LINGER_SECONDS = 0.5
+
+
+def text_or_json(record: Any) -> str | bytes:
+    return record if isinstance(record, str | bytes) else orjson.dumps(record)
+
+
+class SocketSink(TransactionalSink[T]):
+    """Connects to a server and sends `encode(record)` and a newline: by default text as it is, and the rest as JSON.
+
+    After a crash, what followed the last checkpoint is sent again. TCP has no receipts, so a connection that breaks
+    can lose the lines on their way.
+    """
+
+    # Lines leave at once. The sink is transactional for `encode`, which lets `on_error` set aside single records.
+    eager = True
+
+    def __init__(
+        self,
+        host: str,
+        port: int,
+        *,
+        encode: Callable[[T], str | bytes] = text_or_json,
+        tls: bool | ssl.SSLContext = False,
+        connect_timeout: timedelta | float = 10,
+        backoff: timedelta | float = 0.1,
+    ) -> None:
+        require_function(encode, "SocketSink's encode")
+        self._link = Link("SocketSink", host, port, tls, connect_timeout, backoff)
+        self._encode = encode
+        self._keeper: asyncio.Task[None] | None = None
+        self._closing = False
+
+    @property
+    def problem(self) -> str | None:  # type: ignore[override]
+        return self._link.problem
+
+    def describe(self) -> Mapping[str, object]:
+        return self._link.describe() | {"encode": name_of(self._encode)}
+
+    async def open(self, context: SinkContext) -> None:
+        await self._link.connect()
+        self._connected, self._closing = asyncio.Event(), False
+        self._connected.set()
+        self._keeper = asyncio.create_task(self._keep_connected(), name="flowlet socket")
+        self._keeper.add_done_callback(lambda _: self._connected.set())
+
+    def encode(self, record: T) -> bytes:
+        line = self._encode(record)
+        if isinstance(line, str):
+            line = line.encode()
+        elif not isinstance(line, bytes):
+            raise ConnectorError(f"SocketSink's encode must return str or bytes, not {type(line).__name__}")
+        if b"\n" in line or b"\r" in line:
+            raise ConnectorError(
+                "the record has a line break, so the server would read it as two: "
+                "escape it, for example with encode=orjson.dumps"
+            )
+        return line
+
+    async def commit(self, transaction: Transaction) -> None:
+        for lines in transaction.batches():
+            if lines:
+                await self._send(b"\n".join(lines) + b"\n")
+
+    async def close(self) -> None:
+        keeper, self._keeper, self._closing = self._keeper, None, True
+        try:
+            if keeper is not None and self._connected.is_set():
+                # Closing while the server still speaks would reset the connection, and lose what is on its way.
+                with suppress(*DISCONNECTS):
+                    await self._link.end_output()
+                await asyncio.wait([keeper], timeout=_LINGER_SECONDS)
+        finally:
+            if keeper is not None:
+                keeper.cancel()
+                await asyncio.wait([keeper])
+            await self._link.close()
+
+    async def _send(self, data: bytes) -> None:
+        """A new connection gets all of `data` again, so it starts with a whole line."""
+        assert self._keeper is not None
+        while True:
+            await self._connected.wait()
+            if self._keeper.done():
+                self._keeper.result()
+            if not self._connected.is_set():
+                continue
+            stream = self._link.stream
+            try:
+                return await stream.send(data)
+            except DISCONNECTS:
+                if self._connected.is_set() and self._link.stream is stream:
+                    self._connected.clear()
+                await stream.aclose()  # The keeper, which is reading from it, then makes the next.
+
+    async def _keep_connected(self) -> None:
+        """Only a reader learns that the server has closed. A send would seem to succeed, and its lines be lost."""
+        while True:
+            try:
+                await self._link.stream.receive()
+            except DISCONNECTS as error:
+                if self._closing:
+                    return
+                self._connected.clear()
+                await self._link.reconnect(error)
+                self._connected.set()

@@ -1,0 +1,123 @@
+"""Reads the lines that a TCP server sends."""
+
+import ssl
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from datetime import timedelta
+from typing import Any, TypedDict, TypeVar, Unpack, overload
+
+import anyio
+
+from flowlet import Chunk, ConnectorError, Source, SourceContext
+
+from ..arguments import name_of, require_count, require_function
+from .lines import Failure, LineCutter
+from .link import DISCONNECTS, Link, explain, log
+
+T = TypeVar("T")
+
+
+class _Options(TypedDict, total=False):
+    tls: bool | ssl.SSLContext
+    reconnect: bool
+    max_line_bytes: int
+    connect_timeout: timedelta | float
+    backoff: timedelta | float
+
+
+class SocketSource(Source[T]):
+    """Connects to a server and yields `decode(line)` for each line, by default as UTF-8 text.
+
+    TCP cannot send anything again: a crash loses the lines that came since the last checkpoint, and a stop or a
+    broken connection loses those on their way. With `reconnect=False`, the input ends when the server closes.
+    """
+
+    @overload
+    def __init__(self: "SocketSource[str]", host: str, port: int, **options: Unpack[_Options]) -> None: ...
+
+    @overload
+    def __init__(self, host: str, port: int, *, decode: Callable[[bytes], T], **options: Unpack[_Options]) -> None: ...
+
+    def __init__(
+        self,
+        host: str,
+        port: int,
+        *,
+        decode: Callable[[bytes], Any] = bytes.decode,
+        tls: bool | ssl.SSLContext = False,
+        reconnect: bool = True,
+        max_line_bytes: int = 1 << 20,
+        connect_timeout: timedelta | float = 10,
+        backoff: timedelta | float = 0.1,
+    ) -> None:
+        require_function(decode, "SocketSource's decode")
+        self._link = Link("SocketSource", host, port, tls, connect_timeout, backoff)
+        self._decode = decode
+        self._reconnect = reconnect
+        self._max_line_bytes = require_count(max_line_bytes, "SocketSource's max_line_bytes")
+
+    @property
+    def problem(self) -> str | None:  # type: ignore[override]
+        return self._link.problem
+
+    def describe(self) -> Mapping[str, object]:
+        own = {"decode": name_of(self._decode), "reconnect": self._reconnect, "max_line_bytes": self._max_line_bytes}
+        return self._link.describe() | own
+
+    async def open(self, context: SourceContext) -> None:
+        await self._link.connect()
+        context.add_split("")
+
+    async def read(self, context: SourceContext) -> AsyncIterator[Chunk[T]]:
+        link = self._link
+        cutter = LineCutter(self._max_line_bytes, link.address)
+        while True:
+            context.report_backlog({"": 0})
+            try:
+                data = await link.stream.receive()
+            except DISCONNECTS as error:
+                if not self._reconnect:
+                    yield self._last_chunk(error, bytes(cutter.unfinished))
+                    return
+                if cutter.unfinished:
+                    log.warning("dropped %d bytes of a line that %s did not end", len(cutter.unfinished), link.address)
+                cutter = LineCutter(self._max_line_bytes, link.address)
+                await link.reconnect(error)
+            else:
+                for chunk in self._chunks(*cutter.feed(data), context):
+                    yield chunk
+
+    async def close(self) -> None:
+        await self._link.close()
+
+    def _chunks(self, lines: list[bytes], too_long: list[Failure], context: SourceContext) -> Iterator[Chunk[T]]:
+        start = 0
+        while start < len(lines):
+            context.report_backlog({"": len(lines) - start})
+            some = lines[start : start + context.limit]
+            start += len(some)
+            yield self._decoded(some)
+        if too_long:
+            yield Chunk([], failures=too_long)
+
+    def _decoded(self, lines: list[bytes]) -> Chunk[T]:
+        records: list[T] = []
+        failures: list[Failure] = []
+        decode = self._decode
+        for line in lines:
+            try:
+                records.append(decode(line))
+            except Exception as error:
+                failures.append((line, error))
+        return Chunk(records, failures=failures)
+
+    def _last_chunk(self, error: Exception, unfinished: bytes) -> Chunk[T]:
+        address = self._link.address
+        if not isinstance(error, anyio.EndOfStream):
+            raise ConnectorError(
+                f"lost the connection to {address}: {explain(error)}. To connect again, leave out reconnect=False"
+            ) from error
+        cut = ConnectorError(
+            f"{address} closed the connection in the middle of a line: "
+            "make the server end its last line, or set on_error to pass over it"
+        )
+        return Chunk([], failures=[(unfinished, cut)] if unfinished else ())
