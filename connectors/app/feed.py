@@ -2,12 +2,14 @@
 
 import asyncio
 from collections import deque
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, Generic, Literal, Self, TypeVar, get_args
 from weakref import WeakSet
 
 from flowlet import FlowError, JobStatus, Sink
 
+from ..arguments import require_count
 from .errors import FeedOverflow
 
 T = TypeVar("T")
@@ -54,6 +56,9 @@ class Feed(Sink[T]):
         if self._over:
             subscription._end()
         return subscription
+
+    def describe(self) -> Mapping[str, object]:
+        return {"buffer": self._buffer, "when_full": self._when_full}
 
     def on_status(self, status: JobStatus, failure: BaseException | None) -> None:
         if status is JobStatus.STARTING:
@@ -166,8 +171,7 @@ class Subscription(Generic[T]):
 
 
 def _checked(buffer: int, when_full: WhenFull) -> tuple[int, WhenFull]:
-    if isinstance(buffer, bool) or not isinstance(buffer, int) or buffer < 1:
-        raise FlowError(f"a feed's buffer must be a whole number of at least 1, not {buffer!r}")
+    require_count(buffer, "a feed's buffer")
     if when_full not in get_args(WhenFull):
         raise FlowError(f"when_full must be one of {', '.join(map(repr, get_args(WhenFull)))}, not {when_full!r}")
     return buffer, when_full

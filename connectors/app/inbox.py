@@ -7,8 +7,9 @@ from collections.abc import AsyncIterator, Mapping
 from datetime import timedelta
 from typing import Any, TypeVar
 
-from flowlet import Chunk, ConnectorError, FlowError, JobStatus, Source, SourceContext
+from flowlet import Chunk, ConnectorError, JobStatus, Source, SourceContext
 
+from ..arguments import to_seconds
 from .errors import InboxClosed
 from .offers import Line, Offer, Receipts, not_accepted
 
@@ -34,7 +35,8 @@ class Inbox(Source[T]):
 
     def __init__(self, *, confirm_timeout: timedelta | float = 10) -> None:
         self._line = Line()
-        self._receipts = Receipts(_seconds(confirm_timeout, "confirm_timeout"))
+        self._confirm_timeout = to_seconds(confirm_timeout, "confirm_timeout")
+        self._receipts = Receipts(self._confirm_timeout)
         self._status = JobStatus.CREATED
         self._failure: BaseException | None = None
         self._loop: asyncio.AbstractEventLoop | None = None
@@ -49,7 +51,7 @@ class Inbox(Source[T]):
         `timeout` covers only the wait for credit. A sender that is cancelled cannot know whether its record
         counts, but it counts at most once.
         """
-        seconds = None if timeout is None else _seconds(timeout, "send's timeout")
+        seconds = None if timeout is None else to_seconds(timeout, "send's timeout")
         offer = self._offer(record, durable)
         self._line.join(offer, seconds)
         self._arrival.set()
@@ -66,6 +68,9 @@ class Inbox(Source[T]):
         if self._status not in (JobStatus.STOPPING, *_ENDED):
             self._closed = True
             self._arrival.set()
+
+    def describe(self) -> Mapping[str, object]:
+        return {"confirm_timeout": self._confirm_timeout}
 
     def on_status(self, status: JobStatus, failure: BaseException | None) -> None:
         if status is JobStatus.STARTING and self._status not in (JobStatus.CREATED, *_ENDED):
@@ -154,10 +159,3 @@ def _through_pickle(record: T) -> tuple[T, bytes]:
             f"the record was not accepted: a checkpoint could not store this {type(record).__name__}, because it "
             f"does not pickle ({error}). Use plain data, or classes defined at the top of a module"
         ) from error
-
-
-def _seconds(duration: timedelta | float, what: str) -> float:
-    seconds = duration.total_seconds() if isinstance(duration, timedelta) else duration
-    if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not seconds >= 0:
-        raise FlowError(f"{what} must be a timedelta or a number of seconds, and not negative, but is {duration!r}")
-    return seconds

@@ -8,12 +8,14 @@ from typing import Any, Literal, TypeVar
 
 from flowlet import ConnectorError, FlowError, MarkerError, SinkContext, Transaction, TransactionalSink
 
+from ..arguments import name_of
 from .cluster import Cluster
 from .encoding import Encoder, Message
 from .lanes import Lanes, Partitioner
 from .markers import MARKER_TOPIC, Markers
 from .options import make_config, require_choice, require_function, topic_names
 from .producer import Producer
+from .remote import RemoteEncoder
 from .topic_rules import TopicRules, make_rules, read_rules
 from .trouble import START_PATIENCE_SECONDS, Trouble, log
 
@@ -41,8 +43,8 @@ class KafkaSink(TransactionalSink[T]):
         brokers: str | Iterable[str],
         topic: str | Callable[[T], str],
         *,
-        key: Field | Callable[[T], object] | None = None,
-        encode: Callable[[T], bytes | str | None] | None = None,
+        key: Field | Callable[[T], object] | RemoteEncoder | None = None,
+        encode: Callable[[T], bytes | str | None] | RemoteEncoder | None = None,
         headers: Field | Callable[[T], Mapping[str, Any] | Iterable[tuple[str, Any]] | None] | None = None,
         timestamp_ms: Field | Callable[[T], object] | None = None,
         topics: Iterable[str] | None = None,
@@ -68,12 +70,24 @@ class KafkaSink(TransactionalSink[T]):
             raise FlowError(f"KafkaSink's take_over must be the marker that an error names, or True, not {take_over!r}")
         self._take_over = take_over
         self._encoder = Encoder(topic, key, encode, headers, timestamp_ms)
+        choices = {"topic": topic, "key": key, "encode": encode, "headers": headers, "timestamp_ms": timestamp_ms}
+        self._settings = {
+            "brokers": self._config.brokers,
+            **{name: name_of(each) if callable(each) else each for name, each in choices.items() if each is not None},
+            "guarantee": guarantee,
+            "marker_topic": marker_topic,
+            "take_over": take_over,
+            "config": dict(config or {}),
+        }
         self._default_rules = make_rules({}, self._config.max_request_size)
         self._cluster: Cluster | None = None
         self._producer: Producer | None = None
         self._markers: Markers | None = None
         if type(self).encode is KafkaSink.encode:  # It saves a call for each record.
             self.encode = self._encoder.encode  # type: ignore[method-assign]
+
+    def describe(self) -> Mapping[str, object]:
+        return self._settings
 
     def encode(self, record: T) -> Message:
         return self._encoder.encode(record)
@@ -91,6 +105,7 @@ class KafkaSink(TransactionalSink[T]):
         self._encoder.other_topics = self._default_rules if self._topics is None else None
 
         await cluster.connect(self._topics or ())
+        await self._encoder.open()
         if self._markers is not None:
             await cluster.persist(self._markers.prepare, START_PATIENCE_SECONDS)
         await cluster.persist(self._start, START_PATIENCE_SECONDS)

@@ -12,6 +12,7 @@ import orjson
 
 from flowlet import Chunk, FlowError, Source, SourceContext
 
+from ..arguments import name_of
 from .assignment import Assignment, Subscription
 from .cluster import Cluster
 from .decoding import Decoder
@@ -19,6 +20,7 @@ from .fetcher import Fetcher
 from .group import Group
 from .options import make_config, require_choice, require_function, topic_names
 from .record import KafkaRecord
+from .remote import RemoteDecoder
 from .trouble import START_PATIENCE_SECONDS, log
 
 T = TypeVar("T")
@@ -54,7 +56,7 @@ class KafkaSource(Source[T]):
         brokers: Brokers,
         topics: Topics,
         *,
-        decode: Callable[[bytes], V] = ...,
+        decode: Callable[[bytes], V] | RemoteDecoder[V] = ...,
         records: Literal[False] = False,
         **options: Unpack[_Options],
     ) -> None: ...
@@ -65,7 +67,7 @@ class KafkaSource(Source[T]):
         brokers: Brokers,
         topics: Topics,
         *,
-        decode: Callable[[bytes], V] = ...,
+        decode: Callable[[bytes], V] | RemoteDecoder[V] = ...,
         records: Literal[True],
         **options: Unpack[_Options],
     ) -> None: ...
@@ -78,11 +80,13 @@ class KafkaSource(Source[T]):
         group: str | None = None,
         start: Start = "earliest",
         bounded: bool = False,
-        decode: Callable[[bytes], Any] = orjson.loads,
+        decode: Callable[[bytes], Any] | RemoteDecoder[Any] = orjson.loads,
         records: bool = False,
         on_data_loss: Literal["fail", "skip"] = "fail",
         config: Mapping[str, Any] | None = None,
     ) -> None:
+        self._remote = decode if isinstance(decode, RemoteDecoder) else None
+        decode = decode.decode if isinstance(decode, RemoteDecoder) else decode
         require_function(decode, "KafkaSource's decode")
         require_choice(on_data_loss, "KafkaSource's on_data_loss", ("fail", "skip"))
         if (group is not None or start == "group") and not (isinstance(group, str) and group):
@@ -91,6 +95,17 @@ class KafkaSource(Source[T]):
             topics = topic_names(topics, "KafkaSource", ". For a pattern, pass re.compile(...)")
         self._config = make_config(brokers, config)
         self._subscription = Subscription(topics, _start(start), bounded, on_data_loss == "skip")
+        self._settings = {
+            "brokers": self._config.brokers,
+            "topics": topics if isinstance(topics, list) else f"those that match {topics.pattern}",
+            "group": group,
+            "start": start.isoformat() if isinstance(start, datetime) else start,
+            "bounded": bounded,
+            "decode": name_of(decode),
+            "records": records,
+            "on_data_loss": on_data_loss,
+            "config": dict(config or {}),
+        }
         self._group_name = group
         self._decoder = Decoder(decode, records)
         self._assignment: Assignment | None = None
@@ -103,12 +118,18 @@ class KafkaSource(Source[T]):
         partitions = self._assignment.partitions.values() if self._assignment else ()
         return {(each.place.topic, each.place.partition): each.lag for each in partitions}
 
+    def describe(self) -> Mapping[str, object]:
+        return self._settings
+
     async def open(self, context: SourceContext) -> None:
         topics = self._subscription.topics
         names = topics if isinstance(topics, list) else None
         cluster = Cluster(self._config, names, partial(setattr, self, "problem"))
         self._cleanup.callback(cluster.close)
         await cluster.connect(names or ())
+        self._health = cluster.health
+        if self._remote is not None:
+            await self._remote.open()
         self._group = group = None if self._group_name is None else Group(self._group_name, cluster)
         if group is not None:  # A missing permission should fail the start.
             await cluster.persist(partial(group.committed, []), START_PATIENCE_SECONDS)
@@ -134,7 +155,15 @@ class KafkaSource(Source[T]):
             for partition in turns:
                 if assignment.partitions.get(partition.place) is not partition:
                     continue
-                chunk = self._decoder.chunk(partition, fetcher.take(partition, context.limit))
+                offset, messages = partition.offset, fetcher.take(partition, context.limit)
+                if self._remote is not None and (missing := self._remote.missing(each.value for each in messages)):
+                    # They count as lag meanwhile, so the partition is neither idle nor caught up.
+                    partition.put_back(messages, offset)
+                    await self._remote.fetch(missing, self._health)
+                    if assignment.partitions.get(partition.place) is not partition:
+                        continue
+                    messages = fetcher.take(partition, len(messages))
+                chunk = self._decoder.chunk(partition, messages)
                 if chunk.finished:
                     del assignment.partitions[partition.place]
                 yield chunk
