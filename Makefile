@@ -2,7 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 
-.PHONY: setup test soak lint demo bench kafka
+# With it, each worker that a test or benchmark starts would compile flowlet again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: setup test soak lint reference demo bench kafka
 
 setup: $(READY)
 
@@ -22,6 +25,9 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+reference: $(READY)
+	$(BIN)/python -m tests.reference
 
 demo: $(READY)
 	$(BIN)/python -m examples.flights.demo
