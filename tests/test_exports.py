@@ -85,6 +85,7 @@ EXPORTS = {
         "StatsD",
     ],
     "flowlet.triggers": ["Count", "Every", "OnWatermark"],
+    "flowlet.web": ["dashboard"],
     "flowlet.testing": ["Harness", "check_sink", "check_source"],
     "flowlet.connectors.app": [
         "Feed",
