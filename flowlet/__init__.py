@@ -20,6 +20,7 @@ from flowlet.core.errors import (
     StepError,
 )
 from flowlet.core.event_time import EventTime, IngestionTime
+from flowlet.core.finding import Finding
 from flowlet.core.process import ListState, ProcessContext, SideOutput, Timer, ValueState
 from flowlet.core.results import ErrorInfo, Failure, WindowResult
 from flowlet.core.retry import Retry
@@ -44,6 +45,7 @@ __all__ = [
     "ErrorInfo",
     "EventTime",
     "Failure",
+    "Finding",
     "Flow",
     "FlowError",
     "FlowletError",

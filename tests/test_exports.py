@@ -16,6 +16,7 @@ EXPORTS = {
         "ErrorInfo",
         "EventTime",
         "Failure",
+        "Finding",
         "Flow",
         "TableView",
         "Table",

@@ -2,6 +2,7 @@
 
 import click
 
+from .doctor import doctor
 from .plan import plan
 from .run import run
 from .state import state
@@ -10,7 +11,8 @@ __all__ = ["main"]
 
 
 @click.group(
-    commands=[run, plan, state], context_settings={"help_option_names": ["-h", "--help"], "show_default": True}
+    commands=[run, plan, state, doctor],
+    context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
 )
 @click.version_option(package_name="flowlet-dataflow", prog_name="flowlet")
 def main() -> None:

@@ -15,6 +15,7 @@ from flowlet.checkpoint.migration import migrate
 from flowlet.checkpoint.options import Checkpoints, require_path
 from flowlet.core.conditions import Conditions
 from flowlet.core.errors import CheckpointError, FlowError, FlowletError, JobError, StepError, brief
+from flowlet.core.finding import Finding
 from flowlet.core.log import Log
 from flowlet.core.options import require_count
 from flowlet.core.status import JobStatus
@@ -127,6 +128,12 @@ class Job:
     def metrics(self) -> "JobMetrics":
         """Its figures now. From another thread, those of the last second."""
         return self._observer.metrics()
+
+    def diagnose(self) -> list[Finding]:
+        """What is wrong with it, worst first. A healthy job has no findings."""
+        from flowlet.observe.diagnosis import diagnose
+
+        return diagnose(self._observer)
 
     @overload
     def table(self, table: NamedTable[K, V]) -> TableView[K, V]: ...

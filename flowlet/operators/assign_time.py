@@ -8,6 +8,7 @@ from flowlet.core.source import Source
 from flowlet.core.times import END_OF_TIME, START_OF_TIME
 
 from .base import Context, Operator
+from .contention import Contention
 from .splits import Moment, Splits
 from .timestamps import TimestampReader
 
@@ -19,7 +20,13 @@ _WHOLE_STREAM = Origin("")
 class Stamp(Operator):
     """A source, or `assign_time`. Its input's watermarks mean nothing to it, except for the last."""
 
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        # Here, because whatever a job works on has come through one of these.
+        self.contention = Contention()
+
     def process(self, batch: Batch, port: int) -> None:
+        self.contention.note()
         origin = batch.origin or _WHOLE_STREAM
         # Undecodable input travels in order with the records, so that a checkpoint counts it once.
         for record, error in origin.failures:

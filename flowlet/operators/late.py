@@ -20,6 +20,6 @@ def divert_late(context: Context, late: Batch, watermarks: list[int], port: str 
             fate,
         )
     if late.timestamps:
-        context.lateness.note(late.timestamps, watermarks)
+        context.lateness.note(late.timestamps, watermarks, context.clock.now_ms() / 1000)
     context.counters.late += len(late.values)
     context.outputs.emit(late, port)

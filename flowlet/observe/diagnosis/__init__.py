@@ -1,0 +1,37 @@
+"""Says what is wrong with a job, from what its observer has seen. Each family of rules has a file."""
+
+from flowlet.core.finding import Finding
+from flowlet.core.masking import mask_text
+
+from ..observer import Observer
+from .backpressure import backpressure
+from .blocking import blocked_loop
+from .case import Case
+from .checkpoints import checkpoint_trouble
+from .failures import failures
+from .growth import growing_cost, growing_state
+from .keys import skewed_steps
+from .late import late_records
+from .watermarks import held_watermarks
+
+
+def diagnose(observer: Observer) -> list[Finding]:
+    """Worst first. It changes nothing, and may be called from any thread."""
+    case = Case(observer)
+    pressure = list(backpressure(case))
+    origins = [finding.step for _, finding in pressure]
+    ranked = [
+        *failures(case),
+        *checkpoint_trouble(case, origins),
+        *late_records(case),
+        *held_watermarks(case),
+        *blocked_loop(case),
+        *pressure,
+        *growing_state(case),
+        *growing_cost(case),
+        *skewed_steps(case, set(origins)),
+    ]
+    return [
+        Finding(found.step, mask_text(found.problem), mask_text(found.evidence), mask_text(found.advice))
+        for _, found in sorted(ranked, key=lambda pair: pair[0])
+    ]

@@ -1,0 +1,116 @@
+"""The step where backpressure starts. The steps before it have full queues too, but only wait."""
+
+from collections.abc import Iterator
+
+from flowlet.core.finding import Finding
+from flowlet.plan.planner import Step
+
+from .case import Case, Span
+from .harm import Harm, Ranked
+from .keys import SPLIT_THE_KEY, top_key
+from .slow_calls import slow_calls, stuck_calls
+from .wording import duration, number, percent
+
+_FEWEST_BEATS, _BEATS = 2, 3
+# A queue that is not full counts too, if the step would need this long for it.
+_BEATS_OF_WORK = 5
+# Some step is always the slowest of a backfill. It is a fault when a record costs far more than the engine does.
+_DEAR_SECONDS = 200e-6
+_BEATS_OF_FALLING_BEHIND = 12
+
+
+def backpressure(case: Case) -> Iterator[Ranked]:
+    if not case.running or not case.has_run(_FEWEST_BEATS):
+        return
+    span = case.last(_BEATS)
+    # Chains that are to blame, or that wait for one which is. Those further down come first.
+    explained: set[str] = set()
+    for head in reversed(case.observer.plan.heads):
+        stalled = span.rates[head.name].backpressured >= 0.5
+        receivers = {edge.receiver.name for step in head.chain for edge in step.outputs if not edge.chained}
+        if stalled or (receivers & explained and span.gain(head.name, "backpressured_seconds")):
+            if receivers & explained:
+                explained.add(head.name)
+            continue
+        finding = _origin(case, span, head) if _behind(case, span, head.name) else stuck_calls(case, head)
+        if finding is not None:
+            explained.add(head.name)
+            # A connector that has a problem is reported for that.
+            if case.now.steps[finding.step].problem is None:
+                yield Harm.HOLDS_BACK, finding
+
+
+def _behind(case: Case, span: Span, head: str) -> bool:
+    much = _BEATS_OF_WORK * case.beat * span.rates[head].records_in
+    # A sink takes its records a batch at a time, so a span in which it took none says nothing of its pace.
+    pressed = [step.fill >= 0.5 or 0 < much <= step.queued for step in span.of(head)]
+    return any(pressed[-2:]) and sum(pressed) >= 2 / 3 * len(pressed)
+
+
+def _origin(case: Case, span: Span, head: Step) -> Finding | None:
+    dearest = max(head.chain, key=lambda step: span.gain(step.name, "loop_seconds"))
+    queue = _queue(case, span, head)
+    return _slow_code(case, span, dearest, queue) or slow_calls(case, span, head, queue)
+
+
+def _queue(case: Case, span: Span, head: Step) -> str:
+    step = case.now.steps[head.name]
+    if head.is_source:
+        return f"Source {head.name!r} reads only as fast as its chain works."
+    waits = {name: span.rates[name].backpressured for name in _upstream(head) if case.steps[name].is_source}
+    source = max(waits, key=waits.__getitem__)
+    held = f", and source {source!r} is held back {percent(waits[source])} of the time" if waits[source] > 0.1 else ""
+    return f"{step.queued:,} records are queued for it{held}."
+
+
+def _upstream(step: Step) -> list[str]:
+    found, unvisited = {step.name: step}, [step]
+    while unvisited:
+        senders = {edge.sender.name: edge.sender for edge in unvisited.pop().inputs if edge.sender.name not in found}
+        found |= senders
+        unvisited += senders.values()
+    return list(found)
+
+
+def _slow_code(case: Case, span: Span, step: Step, queue: str) -> Finding | None:
+    name, records = step.name, span.records(step.name)
+    on_loop = span.gain(name, "loop_seconds")
+    if not records or on_loop < span.seconds / 4:
+        return None
+    cost = span.own_seconds(name) / records
+    lag = _falling_behind(case, step)
+    if cost < _DEAR_SECONDS and not lag:
+        return None
+    evidence = (
+        f"It holds the event loop {percent(on_loop / span.seconds)} of the time, at {duration(cost)} a record, "
+        f"which allows {number(records / span.seconds)} records a second. {queue}{lag}"
+    )
+    if span.cpu_seconds(name) < span.own_seconds(name) / 2:
+        advice = (
+            "Most of that time it waits without using the CPU. Await the call in map_async(fn, concurrency=), "
+            "through run_blocking if it has no async form, so that calls overlap."
+        )
+    else:
+        advice = (
+            "Make its code cheaper, filter before it, or work on whole lists with map_batch. parallelism= will not "
+            "help, as subtasks share one core: for more, await a process pool in map_async, or divide the input "
+            "among several jobs."
+        )
+    if step.heads_chain and (top := top_key(case, name)) is not None and top.hot and top.distinct > 1:
+        problem = f"backpressure starts here, and {top.claim}"
+        return Finding(name, problem, f"{evidence} {top.evidence}", f"{advice} {SPLIT_THE_KEY}")
+    return Finding(name, "backpressure starts here: its code is too slow for its input", evidence, advice)
+
+
+def _falling_behind(case: Case, step: Step) -> str:
+    """The evidence, if a live source gains on the job."""
+    span = case.last(_BEATS_OF_FALLING_BEHIND)
+    quarters = span.quarters() if case.has_run(_BEATS_OF_FALLING_BEHIND) else []
+    for name in _upstream(step) if quarters else ():
+        backlogs = [(q.first.steps[name].backlog, q.last.steps[name].backlog) for q in quarters]
+        if all(before is not None and after is not None and before < after for before, after in backlogs):
+            return (
+                f" The backlog of {name!r} has grown from {backlogs[0][0]:,} to {backlogs[-1][1]:,} "
+                f"in {duration(span.seconds)}."
+            )
+    return ""
