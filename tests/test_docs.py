@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from tests import reference
+
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(
@@ -39,3 +41,7 @@ def test_links_lead_to_files_that_exist(page):
     prose = re.sub(r"```.*?```|`.*?`", "", page.read_text(), flags=re.S)
     targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", prose)
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_api_reference_is_what_make_reference_writes():
+    assert reference.PAGE.read_text() == reference.page()

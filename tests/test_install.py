@@ -96,3 +96,11 @@ def test_an_installed_wheel_runs_a_job(pip, wheel, tmp_path):
 
 def test_an_installed_git_url_runs_a_job(pip, checkout, tmp_path):
     assert_installs_and_runs(pip, f"git+{checkout.as_uri()}", tmp_path)
+
+
+def test_the_examples_type_check_against_the_installed_wheel(pip, wheel, checkout, tmp_path):
+    pip("install", "--no-compile", "--target", tmp_path / "site", wheel)
+    project = shutil.copytree(checkout / "examples", tmp_path / "project" / "examples").parent
+    shutil.copy(checkout / "tests" / "typed_flow.py", project)
+    mypy = [sys.executable, "-m", "mypy", "--strict", "--disable-error-code", "import-untyped", "."]
+    assert "Success" in call(*mypy, cwd=project, env={**os.environ, "PYTHONPATH": str(tmp_path / "site")})

@@ -21,7 +21,7 @@ flow = Flow("clicks")
 pages = flow.source(inbox, name="inbox")
 pages.sink(feed, name="feed")
 per_page = pages.key_by(lambda page: page).aggregate(agg.Count(), name="counts")
-changed = per_page.changes().map(lambda change: {change.key: change.new})
+changed = per_page.changes().map(lambda change: {change.key: change.new or 0})
 leaders = changed.key_by(lambda _: TOP).reduce(ten_largest, name="top")
 
 job = Job(flow, checkpoints=Checkpoints(os.environ.get("CLICKS_STATE", "state/clicks")), restart=Restart(3))

@@ -15,6 +15,8 @@ V = TypeVar("V")
 
 @final
 class Count(Aggregator[Any, int, int]):
+    """How many records there are."""
+
     def create(self) -> int:
         return 0
 
@@ -44,6 +46,8 @@ class Count(Aggregator[Any, int, int]):
 
 @final
 class Sum(OfValues[T, Any, V]):
+    """The sum of the records, or of `fn` of each."""
+
     if TYPE_CHECKING:
 
         @overload
@@ -92,6 +96,8 @@ class _Extreme(OfValues[T, Any, V]):
 
 @final
 class Min(_Extreme[T, V]):
+    """The least record, or value of `fn`."""
+
     if TYPE_CHECKING:
 
         @overload
@@ -111,6 +117,8 @@ class Min(_Extreme[T, V]):
 
 @final
 class Max(_Extreme[T, V]):
+    """The largest record, or value of `fn`."""
+
     if TYPE_CHECKING:
 
         @overload
@@ -130,6 +138,8 @@ class Max(_Extreme[T, V]):
 
 @final
 class Mean(OfValues[T, tuple[Any, int], float]):
+    """The mean of the records, or of `fn` of each."""
+
     def create(self) -> tuple[Any, int]:
         return 0, 0
 

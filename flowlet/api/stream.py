@@ -65,9 +65,11 @@ class Stream(Generic[T]):
     @overload
     def map(self, fn: Field, **options: Unpack[StepOptions]) -> "Stream[Any]": ...
     def map(self, fn: Callable[[T], Any] | Field, **options: Unpack[StepOptions]) -> "Stream[Any]":
+        """Emits `fn(record)`, or the field that `fn` names."""
         return self._selecting("map", Map, fn, options)
 
     def filter(self, fn: Callable[[T], object] | Field, **options: Unpack[StepOptions]) -> Self:
+        """Keeps the records for which `fn` is true."""
         return self._selecting("filter", Filter, fn, options)
 
     @overload
@@ -75,6 +77,7 @@ class Stream(Generic[T]):
     @overload
     def flat_map(self, fn: Field, **options: Unpack[StepOptions]) -> "Stream[Any]": ...
     def flat_map(self, fn: Callable[[T], Iterable[Any]] | Field, **options: Unpack[StepOptions]) -> "Stream[Any]":
+        """Emits each item of `fn(record)`, or none of them if it fails halfway."""
         return self._selecting("flat_map", FlatMap, fn, options)
 
     def map_batch(self, fn: Callable[[list[T]], Iterable[U]], **options: Unpack[StepOptions]) -> "Stream[U]":

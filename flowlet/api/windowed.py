@@ -55,6 +55,8 @@ def refuse_retractions(tap: Tap) -> None:
 
 
 class WindowedStream(Generic[K, T]):
+    """A stream whose records are grouped by key and window."""
+
     def __init__(self, stream: Stream[T], assigner: Assigner, options: WindowOptions, keyed: bool) -> None:
         self._stream = stream
         self._assigner = assigner
@@ -66,6 +68,7 @@ class WindowedStream(Generic[K, T]):
     def aggregate(
         self, aggregator: Aggregator[T, Any, R], **options: Unpack[StepOptions]
     ) -> Stream[WindowResult[K, R]]:
+        """Emits a WindowResult each time a key's window fires."""
         return self._add_step(lambda spec: aggregator, options)
 
     def reduce(self, fn: Callable[[T, T], T], **options: Unpack[StepOptions]) -> Stream[WindowResult[K, T]]:

@@ -46,7 +46,8 @@ class ValueState(Protocol[T]):
     @overload
     def get(self) -> T | None: ...
     @overload
-    def get(self, default: D) -> T | D: ...
+    def get(self, default: D) -> T | D:
+        """The value, or `default`. Changing it in place changes the state."""
 
     def set(self, value: T) -> None: ...
 
@@ -75,7 +76,8 @@ class ProcessContext(Protocol[K_co, U_contra]):
     """The `ctx` of one call, by the types of its key and its output. It is valid until that call returns."""
 
     @property
-    def key(self) -> K_co: ...
+    def key(self) -> K_co:
+        """The key of the record or timer."""
 
     @property
     def timestamp_ms(self) -> int | None:
@@ -92,9 +94,11 @@ class ProcessContext(Protocol[K_co, U_contra]):
     @overload
     def emit(self, value: U_contra, to: None = None) -> None: ...
     @overload
-    def emit(self, value: T, to: SideOutput[T]) -> None: ...
+    def emit(self, value: T, to: SideOutput[T]) -> None:
+        """Emits a record, to the main output or to a side output."""
 
-    def value(self, name: str, ttl: TTL | Duration | None = None) -> ValueState[Any]: ...
+    def value(self, name: str, ttl: TTL | Duration | None = None) -> ValueState[Any]:
+        """The present key's value of this name."""
 
     def list(self, name: str, ttl: TTL | Duration | None = None) -> ListState[Any]:
         """With a `ttl`, each item expires by itself."""

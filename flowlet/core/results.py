@@ -31,10 +31,12 @@ class WindowResult(Generic[K_co, V_co]):
 
     @property
     def start(self) -> datetime:
+        """An aware datetime, in the window's `tz` or in UTC."""
         return to_datetime(self.start_ms, self._tz)
 
     @property
     def end(self) -> datetime:
+        """The first instant after the window."""
         return to_datetime(self.end_ms, self._tz)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -4,6 +4,8 @@ from enum import StrEnum
 
 
 class JobStatus(StrEnum):
+    """What `job.status` gives. Each member equals its text."""
+
     CREATED = "created"
     STARTING = "starting"
     RUNNING = "running"

@@ -83,6 +83,7 @@ class Harness:
 
     @property
     def now_ms(self) -> int:
+        """Virtual processing time."""
         return self._clock.now_ms()
 
     async def send(self, source: str, *records: Any, timestamp_ms: int | None = None, split: str = "") -> None:

@@ -1,0 +1,46 @@
+"""Never run: mypy checks it against the installed wheel, to show that each step knows its element type."""
+
+from dataclasses import dataclass
+from typing import assert_type
+
+from flowlet import Change, EventTime, Flow, Job, KeyedStream, Stream, Table, WindowResult, agg, windows
+from flowlet.connectors.memory import IterableSource, ListSink
+
+
+@dataclass
+class Bid:
+    user: str
+    price: int
+    ms: int
+
+
+def spend(total: int | None, bid: Bid) -> tuple[int, float]:
+    return (total or 0) + bid.price, bid.price / 100
+
+
+async def describe(bid: Bid) -> bytes:
+    return bid.user.encode()
+
+
+flow = Flow("typed")
+bids = flow.source(IterableSource([Bid("ann", 1, 0)]), time=EventTime(lambda bid: bid.ms, unit="ms"))
+assert_type(bids.filter(lambda bid: bid.price > 0), Stream[Bid])
+assert_type(bids.map(lambda bid: bid.price), Stream[int])
+assert_type(bids.flat_map(lambda bid: bid.user.split()), Stream[str])
+assert_type(bids.map_async(describe), Stream[bytes])
+
+by_user = bids.key_by(lambda bid: bid.user)
+assert_type(by_user.stateful_map(spend), KeyedStream[str, float])
+assert_type(by_user.window(windows.Tumbling(1)).aggregate(agg.Count()), Stream[WindowResult[str, int]])
+assert_type(by_user.window(windows.Tumbling(1)).late, Stream[Bid])
+
+counts = by_user.aggregate(agg.Count())
+assert_type(counts, Table[str, int])
+assert_type(counts.changes().map(lambda change: change).map(lambda change: change.new), KeyedStream[str, int | None])
+counts.changes().sink(ListSink[Change[str, int]]())
+# A sink of another type is a mistake, which this comment would be too if mypy did not see it.
+bids.sink(ListSink[str]())  # type: ignore[arg-type]
+
+
+async def look() -> None:
+    assert_type(await Job(flow).table(counts).get("ann"), int | None)
