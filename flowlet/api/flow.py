@@ -8,7 +8,8 @@ from flowlet.core.errors import FlowError, brief
 from flowlet.core.event_time import EventTime, IngestionTime
 from flowlet.core.results import Failure
 from flowlet.core.source import Source
-from flowlet.job.job import Job, JobOptions
+from flowlet.job.job import Job
+from flowlet.job.options import JobOptions
 from flowlet.operators.outputs import MAIN
 from flowlet.plan.graph import Graph, Tap
 
@@ -78,13 +79,13 @@ class Flow:
         """A total that any function may raise with `inc(amount, **labels)`. Reporters send it with the job's own."""
         from flowlet.observe.instruments import Counter, register
 
-        return register(Counter(name, help, labels), self._instruments)
+        return register(Counter(self.name, name, help, labels), self._instruments)
 
     def gauge(self, name: str, help: str = "", *, labels: Sequence[str] = ()) -> "Gauge":
         """A value to `set(value, **labels)` or `add` to."""
         from flowlet.observe.instruments import Gauge, register
 
-        return register(Gauge(name, help, labels), self._instruments)
+        return register(Gauge(self.name, name, help, labels), self._instruments)
 
     def histogram(
         self, name: str, help: str = "", *, labels: Sequence[str] = (), buckets: Sequence[float] | None = None
@@ -92,13 +93,13 @@ class Flow:
         """Counts each `observe(value, **labels)` under upper bounds, by default from 0.001 to 10."""
         from flowlet.observe.instruments import Histogram, register
 
-        return register(Histogram(name, help, labels, buckets), self._instruments)
+        return register(Histogram(self.name, name, help, labels, buckets), self._instruments)
 
     def meter(self, name: str, help: str = "", *, labels: Sequence[str] = ()) -> "Meter":
         """Counts each `mark(events, **labels)`, and knows their rate over the last minute."""
         from flowlet.observe.instruments import Meter, register
 
-        return register(Meter(name, help, labels), self._instruments)
+        return register(Meter(self.name, name, help, labels), self._instruments)
 
     async def run(self, **options: Unpack[JobOptions]) -> None:
         """Runs the flow to the end of its input. It takes the options of Job."""

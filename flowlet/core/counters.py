@@ -21,6 +21,8 @@ class Counters:
     loop_seconds: float = 0.0
     busy_seconds: float = 0.0
     backpressured_seconds: float = 0.0
+    # As last reported. It is what is left of the uptime, and rounding must not make it look like a reset.
+    idle_seconds: float = 0.0
     long_holds: int = 0
     # The longest hold of the event loop since the last sample, and the longest before that.
     recent_hold: float = 0.0

@@ -8,7 +8,9 @@ class Log(logging.LoggerAdapter[logging.Logger]):
     def __init__(self, job: str, step: str | None = None) -> None:
         super().__init__(logging.getLogger("flowlet"), {"job": job, "step": step})
         self._job = job
-        self._prefix = job if step is None else f"{job}/{step}"
+        prefix = job if step is None else f"{job}/{step}"
+        # A name with a line break must not pass for a line of the log.
+        self._prefix = prefix if prefix.isprintable() else repr(prefix)
 
     def for_step(self, step: str) -> "Log":
         return Log(self._job, step)

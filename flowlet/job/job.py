@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Self, TypedDict, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
 
 import anyio
 
@@ -14,7 +14,7 @@ from flowlet.checkpoint.ledger import Ledger
 from flowlet.checkpoint.migration import migrate
 from flowlet.checkpoint.options import Checkpoints, require_path
 from flowlet.core.conditions import Conditions
-from flowlet.core.errors import CheckpointError, FlowError, FlowletError, JobError, StepError, brief
+from flowlet.core.errors import CheckpointError, FlowletError, JobError, StepError
 from flowlet.core.finding import Finding
 from flowlet.core.log import Log
 from flowlet.core.options import require_count
@@ -29,6 +29,7 @@ from flowlet.state.store import Store
 from .directory import hold_store, save_directory
 from .lifecycle import Lifecycle
 from .live_tables import LiveTables
+from .options import check_recovery_options
 from .restart import Restart, Restarts
 from .run import Run
 from .stop import StopRequest
@@ -40,17 +41,6 @@ if TYPE_CHECKING:
 
 K = TypeVar("K")
 V = TypeVar("V")
-
-
-class JobOptions(TypedDict, total=False):
-    checkpoints: Checkpoints | None
-    restart: Restart | None
-    from_savepoint: str | Path | None
-    drop_state: Collection[str]
-    batch_size: int
-    capacity: int
-    chaining: bool
-    reporters: "Sequence[Reporter]"
 
 
 class Job:
@@ -78,15 +68,7 @@ class Job:
         from flowlet.observe.observer import Observer
         from flowlet.observe.reporting import Reporting
 
-        if not isinstance(checkpoints, Checkpoints | None):
-            raise FlowError(f"checkpoints must be Checkpoints(directory), not {brief(checkpoints)}")
-        if not isinstance(restart, Restart | None):
-            raise FlowError(f"restart must be Restart(attempts), not {brief(restart)}")
-        if checkpoints is None and (restart is not None or from_savepoint is not None):
-            option = "restart" if restart is not None else "from_savepoint"
-            raise FlowError(f"{option} needs somewhere to keep state: add checkpoints=Checkpoints(directory)")
-        if isinstance(drop_state, str):
-            raise FlowError(f"drop_state is a list of step names: write drop_state=[{drop_state!r}]")
+        check_recovery_options(checkpoints, restart, from_savepoint, drop_state)
         self.name = flow._graph.name
         self._plan = make_plan(flow._graph, chaining=chaining)
         self._checkpoints = checkpoints

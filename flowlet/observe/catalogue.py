@@ -122,7 +122,7 @@ CATALOGUE: tuple[Metric, ...] = (
     _gauge("job", "uptime_seconds", "seconds", "Time since the job started."),
     _counter("job", "restarts", "", "Restarts after a failure."),
 
-    _gauge("job", "loop_lag_seconds", "seconds", "The most that the event loop was late in the last second or two.",
+    _gauge("job", "loop_lag_seconds", "seconds", "The most that the event loop was late within the last second.",
            "process.loop_lag_seconds"),
     _gauge("job", "longest_loop_lag_seconds", "seconds", "The most that it has been late.",
            "process.longest_loop_lag_seconds"),

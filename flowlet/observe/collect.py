@@ -25,7 +25,6 @@ _SUMMED = (
     *("busy_seconds", "idle_seconds", "backpressured_seconds", "loop_seconds", "state_keys", "state_bytes"),
 )
 _GREATEST = ("longest_hold_seconds", "recent_hold_seconds", "fill", "state_on_disk")
-_NOTHING_YET = Counters()
 
 
 class StepReader:
@@ -71,8 +70,9 @@ class StepReader:
         )
 
     def _subtask(self, step: str, head: str, index: int, operator: Operator | None) -> SubtaskMetrics:
-        counters = self._counters.get((step, index), _NOTHING_YET)
-        backpressured = self._counters.get((head, index), _NOTHING_YET).backpressured_seconds
+        counters = self._counters.get((step, index)) or Counters()
+        backpressured = self._counters.get((head, index), counters).backpressured_seconds
+        counters.idle_seconds = max(counters.idle_seconds, self._uptime - counters.busy_seconds - backpressured)
         task = self._network.task_of[operator] if self._network and operator else None
         channels = task.inputs.channels if task and task.head is operator else []
         keys, size, on_disk = state_size(operator.context.state) if operator else (0, 0, False)
@@ -83,7 +83,7 @@ class StepReader:
             failed=counters.failed,
             dead_lettered=counters.dead_lettered,
             busy_seconds=counters.busy_seconds,
-            idle_seconds=max(0.0, self._uptime - counters.busy_seconds - backpressured),
+            idle_seconds=counters.idle_seconds,
             backpressured_seconds=backpressured,
             loop_seconds=counters.loop_seconds,
             longest_hold_seconds=max(counters.earlier_hold, counters.recent_hold),

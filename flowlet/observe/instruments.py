@@ -1,6 +1,5 @@
 """Users' own metrics. They may be updated from any thread, and are not part of a checkpoint."""
 
-import logging
 import re
 import threading
 from bisect import bisect_left
@@ -12,6 +11,7 @@ from math import inf, isfinite
 from typing import ClassVar, Literal, TypeVar
 
 from flowlet.core.errors import FlowError, brief
+from flowlet.core.log import Log
 
 Kind = Literal["counter", "gauge", "histogram", "meter"]
 InstrumentT = TypeVar("InstrumentT", bound="Instrument")
@@ -49,13 +49,14 @@ class Instrument:
     # What reporters may add to its name.
     _suffixes: ClassVar[tuple[str, ...]] = ("",)
 
-    def __init__(self, name: str, help: str, labels: Sequence[str]) -> None:
+    def __init__(self, flow: str, name: str, help: str, labels: Sequence[str]) -> None:
         if isinstance(labels, str):
             raise FlowError(f"labels is a list of names: write labels=[{labels!r}]")
         if not isinstance(help, str):
             raise FlowError(f"a metric's help must be a string, not {brief(help)}")
         self.name = _require_name(name, "a metric's name")
         self._help = help
+        self._log = Log(flow)
         self._labels = tuple(_require_name(label, "a label's name") for label in labels)
         for label in self._labels:
             if label in _RESERVED_LABELS or self._labels.count(label) > 1:
@@ -82,7 +83,7 @@ class Instrument:
             key = (OVERFLOW,) * len(key)
             if key not in self._values:
                 message = "the metric %r has %d sets of label values. Further ones count as %r"
-                logging.getLogger("flowlet").warning(message, self.name, MOST_SERIES, OVERFLOW)
+                self._log.warning(message, self.name, MOST_SERIES, OVERFLOW)
         self._values.setdefault(key, 0)
         return key
 
@@ -135,8 +136,8 @@ class Meter(Instrument):
     _kind = "meter"
     _suffixes = ("", "_total", "_per_second")
 
-    def __init__(self, name: str, help: str, labels: Sequence[str]) -> None:
-        super().__init__(name, help, labels)
+    def __init__(self, flow: str, name: str, help: str, labels: Sequence[str]) -> None:
+        super().__init__(flow, name, help, labels)
         # Its totals at earlier snapshots, so that marking needs no clock.
         self._past: deque[tuple[float, dict[LabelValues, float]]] = deque()
 
@@ -162,8 +163,8 @@ class Histogram(Instrument):
     _kind = "histogram"
     _suffixes = ("", "_bucket", "_sum", "_count")
 
-    def __init__(self, name: str, help: str, labels: Sequence[str], buckets: Sequence[float] | None) -> None:
-        super().__init__(name, help, labels)
+    def __init__(self, flow: str, name: str, help: str, labels: Sequence[str], buckets: Sequence[float] | None) -> None:
+        super().__init__(flow, name, help, labels)
         bounds = _SECONDS_BUCKETS if buckets is None else buckets
         if not isinstance(bounds, Sequence) or not 0 < len(bounds) <= _MOST_BUCKETS:
             raise FlowError(f"buckets must be a list of 1 to {_MOST_BUCKETS} upper bounds, not {brief(bounds)}")

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from weakref import WeakKeyDictionary
 
 from flowlet.core.errors import FlowError, FlowletError, brief
@@ -90,4 +90,5 @@ class Prometheus(Reporter):
             with _collectors_lock:
                 collector.jobs.remove(observer)
                 if not collector.jobs and not collector.ended:
-                    self.registry.unregister(_collectors.pop(self.registry))
+                    with suppress(KeyError):  # The host may have emptied its registry.
+                        self.registry.unregister(_collectors.pop(self.registry))

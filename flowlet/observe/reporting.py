@@ -71,7 +71,8 @@ class Reporting:
                 try:
                     yield
                 except Exception:
-                    await report_the_end(JobStatus.FAILED)
+                    with anyio.CancelScope(shield=True):  # A cancellation would take the failure's place.
+                        await report_the_end(JobStatus.FAILED)
                     raise
                 await report_the_end(outcome())
         finally:
