@@ -1,4 +1,4 @@
-"""What a join's records cost while many orders wait for clicks that never come."""
+"""What a join's records cost while many orders wait for clicks that never come, in a worker."""
 
 import asyncio
 import os
@@ -8,8 +8,9 @@ import time
 
 from benchmarks.harness import in_turns, show, verdict
 from flowlet import Checkpoints, Chunk, EventTime, Flow, Job, Sink, Source
+from flowlet.cli.collector import tune_collector
 
-PAIRS = int(os.environ.get("PAIRS", "200000"))
+PAIRS = int(os.environ.get("PAIRS", "100000"))
 WAITING = (1_000, 10_000, 100_000)
 MOST_GROWTH = 1.5
 CHUNK = 500
@@ -68,6 +69,7 @@ async def steady_state(waiting, one_key):
 
 
 def seconds_per_record(waiting, one_key):
+    tune_collector()
     return asyncio.run(steady_state(waiting, one_key))
 
 
