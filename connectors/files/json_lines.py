@@ -1,6 +1,7 @@
 """Files with one JSON value on each line."""
 
 import secrets
+from collections.abc import Callable, Iterator
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ import orjson
 
 from flowlet import ConnectorError
 
-from .line_file import Lines
+from .line_file import Block, LineFile, Lines
 from .sink import FileSink
 from .source import Failures, FileSource
 
@@ -21,16 +22,21 @@ _WRITING = orjson.OPT_APPEND_NEWLINE | orjson.OPT_NON_STR_KEYS
 
 
 class JsonLinesSource(FileSource[Any]):
-    """The values in a UTF-8 file, or in all that match a pattern. A malformed line follows `on_error`."""
+    """The values in a file, a folder or all files that match a pattern. A malformed line follows `on_error`."""
 
-    def _decode(self, lines: Lines, path: Path) -> tuple[list[Any], Failures]:
+    _CR_ENDS_LINES = False
+
+    def _cut(self, file: LineFile, block: Block, limit: Callable[[], int]) -> Iterator[Lines]:
+        return file.cut(block, limit)
+
+    def _decode(self, lines: Lines, file: LineFile) -> tuple[list[Any], Failures]:
         try:
             values = orjson.loads(b"[%b]" % lines.text.replace(b"\n", _BETWEEN_LINES))
         except orjson.JSONDecodeError:
-            return _decode_each(lines, path)
+            return _decode_each(lines, file.path)
         if len(values) == 2 * lines.size - 1 and values[1::2].count(_DIVIDER) == lines.size - 1:
             return values[::2], []
-        return _decode_each(lines, path)
+        return _decode_each(lines, file.path)
 
 
 def _decode_each(lines: Lines, path: Path) -> tuple[list[Any], Failures]:
@@ -51,9 +57,9 @@ def _explain(line: bytes, error: orjson.JSONDecodeError) -> str:
         text = line.decode()
     except UnicodeDecodeError as undecodable:
         byte = f"byte {undecodable.start + 1} is {line[undecodable.start]:#04x}"
-        return f"not UTF-8 ({byte}). The file is compressed or in another encoding: save it as plain UTF-8"
+        return f"not UTF-8 ({byte}). Pass the file's encoding=, or end its name in .gz if it is compressed"
     if "\0" in text:
-        return "has NUL bytes. The file is damaged or in UTF-16: save it as UTF-8"
+        return "has NUL bytes. The file is damaged or in UTF-16, which needs encoding='utf-16-le' or 'utf-16-be'"
     if "\r" in text.strip():
         return "not one JSON value, and has a CR inside. Lines must end in LF or CRLF"
     return f"not one JSON value ({error.msg}, at column {error.colno})"
@@ -63,10 +69,10 @@ class JsonLinesSink(FileSink[Any]):
     """Writes each record as a line of JSON, exactly once. `if_exists` is for content that this job did not write."""
 
     def encode(self, record: Any) -> bytes:
-        return orjson.dumps(record, _as_json, _WRITING)
+        return orjson.dumps(record, as_json, _WRITING)
 
 
-def _as_json(value: object) -> object:
+def as_json(value: object) -> object:
     if isinstance(value, tuple) and hasattr(value, "_asdict"):
         return value._asdict()
     if isinstance(value, set | frozenset):

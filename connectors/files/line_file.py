@@ -1,18 +1,45 @@
 """Reads one file as blocks of whole lines, from a position that can be stored."""
 
+import os
 from codecs import BOM_UTF8
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from flowlet import ConnectorError
 
+from .content import Changed, Conversion, is_gzip
 from .fingerprint import FINGERPRINT_BYTES, fingerprint, read_before
 
 _BLOCK_BYTES = 4 << 20
+# A block in which CR ends lines too is split into lines in one call, on the event loop.
+_SPLIT_BLOCK_BYTES = 128 << 10
 
-# Bytes read, lines read, the fingerprint there, and whether that is the end of the file.
-Position = tuple[int, int, int, bool]
+# Bytes read, lines read, the fingerprint there, and whether that is the end of the file. A dict of notes follows
+# if the file is converted, is followed or has a header.
+Position = tuple[Any, ...]
+Identity = tuple[int, int]
+
+
+class Reading(NamedTuple):
+    """How a source reads all of its files."""
+
+    encoding: str
+    follow: bool
+    max_line_bytes: int
+    cr_ends_lines: bool
+
+
+class Block(NamedTuple):
+    """Whole lines from `offset` on, the first of which begins at `start`."""
+
+    data: bytes
+    before: bytes
+    offset: int
+    start: int
+    reached_end: bool
+    last: bool
+    """No more will come, which a followed file's present end does not show."""
 
 
 class Lines(NamedTuple):
@@ -23,65 +50,126 @@ class Lines(NamedTuple):
     size: int
 
 
+def identity_of(status: os.stat_result) -> Identity:
+    return status.st_dev, status.st_ino
+
+
 class LineFile:
     """It holds no handle between blocks, so a thousand files need no more handles than one."""
 
-    def __init__(self, path: Path, position: Position | None, max_line_bytes: int) -> None:
+    def __init__(self, path: Path, position: Position | None, reading: Reading) -> None:
         self.path = path
-        self.position = position or (0, 0, fingerprint(b""), False)
+        self.reading = reading
         self.size = 0
-        self._max_line_bytes = max_line_bytes
+        self.identity: Identity | None = None
+        """If set, another file under the same path is not read."""
+        self._place: tuple[int, int, int, bool] = position[:4] if position else (0, 0, fingerprint(b""), False)
+        self.notes: dict[str, Any] = dict(position[4]) if position and position[4:] else {}
+        self._conversion: Conversion | None = None
+        if is_gzip(path) or reading.encoding != "utf-8":
+            self._conversion = Conversion(is_gzip(path), reading.encoding, reading.follow, self.notes)
         self._bytes_per_line = 1.0
+        # The offset and size of the last read, if that did not reach the end.
+        self._tried = (-1, 0)
+
+    @property
+    def position(self) -> Position:
+        if self._conversion is not None:
+            self.notes.update(kind=self._conversion.kind, anchor=self._conversion.anchor(self.offset))
+        return (*self._place, self.notes.copy()) if self.notes else self._place
+
+    @property
+    def offset(self) -> int:
+        return self._place[0]
+
+    @property
+    def line(self) -> int:
+        """How many lines have been read."""
+        return self._place[1]
 
     @property
     def finished(self) -> bool:
-        return self.position[3]
+        return self._place[3]
+
+    @property
+    def taken(self) -> int:
+        """How many of the bytes on disk are surely done with."""
+        return self.offset if self._conversion is None else self._conversion.anchor(self.offset)[2]
 
     @property
     def backlog(self) -> int:
-        return 0 if self.finished else max(1, self.size - self.position[0])
+        return max(1, self.size - self.taken)
 
     def check(self) -> None:
         """Blocks. Raises if the file is not the one that the position was in."""
-        self._read(0)
+        self.read(0)
 
-    def read_block(self) -> tuple[bytes, bytes, bool]:
-        """Blocks. Returns the bytes before the position, whole lines after it, and whether they end the file."""
-        size = _BLOCK_BYTES
-        while True:
-            before, block = self._read(size)
-            too_long = self._find_long_line(block)
-            if too_long == 0:
-                raise ConnectorError(
-                    f"{self.path}, line {self.position[1] + 1} is longer than {self._max_line_bytes} bytes. "
-                    "If the file does have one record on each line, raise max_line_bytes"
-                )
-            if too_long is None and len(block) < size:
-                return before, block, True
-            if end := too_long or block.rfind(b"\n") + 1:
-                return before, block[:end], False
-            size = min(2 * size, self._max_line_bytes + 1)
+    def read(self, size: int) -> tuple[bytes, bytes]:
+        """Blocks. Returns the bytes before the position, and up to `size` after it."""
+        offset, _, expected, _ = self._place
+        with self.path.open("rb") as file:
+            status = os.fstat(file.fileno())
+            if self.identity not in (None, identity_of(status)):
+                raise Changed(self.path, offset)
+            if self._conversion is None:
+                before, data = read_before(file, offset), file.read(size)
+            else:
+                before, data = self._conversion.read(file, offset, size)
+        if len(before) < min(offset, FINGERPRINT_BYTES) or fingerprint(before) != expected:
+            raise Changed(self.path, offset)
+        self.size = status.st_size
+        return before, data
 
-    def _find_long_line(self, block: bytes) -> int | None:
-        """Where the first line past the limit starts. It moves in strides of the limit, and not line by line."""
-        start = 0
-        while len(block) - start > self._max_line_bytes:
-            line_break = block.rfind(b"\n", start, start + self._max_line_bytes + 1)
-            if line_break < 0:
-                return start
-            start = line_break + 1
-        return None
+    def read_block(self) -> Block:
+        """Blocks. If the last block held no whole record, this one is larger."""
+        size = _SPLIT_BLOCK_BYTES if self.reading.cr_ends_lines else _BLOCK_BYTES
+        most = self.reading.max_line_bytes
+        if self._tried[0] == self.offset:
+            # A BOM and a CRLF do not count towards the limit.
+            if self._tried[1] > most + len(BOM_UTF8) + 1:
+                raise self.too_long(self.line + 1)
+            size = min(2 * self._tried[1], most + len(BOM_UTF8) + 2)
+        before, data = self.read(size)
+        long_line = self._find_long_line(data)
+        if long_line == 0:
+            raise self.too_long(self.line + 1)
+        reached_end = long_line is None and len(data) < size
+        last = reached_end and (not self.reading.follow or (self._conversion is not None and self._conversion.sealed))
+        self._tried = (-1, 0) if reached_end else (self.offset, size)
+        if not last:
+            data = data[: long_line or self._last_break(data, 0, len(data)) + 1]
+        return Block(data, before, self.offset, self._first_line_start(before, data), reached_end, last)
 
-    def cut(self, before: bytes, block: bytes, last: bool, limit: Callable[[], int]) -> Iterator[Lines]:
+    def too_long(self, line: int) -> ConnectorError:
+        return ConnectorError(
+            f"{self.path}, line {line} is longer than {self.reading.max_line_bytes} bytes, or opens a quote that "
+            "is not closed within them. If the record is that long, raise max_line_bytes"
+        )
+
+    def move(self, block: Block, end: int, lines: int) -> None:
+        """Puts the position at `end` in the block, which is so many lines further."""
+        data = block.data
+        tail = data[end - FINGERPRINT_BYTES : end] if end >= FINGERPRINT_BYTES else block.before + data[:end]
+        self._place = (block.offset + end, self._place[1] + lines, fingerprint(tail), block.last and end == len(data))
+
+    def skip_to_end(self) -> None:
+        """Blocks."""
+        while (found := self.read(_BLOCK_BYTES))[1]:
+            before, data = found
+            self.move(Block(data, before, self.offset, 0, False, False), len(data), data.count(b"\n"))
+
+    def release(self) -> None:
+        if self._conversion is not None:
+            self._conversion.release(self.offset)
+
+    def cut(self, block: Block, limit: Callable[[], int]) -> Iterator[Lines]:
         """Cuts a block into pieces of at most `limit()` lines, and moves the position past each as it is yielded."""
-        base, line = self.position[:2]
-        start = len(BOM_UTF8) if base == 0 and block.startswith(BOM_UTF8) else 0
+        data, start, line = block.data, block.start, self.line
         while True:
-            end, count = self._end_of_lines(block, start, limit())
-            tail = block[end - FINGERPRINT_BYTES : end] if end >= FINGERPRINT_BYTES else before + block[:end]
-            self.position = (base + end, line + count, fingerprint(tail), last and end == len(block))
-            yield Lines(block[start : end - block.endswith(b"\n", start, end)], line + 1, count)
-            if end == len(block):
+            end, count = self._end_of_lines(data, start, limit())
+            self.move(block, end, count)
+            yield Lines(data[start : end - data.endswith(b"\n", start, end)], line + 1, count)
+            if end == len(data):
                 return
             start, line = end, line + count
 
@@ -99,14 +187,22 @@ class LineFile:
             if count <= most:
                 return end, count
 
-    def _read(self, size: int) -> tuple[bytes, bytes]:
-        offset, _, expected, _ = self.position
-        with self.path.open("rb") as file:
-            self.size = file.seek(0, 2)
-            before = read_before(file, offset)
-            if self.size < offset or fingerprint(before) != expected:
-                raise ConnectorError(
-                    f"{self.path} has been shortened or replaced since its first {offset} bytes were read. "
-                    "Put the old file back, or read it all again with drop_state for this source"
-                )
-            return before, file.read(size)
+    def _first_line_start(self, before: bytes, data: bytes) -> int:
+        if not before:
+            return len(BOM_UTF8) if data.startswith(BOM_UTF8) else 0
+        # The block before ended in the middle of a CRLF.
+        return int(self.reading.cr_ends_lines and before.endswith(b"\r") and data.startswith(b"\n"))
+
+    def _last_break(self, data: bytes, start: int, end: int) -> int:
+        found = data.rfind(b"\n", start, end)
+        return max(found, data.rfind(b"\r", max(start, found), end)) if self.reading.cr_ends_lines else found
+
+    def _find_long_line(self, data: bytes) -> int | None:
+        """Where the first line past the limit starts. It moves in strides of the limit, and not line by line."""
+        start, most = 0, self.reading.max_line_bytes
+        while len(data) - start > most:
+            line_break = self._last_break(data, start, start + most + 1)
+            if line_break < 0:
+                return start
+            start = line_break + 1
+        return None

@@ -1,102 +1,172 @@
 """What all sinks to a file have in common: it only ever grows, by committed records, exactly once."""
 
-import fcntl
 import os
+import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import BinaryIO, Literal, TypeVar, get_args
+from typing import Any, BinaryIO, Literal, TypeVar, get_args
 
 from flowlet import ConnectorError, FlowError, SinkContext, Transaction, TransactionalSink, run_blocking
 
+from .content import is_gzip
 from .fingerprint import fingerprint, read_before
+from .options import require_count
+from .part import CollectedPart, Part, changed, claim, in_use, sync_folder
 
 T = TypeVar("T")
 
 IfExists = Literal["fail", "append", "replace"]
-# The bytes that are confirmed, and the fingerprint there.
-Position = tuple[int, int]
+# The bytes that are confirmed, and the fingerprint there. A sink that rolls adds the part's number and max_bytes.
+Position = tuple[int, ...]
 
 
 class FileSink(TransactionalSink[T]):
-    """`encode` gives a record's bytes. A commit that is repeated appends only what the file still lacks."""
+    """`encode` gives a record's bytes. A commit that is repeated appends only what the files still lack.
 
-    def __init__(self, path: str | Path, if_exists: IfExists = "fail") -> None:
+    With `max_bytes` it writes numbered parts. A part is synced before the next is made, and is never renamed.
+    """
+
+    def __init__(self, path: str | Path, if_exists: IfExists = "fail", *, max_bytes: int | None = None) -> None:
         if if_exists not in get_args(IfExists):
             raise FlowError(f"if_exists must be 'fail', 'append' or 'replace', not {if_exists!r}")
         self._path = Path(path).expanduser()
+        if is_gzip(self._path):
+            raise FlowError(f"{path} would not be compressed: drop the .gz, and compress the parts of max_bytes= later")
         self._if_exists = if_exists
+        self._max_bytes = None if max_bytes is None else require_count(max_bytes, "max_bytes")
         self._durable = True
         self._claim: BinaryIO | None = None
+        self._newest = 1
+        self._line_breaks: tuple[bytes, ...] = (b"\n",)
+        """What a file may end in. The first is added to one that does not."""
 
-    async def open(self, context: SinkContext) -> Position:
+    def describe(self) -> dict[str, object]:
+        return {"path": str(self._path), "if_exists": self._if_exists, "max_bytes": self._max_bytes}
+
+    async def open(self, context: SinkContext) -> Any:
         self._durable = context.checkpointing
         return await run_blocking(self._open, context.position)
 
-    async def commit(self, transaction: Transaction) -> Position:
-        return await run_blocking(self._append, transaction.position, map(b"".join, transaction.batches()))
+    async def commit(self, transaction: Transaction) -> Any:
+        return await run_blocking(self._append, transaction.position, transaction.batches())
 
     async def close(self) -> None:
         if self._claim is not None:
             self._claim.close()
 
-    def _open(self, position: Position | None) -> Position:
-        if self._path.exists() and not self._path.is_file():
-            raise ConnectorError(f"{self._path} is a folder, a pipe or a device: this sink needs a regular file")
+    def _accept_content(self, path: Path) -> None:
+        """Blocks. Raises if records cannot follow what the file holds."""
+
+    def _path_of(self, number: int) -> Path:
+        if self._max_bytes is None:
+            return self._path
+        return self._path.with_name(f"{self._path.stem}-{number:06}{self._path.suffix}")
+
+    def _numbers(self) -> list[int]:
+        if self._max_bytes is None or not self._path.parent.is_dir():
+            return [1] * self._path_of(1).exists()
+        name = re.compile(rf"{re.escape(self._path.stem)}-(\d{{6}}|[1-9]\d{{6}}){re.escape(self._path.suffix)}")
+        return sorted(int(match[1]) for match in map(name.fullmatch, os.listdir(self._path.parent)) if match)
+
+    def _open(self, position: Position | None, header: bytes = b"") -> Position:
+        if position is not None and (len(position) > 2) != (self._max_bytes is not None):
+            raise ConnectorError(
+                f"max_bytes has been added to or taken from the sink for {self._path}, which changes its files' names: "
+                "undo that, or start it anew with drop_state for this sink"
+            )
+        numbers = self._numbers()
         if position is None:
             self._path.parent.mkdir(parents=True, exist_ok=True)
-        elif not self._path.exists():
-            raise self._changed("is gone")
-        # Two writers would each take the other's equal lines for their own, and overwrite the rest.
-        self._claim = self._path.open("ab")
+        elif not numbers:
+            raise changed(self._path_of(_number_in(position)), "is gone")
+        self._take_claim(max(numbers, default=1))
+        if self._numbers()[-1] != self._newest:  # The other sink rolled meanwhile.
+            raise in_use(self._path)
+        return self._append(position or self._start(numbers, header), [], header)
+
+    def _take_claim(self, number: int) -> None:
+        """Makes the file if it is missing."""
+        older, self._claim, self._newest = self._claim, claim(self._path_of(number)), number
+        if older is not None:
+            older.close()
+        if self._durable:
+            sync_folder(self._path.parent)
+
+    def _start(self, numbers: list[int], header: bytes) -> Position:
+        first = self._path_of(1)
+        # A start that crashed before its first checkpoint has left no more than this.
+        if self._newest == 1 and first.stat().st_size <= len(header) and header.startswith(first.read_bytes()):
+            return self._position(0, fingerprint(b""), 1)
+        filled = [path for path in map(self._path_of, numbers) if path.stat().st_size]
+        if filled and self._if_exists == "fail":
+            raise ConnectorError(
+                f"{filled[0]} has content that this job did not write: "
+                "remove the file, or pass if_exists='append' or 'replace'"
+            )
+        if self._if_exists == "replace":
+            if self._newest != 1:
+                self._take_claim(1)
+            for number in set(numbers) - {1}:
+                self._path_of(number).unlink()
+            os.truncate(first, 0)
+            if self._durable:
+                sync_folder(self._path.parent)
+        elif filled:
+            self._accept_content(filled[-1])
+        with self._path_of(self._newest).open("a+b") as file:
+            if file.tell() and not read_before(file, file.tell()).endswith(self._line_breaks):
+                file.write(self._line_breaks[0])
+            size = file.seek(0, os.SEEK_END)
+            return self._position(size, fingerprint(read_before(file, size)), self._newest)
+
+    def _position(self, offset: int, seal: int, number: int) -> Position:
+        return (offset, seal) if self._max_bytes is None else (offset, seal, number, self._max_bytes)
+
+    def _append(self, position: Position, batches: Iterable[list[bytes]], header: bytes = b"") -> Position:
+        number, same_limit = _number_in(position), position[3:] == (self._max_bytes,)
+        part = self._part(number, position[0], position[1], same_limit)
         try:
-            fcntl.flock(self._claim, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise ConnectorError(f"another sink is writing to {self._path}: give each a file of its own") from None
-        return self._start() if position is None else self._append(position, [])
+            if not part.offset:
+                part.append(header)
+            for batch in batches:
+                start = 0
+                while True:
+                    end = self._end_of_fitting(batch, start, part, number, len(header))
+                    part.append(b"".join(batch[start:end]))
+                    if end == len(batch):
+                        break
+                    part.flush(self._durable)
+                    part.close()
+                    start, number = end, number + 1
+                    if number > self._newest:
+                        self._take_claim(number)
+                    part = self._part(number, 0, fingerprint(b""), same_limit)
+                    part.append(header)
+            return self._position(part.offset, part.flush(self._durable), number)
+        finally:
+            part.close()
 
-    def _start(self) -> Position:
-        with self._path.open("a+b") as file:
-            if file.tell() and self._if_exists == "fail":
-                raise ConnectorError(
-                    f"{self._path} has content that this job did not write: "
-                    "remove the file, or pass if_exists='append' or 'replace'"
-                )
-            if self._if_exists == "replace":
-                file.truncate(0)
-            elif read_before(file, file.tell())[-1:] not in (b"", b"\n"):
-                file.write(b"\n")
-            position = self._synced(file, file.seek(0, os.SEEK_END))
-        if self._durable:
-            folder = os.open(self._path.parent, os.O_RDONLY)
-            os.fsync(folder)
-            os.close(folder)
-        return position
+    def _part(self, number: int, offset: int, expected: int, same_limit: bool) -> Part | CollectedPart:
+        path = self._path_of(number)
+        if number < self._newest and same_limit and not path.exists():
+            return CollectedPart(offset)
+        return Part(path, offset, expected)
 
-    def _append(self, position: Position, pieces: Iterable[bytes]) -> Position:
-        offset, expected = position
-        if not self._path.exists():
-            raise self._changed("is gone")
-        with self._path.open("r+b") as file:
-            if file.seek(0, os.SEEK_END) < offset or fingerprint(read_before(file, offset)) != expected:
-                raise self._changed("has been shortened or replaced")
-            for piece in pieces:
-                present = file.read(len(piece))
-                if not piece.startswith(present):
-                    raise self._changed(
-                        "has content that this job did not write", f"Cut it back to its first {offset} bytes"
-                    )
-                file.write(piece[len(present) :])
-                offset += len(piece)
-            return self._synced(file, offset)
+    def _end_of_fitting(
+        self, batch: list[bytes], start: int, part: Part | CollectedPart, number: int, header_bytes: int
+    ) -> int:
+        """A repeated commit rolls where the files show that it did, whatever `max_bytes` is now."""
+        if self._max_bytes is None:
+            return len(batch)
+        closed = number < self._newest and isinstance(part, Part)
+        offset = part.offset
+        for index in range(start, len(batch)):
+            after = offset + len(batch[index])
+            if offset >= part.size and (closed or (after > self._max_bytes and offset > header_bytes)):
+                return index
+            offset = after
+        return len(batch)
 
-    def _synced(self, file: BinaryIO, offset: int) -> Position:
-        file.flush()
-        if self._durable:
-            os.fsync(file.fileno())
-        return offset, fingerprint(read_before(file, offset))
 
-    def _changed(self, how: str, fix: str = "Put the file back as it was") -> ConnectorError:
-        return ConnectorError(
-            f"{self._path} {how}, so this job cannot go on writing to it exactly once. "
-            f"{fix}, or start it anew with drop_state for this sink"
-        )
+def _number_in(position: Position) -> int:
+    return position[2] if len(position) > 2 else 1

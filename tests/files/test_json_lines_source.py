@@ -157,7 +157,7 @@ async def test_a_pattern_reads_its_files_by_name(tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "message"),
-    [("absent", "does not exist"), ("*.json", "no file matches"), (".", "is a folder"), ("pipe", "is a pipe")],
+    [("absent", "does not exist"), ("*.json", "no file matches"), (".", "no file is in"), ("pipe", "is a pipe")],
 )
 async def test_a_path_without_files_fails_the_start(tmp_path, name, message):
     os.mkfifo(tmp_path / "pipe")

@@ -1,0 +1,208 @@
+"""Finds a CSV file's separator and header, or says which option would settle a doubt."""
+
+import csv
+import re
+import reprlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from flowlet import ConnectorError
+
+from .content import not_in_encoding
+
+_SEPARATORS = ",;\t|"
+_SAMPLE_ROWS = 100
+_EXCEL_HINT = re.compile(r'"?sep=([^"\r\n])"?\1*\s*', re.IGNORECASE)
+_NUMBER_OR_DATE = re.compile(r"\W*\d[\W\dTZ]*")
+# The csv module has one class for all its errors.
+ENDS_IN_A_QUOTE = "unexpected end of data"
+
+
+class Header(NamedTuple):
+    names: list[str]
+    separator: str
+    spaced: bool
+    """A space follows each separator, and is no part of a cell."""
+    line: int
+    last_line: int
+
+
+class Row(NamedTuple):
+    cells: list[str]
+    line: int
+    last_line: int
+
+    @property
+    def filled(self) -> int:
+        return sum(bool(cell.strip()) for cell in self.cells)
+
+
+class Guess(NamedTuple):
+    separator: str
+    titles: list[Row]
+    header: Row
+    below: list[Row]
+
+    @property
+    def merit(self) -> tuple[float, int]:
+        """The share of rows that are as wide as the header, and then how near the top it is."""
+        fitting = sum(len(row.cells) == len(self.header.cells) for row in self.below)
+        return fitting / len(self.below) if self.below else float(not self.titles), -self.header.line
+
+
+def plain_name(name: str) -> str:
+    return " ".join(name.split()).casefold()
+
+
+def reader_of(lines: Iterable[str], separator: str, spaced: bool) -> Any:
+    return csv.reader(lines, delimiter=separator, skipinitialspace=spaced, strict=True)
+
+
+class HeaderSearch:
+    """Looks at the first rows of one file. `wanted` are the names that the user gave."""
+
+    def __init__(self, path: Path, lines: list[bytes], wanted: Sequence[str], more_to_come: bool) -> None:
+        self._path = path
+        self._lines = lines
+        self._wanted = wanted
+        self._more_to_come = more_to_come
+
+    def find(self, separator: str | None, header_line: int | None) -> Header | None:
+        """None if the file has no header, or none yet."""
+        hint = _EXCEL_HINT.fullmatch(self._text(0)) if self._lines else None
+        separators = separator or (hint[1] if hint else _SEPARATORS)
+        skipped = header_line - 1 if header_line else int(bool(hint))
+        tables = {each: [row for row in self._rows(each, skipped) if row.filled] for each in separators}
+        if not any(tables.values()):
+            self._refuse_a_long_gap(skipped)
+            return None
+        guess = self._best(tables, anywhere=header_line is None, by_name=header_line != 0)
+        if header_line == 0:
+            return self._header_of(guess)._replace(names=list(self._wanted), line=0, last_line=skipped)
+        if self._more_to_come and not self._is_decided(guess, tables):
+            return None
+        self._refuse_doubts(guess, header_line)
+        return self._header_of(guess)
+
+    def _text(self, index: int) -> str:
+        try:
+            text = self._lines[index].decode()
+        except UnicodeDecodeError as error:
+            raise not_in_encoding(f"{self._path}, line {index + 1}", "utf-8", error) from None
+        if "\0" in text and index == 0:
+            raise self._error(1, "has NUL bytes. The file is not CSV, or needs encoding='utf-16-le' or 'utf-16-be'")
+        return text
+
+    def _rows(self, separator: str, skipped: int) -> Iterator[Row]:
+        reader = reader_of(map(self._text, range(skipped, len(self._lines))), separator, separator != " ")
+        for _ in range(_SAMPLE_ROWS):
+            first = skipped + reader.line_num
+            try:
+                cells = next(reader)
+            except StopIteration:
+                return
+            except csv.Error as error:
+                if str(error) == ENDS_IN_A_QUOTE and self._more_to_come:
+                    return
+                cells = [self._text(first)]  # A title may hold any quotes. A header or record is read again.
+            yield Row(cells, first + 1, skipped + reader.line_num)
+
+    def _refuse_a_long_gap(self, skipped: int) -> None:
+        if len(self._lines) > skipped + _SAMPLE_ROWS and not self._lines[skipped + _SAMPLE_ROWS].isspace():
+            raise self._error(skipped + 1, f"is the first of {_SAMPLE_ROWS} rows with no header: pass header_line=")
+
+    def _best(self, tables: dict[str, list[Row]], anywhere: bool, by_name: bool) -> Guess:
+        def guesses(is_header: Callable[[Row], bool]) -> Iterator[Guess]:
+            for separator, rows in tables.items():
+                index = next((i for i, row in enumerate(rows if anywhere else rows[:1]) if is_header(row)), None)
+                if index is not None:
+                    yield Guess(separator, rows[:index], rows[index], rows[index + 1 :])
+
+        if by_name and self._wanted:
+            # A title of one word can be a column's name too.
+            named = list(guesses(lambda row: row.filled > 1 and not self._missing_in(row)))
+            if named := named or list(guesses(lambda row: not self._missing_in(row))):
+                return max(named, key=lambda guess: (-guess.header.line, len(guess.header.cells)))
+        wide = list(guesses(lambda row: row.filled > 1))
+        wide = [guess for guess in wide if not (guess.titles and guess.below and guess.merit[0] < 0.5)]
+        if not wide:
+            return max(guesses(lambda row: True), key=lambda guess: (len(guess.header.cells) > 1) * guess.merit[0])
+        best = max(wide, key=lambda guess: guess.merit)
+        rivals = [guess.separator for guess in wide if guess.merit == best.merit]
+        if len(rivals) > 1 and (best.below or not self._more_to_come):
+            raise self._error(best.header.line, f"can be split at {' or at '.join(map(repr, rivals))}: pass separator=")
+        return best
+
+    def _missing_in(self, row: Row) -> list[str]:
+        names = set(map(plain_name, row.cells))
+        return [name for name in self._wanted if plain_name(name) not in names]
+
+    def _is_decided(self, guess: Guess, tables: dict[str, list[Row]]) -> bool:
+        """In a file that is still being written, what looks like a header may turn out to be a title."""
+        if guess.below or (self._wanted and not self._missing_in(guess.header)):
+            return True
+        splits = sum(rows[0].filled > 1 for rows in tables.values() if rows)
+        return not self._wanted and not guess.titles and guess.header.filled > 1 and splits == 1
+
+    def _refuse_doubts(self, guess: Guess, header_line: int | None) -> None:
+        header, shown = guess.header, reprlib.repr(guess.header.cells)
+        if missing := self._missing_in(header):
+            raise self._error(
+                header.line,
+                f"has the columns {shown}, but not {', '.join(map(repr, missing))}. "
+                "Correct the names in columns= or types=, or pass separator= or header_line=",
+            )
+        if self._wanted or header_line is not None:
+            return
+        if guess.titles and not _stands_out(guess):
+            line = guess.titles[0].line
+            raise self._error(
+                line,
+                f"may be a title above the header {shown}, or a header with names missing. "
+                f"Pass header_line={header.line} or header_line={line}, or name the columns with columns=",
+            )
+        if header.filled == 1 and len(guess.below) > 1 and _has_one_gap_below(guess):
+            raise self._error(
+                header.line,
+                f"may be a title or the header of the only column: pass header_line={guess.below[0].line} "
+                f"or header_line={header.line}",
+            )
+        if all(_NUMBER_OR_DATE.fullmatch(cell) for cell in header.cells):
+            raise self._error(
+                header.line,
+                f"has only numbers, {shown}. If it is the header, pass header_line={header.line}. "
+                "If there is none, pass header_line=0 and columns=",
+            )
+
+    def _header_of(self, guess: Guess) -> Header:
+        row, separator = guess.header, guess.separator
+        texts = list(map(self._text, range(row.line - 1, row.last_line)))
+        try:
+            names = next(reader_of(texts, separator, separator != " "))
+        except csv.Error as error:
+            raise self._error(
+                row.line, f"is no header ({error}): repair it, or pass separator= or header_line="
+            ) from None
+        spaced = separator != " " and "".join(texts).count(f"{separator} ") >= len(names) - 1 > 0
+        spaced = spaced and next(csv.reader(texts, delimiter=separator)) != names
+        return Header([name.strip() for name in names], separator, spaced, row.line, row.last_line)
+
+    def _error(self, line: int, problem: str) -> ConnectorError:
+        return ConnectorError(f"{self._path}, line {line} {problem}")
+
+
+def _stands_out(guess: Guess) -> bool:
+    """Whether the row below a title cannot be a record: it is all words, after an empty row or above numbers."""
+    names = guess.header.cells
+    if any(_NUMBER_OR_DATE.fullmatch(name) for name in names):
+        return False
+    if guess.header.line > guess.titles[-1].last_line + 1:
+        return True
+    columns = zip(*(row.cells for row in guess.below if len(row.cells) == len(names)))
+    return any(name.strip() and all(map(_NUMBER_OR_DATE.fullmatch, cells)) for name, cells in zip(names, columns))
+
+
+def _has_one_gap_below(guess: Guess) -> bool:
+    first, second = guess.below[:2]
+    return first.line > guess.header.last_line + 1 and second.line == first.last_line + 1

@@ -1,0 +1,89 @@
+"""Makes records of the rows below one file's header."""
+
+import reprlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from flowlet import ConnectorError
+
+from .csv_header import plain_name
+from .csv_types import Parser, parser_for
+
+
+class BadRow(Exception):
+    """What is wrong with a row, for a message that begins with its file and line."""
+
+
+class Layout:
+    """A column that the user named gets the user's spelling. With `columns`, the others are left out."""
+
+    def __init__(
+        self,
+        path: Path,
+        header: list[str],
+        separator: str,
+        columns: Sequence[str] | None,
+        types: Mapping[str, Parser],
+        decimal: str | None,
+    ) -> None:
+        self._path = path
+        self._header = header
+        self._separator = separator
+        if columns is None:
+            spelled = {self._place_of(name): name for name in types}
+            kept = {spelled.get(place) or name: place for place, name in enumerate(header) if name}
+            if len(kept) < sum(map(bool, header)):
+                raise self._twice(next(name for name in header if name and header.count(name) > 1))
+        else:
+            kept = {name: self._place_of(name) for name in columns}
+        self._names = list(kept)
+        self._places = None if list(kept.values()) == list(range(len(header))) else list(kept.values())
+        self._unnamed = [] if columns else [place for place, name in enumerate(header) if not name]
+        self._parsers = [
+            (name, kind, parser_for(kind, decimal, separator)) for name, kind in types.items() if kind is not str
+        ]
+
+    def record(self, cells: list[str]) -> dict[str, Any]:
+        if len(cells) != len(self._header):
+            raise BadRow(
+                f" has {len(cells)} cells, but the header {reprlib.repr(self._header)} has {len(self._header)}. "
+                f"Repair the row (a cell with {self._separator!r} in it needs quotes), "
+                "or pass separator= or header_line= if that is not the header"
+            )
+        if cells == self._header and len(cells) > 1:
+            raise BadRow(" repeats the header: remove it, or keep the files that were joined apart")
+        if self._places is not None:
+            self._require_empty_where_unnamed(cells)
+            cells = [cells[place] for place in self._places]
+        record: dict[str, Any] = dict(zip(self._names, cells))
+        for name, kind, parse in self._parsers:
+            text = record[name].strip()
+            try:
+                record[name] = parse(text) if text else None
+            except Exception as error:
+                wanted = getattr(kind, "__name__", "its type")
+                raise BadRow(f", column {name!r}: {reprlib.repr(text)} does not fit {wanted}: {error}") from None
+        return record
+
+    def _require_empty_where_unnamed(self, cells: list[str]) -> None:
+        for place in self._unnamed:
+            if cells[place].strip():
+                raise BadRow(
+                    f" has a value in column {place + 1}, which has no name in {reprlib.repr(self._header)}. "
+                    "Name it, choose the others with columns=, or pass header_line= if that is not the header"
+                )
+
+    def _place_of(self, name: str) -> int:
+        places = [place for place, each in enumerate(self._header) if each == name]
+        places = places or [place for place, each in enumerate(self._header) if plain_name(each) == plain_name(name)]
+        if not places:
+            raise ConnectorError(f"{self._path} has no column {name!r}: correct the names in columns= or types=")
+        if len(places) > 1:
+            raise self._twice(name)
+        return places[0]
+
+    def _twice(self, name: str) -> ConnectorError:
+        return ConnectorError(
+            f"{self._path} has a duplicate column {name!r} in its header: rename one, or choose others with columns="
+        )

@@ -1,0 +1,164 @@
+"""Writes records as the rows of a CSV file."""
+
+import csv
+import io
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from flowlet import ConnectorError, SinkContext, Transaction, run_blocking
+
+from .content import not_in_encoding
+from .csv_cells import as_text, cell_of, fields_of
+from .options import require_columns, require_encoding, require_separator
+from .sink import FileSink, IfExists, Position
+
+Columns = tuple[str, ...]
+# A row's bytes, and the columns that it was made for. A batch's pickle holds those once.
+Row = tuple[bytes, Columns]
+# With the header's cells, once they are known, and the separator and encoding that the file is in.
+CsvPosition = tuple[Position, Columns | None, tuple[str, str]]
+
+_MOST_HEADER_CHARACTERS = 1 << 20
+
+
+class CsvSink(FileSink[Any]):
+    """Writes each dict, dataclass or named tuple as a row, exactly once, below a header.
+
+    Without `columns`, they are those of the file that is appended to, or else of the first record. A record
+    with other columns follows `on_error`.
+    """
+
+    def __init__(
+        self,
+        path: str | Path,
+        if_exists: IfExists = "fail",
+        *,
+        columns: Sequence[str] | None = None,
+        separator: str = ",",
+        encoding: str = "utf-8",
+        escape_formulas: bool = True,
+        max_bytes: int | None = None,
+    ) -> None:
+        super().__init__(path, if_exists, max_bytes=max_bytes)
+        self._given = None if columns is None else require_columns(columns)
+        self._separator = require_separator(separator)
+        self._encoding = require_encoding(encoding)
+        self._escape_formulas = escape_formulas
+        self._bom = "".encode(encoding)
+        self._line_breaks = tuple(self._bytes(text) for text in ("\r\n", "\n", "\r"))
+        # `writerow` returns what `write` does.
+        self._format = csv.writer(SimpleNamespace(write=str), delimiter=separator).writerow
+        self._header: Columns | None = None
+        self._keys: Columns | None = None
+
+    def describe(self) -> dict[str, object]:
+        text = {"separator": self._separator, "encoding": self._encoding, "escape_formulas": self._escape_formulas}
+        return {**super().describe(), "columns": self._given, **text}
+
+    async def open(self, context: SinkContext) -> CsvPosition:
+        self._durable, self._header, self._keys = context.checkpointing, None, self._given
+        position, dialect = None, (self._separator, self._encoding)
+        if context.position is not None:
+            position, self._header, stored = context.position if len(context.position) == 3 else (None, None, None)
+            if stored != dialect:
+                raise ConnectorError(
+                    f"{self._path} was begun in another format, separator or encoding: "
+                    "undo the change, or start it anew with drop_state for this sink"
+                )
+            self._require_header(self._header)
+        if self._given is not None:
+            self._header = self._escaped(self._given)
+        position = await run_blocking(self._open, position, self._header_bytes(self._header) if self._header else b"")
+        return position, self._header, dialect
+
+    def encode(self, record: Any) -> Row:
+        fields = fields_of(record)
+        keys = self._keys or self._keys_of_first(fields)
+        if len(fields) != len(keys) or not all(map(fields.__contains__, keys)):
+            raise self._other_columns(keys, list(fields))
+        cells = [cell_of(fields[key]) for key in keys]
+        row = self._bytes(self._format(map(as_text, cells) if self._escape_formulas else cells))
+        if self._keys is None or self._header is None:  # Only now: a record that fails does not set the columns.
+            self._keys, self._header = keys, self._escaped(keys)
+        return row, self._header
+
+    async def commit(self, transaction: Transaction) -> CsvPosition:
+        position, header, dialect = transaction.position
+        batches = transaction.batches()
+        if header is None and (first := next(batches, None)):
+            header, batches = first[0][1], chain([first], batches)
+        if header is None:
+            return position, None, dialect
+        if self._header is None:
+            self._header = header
+        rows = (list(self._in_order_of(header, batch)) for batch in batches)
+        return await run_blocking(self._append, position, rows, self._header_bytes(header)), header, dialect
+
+    def _keys_of_first(self, fields: Any) -> Columns:
+        if not fields or not all(isinstance(key, str) and key.strip() for key in fields):
+            raise ConnectorError(f"a CSV file's columns need names, which {list(fields)} are not")
+        if self._header is None:
+            self._header_bytes(self._escaped(tuple(fields)))  # The encoding may lack one of its letters.
+            return tuple(fields)
+        by_cell = dict(zip(self._escaped(tuple(fields)), fields))
+        if by_cell.keys() != set(self._header):
+            raise self._other_columns(self._header, list(fields))
+        return tuple(by_cell[cell] for cell in self._header)
+
+    def _in_order_of(self, header: Columns, batch: list[Row]) -> Iterator[bytes]:
+        """After a restart, a record can be encoded before the commit that tells what the first one's order was."""
+        for row, columns in batch:
+            if columns != header:
+                if set(columns) != set(header):
+                    raise self._other_columns(header, list(columns))
+                text = io.StringIO((self._bom + row).decode(self._encoding), newline="")
+                cells = dict(zip(columns, next(csv.reader(text, delimiter=self._separator))))
+                row = self._bytes(self._format(cells[name] for name in header))
+            yield row
+
+    def _accept_content(self, path: Path) -> None:
+        with path.open("rb") as file:
+            if len(self._line_breaks[-1]) > 1 and file.read(len(self._bom)) != self._bom:
+                raise ConnectorError(f"{path} lacks the BOM of encoding={self._encoding!r}: pass the one that it is in")
+        try:
+            with path.open(encoding=self._encoding, newline="") as text:
+                top = io.StringIO(text.read(_MOST_HEADER_CHARACTERS).removeprefix("\ufeff"), newline="")
+            header = tuple(next(csv.reader(top, delimiter=self._separator, strict=True), ()))
+        except UnicodeError as error:
+            raise not_in_encoding(path, self._encoding, error) from None
+        except csv.Error as error:
+            raise ConnectorError(f"{path} has no header with separator={self._separator!r} ({error})") from None
+        if not header or len(set(header)) < len(header):
+            raise ConnectorError(f"{path} does not begin with a header of distinct names, so no row can be appended")
+        self._require_header(header)
+        self._header = header
+
+    def _require_header(self, header: Columns | None) -> None:
+        if header is not None and self._given is not None and header != self._escaped(self._given):
+            raise ConnectorError(
+                f"{self._path} has another header, {list(header)}, than columns={list(self._given)}: "
+                "pass the file's columns and separator, or write to another file"
+            )
+
+    def _other_columns(self, columns: Columns, found: list[Any]) -> ConnectorError:
+        missing, extra = [key for key in columns if key not in found], [key for key in found if key not in columns]
+        return ConnectorError(
+            f"the record does not fit the header of {self._path} (missing: {missing}, unexpected: {extra}). "
+            "Give every record the same columns, with None for an empty cell"
+        )
+
+    def _escaped(self, names: Columns) -> Columns:
+        return tuple(map(as_text, names)) if self._escape_formulas else names
+
+    def _header_bytes(self, header: Columns) -> bytes:
+        return self._bom + self._bytes(self._format(header))
+
+    def _bytes(self, text: str) -> bytes:
+        try:
+            return text.encode(self._encoding)[len(self._bom) :]
+        except UnicodeEncodeError as error:
+            letter = error.object[error.start]
+            raise ConnectorError(f"{self._path}: {letter!r} cannot be written in encoding={self._encoding!r}") from None

@@ -1,0 +1,177 @@
+"""Reads CSV files as dicts by their header."""
+
+import csv
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any, Literal, Unpack
+
+from flowlet import ConnectorError, FlowError
+
+from .content import not_in_encoding
+from .csv_header import ENDS_IN_A_QUOTE, Header, HeaderSearch, reader_of
+from .csv_layout import BadRow, Layout
+from .line_file import Block, LineFile
+from .options import require_columns, require_count, require_separator
+from .source import Failures, FileOptions, FileSource
+
+Record = dict[str, Any]
+Piece = tuple[list[Record], Failures]
+
+
+class CsvSource(FileSource[Record]):
+    """A dict for each row of a file, a folder or all files that match a pattern. A bad row follows `on_error`.
+
+    Cells are text, except in the columns that `types` names. The separator and the header's line are found for
+    each file unless they are given. `header_line=0` is for files with no header, whose cells `columns` names.
+    """
+
+    def __init__(
+        self,
+        path: str | Path,
+        *,
+        types: Mapping[str, Callable[[str], Any]] | None = None,
+        columns: Sequence[str] | None = None,
+        separator: str | None = None,
+        header_line: int | None = None,
+        decimal: Literal[".", ","] | None = None,
+        **options: Unpack[FileOptions],
+    ) -> None:
+        super().__init__(path, **options)
+        types = {} if types is None else types
+        if not isinstance(types, Mapping) or not all(isinstance(n, str) and callable(t) for n, t in types.items()):
+            raise FlowError(f"types must give a type or a function by column name, as {{'n': int}} does, not {types!r}")
+        if decimal not in (None, ".", ","):
+            raise FlowError(f"decimal must be '.' or ',', not {decimal!r}")
+        self._types = dict(types)
+        self._decimal = decimal
+        self._columns = None if columns is None else require_columns(columns)
+        self._separator = None if separator is None else require_separator(separator)
+        self._header_line = None if header_line is None else require_count(header_line, "header_line", least=0)
+        if self._columns is None and header_line == 0:
+            raise FlowError("header_line=0 means that there is no header, so columns= must name the cells")
+        if self._columns is not None and (unknown := [name for name in types if name not in self._columns]):
+            raise FlowError(f"types names {unknown}, which columns leaves out")
+
+    def describe(self) -> dict[str, object]:
+        types = {name: getattr(kind, "__name__", type(kind).__name__) for name, kind in self._types.items()}
+        layout = {"separator": self._separator, "header_line": self._header_line, "decimal": self._decimal}
+        return {**super().describe(), "types": types, "columns": self._columns, **layout}
+
+    def _cut(self, file: LineFile, block: Block, limit: Callable[[], int]) -> Iterator[Piece]:
+        lines, start = block.data[block.start :].splitlines(keepends=True), block.start
+        header = self._header_of(file, lines, block)
+        if header is None:
+            if block.last:
+                file.move(block, len(block.data), len(lines))
+                yield [], []
+            return
+        layout = Layout(file.path, header.names, header.separator, self._columns, self._types, self._decimal)
+        rows = _Rows(file, lines, header, block.last)
+        moved = 0
+        while True:
+            piece = rows.take(limit(), layout)
+            start += sum(map(len, lines[moved : rows.done]))
+            file.move(block, start, rows.done - moved)
+            moved = rows.done
+            yield piece
+            if rows.exhausted:
+                return
+
+    def _decode(self, piece: Piece, file: LineFile) -> Piece:
+        return piece
+
+    def _header_of(self, file: LineFile, lines: list[bytes], block: Block) -> Header | None:
+        """It is found at the top of a file, and kept in its position from then on."""
+        if not file.offset:
+            search = HeaderSearch(file.path, lines, self._columns or list(self._types), more_to_come=not block.last)
+            if found := search.find(self._separator, self._header_line):
+                file.notes["header"] = tuple(found)
+            return found
+        if not lines and "header" not in file.notes:
+            return None
+        header = Header(*file.notes["header"]) if "header" in file.notes else None
+        if (
+            not header
+            or self._separator not in (None, header.separator)
+            or self._header_line not in (None, header.line)
+        ):
+            raise ConnectorError(
+                f"{file.path} was begun with another separator or header_line, or not as CSV: "
+                "undo the change, or read it all again with drop_state for this source"
+            )
+        return header
+
+
+class _Rows:
+    """The rows in a block's lines. `done` is how many lines belong to whole rows that have been taken."""
+
+    def __init__(self, file: LineFile, lines: list[bytes], header: Header, last: bool) -> None:
+        self._file = file
+        self._lines = lines
+        self._lines_before_block = file.line
+        self._skipped = self.done = 0 if file.offset else header.last_line
+        self._last = last
+        self._reader = reader_of(map(bytes.decode, islice(lines, self.done, None)), header.separator, header.spaced)
+        self._stopped_in_a_quote = False
+
+    @property
+    def exhausted(self) -> bool:
+        return self._stopped_in_a_quote or self.done == len(self._lines)
+
+    def take(self, most: int, layout: Layout) -> Piece:
+        records: list[Record] = []
+        failures: Failures = []
+        reader = self._reader
+        try:
+            for cells in islice(reader, most):
+                end = self._skipped + reader.line_num
+                if end > self.done + 1:
+                    self._require_within_limit(end)
+                try:
+                    if "".join(cells).strip():
+                        records.append(layout.record(cells))
+                except BadRow as problem:
+                    failures.append(self._failure(end, str(problem)))
+                self.done = end
+        except UnicodeDecodeError as error:
+            line = self._lines_before_block + self._skipped + reader.line_num + 1
+            raise not_in_encoding(f"{self._file.path}, line {line}", "utf-8", error) from None
+        except csv.Error as error:
+            failures += self._after_error(str(error), self._skipped + reader.line_num)
+        return records, failures
+
+    def _after_error(self, error: str, end: int) -> Failures:
+        """A row can be set aside only if it is plain where the next one begins."""
+        where = f"{self._file.path}, line {self._line}"
+        if error == ENDS_IN_A_QUOTE:
+            if self._last:
+                raise ConnectorError(f'{where} opens a quote that is never closed: close it, or write it as ""')
+            self._require_within_limit(end)
+            self._stopped_in_a_quote = True
+            return []
+        if "field limit" in error:
+            raise ConnectorError(
+                f"{where} has a cell of more than {csv.field_size_limit()} characters, or a quote that is not closed. "
+                "If the cell is that long, call csv.field_size_limit() with a larger number before the job starts"
+            )
+        problem = ' has text after a closing quote, or a quote that is not closed. Write a quote inside a cell as ""'
+        if end > self.done + 1 or self._lines[self.done].count(b'"') % 2:
+            raise ConnectorError(where + problem)
+        failure = self._failure(end, problem)
+        self.done = end
+        return [failure]
+
+    @property
+    def _line(self) -> int:
+        return self._lines_before_block + self.done + 1
+
+    def _require_within_limit(self, end: int) -> None:
+        if len(self._text(end)) > self._file.reading.max_line_bytes:
+            raise self._file.too_long(self._line)
+
+    def _text(self, end: int) -> bytes:
+        return b"".join(self._lines[self.done : end]).rstrip(b"\r\n")
+
+    def _failure(self, end: int, problem: str) -> tuple[str, Exception]:
+        return self._text(end).decode(), ConnectorError(f"{self._file.path}, line {self._line}{problem}")

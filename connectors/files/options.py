@@ -1,0 +1,36 @@
+"""Checks of the options that file connectors share."""
+
+import codecs
+from collections.abc import Sequence
+
+from flowlet import FlowError
+
+
+def require_count(value: object, what: str, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, int) or value < least:
+        raise FlowError(f"{what} must be a whole number of at least {least}, not {value!r}")
+    return value
+
+
+def require_encoding(encoding: str) -> str:
+    """Returns the codec's own name."""
+    try:
+        "\n".encode(encoding)
+    except (LookupError, TypeError):
+        raise FlowError(f"encoding must be a name such as 'utf-8', 'utf-16' or 'cp1252', not {encoding!r}") from None
+    return codecs.lookup(encoding).name
+
+
+def require_separator(separator: object) -> str:
+    if not isinstance(separator, str) or len(separator) != 1 or separator in '"\r\n':
+        raise FlowError(f"separator must be one character, such as ';' or '\\t', not {separator!r}")
+    return separator
+
+
+def require_columns(columns: Sequence[str]) -> tuple[str, ...]:
+    listed = isinstance(columns, Sequence) and not isinstance(columns, str)
+    if not listed or not columns or not all(isinstance(name, str) and name.strip() for name in columns):
+        raise FlowError(f"columns must be a list of names, not {columns!r}")
+    if len(set(columns)) < len(columns):
+        raise FlowError(f"columns has a name twice: {columns!r}")
+    return tuple(columns)
