@@ -1,9 +1,10 @@
-"""The service. Run it as below, and open http://127.0.0.1:8000.
+"""The service. Run it as below, and open http://127.0.0.1:8000. The job's dashboard is at /flowlet.
 
 uvicorn examples.clicks.app:app --timeout-graceful-shutdown 2
 """
 
 import asyncio
+import os
 from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Annotated
@@ -16,6 +17,7 @@ from pydantic import BaseModel
 
 from flowlet import JobError, JobStatus
 from flowlet.connectors.app import InboxClosed, InboxFull, InboxUnconfirmed
+from flowlet.web import dashboard
 
 from .job import TOP, counts, feed, inbox, job, top
 
@@ -23,6 +25,7 @@ ADMISSION_SECONDS = 0.25
 REFRESH_SECONDS = 0.1
 
 app = FastAPI(title="clicks", lifespan=job.lifespan)
+app.mount("/flowlet", dashboard(job, token=os.environ.get("FLOWLET_TOKEN") or None))
 
 
 class Count(BaseModel):

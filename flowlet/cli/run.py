@@ -13,6 +13,7 @@ from click.core import ParameterSource
 from flowlet.checkpoint.options import Checkpoints, Mode, Savepoints
 from flowlet.core.errors import FlowError
 from flowlet.core.log import Log
+from flowlet.core.masking import mask_text
 from flowlet.core.times import to_seconds
 from flowlet.job.job import Job
 from flowlet.job.restart import Restart
@@ -126,7 +127,6 @@ def run(
         _refuse_without("--restarts N", {"restart_backoff"})
     if not report:
         _refuse_without("--report WHERE", {"report_every"})
-    handler = WorkerLog(log_level, as_json=log_format == "json")
     try:
         to_seconds(stop_timeout, "--stop-timeout")
         periodic = None if savepoints is None else Savepoints(savepoints, every=savepoint_every, keep=keep_savepoints)
@@ -141,6 +141,7 @@ def run(
         except ImportError as error:
             raise click.ClickException(str(error)) from error
         server = Http(http, http_host, token, tls_cert, tls_key, http_savepoints, stop_timeout)
+    handler = WorkerLog(log_level, as_json=log_format == "json")
     try:
         job = Job(
             load_flow(target),
@@ -154,7 +155,9 @@ def run(
             reporters=[make_reporter(where, report_every) for where in report],
         )
     except FlowError as error:
-        raise click.ClickException(str(error)) from error
+        raise click.ClickException(mask_text(str(error))) from error
+    except click.ClickException as error:  # It may quote the flow's source.
+        raise type(error)(mask_text(error.message)) from error
     Log(job.name).info("starting %s", f"with state in {state}" if state else "without --state: nothing is recovered")
     beside = nullcontext() if server is None else server.serve(job, handler)
     if not asyncio.run(work(job, handler, beside, stop_timeout=stop_timeout, drain=drain, progress=progress)):

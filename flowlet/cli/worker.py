@@ -10,6 +10,7 @@ import click
 from flowlet.core.connector import learn_settings
 from flowlet.core.errors import FlowletError
 from flowlet.core.log import Log
+from flowlet.core.masking import masked_traceback
 from flowlet.job.job import Job
 
 from .collector import tune_collector
@@ -57,7 +58,8 @@ async def work(
             await job.wait()
     except FlowletError as error:
         succeeded = False
-        if error is not handler.last_error:
+        # An error with a secret reaches the handler only as text. A job that has started logs its own.
+        if error is not handler.last_error and not (started and masked_traceback(error)):
             log.error("%s", error, exc_info=error)
     finally:
         for helper in helpers:

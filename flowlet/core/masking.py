@@ -9,7 +9,7 @@ from pathlib import PurePath
 from traceback import format_exception
 from types import BuiltinFunctionType, FunctionType, MethodType
 from urllib.parse import unquote
-from weakref import WeakKeyDictionary
+from weakref import finalize
 
 from .errors import type_name
 
@@ -37,13 +37,16 @@ _SECRET_SHAPES = [
     )
 ]
 
-_known: WeakKeyDictionary[object, set[str]] = WeakKeyDictionary()
+# By the id of their owner. A plain dict, since any thread may log while another adds to it.
+_known: dict[int, set[str]] = {}
 
 
 def remember_secrets(owner: object, settings: Mapping[str, object]) -> None:
     """For as long as `owner` lives, the secrets among these settings are masked in any text."""
     found = {secret for secret in _secrets_in(settings) if len(secret) >= _SHORTEST_KNOWN}
-    _known.setdefault(owner, set()).update(found)
+    if id(owner) not in _known:
+        finalize(owner, _known.pop, id(owner), None)
+    _known.setdefault(id(owner), set()).update(found)
 
 
 def mask_text(text: str) -> str:
@@ -79,6 +82,13 @@ def mask_settings(value: object, name: str = "", depth: int = 0) -> object:
     return f"<{type_name(value)}>"
 
 
+def masked_traceback(error: BaseException) -> str | None:
+    """None if it holds no secret."""
+    traceback = "".join(format_exception(error)).rstrip()
+    masked = mask_text(traceback)
+    return None if masked == traceback else masked
+
+
 def mask_log_record(record: logging.LogRecord) -> bool:
     """A filter for a logger. A record without a secret stays as it is."""
     try:
@@ -86,8 +96,7 @@ def mask_log_record(record: logging.LogRecord) -> bool:
     except Exception:  # The handler reports a bad format, and the caller goes on.
         return True
     error = record.exc_info[1] if record.exc_info else None
-    traceback = "".join(format_exception(error)).rstrip() if error else ""
-    if (masked := mask_text(traceback)) != traceback:
+    if error is not None and (masked := masked_traceback(error)):
         # Handlers format the exception themselves, so they get its text in its place.
         record.msg, record.args, record.exc_info = f"{mask_text(message)}\n{masked}", (), None
     elif (masked := mask_text(message)) != message:

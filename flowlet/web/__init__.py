@@ -14,4 +14,4 @@ class _MissingExtra(FlowletError, ImportError):
 if missing := [name for name in ("starlette", "uvicorn", "prometheus_client") if find_spec(name) is None]:
     raise _MissingExtra(f"the dashboard needs {' and '.join(missing)}: pip install 'flowlet-dataflow[web]'")
 
-from .app import dashboard
+from .app import dashboard  # noqa: E402 (after the check)

@@ -60,7 +60,7 @@ def make_app(jobs: Sequence[Job], guard: Guard, actions: Actions) -> Starlette:
     return Starlette(
         routes=[Route("/", page), Mount("/static", StaticFiles(directory=_STATIC)), *api.routes()],
         middleware=[Middleware(SecurityHeaders)],
-        exception_handlers={HTTPException: _refusal, FlowletError: _refusal},
+        exception_handlers={HTTPException: _refusal, FlowletError: _refusal, Exception: _fault},
         lifespan=lifespan,
         max_body_size=_LARGEST_BODY_BYTES,
     )
@@ -182,3 +182,8 @@ async def _refusal(request: Request, error: Exception) -> Response:
         return json_response({"error": error.detail}, error.status_code, error.headers)
     status = 400 if isinstance(error, FlowError) else 409 if isinstance(error, JobError) else 500
     return json_response({"error": str(error)}, status)
+
+
+async def _fault(request: Request, error: Exception) -> Response:
+    """The page takes an answer that is not JSON for a proxy's, and would say that the server is gone."""
+    return json_response({"error": f"the dashboard failed with a {type_name(error)}: see the server's log"}, 500)

@@ -29,9 +29,15 @@ def configuration(job: Job) -> Json:
 def _step(job: Job, step: Step) -> Json:
     node = step.node
     settings = {"parallelism": step.parallelism, **pick(node, "chain", "on_error"), **node.definition}
+    if node.connector is not None:
+        settings["connector"] = type(node.connector).__name__
     if isinstance(node.time, EventTime):
         time = node.time
-        limits = {"delay_ms": time._delay_ms, "idle_after_ms": time._idle_after_ms, "max_future_ms": time._max_future_ms}
+        limits = {
+            "delay_ms": time._delay_ms,
+            "idle_after_ms": time._idle_after_ms,
+            "max_future_ms": time._max_future_ms,
+        }
         settings["event_time"] = limits
     if node.retry is not None:
         settings["retry"] = {"attempts": node.retry._attempts, "backoff": node.retry._backoff}

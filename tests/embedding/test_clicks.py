@@ -1,17 +1,16 @@
 """The clicks example's answers, and its page."""
 
 import asyncio
-import os
-import shutil
 import sys
 from contextlib import suppress
 from importlib import import_module
 
 import httpx
 import pytest
-from playwright.async_api import async_playwright, expect
+from playwright.async_api import expect
 
 from flowlet.connectors.app import InboxFull
+from tests.browser import in_browser
 from tests.embedding.server import serving
 
 
@@ -58,20 +57,16 @@ async def test_bad_clicks_get_422_and_leave_the_job_running(clicks, client):
     assert (await client.get("/counts")).json() == []
 
 
-@pytest.mark.skipif(not (shutil.which("chromium") or os.environ.get("CI")), reason="needs chromium on PATH")
-async def test_the_page_shows_clicks_live_and_as_text(tmp_path):
+@in_browser
+async def test_the_page_shows_clicks_live_and_as_text(page, tmp_path):
     markup = "<img src=x> & <b>é</b>"
     with serving(tmp_path) as server:
-        async with async_playwright() as playwright:
-            browser = await playwright.chromium.launch(executable_path=shutil.which("chromium"))
-            page = await browser.new_page()
-            async with page.expect_response("**/live/clicks"):
-                await page.goto(server.url)
-            for name in "/home", markup, markup:
-                await page.get_by_label("Page").fill(name)
-                async with page.expect_response("**/clicks"):
-                    await page.get_by_role("button").click()
-            await expect(page.locator("#top td")).to_have_text([markup, "2", "/home", "1"], timeout=30_000)
-            await expect(page.locator("#latest li")).to_have_text([markup, markup, "/home"], timeout=30_000)
-            assert await page.locator("img, b").count() == 0
-            await browser.close()
+        async with page.expect_response("**/live/clicks"):
+            await page.goto(server.url)
+        for name in "/home", markup, markup:
+            await page.get_by_label("Page").fill(name)
+            async with page.expect_response("**/clicks"):
+                await page.get_by_role("button").click()
+        await expect(page.locator("#top td")).to_have_text([markup, "2", "/home", "1"])
+        await expect(page.locator("#latest li")).to_have_text([markup, markup, "/home"])
+        assert await page.locator("img, b").count() == 0

@@ -6,7 +6,7 @@ import { h } from "./dom.js";
 import { bytes, count, moment, seconds } from "./format.js";
 import { card, empty, legend, meter, pill, table, tiles } from "./parts.js";
 
-const PHASE_TONES = { queue: "muted", align: "warn", encode: "other", write: "accent" };
+const PHASE_TONES = { queue: "muted", align: "warn", encode: "other", write: "good" };
 
 const COLUMNS = {
   Checkpoint: (attempt) => attempt.id,

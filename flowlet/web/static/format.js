@@ -25,6 +25,11 @@ export const bytes = orNone((value) => {
 const UNITS = [[31557600, "y"], [86400, "d"], [3600, "h"], [60, "min"], [1, "s"], [0.001, "ms"]];
 
 export const seconds = orNone((value) => {
-  const [size, unit] = UNITS.find(([size]) => Math.abs(value) >= size) ?? UNITS.at(-1);
+  const index = UNITS.findIndex(([size]) => Math.abs(value) >= size);
+  const [size, unit] = UNITS.at(index);
+  if (size >= 60) {
+    const rest = Math.floor((Math.abs(value) % size) / UNITS[index + 1][0]);
+    return `${count(Math.trunc(value / size))} ${unit}${rest ? ` ${rest} ${UNITS[index + 1][1]}` : ""}`;
+  }
   return `${short(Math.round((value / size) * 100) / 100)} ${unit}`;
 });

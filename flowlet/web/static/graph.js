@@ -3,7 +3,7 @@
 import { h, svg } from "./dom.js";
 import { eventTime, percent, rate, seconds } from "./format.js";
 import { layOut, middle } from "./layout.js";
-import { card, fillMeter, legend, stepAddress } from "./parts.js";
+import { card, fillMeter, isFull, legend, stepAddress } from "./parts.js";
 
 const WIDTH = 13.5;
 const BETWEEN = 4.4;
@@ -31,9 +31,9 @@ export function graph(job) {
     "div.canvas",
     { style: { "--width": width, width: em(width), height: em(height) } },
     svg("svg", { viewBox: `0 0 ${width} ${height}`, "aria-hidden": "true" }, edges.map(arrow)),
-    tasks.map((task) => [label(task, edges), box(job, task)]),
+    tasks.map((task) => box(job, task)),
   );
-  const tones = legend({ "keeping up": "good", busy: "warn", backpressured: "bad" });
+  const tones = legend({ "keeping up": "good", "at its limit": "warn", backpressured: "bad" });
   return card("Graph", tones, h("div.graph", { tabindex: 0, role: "region", "aria-label": "Graph" }, canvas));
 }
 
@@ -46,28 +46,40 @@ function condition({ steps }) {
   return [busy >= 0.8 ? "warn" : "good", `busy ${percent(busy)}`];
 }
 
+// The distinct values of one field among a step's inputs.
+function inputs(job, step, field) {
+  return [...new Set(job.edges.filter((edge) => edge.to === step.id && edge[field]).map((edge) => edge[field]))];
+}
+
+function watermark(step) {
+  const lag = step?.rates && step.watermark_lag_seconds;
+  const words = lag == null ? seconds(null) : `${seconds(Math.abs(lag))} ${lag < 0 ? "ahead" : "ago"}`;
+  return h("small.wide", { title: eventTime(step?.watermark_ms) }, words);
+}
+
 function box(job, task) {
   const [head] = task.steps;
   const [tone, words] = condition(task);
-  const watermarked = task.steps.findLast((step) => step.watermark_ms != null);
-  const lag = head.rates && watermarked?.watermark_lag_seconds;
+  const routings = inputs(job, head, "routing").filter((routing) => routing !== "forward");
+  const spread = head.parallelism > 1 ? `×${head.parallelism} ${routings.join(", ").replace("key", "by key")}` : "";
+  const ports = (step) => step.kind !== "dead_letters" && inputs(job, step, "port").map((port) => ` ← ${port}`);
   const row = (step) =>
     h(
       "a",
       { href: stepAddress(job, step), title: step.name, style: { height: em(ROW) } },
-      h("span", h("b", step.name), h("small.muted", step.kind)),
+      h("span", h("b", step.name), h("small.muted", step.kind, ports(step))),
       h("b", rate(step.rates?.[step.kind === "source" ? "records_out" : "records_in"])),
     );
   return h(
     `div.task.${tone}`,
     { style: { left: em(left(task)), top: em(task.y), width: em(WIDTH), height: em(task.height) } },
-    h("header", { style: { height: em(HEADER) } }, h("small", words), head.parallelism > 1 && h("small", `×${head.parallelism}`)),
+    h("header", { style: { height: em(HEADER) } }, h("small", words), h("small", { title: spread }, spread)),
     task.steps.map(row),
     h(
       "footer",
       [h("small.muted", "queue"), fillMeter(head.fill), h("small", percent(head.fill))],
       h("small.muted", "watermark"),
-      h("small.wide", { title: eventTime(watermarked?.watermark_ms) }, lag == null ? seconds(null) : `${seconds(Math.abs(lag))} ${lag < 0 ? "ahead" : "ago"}`),
+      watermark(task.steps.findLast((step) => step.watermark_ms != null)),
     ),
   );
 }
@@ -84,17 +96,8 @@ function arrow({ from, to, sender, lanes }) {
   }
   const flowing = head.rates?.records_in > 0;
   return svg(
-    head.rates && head.fill >= 0.9 ? "g.bad" : flowing ? "g.accent" : "g.muted",
+    head.rates && isFull(head.fill) ? "g.bad" : flowing ? "g.accent" : "g.muted",
     svg(flowing ? "path.edge.flowing" : "path.edge", { d: path + bendTo(end[0] - 0.55, end[1]) }),
     svg("path.arrow", { d: `M${end}l-0.65,-0.36v0.72z` }),
   );
-}
-
-// Names what is not plain about a task's inputs: a side output or a routing.
-function label(task, edges) {
-  const inputs = edges.filter((edge) => edge.to === task);
-  const words = inputs.map(({ port, routing }) => port ?? (routing === "key" ? "by key" : routing));
-  const text = [...new Set(words)].filter((word) => word !== "forward").join(", ");
-  const style = { left: em(left(task)), top: em(rowMiddle(task, task.steps[0].id) - 0.3) };
-  return text && h("div.edge-label", { style }, h("small", { title: text }, text));
 }

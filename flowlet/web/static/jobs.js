@@ -15,6 +15,8 @@ const GROUPS = {
 
 export async function jobsPage() {
   const { jobs, read_only } = await get("jobs");
+  // Someone who opens the dashboard of a single job has come to see that job.
+  if (jobs.length === 1 && !location.hash) location.replace(`#/jobs/${jobs[0].id}`);
   const link = (job, text) => h("a", { href: `#/jobs/${job.id}` }, text);
   const entry = (job) =>
     h(

@@ -32,7 +32,7 @@ async function refresh() {
   const inProcess = route[0] === "process";
   update($("#sections"), tab("Jobs", "#/", !inProcess), tab("Process", "#/process", inProcess));
   const outcome = await render(...route).catch((error) => error);
-  if (mine !== latestRefresh) return;
+  if (mine !== latestRefresh || address !== location.hash) return;
   const locked = outcome instanceof Refused && outcome.status === 401;
   $("#sign-in").hidden = !locked;
   $("#sign-out").hidden = locked || !token.get();

@@ -43,7 +43,9 @@ export function meter(label, shares) {
   return h("span.meter", { role: "img", "aria-label": label, title: label }, Object.entries(shares).map(part));
 }
 
-export const fillMeter = (fill) => meter(`${percent(fill)} full`, { [fill >= 0.9 ? "bad" : "accent"]: fill });
+// A queue that holds its sender back hovers below 100%, since its receiver takes a batch at a time.
+export const isFull = (fill) => fill >= 0.75;
+export const fillMeter = (fill) => meter(`${percent(fill)} full`, { [isFull(fill) ? "bad" : "accent"]: fill });
 
 // `link` makes the lead-in from the name of the step, which is empty if no step is to blame.
 export function findings(job, link) {

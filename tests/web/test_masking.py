@@ -1,0 +1,91 @@
+"""Secrets stay out of the API, the log and the state directory."""
+
+import logging
+from dataclasses import dataclass
+
+import pytest
+
+from flowlet import Sink, StepError
+from flowlet.core.masking import mask_settings, mask_text
+from flowlet.web import dashboard
+from tests.web.parts import TOKEN, Sample, client_of
+
+PASSWORD = "hunter2-of-tests"
+
+
+@pytest.mark.parametrize(
+    ("text", "masked"),
+    [
+        ("postgresql://app:p@ss/w#d@db:5432/shop?ssl=on", "postgresql://app:***@db:5432/shop?ssl=on"),
+        ("redis://:pw@a,redis://u:pw@b", "redis://:***@a,redis://u:***@b"),
+        ("host=db password='a b' user=app", "host=db password=*** user=app"),
+        ("Server=db;PWD={a;b};UID=app", "Server=db;PWD=***;UID=app"),
+        ("https://h/x?access_token=abc&page=2&sig=def", "https://h/x?access_token=***&page=2&sig=***"),
+        ("{'sasl_plain_password': 'x y', 'n': 1}", "{'sasl_plain_password': ***, 'n': 1}"),
+        ('{"apiKey":"k"}', '{"apiKey":***}'),
+        ("Authorization: Bearer abc", "Authorization: Bearer ***"),
+    ],
+)
+def test_what_has_the_shape_of_a_secret_is_masked(text, masked):
+    assert mask_text(text) == masked
+
+
+@pytest.mark.parametrize("text", ["http://h:8080/@me", "unexpected token: 3", "key='a'", "if token == x", "a@b.c"])
+def test_other_text_is_left_alone(text):
+    assert mask_text(text) == text
+
+
+def test_settings_are_masked_by_name_at_any_depth_and_objects_show_no_repr():
+    @dataclass
+    class Login:
+        word: str
+
+    settings = {
+        "key": "page",
+        "config": {"sasl_plain_username": "app", "sasl_plain_password": 1234, "client_secret": None},
+        "headers": [("X-Api-Key", "k"), ("Accept", "json")],
+        "auth": ("app", "pw"),
+        "login": Login("pw"),
+    }
+    masked = mask_settings(settings)
+    assert masked.pop("login").endswith(".Login>")
+    assert masked == {
+        "key": "page",
+        "config": {"sasl_plain_username": "app", "sasl_plain_password": "***", "client_secret": None},
+        "headers": [["X-Api-Key", "***"], ["Accept", "json"]],
+        "auth": "***",
+    }
+
+
+class Careless(Sink):
+    def describe(self):
+        return {"dsn": f"postgresql://app:{PASSWORD}@db/shop", "table": "orders"}
+
+    async def write(self, records):
+        self.problem = f"{PASSWORD} was refused"
+        raise ConnectionError(f"the server refused {PASSWORD}")
+
+
+async def test_a_secret_in_a_connectors_error_reaches_neither_the_api_nor_the_log_nor_the_store(tmp_path, caplog):
+    sample = Sample(tmp_path, sink=Careless())
+    client = client_of(dashboard(sample.job, token=TOKEN), TOKEN)
+    with pytest.raises(StepError):
+        async with sample.job:
+            await sample.job.checkpoint()
+            sample.source.add(1)
+            await sample.job.wait()
+    logging.getLogger("flowlet").error("the token is %s", TOKEN)
+    paths = ["/metrics", *(f"/api/jobs/sums{page}" for page in ("", "/config", "/errors", "/timeline", "/steps/out"))]
+    answers = "".join([(await client.get(path)).text for path in paths])
+    assert "postgresql://app:***@db/shop" in answers
+    for text in answers, caplog.text:
+        assert "the server refused ***" in text and "Traceback" in text
+        assert PASSWORD not in text and TOKEN not in text
+    assert not any(PASSWORD.encode() in path.read_bytes() for path in (tmp_path / "state").iterdir())
+
+
+async def test_a_describe_that_fails_is_shown_and_harms_nothing():
+    sample = Sample()
+    sample.sink.describe = lambda: 1 / 0
+    config = (await client_of(dashboard(sample.job)).get("/api/jobs/sums/config")).json()
+    assert "ZeroDivisionError" in config["steps"][2]["connector"]["error"]
