@@ -15,6 +15,8 @@ T = TypeVar("T")
 _FIRST, _THEN = "first/", "then/"
 # This split has a position once `first` has ended.
 _SEAM = "seam"
+# The position of this one names the class of each half.
+_KINDS = "kinds"
 _BEFORE_ALL_TIME_MS = -(2**62)
 # Commits to `then` wait meanwhile.
 _CLOSE_SECONDS = 10
@@ -67,15 +69,11 @@ class Concat(Source[T]):
             raise
 
     async def open(self, context: SourceContext) -> None:
-        if strange := [each for each in context.positions if each != _SEAM and not each.startswith((_FIRST, _THEN))]:
-            raise ConnectorError(
-                f"the stored position of the split {strange[0]!r} is not a Concat's, so its records would be read "
-                "again. Put the former source back, or start over with drop_state for this source"
-            )
         first, then = Backfill(self._sources[0], _FIRST, context), Half(self._sources[1], _THEN, context)
         self._halves = first, then
         then.current = _SEAM in context.positions
         first.current = not then.current
+        _claim_positions([first, then] if first.current else [then], context)
         # If `then` starts at "now" and `first` ends at "now", this order leaves no gap between them.
         await then.open()
         if first.current:
@@ -120,6 +118,20 @@ class Concat(Source[T]):
     def _leaves(self) -> Iterator[Source[T]]:
         for source in self._sources:
             yield from source._leaves() if isinstance(source, Concat) else [source]
+
+
+def _claim_positions(halves: list[Half[T]], context: SourceContext) -> None:
+    """One kind of source must not be handed the positions of another. The job sees only the Concat."""
+    stored = context.positions.get(_KINDS, {})
+    kinds = {half.prefix: type(half.source).__name__ for half in halves}
+    for half in halves:
+        if half.positions and stored[half.prefix] != kinds[half.prefix]:
+            raise ConnectorError(
+                f"Concat's `{half.prefix[:-1]}` has changed from {stored[half.prefix]} to {kinds[half.prefix]}, and "
+                "has a stored position. Change it back, or start over with drop_state for this source"
+            )
+    if kinds != stored:
+        context.set_position(_KINDS, kinds)
 
 
 def _hand_over(first: Backfill[T], then: Half[T]) -> Iterator[Chunk[T]]:

@@ -1,7 +1,9 @@
 """Wrappers that watch the connector under test, and hold it at the points where a crash matters."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping
+import types
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Generator, Mapping
+from functools import partial
 from typing import Any
 
 from flowlet.core.conditions import Conditions
@@ -38,12 +40,34 @@ class Gate:
         self.passed += 1
 
 
+@types.coroutine
+def _noting_waits(awaitable: Awaitable[Any], note: Callable[[], None]) -> Generator[Any, None, Any]:
+    """Awaits, and calls `note` each time that this gives way to the event loop."""
+    steps = awaitable.__await__()
+    resume: Callable[[], Any] = steps.__next__
+    while True:
+        try:
+            awaited = resume()
+        except StopIteration as end:
+            return end.value
+        note()
+        try:
+            yield awaited
+        except BaseException as error:
+            resume = partial(steps.throw, error)
+        else:
+            resume = steps.__next__
+
+
 class Probe(Connector):
     """Each `write` or `commit` goes through the gate first."""
 
     def __init__(self, connector: Connector) -> None:
         self.gate = Gate()
         self.opens = self.calls_returned = 0
+        self.waits = 0
+        """How often the latest call has waited."""
+        self.on_wait: Callable[[], None] = lambda: None
         self.close_error: BaseException | None = None
         self._connector = connector
         self._failing = False
@@ -60,9 +84,14 @@ class Probe(Connector):
             self._failing = False
             raise Planned("the contract checks fail the job once, to restart it")
 
+    def _note_wait(self) -> None:
+        self.waits += 1
+        self.on_wait()
+
     async def _gated(self, call: Callable[[Any], Awaitable[Any]], argument: Any) -> Any:
         await self.gate.go_through()
-        result = await call(argument)
+        self.waits = 0
+        result = await _noting_waits(call(argument), self._note_wait)
         self.calls_returned += 1
         self._fail_if_asked()
         return result

@@ -1,6 +1,5 @@
 """Writes to one target through stops and crashes, and compares the target with what went in after each."""
 
-import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import AbstractAsyncContextManager
 from functools import partial
@@ -24,8 +23,6 @@ AnySink = Sink[T] | TransactionalSink[T]
 Read = Callable[[], Iterable[T] | Awaitable[Iterable[T]]]
 Stall = Callable[[], AbstractAsyncContextManager[object]]
 
-# A call that is under way is cut off after so many rounds of the event loop.
-_ROUNDS_BEFORE_A_CRASH = (0, 4, 32)
 # More than the job keeps apart, so that one transaction holds several checkpoints.
 _CHECKPOINTS_BEHIND = 5
 
@@ -129,12 +126,20 @@ class _SinkCheck:
         await self._trial.crash()
 
     async def _crash_during_commit(self) -> None:
-        for rounds in _ROUNDS_BEFORE_A_CRASH:
-            await self._start_and_hold()
-            self._probe.gate.open()
-            for _ in range(1 + rounds):
-                await asyncio.sleep(0)
-            await self._trial.crash()
+        """At the first, the middle and the last of the waits that the latest whole call made."""
+        waits = self._probe.waits
+        for wait in sorted({1, (waits + 1) // 2, waits} - {0, waits or 1}):
+            await self._crash_at(wait)
+            await self._recover_and_judge()
+        await self._crash_at(waits)
+
+    async def _crash_at(self, wait: int) -> None:
+        await self._start_and_hold()
+        trial, probe = self._trial, self._probe
+        probe.on_wait = lambda: trial.job._abort() if probe.waits == wait else None
+        probe.gate.open()
+        await trial.until(lambda: probe.calls_returned > 0 or probe.waits >= wait > 0, "commit() did not return")
+        await trial.crash()
 
     async def _crash_after_commit(self) -> None:
         """The target has two commits that no checkpoint has confirmed, so both come again."""

@@ -214,7 +214,7 @@ class _SourceCheck:
             problem = f"a chunk has {len(chunk.records)} records, but context.limit was at most {BATCH_SIZE}"
             raise self._trial.breach(problem)
         for number in self._trial.numbers_of(chunk.records):
-            self._trial.stage_of.setdefault(number, self._trial.stage_name)
+            self._trial.stage_of[number] = self._trial.stage_name
             self._split_of[number] = chunk.split
 
     async def _add(self, count: int) -> None:

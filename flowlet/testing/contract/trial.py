@@ -50,7 +50,7 @@ class Trial:
             raise FlowError("`record` must give a different record for each number, or a double could not be seen")
         self.stage_name = ""
         self.stage_of: dict[int, str] = {}
-        """The stage in which each record first passed the connector."""
+        """The stage in which each record last passed the connector."""
         self._guarantee = guarantee
         self._seconds = to_seconds(timeout, "timeout")
         self._job: Job | None = None
@@ -187,4 +187,4 @@ class Trial:
 
     def _describe(self, number: int) -> str:
         stage = self.stage_of.get(number)
-        return f"{brief(self.records[number])} ({f'first seen at {stage!r}' if stage else 'never seen'})"
+        return f"{brief(self.records[number])} ({f'last seen at {stage!r}' if stage else 'never seen'})"
