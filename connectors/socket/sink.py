@@ -17,6 +17,8 @@ from .link import DISCONNECTS, Link
 T = TypeVar("T")
 
 _LINGER_SECONDS = 0.5
+# As numbers, which `in` finds several times sooner than bytes.
+_CR, _LF = b"\r\n"
 
 
 def text_or_json(record: Any) -> str | bytes:
@@ -69,7 +71,7 @@ class SocketSink(TransactionalSink[T]):
             line = line.encode()
         elif not isinstance(line, bytes):
             raise ConnectorError(f"SocketSink's encode must return str or bytes, not {type(line).__name__}")
-        if b"\n" in line or b"\r" in line:
+        if _LF in line or _CR in line:
             raise ConnectorError(
                 "the record has a line break, so the server would read it as two: "
                 "escape it, for example with encode=orjson.dumps"
