@@ -6,6 +6,9 @@ from dataclasses import dataclass
 from types import coroutine
 from typing import Any
 
+from .clock import Clock
+from .pace import SLICE_SECONDS
+
 LONG_HOLD_SECONDS = 0.05
 
 
@@ -70,21 +73,26 @@ current_counters: ContextVar[Counters] = ContextVar("flowlet counters")
 
 @coroutine
 def timed(
-    work: Coroutine[Any, Any, None], counters: Counters, stopwatch: Callable[[], float], *, busy: bool = False
+    work: Coroutine[Any, Any, None], counters: Counters, clock: Clock, *, busy: bool = False, others: int = 0
 ) -> Generator[Any, None, None]:
-    """Awaits `work`, and books each stretch between two of its suspensions as a hold of the event loop."""
+    """Awaits `work`, and books each stretch between two of its suspensions as a hold of the event loop.
+
+    It may stand for so many `others` like it that are not timed, but only with stretches short enough to be usual.
+    """
     current_counters.set(counters)
-    send, hold = work.send, counters.hold
+    stopwatch = clock.stopwatch
     thrown: BaseException | None = None
     while True:
         started = stopwatch()
         try:
-            awaited = send(None) if thrown is None else work.throw(thrown)
+            awaited = work.send(None) if thrown is None else work.throw(thrown)
         except StopIteration:
             return
         finally:
-            thrown = None
-            hold(stopwatch() - started, busy)
+            thrown, seconds = None, stopwatch() - started
+            counters.hold(seconds, busy)
+            if others and seconds < SLICE_SECONDS:
+                counters.loop_seconds += others * seconds
         try:
             yield awaited
         except GeneratorExit:

@@ -160,7 +160,7 @@ class Run:
     ) -> None:
         environment = self.network.environment
         counters = environment.counters[step, subtask]
-        self._start(step, lambda: timed(child(), counters, environment.clock.stopwatch, busy=busy))
+        self._start(step, lambda: timed(child(), counters, environment.clock, busy=busy))
 
     async def _release_after_preload(self) -> None:
         readers = self.network.readers.values()

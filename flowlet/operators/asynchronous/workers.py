@@ -2,9 +2,10 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
-from typing import Generic, TypeVar
+from math import inf
+from typing import Any, Generic, TypeVar
 
 import anyio
 
@@ -18,6 +19,9 @@ T = TypeVar("T")
 _FEWEST_WAKES_PER_ROUND = 16
 # How long a cancelled call has for its `finally` blocks, before it is cancelled again.
 _CLEAN_UP_SECONDS = 1.0
+# Timing a call costs a fifth of the cheapest one. So after this many in a second, only one of a stride is timed.
+_TIMED_PER_SECOND = 500
+_STRIDE = 61
 
 
 class Workers(Generic[T]):
@@ -26,12 +30,15 @@ class Workers(Generic[T]):
     Items start for half a slice in each round of the loop, so calls that never suspend do not hold the loop.
     """
 
-    def __init__(self, serve: Callable[[T], Awaitable[None]], most: int, clock: Clock, name: str) -> None:
+    def __init__(self, serve: Callable[[T], Coroutine[Any, Any, None]], most: int, clock: Clock, name: str) -> None:
         self._serve = serve
         self._most = most
+        self._clock = clock
         self._stopwatch = clock.stopwatch
         self._name = name
         self._counters = Counters()
+        self._second_ends = -inf
+        self._timed_in_second = self._untimed_left = 0
         self._queue: deque[T] = deque()
         self._tasks: list[asyncio.Task[None]] = []
         self._parked: list[asyncio.Future[None]] = []
@@ -82,12 +89,9 @@ class Workers(Generic[T]):
             self._next_round = asyncio.get_running_loop().call_soon(self._begin_round)
 
     def _hire(self) -> None:
-        task = asyncio.create_task(self._work_timed(), name=self._name)
+        task = asyncio.create_task(self._work(), name=self._name)
         task.add_done_callback(self._on_ended)
         self._tasks.append(task)
-
-    async def _work_timed(self) -> None:
-        await timed(self._work(), self._counters, self._stopwatch)
 
     async def _work(self) -> None:
         loop, task, queue = asyncio.get_running_loop(), asyncio.current_task(), self._queue
@@ -97,7 +101,11 @@ class Workers(Generic[T]):
                 self._counters.begin_call(self._stopwatch)
                 try:
                     while self._open and queue and self._has_time():
-                        await self._serve(queue.popleft())
+                        if self._untimed_left:
+                            self._untimed_left -= 1
+                            await self._serve(queue.popleft())
+                        else:
+                            await self._serve_timed(queue.popleft())
                         # A TaskGroup that failed can leave a request behind, which the next call would take for ours.
                         while self._open and task.cancelling():
                             task.uncancel()
@@ -108,6 +116,13 @@ class Workers(Generic[T]):
                     await self._parked[-1]
         finally:
             self._open = False
+
+    def _serve_timed(self, item: T) -> Awaitable[None]:
+        if (now := self._stopwatch()) >= self._second_ends:
+            self._second_ends, self._timed_in_second = now + 1, 0
+        self._timed_in_second += 1
+        self._untimed_left = 0 if self._timed_in_second <= _TIMED_PER_SECOND else _STRIDE - 1
+        return timed(self._serve(item), self._counters, self._clock, others=self._untimed_left)
 
     def _has_time(self) -> bool:
         if self._deadline is None:
