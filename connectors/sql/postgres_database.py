@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from operator import itemgetter
 from typing import Any, TypeVar
 
 import asyncpg
@@ -143,13 +144,18 @@ class PostgresDatabase(Database):
         transports = [self._transports[name] for name in names]
         selected = ", ".join(f"c{number}::{each.cast}" for number, each in enumerate(transports))
         insert = f"INSERT INTO {self._table.sql} AS t ({listed(names)}) SELECT {selected} FROM {_unnest(transports)}"
-        await self.query(insert + self._table.on_conflict(key, names), *zip(*rows))
+        await self.query(insert + self._table.on_conflict(key, names), *_columns(rows))
 
     async def delete(self, key: Names, rows: list[Values]) -> None:
         transports = [self._transports[name] for name in key]
         same = (f"t.{quote(name)} = u.c{number}::{self._transports[name].rounding}" for number, name in enumerate(key))
         sql = f"DELETE FROM {self._table.sql} AS t USING {_unnest(transports)} WHERE {' AND '.join(same)}"
-        await self.query(sql, *zip(*rows))
+        await self.query(sql, *_columns(rows))
+
+
+def _columns(rows: list[Values]) -> list[list[Any]]:
+    """`zip(*rows)` would make an iterator for each row, and so set off the garbage collector."""
+    return [list(map(itemgetter(number), rows)) for number in range(len(rows[0]))]
 
 
 def _unnest(transports: list[Transport]) -> str:

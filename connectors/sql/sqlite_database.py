@@ -22,6 +22,7 @@ R = TypeVar("R")
 
 # A stop has to wait this out.
 _BUSY_SECONDS = 0.2
+_MOST_ALTERNATIVES = 50
 _BUSY = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_PROTOCOL)
 _MAY_PASS = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR)
 _ABOUT_A_ROW = (sqlite3.SQLITE_CONSTRAINT, sqlite3.SQLITE_MISMATCH, sqlite3.SQLITE_TOOBIG)
@@ -31,6 +32,7 @@ _GENERAL_BUT_ABOUT_A_ROW = ("malformed JSON", "integer overflow")
 
 class SqliteDatabase(Database):
     parameter = "?"
+    _file: os.stat_result
 
     def __init__(self, path: Path, table: str) -> None:
         self._path = path
@@ -149,17 +151,19 @@ class SqliteDatabase(Database):
             self._open.rollback()
 
     async def write(self, names: Names, rows: list[Values], key: Names) -> None:
-        insert = f"INSERT INTO {self._table.sql} ({listed(names)}) "
-        await self._for_all(rows, insert, self._table.on_conflict(key, names))
+        insert, row = f"INSERT INTO {self._table.sql} AS t ({listed(names)}) VALUES ", f"({','.join('?' * len(names))})"
+        for some in self._portions(rows, len(rows)):
+            sql = insert + ",".join([row] * len(some)) + self._table.on_conflict(key, names)
+            await self.query(sql, *chain.from_iterable(some))
 
     async def delete(self, key: Names, rows: list[Values]) -> None:
-        columns = ", ".join(f"t.{quote(name)}" for name in key)
-        await self._for_all(rows, f"DELETE FROM {self._table.sql} AS t WHERE ({columns}) IN (SELECT * FROM (", "))")
+        """With `(a, b) IN (...)`, SQLite may search the index by `a` alone."""
+        match = " AND ".join(f"t.{quote(name)} = ?" for name in key)
+        for some in self._portions(rows, _MOST_ALTERNATIVES):
+            sql = f"DELETE FROM {self._table.sql} AS t WHERE {' OR '.join([match] * len(some))}"
+            await self.query(sql, *chain.from_iterable(some))
 
-    async def _for_all(self, rows: list[Values], before: str, after: str) -> None:
+    def _portions(self, rows: list[Values], most: int) -> Iterator[list[Values]]:
         """executemany would give up the GIL for each row, and wait for a busy event loop to hand it back."""
-        places = f"({','.join('?' * len(rows[0]))})"
-        most = max(1, self._open.getlimit(sqlite3.SQLITE_LIMIT_VARIABLE_NUMBER) // len(rows[0]))
-        for start in range(0, len(rows), most):
-            some = rows[start : start + most]
-            await self.query(f"{before}VALUES {','.join([places] * len(some))}{after}", *chain.from_iterable(some))
+        most = max(1, min(most, self._open.getlimit(sqlite3.SQLITE_LIMIT_VARIABLE_NUMBER) // len(rows[0])))
+        return (rows[start : start + most] for start in range(0, len(rows), most))

@@ -72,7 +72,7 @@ class Table:
             )
 
     def on_conflict(self, key: Names, names: Names) -> str:
-        """The clause that makes an insert of these columns an upsert, if there is a key."""
+        """What makes an insert an upsert. The insert gives the table an alias, in case its name is `excluded`."""
         if not key:
             return ""
         updates = ", ".join(f"{quote(name)} = excluded.{quote(name)}" for name in names if name not in key)

@@ -16,7 +16,7 @@ from uuid import UUID
 
 import orjson
 
-from ..files.json_lines import _as_json
+from ..files.json_lines import as_json
 
 Convert = Callable[[Any], Any]
 
@@ -148,7 +148,7 @@ def json(value: Any) -> str:
     if value is None:
         raise TypeError("a value")
     try:
-        return orjson.dumps(value, _as_json, orjson.OPT_NON_STR_KEYS).decode()
+        return orjson.dumps(value, as_json, orjson.OPT_NON_STR_KEYS).decode()
     except orjson.JSONEncodeError as error:
         raise TypeError(f"what JSON can hold ({error})") from None
 
