@@ -11,9 +11,10 @@ from aiokafka.record.default_records import DefaultRecordBatchBuilder
 
 from flowlet import ConnectorError
 
-from ..files.json_lines import _as_json
+from ..files.json_lines import as_json
 from .options import TOPIC_NAME, TOPIC_NAME_RULE, require_function
 from .record import Headers, KafkaRecord
+from .remote import RemoteEncoder
 from .topic_rules import TopicRules
 
 Pick = str | int | Callable[[Any], Any]
@@ -29,8 +30,8 @@ class Encoder:
     def __init__(
         self,
         topic: str | Callable[[Any], str],
-        key: Pick | None,
-        encode: Callable[[Any], object] | None,
+        key: Pick | RemoteEncoder | None,
+        encode: Callable[[Any], object] | RemoteEncoder | None,
         headers: Pick | None,
         timestamp: Pick | None,
     ) -> None:
@@ -38,12 +39,21 @@ class Encoder:
         self.other_topics: TopicRules | None = None
         """The rules for a topic that is not in `rules`. None refuses it."""
         self._topic = topic
-        self._key = _reader(key, "key")
-        self._headers = _reader(headers, "headers")
-        self._timestamp = _reader(timestamp, "timestamp_ms")
-        self._encode = encode
-        if encode is not None:
+        self._remote_key = key if isinstance(key, RemoteEncoder) else None
+        self._remote_value = encode if isinstance(encode, RemoteEncoder) else None
+        self._key = None if isinstance(key, RemoteEncoder) else reader_of(key, "KafkaSink's key")
+        self._headers = reader_of(headers, "KafkaSink's headers")
+        self._timestamp = reader_of(timestamp, "KafkaSink's timestamp_ms")
+        self._encode = None if isinstance(encode, RemoteEncoder) else encode
+        if self._encode is not None:
             require_function(encode, "KafkaSink's encode")
+
+    async def open(self) -> None:
+        topic = self._topic if isinstance(self._topic, str) else None
+        if self._remote_key is not None:
+            self._key = await self._remote_key.open(topic, "key")
+        if self._remote_value is not None:
+            self._encode = await self._remote_value.open(topic, "value")
 
     def encode(self, record: Any) -> Message:
         key: Any
@@ -61,7 +71,7 @@ class Encoder:
         elif tombstone:
             value = None
         else:
-            value = content if type(content) is bytes else orjson.dumps(content, _as_json, orjson.OPT_NON_STR_KEYS)
+            value = content if type(content) is bytes else orjson.dumps(content, as_json, orjson.OPT_NON_STR_KEYS)
 
         if self._key is not None:
             key = self._key(record)
@@ -99,13 +109,13 @@ class Encoder:
         return self.other_topics
 
 
-def _reader(pick: Pick | None, option: str) -> Callable[[Any], Any] | None:
+def reader_of(pick: Pick | None, what: str) -> Callable[[Any], Any] | None:
     if isinstance(pick, str | int):
         field: Any = pick
         by_index = isinstance(pick, int)
         return lambda r: r[field] if type(r) is dict or by_index or isinstance(r, Mapping) else getattr(r, field)
     if pick is not None:
-        require_function(pick, f"KafkaSink's {option}")
+        require_function(pick, what)
     return pick
 
 
@@ -120,7 +130,7 @@ def _bytes(value: object, what: str) -> bytes | None:
 def _key(key: object) -> bytes | None:
     if isinstance(key, bytes | bytearray | memoryview | str):
         return _bytes(key, "a key")
-    return str(key).encode() if isinstance(key, UUID) else orjson.dumps(key, _as_json, orjson.OPT_SORT_KEYS)
+    return str(key).encode() if isinstance(key, UUID) else orjson.dumps(key, as_json, orjson.OPT_SORT_KEYS)
 
 
 def _headers(headers: Mapping[str, object] | Iterable[tuple[str, object]]) -> Headers:

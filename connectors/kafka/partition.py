@@ -88,6 +88,11 @@ class Partition:
             return [message for message in taken if message.offset < self.stop]
         return taken
 
+    def put_back(self, messages: list[Any], offset: int) -> None:
+        """Undoes the last `take`, which began at `offset`."""
+        self.buffer.appendleft(_Fetched(iter(messages), self.offset, 0))
+        self.offset = offset
+
     def _buffer(self, messages: Iterator[Any], next_offset: int, size: int) -> None:
         self.buffer.append(_Fetched(messages, next_offset, size))
         self.fetch_offset = next_offset

@@ -74,6 +74,7 @@ class KafkaSink(TransactionalSink[T]):
         self._settings = {
             "brokers": self._config.brokers,
             **{name: name_of(each) if callable(each) else each for name, each in choices.items() if each is not None},
+            **{name: each.describe() for name, each in choices.items() if isinstance(each, RemoteEncoder)},
             "guarantee": guarantee,
             "marker_topic": marker_topic,
             "take_over": take_over,

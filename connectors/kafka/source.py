@@ -101,7 +101,7 @@ class KafkaSource(Source[T]):
             "group": group,
             "start": start.isoformat() if isinstance(start, datetime) else start,
             "bounded": bounded,
-            "decode": name_of(decode),
+            "decode": name_of(decode) if self._remote is None else self._remote.describe(),
             "records": records,
             "on_data_loss": on_data_loss,
             "config": dict(config or {}),

@@ -1,0 +1,197 @@
+"""Avro in the Confluent wire format: a zero byte, the schema's id in four bytes, and the value."""
+
+import dataclasses
+import struct
+import time
+from collections.abc import Callable, Iterable, Mapping
+from enum import Enum
+from functools import partial
+from io import BytesIO
+from typing import Any, Literal
+
+from flowlet import ConnectorError, FlowError, FlowletError
+
+from .encoding import Pick, reader_of
+from .record import KafkaRecord
+from .remote import RemoteDecoder, RemoteEncoder
+from .trouble import Health
+
+
+class _MissingExtra(FlowletError, ImportError):
+    pass
+
+
+try:
+    import fastavro
+
+    from .avro_schemas import Schema, as_text, parse, parse_option
+    from .schema_registry import Reference, SchemaRegistry, Session
+except ModuleNotFoundError as error:
+    raise _MissingExtra(f"Avro needs {error.name}: pip install 'flowlet-dataflow[avro]'") from error
+
+__all__ = ["AvroDecoder", "AvroEncoder", "SchemaRegistry"]
+
+_HEADER = struct.Struct(">bi")
+# An id that is unknown now may be a replica's lag, or be imported later.
+_UNKNOWN_FOR_SECONDS = 10.0
+_SLOW_SECONDS = 5.0
+
+
+class AvroDecoder(RemoteDecoder[Any]):
+    """For `KafkaSource(decode=...)`. Reads each message by its writer's schema, into `reader_schema` if given."""
+
+    def __init__(self, registry: str | SchemaRegistry, *, reader_schema: Schema | None = None) -> None:
+        self._registry = registry if isinstance(registry, SchemaRegistry) else SchemaRegistry(registry)
+        self._reader = None if reader_schema is None else parse_option(reader_schema, "AvroDecoder's reader_schema")
+        self._writers: dict[bytes, Any] = {}
+        self._unusable: dict[bytes, tuple[str, float]] = {}
+        """By header, why its messages cannot be decoded, and until when that is believed."""
+
+    def describe(self) -> Mapping[str, object]:
+        return {"format": "Avro", "registry": self._registry._describe()}
+
+    async def open(self) -> None:
+        async with self._registry._session() as session:
+            await session.check()
+
+    def missing(self, values: Iterable[bytes | None]) -> set[bytes]:
+        headers = {value[:5] for value in values if value}.difference(self._writers)
+        if headers:
+            now = time.monotonic()
+            self._unusable = {header: entry for header, entry in self._unusable.items() if entry[1] > now}
+        return {header for header in headers if _schema_id(header) is not None and header not in self._unusable}
+
+    async def fetch(self, missing: set[bytes], health: Health) -> None:
+        async with self._registry._session() as session:
+            for header in sorted(missing):
+                with health.unless_done_in(_SLOW_SECONDS, f"{session.name} does not answer"):
+                    problem = await health.persist(partial(self._learn, session, header))
+                if problem is not None:
+                    self._unusable[header] = problem, time.monotonic() + _UNKNOWN_FOR_SECONDS
+
+    async def _learn(self, session: Session, header: bytes) -> str | None:
+        _, schema_id = _HEADER.unpack(header)
+        found = await session.by_id(schema_id)
+        if found is None:
+            return f"{session.name} has no schema with the id {schema_id}"
+        if found.type != "AVRO":
+            return f"its schema {schema_id} is {found.type}, not Avro"
+        referenced = await session.referenced(found.references)
+        try:
+            self._writers[header] = parse(found.text, referenced)
+        except Exception as error:
+            return f"its schema {schema_id} is not valid Avro: {error}"
+        return None
+
+    def decode(self, data: bytes) -> Any:
+        writer = self._writers.get(data[:5])
+        if writer is None:
+            raise ConnectorError(self._why_not(data[:5]))
+        if writer == "bytes":  # Confluent's serializers leave out the length.
+            return data[5:]
+        stream = BytesIO(data)
+        stream.seek(5)
+        value = fastavro.schemaless_reader(stream, writer, self._reader)
+        if left := len(data) - stream.tell():
+            raise ConnectorError(f"{left} bytes follow its value, so it was not written with the schema that it names")
+        return value
+
+    def _why_not(self, header: bytes) -> str:
+        if header in self._unusable:
+            return self._unusable[header][0]
+        if (schema_id := _schema_id(header)) is not None:  # Another source has just let the entry expire.
+            return f"the schema registry has no usable schema with the id {schema_id}"
+        return f"it starts with {header!r}, and not with the magic byte 0 and a schema id, as Confluent's Avro does"
+
+
+class AvroEncoder(RemoteEncoder):
+    """For `KafkaSink(encode=...)` or `key=`. Writes dicts, dataclasses and named tuples.
+
+    The start registers `schema`, or with `register=False` only looks it up. Without a schema it takes the subject's
+    latest. `subject` is `TOPIC-value` or `TOPIC-key` by default. `references` maps the names that the schema uses
+    to their `(subject, version)`. `value` is a field or function that gives what to write; None is a tombstone.
+    """
+
+    def __init__(
+        self,
+        registry: str | SchemaRegistry,
+        schema: Schema | None = None,
+        *,
+        subject: str | None = None,
+        register: bool = True,
+        references: Mapping[str, tuple[str, int]] | None = None,
+        value: Pick | None = None,
+    ) -> None:
+        self._registry = registry if isinstance(registry, SchemaRegistry) else SchemaRegistry(registry)
+        if subject is not None and (not isinstance(subject, str) or not subject.strip(".")):
+            raise FlowError(f"AvroEncoder's subject must be a name, not {subject!r}")
+        try:
+            self._references = [Reference(name, where, int(at)) for name, (where, at) in (references or {}).items()]
+        except (TypeError, ValueError, AttributeError):
+            raise FlowError("AvroEncoder's references must map each name to a pair (subject, version)") from None
+        if schema is None and references:
+            raise FlowError("AvroEncoder's references are those of its schema: pass one, or neither")
+        if schema is not None and not references:
+            parse_option(schema, "AvroEncoder's schema")
+        self._text = None if schema is None else as_text(schema)
+        self._subject = subject
+        self._register = register
+        self._value = reader_of(value, "AvroEncoder's value") or _content
+
+    def describe(self) -> Mapping[str, object]:
+        return {"format": "Avro", "registry": self._registry._describe(), "subject": self._subject}
+
+    async def open(self, topic: str | None, part: Literal["key", "value"]) -> Callable[[Any], bytes | None]:
+        if self._subject is None and topic is None:
+            raise FlowError("AvroEncoder needs subject=, because a function picks the sink's topic")
+        subject = self._subject or f"{topic}-{part}"
+        text, references, schema_id = self._text, self._references, None
+        async with self._registry._session() as session:
+            if text is None:
+                latest = await session.latest(subject)
+                if latest.type != "AVRO":
+                    raise ConnectorError(f"the latest schema of {subject!r} is {latest.type}, not Avro")
+                text, references, schema_id = latest.text, latest.references, latest.id
+            schema = parse_option(text, f"the schema for {subject!r}", await session.referenced(references))
+            if schema_id is None:
+                schema_id = await session.id_of(subject, text, references, register=self._register)
+        return partial(self._encode, _HEADER.pack(0, schema_id), schema)
+
+    def _encode(self, header: bytes, schema: Any, record: Any) -> bytes | None:
+        value = None if record is None else self._value(record)
+        if value is None:
+            return None
+        if type(value) is not dict:
+            value = _plain(value)
+        stream = BytesIO()
+        stream.write(header)
+        try:
+            # The writer alone would cut 1.5 to 1, and write an int that is too large for other readers.
+            fastavro.validate(value, schema)
+            if schema == "bytes":
+                return header + bytes(value)
+            fastavro.schemaless_writer(stream, schema, value, strict_allow_default=True)
+        except Exception as error:
+            raise ConnectorError(f"the record does not fit its Avro schema: {' '.join(str(error).split())}") from error
+        return stream.getvalue()
+
+
+def _schema_id(header: bytes) -> int | None:
+    magic, schema_id = _HEADER.unpack(header) if len(header) == _HEADER.size else (None, 0)
+    return schema_id if magic == 0 and schema_id >= 0 else None
+
+
+def _content(record: Any) -> Any:
+    return record.value if type(record) is KafkaRecord else record
+
+
+def _plain(value: Any) -> Any:
+    if dataclasses.is_dataclass(value):
+        return {field.name: _plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
+    if isinstance(value, tuple) and hasattr(value, "_asdict"):
+        value = value._asdict()
+    if isinstance(value, Mapping):
+        return {name: _plain(each) for name, each in value.items()}
+    if isinstance(value, list):
+        return [_plain(each) for each in value]
+    return value.value if isinstance(value, Enum) else value

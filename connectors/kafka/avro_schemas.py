@@ -1,0 +1,42 @@
+"""Parses Avro schemas, with those that they refer to."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import orjson
+from fastavro.repository import AbstractSchemaRepository, SchemaRepositoryError
+from fastavro.schema import load_schema
+
+from flowlet import FlowError
+
+Schema = str | Mapping[str, Any] | list[Any]
+
+# No Avro type can have this name.
+_ROOT = "$root"
+
+
+class _Texts(AbstractSchemaRepository):
+    def __init__(self, texts: Mapping[str, str]) -> None:
+        self._texts = texts
+
+    def load(self, name: str) -> Any:
+        if name not in self._texts:
+            raise SchemaRepositoryError(name)
+        return orjson.loads(self._texts[name])
+
+
+def as_text(schema: Schema) -> str:
+    """A primitive type may be given by its bare name."""
+    return schema if isinstance(schema, str) and not schema.isalpha() else orjson.dumps(schema).decode()
+
+
+def parse(text: str, referenced: Mapping[str, str]) -> Any:
+    parsed: Any = load_schema(_ROOT, repo=_Texts({**referenced, _ROOT: text}))
+    return "bytes" if parsed == {"type": "bytes"} else parsed
+
+
+def parse_option(schema: Schema, what: str, referenced: Mapping[str, str] | None = None) -> Any:
+    try:
+        return parse(as_text(schema), referenced or {})
+    except Exception as error:  # fastavro raises whatever a malformed schema happens to cause.
+        raise FlowError(f"{what} is not a valid Avro schema: {type(error).__name__}: {error}") from error
