@@ -3,6 +3,8 @@
 import logging
 from typing import Any
 
+from .errors import StepError
+
 
 class Log(logging.LoggerAdapter[logging.Logger]):
     def __init__(self, job: str, step: str | None = None) -> None:
@@ -14,6 +16,12 @@ class Log(logging.LoggerAdapter[logging.Logger]):
 
     def for_step(self, step: str) -> "Log":
         return Log(self._job, step)
+
+    def process(self, msg: Any, kwargs: Any) -> tuple[Any, Any]:
+        """The job itself logs a step's failure, and the record still names that step."""
+        error = kwargs.get("exc_info")
+        blamed = {"step": error.step} if isinstance(error, StepError) else {}
+        return msg, {**kwargs, "extra": {**(self.extra or {}), **blamed}}
 
     def log(self, level: int, msg: object, *args: object, **kwargs: Any) -> None:
         # The prefix is an argument, so that a % in a name stays text.

@@ -23,7 +23,7 @@ from .readings import Reading, readings, user_readings
 from .reporter import Report, Reporter
 
 _LONGEST_REPORT_SECONDS = 30.0
-LAST_REPORT_SECONDS = 2.0
+_LAST_REPORT_SECONDS = 2.0
 _CLEAN_UP_SECONDS = 1.0
 _SHORTEST_PAUSE_SECONDS = 0.01
 
@@ -59,10 +59,10 @@ class Reporting:
         async def report_the_end(status: JobStatus) -> None:
             with suppress(Exception):  # The observer logs a snapshot that fails.
                 last.set_result(replace(observer.metrics(channels=False), status=status))
-                await asyncio.wait(tasks, timeout=LAST_REPORT_SECONDS)
+                await asyncio.wait(tasks, timeout=_LAST_REPORT_SECONDS)
             for courier, task in zip(couriers, tasks):
                 if not task.done():
-                    courier.complain(TimeoutError(f"the job has ended, and waited {LAST_REPORT_SECONDS:g} s for it"))
+                    courier.complain(TimeoutError(f"the job has ended, and waited {_LAST_REPORT_SECONDS:g} s for it"))
 
         try:
             with ExitStack() as watching:
