@@ -40,7 +40,7 @@ class _Report(NamedTuple):
 @click.option(
     "--ca-file", type=click.Path(exists=True, dir_okay=False), help="Trust the certificates in this PEM file for https."
 )
-@click.option("--timeout", type=click.FloatRange(0.001, 3600), default=10, help="Seconds to wait for an answer.")
+@click.option("--timeout", type=click.FloatRange(0.001, 3600), default=10.0, help="Seconds to wait for an answer.")
 def doctor(url: str, token: str | None, ca_file: str | None, timeout: float) -> None:
     """Ask the dashboard at URL what is wrong with its jobs.
 
@@ -62,6 +62,8 @@ def _parse_url(url: str) -> SplitResult:
         parts = urlsplit(url if "://" in url else f"http://{url}")
         if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
             raise ValueError("it needs http or https, and a host")
+        if parts.hostname.isdecimal():
+            raise ValueError("a port alone is not enough")
         if " " in parts.netloc or not parts.netloc.isprintable():
             raise ValueError("its host has a space or a control character")
         parts.hostname.encode("idna")

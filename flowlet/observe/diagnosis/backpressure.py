@@ -50,7 +50,10 @@ def _behind(case: Case, span: Span, head: str) -> bool:
 def _origin(case: Case, span: Span, head: Step) -> Finding | None:
     dearest = max(head.chain, key=lambda step: span.gain(step.name, "loop_seconds"))
     queue = _queue(case, span, head)
-    return _slow_code(case, span, dearest, queue) or slow_calls(case, span, head, queue)
+    awaiting = span.rates[head.name].busy - span.rates[head.name].loop
+    if awaiting > span.rates[dearest.name].loop:
+        return slow_calls(case, span, head, queue) or _slow_code(case, span, dearest, queue)
+    return _slow_code(case, span, dearest, queue)
 
 
 def _queue(case: Case, span: Span, head: Step) -> str:

@@ -15,7 +15,7 @@ _LONG_SECONDS = 0.08
 _DEAR_RECORD_SECONDS = 0.04
 # One long call may be an import, or a model being loaded. This long, it matters all the same.
 _LONG_ONCE_SECONDS = 1.0
-_HOST_SECONDS, _HOST_TIMES = 0.2, 3
+_HOST_SECONDS, _HOST_TIMES = 0.1, 3
 _ASLEEP_SECONDS_PER_RECORD = 200e-6
 # `run_blocking` lends the GIL in the name of the step that awaits it, a millisecond at a time.
 _LONGER_THAN_A_LOAN_SECONDS = 0.005

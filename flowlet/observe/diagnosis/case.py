@@ -67,13 +67,16 @@ class Span:
 
     @cached_property
     def starved(self) -> float:
-        """For how long the loop waited for a core, at most."""
+        """For how long the loop waited for a core. It errs on the long side."""
         readings, when = self._readings, itemgetter(0)
         if not readings:
             return 0.0
         before = max(0, bisect_right(readings, self.first.time_ms, key=when) - 1)
         after = min(len(readings) - 1, bisect_left(readings, self.last.time_ms, key=when))
-        return min(self.seconds, max(0.0, readings[after][1] - readings[before][1]))
+        (since_ms, waited_before), (until_ms, waited) = readings[before], readings[after]
+        # Readings are taken as batches come, so those around a quiet job's span can be far apart.
+        share = min(1.0, (self.seconds + 1) * 1000 / max(1, until_ms - since_ms))
+        return min(self.seconds, max(0.0, waited - waited_before) * share)
 
     @property
     def had_core(self) -> float:

@@ -21,6 +21,8 @@ _MANY_ENTRIES, _MANY_BYTES = 10_000, 1 << 20
 # State that has timers or a ttl is expected to level off, though perhaps not soon.
 _EXPIRING_BEATS, _EXPIRING_BYTES = 1800, 64 << 20
 _BEARABLE_BYTES = 1 << 30
+# How long state must stand still to have levelled off. Between checkpoints, values are sized only now and then.
+_SETTLED_BEATS, _BEATS_PER_SIZING = 3, 17
 
 _COST_SPANS = (inf, 180, 30, 8)
 _DEAR_SECONDS = 20e-6
@@ -58,12 +60,16 @@ def _state_evidence(case: Case, span: Span, step: Step, least_share: float) -> s
     if _keeps_growing(case, span, lambda sample: sample.steps[name].state_keys, entries):
         return f"It went from {first.state_keys:,} to {last.state_keys:,} entries ({memory}) {lasted}."
     growth = max(_MANY_BYTES, least_share * first.state_bytes)
-    if _keeps_growing(case, span, lambda sample: sample.steps[name].state_bytes, growth):
-        return f"Its values grow: {last.state_keys:,} entries went from {memory} {lasted}."
+    middle = span.samples[len(span.samples) // 2].steps[name]
+    values_grow = last.state_bytes * middle.state_keys > 1.01 * middle.state_bytes * last.state_keys
+    settled_beats = _BEATS_PER_SIZING if values_grow else _SETTLED_BEATS
+    if _keeps_growing(case, span, lambda sample: sample.steps[name].state_bytes, growth, settled_beats):
+        what = "Its values grow: it" if values_grow else "It"
+        return f"{what} went from {memory} ({last.state_keys:,} entries) {lasted}."
     return None
 
 
-def _keeps_growing(case: Case, span: Span, measure: Measure, least: float) -> bool:
+def _keeps_growing(case: Case, span: Span, measure: Measure, least: float, settled_beats: int = _SETTLED_BEATS) -> bool:
     quarters = span.quarters()
     if not quarters or measure(span.last) - measure(span.first) < least:
         return False
@@ -72,22 +78,23 @@ def _keeps_growing(case: Case, span: Span, measure: Measure, least: float) -> bo
     slopes = [(later[1] - earlier[1]) / (later[0] - earlier[0]) for earlier, later in pairwise(levels)]
     if min(slopes) <= 0 or slopes[-1] < 0.7 * slopes[0]:
         return False
-    end = case.last(max(3, span.seconds / case.beat / 10))
+    end = case.last(max(settled_beats, span.seconds / case.beat / 10))
     return measure(end.last) - measure(end.first) >= slopes[-1] * end.seconds / 4
 
 
 def _expected_to_end(case: Case, span: Span, step: Step) -> bool:
-    name, first, last = step.name, span.first.steps[step.name], span.last.steps[step.name]
+    middle = span.samples[len(span.samples) // 2]
+    name, first, last = step.name, middle.steps[step.name], span.last.steps[step.name]
     backlogs = [
         (before.backlog, after.backlog)
-        for before, after in zip(span.first.steps.values(), span.last.steps.values())
+        for before, after in zip(middle.steps.values(), span.last.steps.values())
         if before.backlog is not None and after.backlog is not None
     ]
     read, left = sum(before - after for before, after in backlogs), sum(after for _, after in backlogs)
     if read > 0 and left and (last.state_bytes - first.state_bytes) * left / read < _BEARABLE_BYTES:
         return True  # A backfill, whose end is in sight.
     if _cleared_by_watermark(step):
-        return span.of(name)[len(span.samples) // 2].watermark_ms != last.watermark_ms
+        return first.watermark_ms != last.watermark_ms
     tables = [table for operator in case.operators(name) for table in list(operator.context.state.tables.values())]
     endless = step.node.kind == "window"
     expires = not endless and any(isinstance(table, TimerTable) and not table.empty for table in tables)

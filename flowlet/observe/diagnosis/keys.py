@@ -81,6 +81,6 @@ def skewed_steps(case: Case, blamed: set[str]) -> Iterator[Ranked]:
 
 
 SPLIT_THE_KEY = (
-    "More parallelism cannot divide one key. Filter it out if it stands for a missing value, or key_by something "
+    "No parallelism= divides one key. Filter it out if it stands for a missing value, or key_by something "
     "finer, such as (key, id % 16), and combine the parts in a later step."
 )

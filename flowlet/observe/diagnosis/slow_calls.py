@@ -1,7 +1,5 @@
 """Backpressure that starts where a step awaits something: an async function, a write or a commit."""
 
-from statistics import fmean
-
 from flowlet.core.finding import Finding
 from flowlet.operators.asynchronous.map_async import MapAsync
 from flowlet.operators.process.concurrent import AsyncProcess
@@ -13,6 +11,7 @@ from .wording import counted, duration, number, percent, size
 
 # Beside other work that keeps the CPU busy, only calls this slow for each record count.
 _SLOW_SECONDS = 500e-6
+_IN_USE = 0.75
 # An async function may well take longer than a write should.
 _STUCK_SINK_BEATS, _STUCK_FUNCTION_BEATS = 10, 60
 
@@ -20,13 +19,13 @@ _STUCK_SINK_BEATS, _STUCK_FUNCTION_BEATS = 10, 60
 def slow_calls(case: Case, span: Span, step: Step, queue: str) -> Finding | None:
     """For a step whose queue is full."""
     name, figures, rates = step.name, case.now.steps[step.name], span.rates[step.name]
-    calls = fmean(sample.calls for sample in span.of(name))
-    if step.is_source or rates.busy < 0.5 or not calls:
+    if step.node.kind != "sink" and not isinstance(case.operators(name)[0], MapAsync | AsyncProcess):
+        return None
+    if rates.busy - rates.loop < span.had_core / 4:
         return None
     done = span.gain(name, "records_out" if figures.kind == "sink" else "records_in")
-    free_seconds = span.had_core * span.seconds
     # With the CPU in full use, the job just runs flat out.
-    if span.cpu > free_seconds / 2 and free_seconds < _SLOW_SECONDS * done:
+    if span.cpu > span.had_core * span.seconds / 2 and span.seconds < _SLOW_SECONDS * done:
         return None
     pace = f"{number(done / span.seconds)} records a second" if done else f"nothing in {duration(span.seconds)}"
     if figures.outbox is not None:
@@ -39,7 +38,7 @@ def slow_calls(case: Case, span: Span, step: Step, queue: str) -> Finding | None
         evidence = f"It is in write {percent(rates.busy)} of the time, and has written {pace}. {queue}"
         advice = _writes(case, step) if done else f"{_CHECK_THE_TARGET} {_writes(case, step)}"
         return Finding(name, "backpressure starts here: its writes are too slow", evidence, advice)
-    return _slow_function(case, step, calls, f"It has taken {pace}", done / span.seconds, queue)
+    return _slow_function(case, span, step, f"It has taken {pace}", done / span.seconds, queue)
 
 
 def stuck_calls(case: Case, step: Step) -> Finding | None:
@@ -63,14 +62,17 @@ def stuck_calls(case: Case, step: Step) -> Finding | None:
     )
 
 
-def _slow_function(case: Case, step: Step, calls: float, pace: str, per_second: float, queue: str) -> Finding:
+def _slow_function(case: Case, span: Span, step: Step, pace: str, per_second: float, queue: str) -> Finding | None:
     name, operator = step.name, case.operators(step.name)[0]
     assert isinstance(operator, MapAsync | AsyncProcess)
     concurrency = operator._workers._most
     allowed = concurrency * step.parallelism
-    each = f", each for about {duration(calls / per_second)}" if per_second else ""
-    evidence = f"{pace}, with {number(calls)} of {counted(allowed, 'allowed call')} running{each}. {queue}"
-    if calls >= 0.75 * allowed:
+    running = [sample.calls for sample in span.of(name)]
+    calls = sum(running) / len(running)
+    all_in_use = calls >= _IN_USE * allowed
+    each = f", each for about {duration(calls / per_second)}" if per_second and all_in_use else ""
+    evidence = f"{pace}, with {max(1, round(calls)):,} of {counted(allowed, 'allowed call')} running{each}. {queue}"
+    if all_in_use:
         advice = (
             f"Raise concurrency= (now {concurrency}) if the service can take more, or make the call quicker. "
             f"{'' if per_second else _LIMIT_THE_CALL}"
@@ -86,6 +88,8 @@ def _slow_function(case: Case, step: Step, calls: float, pace: str, per_second: 
         # A hot key among others, or else too few keys to fill the calls.
         cause = top.claim if top.hot or top.share >= 2 * top.next_share else f"it has only {top.distinct} keys"
         return Finding(name, f"backpressure starts here: {cause}", f"{evidence} {top.evidence}", advice)
+    if max(running) >= _IN_USE * allowed:
+        return None  # The calls have just sped up or slowed down, and the next look will tell.
     unordered = " If order does not matter, ordered=False lets others pass." if step.node.kind == "map_async" else ""
     return Finding(
         name, "backpressure starts here: records wait behind a few slow calls", evidence, _LIMIT_THE_CALL + unordered

@@ -82,14 +82,16 @@ def _examine(case: Case, waiter: str, origins: list[str], holder: _Part, leader:
     held_before, lead_before = earlier.get(holder, nothing), earlier.get(leader, nothing)
     stands, others_go_on = held_before.reached_ms == held.reached_ms, lead.reached_ms > lead_before.reached_ms
     gap_before_ms = lead_before.reached_ms - held_before.reached_ms
+    busy = span.on_loop > span.seconds / 2
+    if held.backlog and busy:
+        return None  # A backfill, which has not come round to it yet.
     if stands:
         # In a job that has gone quiet as a whole, some split is bound to be a little behind.
         stranded = gap_ms >= _FAR_MS and not held.backlog and stamp._idle_after_ms is None
         holds = gap_before_ms > 0 and (others_go_on or stranded)
     else:
         # A backfill reads its splits at different paces, and a split may be catching up.
-        backfill = held.backlog or span.on_loop > span.seconds / 2
-        holds = others_go_on and not backfill and _FAR_MS <= gap_before_ms <= gap_ms + _FAR_MS / 60
+        holds = others_go_on and not (held.backlog or busy) and _FAR_MS <= gap_before_ms <= gap_ms + _FAR_MS / 60
     if not holds:
         return None
     where = "has given no record" if unheard else f"{'stands' if stands else 'is'} at {instant(held.reached_ms)}"
