@@ -15,6 +15,7 @@ _SEPARATORS = ",;\t|"
 _SAMPLE_ROWS = 100
 _EXCEL_HINT = re.compile(r'"?sep=([^"\r\n])"?\1*\s*', re.IGNORECASE)
 _NUMBER_OR_DATE = re.compile(r"\W*\d[\W\dTZ]*")
+_SURE_FRACTION = re.compile(r"[-+]?(\d+\.(\d\d?|\d{4,})|(0|\d{4,})\.\d+)")
 # The csv module has one class for all its errors.
 ENDS_IN_A_QUOTE = "unexpected end of data"
 
@@ -26,6 +27,8 @@ class Header(NamedTuple):
     """A space follows each separator, and is no part of a cell."""
     line: int
     last_line: int
+    pointed: set[int]
+    """The columns whose first rows have a point that can only be a decimal one."""
 
 
 class Row(NamedTuple):
@@ -186,21 +189,26 @@ class HeaderSearch:
             ) from None
         spaced = separator != " " and "".join(texts).count(f"{separator} ") >= len(names) - 1 > 0
         spaced = spaced and next(csv.reader(texts, delimiter=separator)) != names
-        return Header([name.strip() for name in names], separator, spaced, row.line, row.last_line)
+        pointed = {i for below in guess.below for i, cell in enumerate(below.cells) if _SURE_FRACTION.fullmatch(cell)}
+        return Header([name.strip() for name in names], separator, spaced, row.line, row.last_line, pointed)
 
     def _error(self, line: int, problem: str) -> ConnectorError:
         return ConnectorError(f"{self._path}, line {line} {problem}")
 
 
 def _stands_out(guess: Guess) -> bool:
-    """Whether the row below a title cannot be a record: it is all words, after an empty row or above numbers."""
+    """Whether the row below a title cannot be a record: it is all words, after a gap or a `#`, or above numbers."""
     names = guess.header.cells
     if any(_NUMBER_OR_DATE.fullmatch(name) for name in names):
         return False
-    if guess.header.line > guess.titles[-1].last_line + 1:
+    if guess.header.line > guess.titles[-1].last_line + 1 or all(map(_is_comment, guess.titles)):
         return True
     columns = zip(*(row.cells for row in guess.below if len(row.cells) == len(names)))
     return any(name.strip() and all(map(_NUMBER_OR_DATE.fullmatch, cells)) for name, cells in zip(names, columns))
+
+
+def _is_comment(row: Row) -> bool:
+    return len(row.cells) == 1 and row.cells[0].startswith("#")
 
 
 def _has_one_gap_below(guess: Guess) -> bool:

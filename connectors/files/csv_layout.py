@@ -7,8 +7,11 @@ from typing import Any
 
 from flowlet import ConnectorError
 
-from .csv_header import plain_name
+from .csv_header import Header, plain_name
 from .csv_types import Parser, parser_for
+
+# Spreadsheets write these in places where 1.234 is over a thousand.
+_SEPARATORS_OF_DECIMAL_COMMAS = ";\t"
 
 
 class BadRow(Exception):
@@ -21,18 +24,19 @@ class Layout:
     def __init__(
         self,
         path: Path,
-        header: list[str],
-        separator: str,
+        found: Header,
         columns: Sequence[str] | None,
         types: Mapping[str, Parser],
         decimal: str | None,
     ) -> None:
         self._path = path
-        self._header = header
-        self._separator = separator
+        self._header = header = found.names
+        self._separator = found.separator
         if columns is None:
             spelled = {self._place_of(name): name for name in types}
             kept = {spelled.get(place) or name: place for place, name in enumerate(header) if name}
+            if len(spelled) < len(types):
+                raise ConnectorError(f"{path} has one column for two of the names in types={list(types)}")
             if len(kept) < sum(map(bool, header)):
                 raise self._twice(next(name for name in header if name and header.count(name) > 1))
         else:
@@ -40,8 +44,11 @@ class Layout:
         self._names = list(kept)
         self._places = None if list(kept.values()) == list(range(len(header))) else list(kept.values())
         self._unnamed = [] if columns else [place for place, name in enumerate(header) if not name]
+        doubtful = found.separator in _SEPARATORS_OF_DECIMAL_COMMAS
         self._parsers = [
-            (name, kind, parser_for(kind, decimal, separator)) for name, kind in types.items() if kind is not str
+            (name, kind, parser_for(kind, decimal, doubtful and kept[name] not in found.pointed))
+            for name, kind in types.items()
+            if kind is not str
         ]
 
     def record(self, cells: list[str]) -> dict[str, Any]:

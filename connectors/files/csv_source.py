@@ -66,7 +66,7 @@ class CsvSource(FileSource[Record]):
                 file.move(block, len(block.data), len(lines))
                 yield [], []
             return
-        layout = Layout(file.path, header.names, header.separator, self._columns, self._types, self._decimal)
+        layout = Layout(file.path, header, self._columns, self._types, self._decimal)
         rows = _Rows(file, lines, header, block.last)
         moved = 0
         while True:

@@ -22,16 +22,14 @@ _GROUPED = {
     mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}([{other} '\u00a0\u202f])\d{{3}}(\1\d{{3}})*")
     for mark, other in (".,", ",.")
 }
-# Spreadsheets write these in places where 1.234 is over a thousand.
-_SEPARATORS_OF_DECIMAL_COMMAS = ";\t"
 
 
-def parser_for(kind: Parser, decimal: str | None, separator: str) -> Parser:
+def parser_for(kind: Parser, decimal: str | None, point_is_doubtful: bool) -> Parser:
     """It is given a cell without the spaces around it, and never an empty one."""
     if kind is int or kind is float or kind is Decimal:
         if decimal is not None:
             return partial(_marked_number, kind, decimal)
-        return partial(_plain_number, kind, separator in _SEPARATORS_OF_DECIMAL_COMMAS)
+        return partial(_plain_number, kind, point_is_doubtful)
     if isinstance(kind, type) and kind in _ISO_SHAPES:
         return partial(_iso, kind)
     return _truth if kind is bool else kind
@@ -41,7 +39,9 @@ def _plain_number(kind: Parser, point_is_doubtful: bool, text: str) -> Any:
     if text.isdecimal():
         return kind(text)
     if not _PLAIN.fullmatch(text):
-        raise ValueError("it is not a plain number. For 1,5 or 1.234,5 pass decimal=',', and for 1,234.5 decimal='.'")
+        if "," in text:
+            raise ValueError("it has a comma. For 1,5 or 1.234,5 pass decimal=',', and for 1,234.5 decimal='.'")
+        raise ValueError("it is not a plain number. For another spelling give a function in types")
     if point_is_doubtful and _THOUSAND_OR_FRACTION.fullmatch(text):
         raise ValueError("its point may mark decimals or thousands: pass decimal='.' or decimal=','")
     return kind(text)

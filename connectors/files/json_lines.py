@@ -62,6 +62,8 @@ def _explain(line: bytes, error: orjson.JSONDecodeError) -> str:
         return "has NUL bytes. The file is damaged or in UTF-16, which needs encoding='utf-16-le' or 'utf-16-be'"
     if "\r" in text.strip():
         return "not one JSON value, and has a CR inside. Lines must end in LF or CRLF"
+    if text.strip() in ("[", "{"):
+        return "not one JSON value. The file seems to be one JSON document: write each record on a line of its own"
     return f"not one JSON value ({error.msg}, at column {error.colno})"
 
 

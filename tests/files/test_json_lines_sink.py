@@ -1,7 +1,6 @@
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from decimal import Decimal
-from types import SimpleNamespace
 from typing import NamedTuple
 from uuid import UUID
 
@@ -10,6 +9,7 @@ import pytest
 from flowlet import Checkpoints, ConnectorError, Flow, FlowError, Job, StepError, WindowResult
 from flowlet.connectors.files import JsonLinesSink
 from flowlet.connectors.memory import IterableSource
+from tests.files import parts
 from tests.helpers import Scripted, crash, read_json_lines, until
 
 
@@ -25,17 +25,7 @@ async def write(path, records, if_exists="fail", **options):
 
 
 async def start_and_commit(path, position, *transactions, if_exists="fail"):
-    """What a job does after a start: each transaction is a list of batches. Returns the last position."""
-    sink = JsonLinesSink(path, if_exists)
-    try:
-        opened = await sink.open(SimpleNamespace(position=position, checkpointing=False))
-        position = position or opened
-        for batches in transactions:
-            encoded = [[sink.encode(record) for record in batch] for batch in batches]
-            position = await sink.commit(SimpleNamespace(position=position, batches=encoded.__iter__))
-        return position
-    finally:
-        await sink.close()
+    return await parts.start_and_commit(JsonLinesSink(path, if_exists), position, *transactions)
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,6 @@ import gzip
 import json
 import os
 from codecs import BOM_UTF8
-from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
@@ -11,6 +10,7 @@ from hypothesis import strategies as st
 from flowlet import Checkpoints, ConnectorError, EventTime, Flow, FlowError, Job, StepError, agg, windows
 from flowlet.connectors.files import JsonLinesSink, JsonLinesSource, json_lines, line_file
 from flowlet.connectors.memory import ListSink
+from tests.files.parts import chunks_from, records_of
 from tests.helpers import Gated, crash, read_json_lines, until, write_json_lines
 
 
@@ -29,16 +29,7 @@ async def run(path, on_error="fail", **options):
 
 
 async def chunks_of(path, positions=None, limit=1000, **options):
-    """Reads as a job does, but with a limit that stays."""
-    context = SimpleNamespace(positions=positions or {}, limit=limit)
-    context.add_split = context.report_backlog = context.watermark_ms = lambda _: None
-    source = JsonLinesSource(path, **options)
-    await source.open(context)
-    return [chunk async for chunk in source.read(context)]
-
-
-def records_of(chunks):
-    return [record for chunk in chunks for record in chunk.records]
+    return await chunks_from(JsonLinesSource(path, **options), positions, limit)
 
 
 @pytest.mark.parametrize(
@@ -87,6 +78,7 @@ async def test_well_formed_lines_are_parsed_as_a_block(path, monkeypatch):
         ("1\n".encode("utf-16"), "not UTF-8"),
         ("1\n".encode("utf-16-le"), "UTF-16"),
         (gzip.compress(b"1\n", mtime=0), "compressed"),
+        (b"[\n1\n]\n", "one JSON document"),
         (b"1\r2\r", "must end in LF or CRLF"),
     ],
 )
