@@ -5,7 +5,7 @@ READY := .venv/ready
 # With it, each worker that a test or benchmark starts would compile flowlet again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup test soak lint reference demo bench kafka
+.PHONY: setup test soak lint reference demo bench race kafka
 
 setup: $(READY)
 
@@ -34,6 +34,9 @@ demo: $(READY)
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks $(ONLY)
+
+race: $(READY)
+	$(BIN)/python -m benchmarks.race
 
 kafka: $(READY)
 	$(BIN)/python -m tests.kafka.broker

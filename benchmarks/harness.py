@@ -22,9 +22,9 @@ class Measurement:
     peak_mb: float
 
 
-def memory_mb(field="VmHWM"):
+def memory_mb(field="VmHWM", process="self"):
     """A line of the process's status: VmHWM is the peak resident size, and RssAnon the heap without mapped files."""
-    lines = Path("/proc/self/status").read_text().splitlines()
+    lines = Path(f"/proc/{process}/status").read_text().splitlines()
     return next(int(line.split()[1]) for line in lines if line.startswith(field)) / 1024
 
 

@@ -1,0 +1,1 @@
+"""flowlet against other stream processors. `python -m benchmarks.race --help` says how to run it."""

@@ -1,0 +1,65 @@
+"""Who races, and on how many events: about five seconds of work for each, and so five checkpoints."""
+
+from dataclasses import dataclass
+
+from benchmarks.nexmark.answers import QUERIES
+
+WORKLOADS = ("etl", "keyed", "tumbling", "sliding", "session")
+NEXMARK = tuple(QUERIES)
+
+
+@dataclass(frozen=True)
+class Contestant:
+    title: str
+    module: str
+    events: dict[str, int]
+    environment: str | None = None
+    # The contestant that it is compared with, which then takes its turn in the same round.
+    baseline: str | None = "flowlet"
+    # One JVM runs all of its jobs, and the cost of starting a job is taken off.
+    jvm: bool = False
+    kafka: bool = False
+    nexmark_module: str | None = None
+
+    def module_for(self, job):
+        return self.nexmark_module if job in NEXMARK else self.module
+
+
+def thousands(jobs, *counts):
+    return {job: 1000 * count for job, count in zip(jobs, counts, strict=True)}
+
+
+OURS = thousands(WORKLOADS, 10_000, 5000, 10_000, 10_000, 2000)
+CONTESTANTS = {
+    "flowlet": Contestant(
+        "flowlet",
+        "flowlet_file",
+        OURS | thousands(NEXMARK, 5000, 5000, 5000, 5000, 1000, 3000, 1000, 3000, 5000, 3000),
+        baseline=None,
+        nexmark_module="flowlet_nexmark",
+    ),
+    "plain": Contestant("plain loop", "plain_loop", OURS),
+    "tenth": Contestant("flowlet, a tenth of the input", "flowlet_file", {job: n // 10 for job, n in OURS.items()}),
+    "bytewax": Contestant("Bytewax", "bytewax_file", thousands(WORKLOADS, 5000, 1000, 1000, 500, 100), "bytewax"),
+    "flink-sql": Contestant(
+        "Flink SQL",
+        "flink_sql",
+        thousands(WORKLOADS, 5000, 3000, 5000, 5000, 1000)
+        | thousands(NEXMARK, 5000, 5000, 5000, 5000, 1000, 3000, 1000, 3000, 5000, 3000),
+        "flink",
+        jvm=True,
+        nexmark_module="flink_sql",
+    ),
+    "pyflink": Contestant("PyFlink", "pyflink_file", thousands(WORKLOADS, 1000, 200, 100, 50, 50), "flink", jvm=True),
+    "flowlet-kafka": Contestant(
+        "flowlet (Kafka)", "flowlet_kafka", thousands(WORKLOADS, *[1000] * 5), baseline=None, kafka=True
+    ),
+    "quix": Contestant(
+        "Quix Streams (Kafka)",
+        "quix_kafka",
+        thousands(WORKLOADS, 500, 200, 100, 50, 30),
+        "quix",
+        baseline="flowlet-kafka",
+        kafka=True,
+    ),
+}

@@ -1,0 +1,20 @@
+from benchmarks import flows
+from benchmarks.nexmark import queries
+from flowlet import Flow
+from flowlet.cli.collector import tune_collector
+from flowlet.connectors.files import JsonLinesSource
+
+
+class Counted(flows.PairTotals):
+    async def write(self, records):
+        self.count += len(records)
+        if self.rows is not None:
+            self.rows += records
+
+
+def run(job, path, rows):
+    tune_collector()
+    flow = Flow(job)
+    events = flow.source(JsonLinesSource(path), time=queries.TIME)
+    _, checkpoints = flows.run(flow, getattr(queries, job)(events), Counted(rows))
+    return checkpoints

@@ -1,0 +1,6 @@
+from benchmarks import plain
+
+
+def run(job, path, rows):
+    getattr(plain, job)(path, rows)
+    return 0
