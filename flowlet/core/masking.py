@@ -20,17 +20,19 @@ _SHORTEST_KNOWN = 6
 _DEEPEST = 8
 _MOST_ITEMS = 200
 
-_WORDS = r"pass(?:word|wd|phrase)|pwd|secret|token|credentials?|authorization|cookie|(?:api|access|private)[_.-]?key"
+_KEYS = r"(?:api|access|account|private|secret)[_.-]?key"
+_WORDS = rf"{_KEYS}|pass(?:word|wd|phrase)|pwd|secret|token|credentials?|authorization|cookie"
 _SECRET_NAME = re.compile(rf"{_WORDS}|(?:^|[_.-])(?:auth|pass|jaas)(?:$|[_.-])", re.I)
 # The lookahead passes over most of a text at a glance.
-_NAME = rf"(?=[acpst][aceioprwu])(?:{_WORDS}|secret[_-]?key|signature|\bsig)"
+_NAME = rf"(?=[ackpst][aceioprwu])(?:{_WORDS}|signature|(?<=[?&])(?:sig|key))"
 _QUOTED = r"""b?'(?:[^'\\\n]|\\.)*+'|b?"(?:[^"\\\n]|\\.)*+\""""
 # In each, the group is the secret.
 _SECRET_SHAPES = [
     re.compile(pattern, re.I)
     for pattern in (
         # Up to the last @, since people leave @, / and # in a password unescaped. A port is not a password.
-        r"""://[^\s:/'"]{0,256}+:(?!\d{1,5}[/,?])((?:(?!://)[^\s'"])+)@""",
+        r"""://[^\s:/'"]{0,256}+:(?!\d{1,5}[/,?'])((?:(?!://)[^\s"])+)@""",
+        r"""https?://([^\s:/@'"]++)@""",  # A token in the place of the user.
         rf"{_NAME} ?= ?({_QUOTED}|\{{[^}}\n]{{0,256}}\}}|[^\s&;'\"=][^\s&;'\"]*+)",
         rf"""{_NAME}['"]: ?({_QUOTED})""",
         r"(?:authorization: ?(?:basic|bearer) |\bbearer (?=\S{16}))([\w.~+/=-]++)",

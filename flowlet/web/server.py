@@ -30,7 +30,6 @@ async def serving(app: ASGIApp, listener: socket.socket, tls: ssl.SSLContext | N
         access_log=False,
         proxy_headers=False,
         server_header=False,
-        timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
         ssl_context_factory=None if tls is None else lambda config, default: tls,
     )
     config.load()
@@ -40,4 +39,9 @@ async def serving(app: ASGIApp, listener: socket.socket, tls: ssl.SSLContext | N
         yield
     finally:
         server.should_exit = True
+        await asyncio.wait([task], timeout=_SHUTDOWN_SECONDS)
+        # An idle TLS client never answers a polite close, and uvicorn's own timeout would log that as an error.
+        server.force_exit = True
+        for connection in list(server.server_state.connections):
+            connection.transport.abort()
         await task

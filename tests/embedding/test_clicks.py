@@ -47,6 +47,10 @@ async def test_a_service_whose_job_is_not_running_answers_503(client):
     assert [answer.status_code for answer in answers] == [503] * 3
 
 
+async def test_the_service_has_its_jobs_dashboard(client):
+    assert [job["name"] for job in (await client.get("/flowlet/api/jobs")).json()["jobs"]] == ["clicks"]
+
+
 async def test_bad_clicks_get_422_and_leave_the_job_running(clicks, client):
     pages = [b'""', b"7", b"NaN", b"null", b"[]", b'"\\ud800"', b'"' + b"x" * 201 + b'"', b""]
     async with clicks.job:

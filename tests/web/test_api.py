@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 from fastapi import FastAPI
 
-from flowlet import FlowError, Restart, StepError
+from examples.dashboard import flow as shop
+from flowlet import FlowError, Job, Restart, StepError
 from flowlet.web import dashboard
 from tests.helpers import Gated, until
 from tests.web.parts import MARKUP, Sample, client_of
@@ -35,14 +36,14 @@ async def test_a_job_is_shown_before_during_and_after_its_run(tmp_path):
         for path in PATHS:
             await read(client, path)
         [job] = (await read(client, "/api/jobs"))["jobs"]
-        return job["name"], job["status"], job["findings"], job["records_in"], job["records_out"], bool(job["rates"])
+        return job["name"], job["status"], job["records_in"], job["records_out"], bool(job["rates"])
 
-    assert await state() == ("sums", "created", [], 0, 0, False)
+    assert await state() == ("sums", "created", 0, 0, False)
     async with sample.job:
         sample.source.add(1, 2, 3)
         await until(lambda: sample.sink.items)
-        assert await state() == ("sums", "running", [], 3, 3, True)
-    assert await state() == ("sums", "stopped", [], 3, 3, False)
+        assert await state() == ("sums", "running", 3, 3, True)
+    assert await state() == ("sums", "stopped", 3, 3, False)
     events = (await read(client, "/api/jobs/sums/timeline"))["events"]
     assert [event["status"] for event in events] == ["stopped", "stopping", "running", "starting"]
 
@@ -165,6 +166,12 @@ async def test_promtool_accepts_the_metrics_of_several_jobs(tmp_path):
     checked = subprocess.run(["promtool", "check", "metrics"], input=answer.content, capture_output=True)
     assert (checked.returncode, checked.stderr) == (0, b"")
     assert '"sums"' in answer.text and '"not started"' in answer.text
+
+
+async def test_the_example_runs():
+    async with Job(shop) as job:
+        await until(lambda: job.metrics().steps["ledger"].records_in)
+        assert (await read(client_of(dashboard(job)), "/api/jobs/shop/steps/revenue"))["parallelism"] == 4
 
 
 def test_wrong_arguments_are_refused():

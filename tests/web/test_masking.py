@@ -5,7 +5,9 @@ from dataclasses import dataclass
 
 import pytest
 
-from flowlet import Sink, StepError
+from flowlet import Flow, Job, Sink, StepError
+from flowlet.connectors.kafka import KafkaSink, KafkaSource
+from flowlet.connectors.sql import PostgresSink
 from flowlet.core.masking import mask_settings, mask_text
 from flowlet.web import dashboard
 from tests.web.parts import TOKEN, Sample, client_of
@@ -18,6 +20,8 @@ PASSWORD = "hunter2-of-tests"
     [
         ("postgresql://app:p@ss/w#d@db:5432/shop?ssl=on", "postgresql://app:***@db:5432/shop?ssl=on"),
         ("redis://:pw@a,redis://u:pw@b", "redis://:***@a,redis://u:***@b"),
+        ("amqp://app:it's@mq", "amqp://app:***@mq"),
+        ("https://abc@h/x?key=def", "https://***@h/x?key=***"),
         ("host=db password='a b' user=app", "host=db password=*** user=app"),
         ("Server=db;PWD={a;b};UID=app", "Server=db;PWD=***;UID=app"),
         ("https://h/x?access_token=abc&page=2&sig=def", "https://h/x?access_token=***&page=2&sig=***"),
@@ -30,7 +34,9 @@ def test_what_has_the_shape_of_a_secret_is_masked(text, masked):
     assert mask_text(text) == masked
 
 
-@pytest.mark.parametrize("text", ["http://h:8080/@me", "unexpected token: 3", "key='a'", "if token == x", "a@b.c"])
+@pytest.mark.parametrize(
+    "text", ["http://h:8080/@me", "unexpected token: 3", "key='a'", "if token == x", "sql://me@db"]
+)
 def test_other_text_is_left_alone(text):
     assert mask_text(text) == text
 
@@ -55,6 +61,16 @@ def test_settings_are_masked_by_name_at_any_depth_and_objects_show_no_repr():
         "headers": [["X-Api-Key", "***"], ["Accept", "json"]],
         "auth": "***",
     }
+
+
+async def test_the_built_in_connectors_show_their_settings_and_no_password():
+    login = {"security_protocol": "SASL_PLAINTEXT", "sasl_plain_username": "app", "sasl_plain_password": "pw-1"}
+    flow = Flow("copy")
+    orders = flow.source(KafkaSource("127.0.0.1:9092", "orders", config=login))
+    orders.sink(KafkaSink("127.0.0.1:9092", "copies", config=login))
+    orders.sink(PostgresSink("postgresql://app:pw-2@127.0.0.1/shop", "orders", config={"password": "pw-3"}))
+    config = (await client_of(dashboard(Job(flow))).get("/api/jobs/copy/config")).text
+    assert "pw-" not in config and config.count("***") == 4 and config.count('"sasl_plain_username":"app"') == 2
 
 
 class Careless(Sink):

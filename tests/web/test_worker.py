@@ -31,6 +31,7 @@ def test_by_default_it_is_read_only_on_loopback_and_a_signal_stops_it_cleanly(pr
         assert client.post("api/jobs/test/stop").status_code == 403
         hosts = {"localhost:1": 200, "[::1]": 200, "other.example": 421, "127.0.0.1.other.example": 421, "": 421}
         assert {host: client.get("api/jobs", headers={"Host": host}).status_code for host in hosts} == hosts
+        assert "test (running)" in CliRunner().invoke(main, ["doctor", str(client.base_url)]).output
         worker.send_signal(signal.SIGTERM)  # With the connection still open.
         assert worker.wait(60) == 0
     assert "test stopped after" in project.log and "Traceback" not in project.log
@@ -44,13 +45,14 @@ def test_with_a_token_and_tls_it_takes_a_savepoint_and_stops_on_request(project)
     flags = ["--state", "state", "--http-savepoints", "saved", "--tls-cert", cert, "--tls-key", key]
     worker = project.start("--http", "0", "--log-level", "debug", *flags, env=os.environ | {"FLOWLET_TOKEN": TOKEN})
     trust = ssl.create_default_context(cafile=cert)
-    with httpx.Client(base_url=url_of(project), verify=trust, trust_env=False, timeout=60) as client:
-        assert [client.get(path).status_code for path in ("api/jobs", "metrics", "readyz")] == [401, 401, 200]
+    options = {"base_url": url_of(project), "verify": trust, "trust_env": False, "timeout": 60}
+    with httpx.Client(**options) as client, httpx.Client(**options) as idle:
+        assert [idle.get(path).status_code for path in ("api/jobs", "metrics", "readyz")] == [401, 401, 200]
         client.headers.update({"Authorization": f"Bearer {TOKEN}", "Host": "behind.a.proxy"})
         assert client.get("api/jobs/test").json()["actions"] == ["checkpoint", "savepoint", "stop"]
         assert client.post("api/jobs/test/savepoint", json={"name": "one"}).status_code == 200
         assert client.post("api/jobs/test/stop").json() == {"status": "stopped"}
-        assert worker.wait(60) == 0  # With the connection still open.
+        assert worker.wait(60) == 0
     assert "ERROR" not in project.log and "Warning" not in project.log
     assert (project.folder / "saved" / "one").is_dir() and TOKEN not in project.log
 

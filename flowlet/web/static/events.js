@@ -32,7 +32,7 @@ function incident({ time_ms, step, error }, fate, record) {
   return h(
     "details",
     { "data-key": `${time_ms} ${step}` },
-    h("summary", h("time", moment(time_ms)), fate, step && h("b", step), h("span", `${error.type}: ${error.message}`)),
+    h("summary", h("time", moment(time_ms)), fate, step && h("b", step), h("span", error.message.includes(error.type) ? error.message : `${error.type}: ${error.message}`)),
     record,
     h("pre", error.traceback),
   );

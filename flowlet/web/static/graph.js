@@ -5,7 +5,7 @@ import { eventTime, percent, rate, seconds } from "./format.js";
 import { layOut, middle } from "./layout.js";
 import { card, fillMeter, isFull, legend, stepAddress } from "./parts.js";
 
-const WIDTH = 13.5;
+const WIDTH = 14.5;
 const BETWEEN = 4.4;
 const GAP = 1.3;
 const HEADER = 2.1;

@@ -53,7 +53,7 @@ export function findings(job, link) {
   return job.findings.map(({ step, problem, evidence, advice }) =>
     h(
       `article.card.finding.${tone}`,
-      h("h2", link(step) && [link(step), ": "], problem),
+      h("h2", link(step) && [link(step), " · "], problem),
       h("dl", h("dt", "Evidence"), h("dd", evidence), h("dt", "Advice"), h("dd", advice)),
     ),
   );
