@@ -1,0 +1,62 @@
+"""Turns a partition's messages into a chunk."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from flowlet import Chunk, ConnectorError
+
+from .partition import Partition, spell
+from .record import PulsarRecord
+
+
+class Decoder:
+    def __init__(self, decode: Callable[[bytes], Any], as_records: bool) -> None:
+        self._decode = decode
+        self._as_records = as_records
+
+    def chunk(self, partition: Partition, messages: list[Any]) -> Chunk[Any]:
+        decode, as_records = self._decode, self._as_records
+        records, timestamps, failures = [], [], []
+        for message in messages:
+            data = message.data()
+            try:
+                value = None if not data and message.has_null_value() else decode(data)
+                records.append(_record(partition, message, value) if as_records else value)
+            except Exception as error:
+                failures.append(self._failure(partition, message, error))
+            else:
+                timestamps.append(message.event_timestamp() or message.publish_timestamp())
+        return Chunk(
+            records,
+            partition.position,
+            split=partition.split,
+            timestamps=timestamps,
+            failures=failures,
+            finished=partition.finished,
+        )
+
+    def _failure(self, partition: Partition, message: Any, cause: Exception) -> tuple[Any, Exception]:
+        error = ConnectorError(
+            f"the message {spell(message.message_id())} of {partition.split} cannot be decoded: "
+            f"{type(cause).__name__}: {cause}"
+        )
+        error.__cause__ = cause
+        if self._as_records:
+            with suppress(UnicodeDecodeError):  # The key or a property may be what is at fault.
+                return _record(partition, message, message.data()), error
+        return message.data(), error
+
+
+def _record(partition: Partition, message: Any, value: Any) -> PulsarRecord[Any]:
+    identity = message.message_id()
+    return PulsarRecord(
+        value,
+        message.partition_key() or None,
+        message.properties(),
+        partition.topic,
+        partition.number,
+        (identity.ledger_id(), identity.entry_id(), identity.batch_index()),
+        message.event_timestamp() or message.publish_timestamp(),
+        value is None and message.has_null_value(),
+    )

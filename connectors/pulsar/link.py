@@ -1,0 +1,166 @@
+"""One connector's client: its callbacks as futures, and how errors that may pass are ridden out."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import _pulsar
+import pulsar
+from pulsar import Result
+
+from flowlet import ConnectorError, FlowError, run_blocking
+
+from .options import Config
+
+R = TypeVar("R")
+
+log = logging.getLogger("flowlet.pulsar")
+
+_FIRST_ANSWER_SECONDS = 5.0
+_SILENCE_SECONDS = 3.0
+_CLOSE_SECONDS = 0.5
+# The broker takes a moment to notice that the job's previous process has died.
+_BUSY_SECONDS = 5.0
+_FIRST_PAUSE_SECONDS = 0.05
+_LONGEST_PAUSE_SECONDS = 2.0
+
+_CREDENTIALS = "check authentication in config"
+_HOPELESS = {
+    Result.AuthenticationError: _CREDENTIALS,
+    Result.ErrorGettingAuthenticationData: _CREDENTIALS,
+    Result.AuthorizationError: "grant this role the permission",
+    Result.IncompatibleSchema: "the topic must accept messages without a schema",
+    Result.TopicTerminated: "the topic takes no more messages",
+    Result.InvalidUrl: "check the url",
+}
+_ADVICE = {
+    Result.TopicNotFound: "there is no such topic, so create it first",
+    Result.ConsumerBusy: "another job or consumer is using this subscription",
+    Result.ProducerBusy: "another job is running with this producer name",
+    Result.MessageTooBig: "raise the broker's maxMessageSize to what it was",
+}
+
+
+class Trouble(ConnectorError):
+    """It may pass."""
+
+    def __init__(self, message: str, result: Any = None) -> None:
+        super().__init__(message)
+        self.result = result
+
+
+class Link:
+    """`forget` drops the connector's consumers or producers, which end with their client."""
+
+    def __init__(self, config: Config, report: Callable[[str | None], None], forget: Callable[[], None]) -> None:
+        self.config = config
+        self._report = report
+        self._forget = forget
+        self._client: Any = None
+        self._troubles: dict[object, str] = {}
+
+    @property
+    def client(self) -> Any:
+        """The native client. Its Python wrappers block, or cost a future and a callback for each message."""
+        if self._client is None:
+            try:
+                self._client = pulsar.Client(self.config.url, **self.config.client)._client
+            except ValueError as error:
+                raise FlowError(f"Pulsar's client refuses its url or config: {error}") from error
+        return self._client
+
+    async def partitions(self, topic: str) -> list[str]:
+        """A topic without partitions is its own only one."""
+        seconds = _FIRST_ANSWER_SECONDS if self._client is None else None
+        return list(await self.call(f"find {topic}", self.client.get_topic_partitions_async, topic, seconds=seconds))
+
+    async def call(self, action: str, method: Callable[..., None], *args: object, seconds: float | None = None) -> Any:
+        """Calls a method whose last argument is a callback."""
+        return await self.outcome(action, begin(method, *args), seconds)
+
+    async def outcome(self, action: str, answer: asyncio.Future[Any], seconds: float | None = None) -> Any:
+        server = f"Pulsar at {self.config.url}"
+        silence = answer.get_loop().call_later(_SILENCE_SECONDS, self._note, answer, f"{server} does not answer")
+        try:
+            async with asyncio.timeout(seconds or self.config.client["operation_timeout_seconds"]):
+                result, value = await answer
+        except TimeoutError:
+            result, value = Result.Timeout, None
+        finally:
+            silence.cancel()
+            self._note(answer, None)
+        if result == Result.Ok:
+            return value
+        if result in _HOPELESS:
+            raise ConnectorError(f"{server} refuses to {action} ({result.name}): {_HOPELESS[result]}")
+        if result in (Result.Timeout, Result.ConnectError):
+            raise Trouble(f"{server} cannot be reached, or did not answer in time, to {action}", result)
+        advice = f": {_ADVICE[result]}" if result in _ADVICE else ""
+        raise Trouble(f"{server} could not {action} ({result.name}){advice}", result)
+
+    async def start(self, attempt: Callable[[], Awaitable[None]]) -> None:
+        deadline = time.monotonic() + _BUSY_SECONDS
+        while True:
+            try:
+                return await attempt()
+            except Trouble as trouble:
+                if trouble.result not in (Result.ConsumerBusy, Result.ProducerBusy) or time.monotonic() > deadline:
+                    raise ConnectorError(str(trouble)) from None
+            await self.close()
+            await asyncio.sleep(_FIRST_PAUSE_SECONDS * 4)
+
+    async def persist(self, attempt: Callable[[], Awaitable[R]]) -> R:
+        """Repeats a call through trouble, each time with a new client: its own pauses grow to a minute."""
+        pause = _FIRST_PAUSE_SECONDS
+        while True:
+            try:
+                result = await attempt()
+            except Trouble as trouble:
+                if self not in self._troubles:
+                    log.warning("%s. Trying again until it works", trouble)
+                self._note(self, str(trouble))
+            else:
+                if self in self._troubles:
+                    log.info("Pulsar works again")
+                self._note(self, None)
+                return result
+            await self.close()
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+
+    async def close(self) -> None:
+        client, self._client = self._client, None
+        try:
+            if client is not None:  # An orderly close sends the last acknowledgements, and frees the names at once.
+                await asyncio.wait([begin(client.close_async)], timeout=_CLOSE_SECONDS)
+        finally:
+            self._forget()
+            if client is not None:
+                await run_blocking(client.shutdown)
+
+    def _note(self, activity: object, trouble: str | None) -> None:
+        if trouble is not None:
+            self._troubles[activity] = trouble
+        elif self._troubles.pop(activity, None) is None:
+            return
+        self._report(next(iter(self._troubles.values()), None))
+
+
+def begin(method: Callable[..., None], *args: object) -> asyncio.Future[Any]:
+    """The future never raises: it gets the client's result code and the value."""
+    loop = asyncio.get_running_loop()
+    answer: asyncio.Future[Any] = loop.create_future()
+
+    def settle(outcome: tuple[Any, Any]) -> None:
+        if not answer.done():
+            answer.set_result(outcome)
+
+    def on_client_thread(result: _pulsar.Result, value: object = None) -> None:
+        with suppress(RuntimeError):  # The loop may have been closed meanwhile.
+            loop.call_soon_threadsafe(settle, (result, value))
+
+    method(*args, on_client_thread)
+    return answer

@@ -1,0 +1,95 @@
+"""Checks the options that a source and a sink share."""
+
+import difflib
+import inspect
+import os
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+import pulsar
+
+from flowlet import FlowError
+
+from ..arguments import require_count
+
+_URL = re.compile(r"pulsar(\+ssl)?://[^\s/@]+/?")
+_ADMIN_URL = re.compile(r"https?://[^\s/@]+(/\S*)?")
+_TOPIC = re.compile(r"(?:(?:persistent://)?([-=:.\w]+/[-=:.\w]+)/)?([-=:.\w]+)", re.ASCII)
+_CLIENT_OPTIONS = inspect.signature(pulsar.Client).parameters.keys() - {"service_url"}
+_CLIENT_DEFAULTS = {"operation_timeout_seconds": 10, "tls_validate_hostname": True, "stats_interval_in_seconds": 0}
+
+COMPRESSIONS = {
+    None: pulsar.CompressionType.NONE,
+    "lz4": pulsar.CompressionType.LZ4,
+    "snappy": pulsar.CompressionType.SNAPPY,
+    "zlib": pulsar.CompressionType.ZLib,
+    "zstd": pulsar.CompressionType.ZSTD,
+}
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """What `config` takes beside the options of `pulsar.Client`."""
+
+    admin_headers: Mapping[str, str] = field(default_factory=dict)
+    metadata_max_age_ms: int = 5000
+    receiver_queue_size: int = 1000
+    batching_max_messages: int = 1000
+    max_message_size: int | None = None
+    compression_type: str | None = None
+    producer_name: str | None = None
+
+
+class Config:
+    def __init__(self, url: str, admin_url: str | None, given: Mapping[str, Any] | None) -> None:
+        if not isinstance(url, str) or not _URL.fullmatch(url):
+            raise FlowError(f"Pulsar's url must be like 'pulsar://host:6650' or 'pulsar+ssl://host:6651', not {url!r}")
+        if admin_url is not None and not (isinstance(admin_url, str) and _ADMIN_URL.fullmatch(admin_url)):
+            raise FlowError(f"Pulsar's admin_url must be like 'http://host:8080', not {admin_url!r}")
+        self.url, self.admin_url, self._given = url, admin_url, dict(given or {})
+        for name, value in self._given.items():
+            _check_option(name, value)
+        self.tuning = Tuning(**{name: value for name, value in self._given.items() if name not in _CLIENT_OPTIONS})
+        # The default logger prints to stdout. A Python one needs the GIL while the client holds its own locks.
+        silent = pulsar.FileLogger(pulsar.LoggerLevel.Error, os.devnull)
+        own = {name: value for name, value in self._given.items() if name in _CLIENT_OPTIONS}
+        self.client: dict[str, Any] = {**_CLIENT_DEFAULTS, "logger": silent, **own}
+
+    def describe(self) -> dict[str, object]:
+        return {"url": self.url, "admin_url": self.admin_url, "config": self._given}
+
+
+def topic_names(topics: object, what: str) -> list[str]:
+    """In full, as the broker spells them."""
+    names = list(topics) if isinstance(topics, Iterable) and not isinstance(topics, str | bytes) else [topics]
+    if not names:
+        raise FlowError(f"{what} needs at least one topic")
+    return list(dict.fromkeys(_full_name(name, what) for name in names))
+
+
+def _full_name(name: object, what: str) -> str:
+    if not isinstance(name, str) or not (parts := _TOPIC.fullmatch(name)):
+        raise FlowError(
+            f"{what}: {name!r} is not the name of a persistent topic, "
+            "such as 'orders' or 'persistent://tenant/namespace/orders'"
+        )
+    return f"persistent://{parts[1] or 'public/default'}/{parts[2]}"
+
+
+def _check_option(name: str, value: object) -> None:
+    what, known = f"Pulsar's config[{name!r}]", _CLIENT_OPTIONS | {each.name for each in fields(Tuning)}
+    if name not in known:
+        similar = difflib.get_close_matches(str(name), known, 1)
+        raise FlowError(f"{what} is not an option" + "".join(f": did you mean {each!r}?" for each in similar))
+    if name.endswith(("_size", "_messages", "_ms", "timeout_seconds")):
+        require_count(value, what, 2**31 - 1)
+    elif name == "compression_type" and value not in list(COMPRESSIONS):
+        raise FlowError(f"{what} must be {' or '.join(map(repr, COMPRESSIONS))}, not {value!r}")
+    elif name == "producer_name" and not (isinstance(value, str) and value):
+        raise FlowError(f"{what} must be a name, not {value!r}")
+    elif name == "admin_headers" and not isinstance(value, Mapping):
+        raise FlowError(f"{what} must be a dict of HTTP headers")
+    elif name == "logger" and not isinstance(value, pulsar.FileLogger | pulsar.ConsoleLogger):
+        raise FlowError(f"{what} must be a pulsar.FileLogger or ConsoleLogger: a Python logger can deadlock the client")

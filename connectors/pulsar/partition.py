@@ -1,0 +1,171 @@
+"""One partition of a source: its consumer, where the job is in it, and what the broker must keep."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import _pulsar
+from _pulsar import MessageId
+
+from flowlet import ConnectorError
+
+from .link import Link, log
+
+BEGINNING = MessageId.earliest
+
+Position = tuple[bytes, int | None, bytes | None]
+"""The last message read, when it was published, and the last of a bounded read. Its shape is fixed for good."""
+
+
+@dataclass(frozen=True)
+class Subscription:
+    name: str
+    topics: list[str]
+    from_latest: bool
+    bounded: bool
+    skip_lost: bool
+
+
+class Partition:
+    """The subscription stays just before the last message that a checkpoint covers.
+
+    So the broker keeps that message, and delivers it again at each start, which proves that none after it is gone.
+    """
+
+    def __init__(self, topic: str, split: str, subscription: Subscription, stored: Position | None) -> None:
+        self.topic, self.split = topic, split
+        self.number = -1 if split == topic else int(split.rpartition("-")[2])
+        self.consumer: Any = None
+        self.from_latest = False
+        self.reported_finished = False
+        self.poll_at = self.poll_pause = 0.0
+        self._subscription = subscription
+        self._proven = False
+        read, self._published_ms, stop = stored or (BEGINNING.serialize(), None, None)
+        self._read = self._durable = self._end = MessageId.deserialize(read)
+        self._stop = MessageId.deserialize(stop) if stop and subscription.bounded else None
+
+    @property
+    def position(self) -> Position:
+        return self._read.serialize(), self._published_ms, None if self._stop is None else self._stop.serialize()
+
+    @property
+    def finished(self) -> bool:
+        return self._stop is not None and not self._read < self._stop
+
+    @property
+    def backlog(self) -> int:
+        """At least this many of the producers' batches are unread. Ids say nothing of the ledgers between them."""
+        read, end = self._read, self._end if self._stop is None else self._stop
+        if not read < end:
+            return 0
+        return max(1, int(end.entry_id() - (read.entry_id() if read.ledger_id() == end.ledger_id() else -1)))
+
+    async def attach(self, link: Link) -> None:
+        # A seek races with what its consumer has prefetched, so another consumer does the reading.
+        scout = await self._subscribe(link, 1)
+        self._locate(await self._last_id(link, scout))
+        await link.call(f"move the subscription of {self.split}", scout.seek_async, self._durable)
+        await link.call(f"leave the subscription of {self.split}", scout.close_async)
+        self.consumer = await self._subscribe(link, link.config.tuning.receiver_queue_size)
+        self._proven = False
+
+    async def find_end(self, link: Link) -> None:
+        self._end = await self._last_id(link, self.consumer)
+
+    def take(self, limit: int) -> list[Any] | None:
+        """The unread among up to `limit` messages that have arrived, or None if none has. It does not wait.
+
+        The client's asynchronous receive costs a callback for each message, and can overtake a queued one.
+        """
+        receive, messages = self.consumer.receive, []
+        try:
+            for _ in range(limit):
+                messages.append(receive(0))
+        except _pulsar.Timeout:
+            if not messages:
+                return None
+        if not self._proven:
+            self._prove(messages[0].message_id())
+        unread = self._unread(messages)
+        if unread:
+            self._published_ms = unread[-1].publish_timestamp()
+        return unread
+
+    def release(self, position: Position) -> None:
+        """Lets the broker delete what comes before a durable position. If this is lost, the next one makes up."""
+        durable = MessageId.deserialize(position[0])
+        if self._durable < durable and not self._read < durable:
+            self._durable = durable
+            if self.consumer is not None:
+                before = MessageId(self.number, durable.ledger_id(), durable.entry_id() - 1, -1)
+                self.consumer.acknowledge_cumulative_async(before, lambda result: None)
+
+    def _unread(self, messages: list[Any]) -> list[Any]:
+        """Whenever the client connects, the broker starts again from the subscription."""
+        unread: list[Any] = []
+        read, stop = self._read, self._stop
+        for message in messages:
+            identity = message.message_id()
+            if read < identity:
+                if stop is not None and stop < identity:
+                    read, self._published_ms = stop, None
+                    break
+                read = identity
+                unread.append(message)
+            elif not (unread or identity < read) and self._published_ms not in (None, message.publish_timestamp()):
+                self._lose(
+                    f"has another message under the id {spell(read)}, at which this job is: is it a new cluster?"
+                )
+                self._published_ms = None
+        self._read = read
+        return unread
+
+    def _prove(self, first: Any) -> None:
+        """The broker deletes whole ledgers, so nothing is missing within one."""
+        if BEGINNING < self._read < first and first.ledger_id() != self._read.ledger_id():
+            self._lose(
+                f"no longer has the message {spell(self._read)}, at which this job is, "
+                f"and begins at {spell(first)}: unread messages may have been deleted"
+            )
+        self._proven = True
+
+    def _locate(self, end: Any) -> None:
+        self._end = end
+        if self.from_latest:
+            self._read = self._durable = end
+            self.from_latest = False
+        if self._subscription.bounded and self._stop is None:
+            self._stop, needed = end, self._read
+        else:
+            needed = BEGINNING if self.finished else self._read if self._stop is None else self._stop
+        if end < needed:
+            self._lose(f"no longer has the message {spell(needed)}: its messages were deleted, or it is a new topic")
+            if end < self._read:
+                self._read = self._durable = BEGINNING
+                self._published_ms = None
+            if self._stop is not None:
+                self._stop = end
+
+    def _lose(self, what: str) -> None:
+        if not self._subscription.skip_lost:
+            raise ConnectorError(f'{self.split} {what}. To go on with what it has now, pass on_data_loss="skip"')
+        log.warning("%s %s. Going on with what it has now", self.split, what)
+
+    async def _subscribe(self, link: Link, queue_size: int) -> Any:
+        settings = _pulsar.ConsumerConfiguration()
+        settings.consumer_type(_pulsar.ConsumerType.Exclusive)
+        settings.subscription_initial_position(_pulsar.InitialPosition.Earliest)
+        settings.receiver_queue_size(queue_size)
+        # Otherwise the client passes over an encrypted message in silence.
+        settings.crypto_failure_action(_pulsar.ConsumerCryptoFailureAction.CONSUME)
+        name = self._subscription.name
+        action = f"subscribe to {self.split} as {name!r}"
+        return await link.call(action, link.client.subscribe_async, self.split, name, settings)
+
+    async def _last_id(self, link: Link, consumer: Any) -> Any:
+        last = await link.call(f"find the end of {self.split}", consumer.get_last_message_id_async)
+        return BEGINNING if last.entry_id() < 0 else last
+
+
+def spell(identity: Any) -> str:
+    return f"{identity.ledger_id()}:{identity.entry_id()}:{identity.batch_index()}"

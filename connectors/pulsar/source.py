@@ -1,0 +1,158 @@
+"""Reads topics, with one split for each partition and the message ids in the checkpoint."""
+
+import asyncio
+import math
+import time
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from functools import partial
+from typing import Any, Literal, NotRequired, TypedDict, TypeVar, Unpack, overload
+
+import orjson
+
+from flowlet import Chunk, FlowError, Source, SourceContext
+
+from ..arguments import name_of, require_function
+from ..kafka.options import require_choice
+from .assignment import Assignment
+from .decoding import Decoder
+from .link import Link
+from .options import Config, topic_names
+from .partition import Partition, Subscription
+from .record import PulsarRecord
+
+T = TypeVar("T")
+V = TypeVar("V")
+
+# Looking into an empty queue takes about a tenth of the shortest pause, so many partitions are looked at less often.
+_SHORTEST_PAUSE_SECONDS = 0.001
+_LONGEST_PAUSE_SECONDS = 0.02
+
+
+class _Options(TypedDict):
+    subscription: str
+    start: NotRequired[Literal["earliest", "latest"]]
+    bounded: NotRequired[bool]
+    on_data_loss: NotRequired[Literal["fail", "skip"]]
+    admin_url: NotRequired[str | None]
+    config: NotRequired[Mapping[str, Any] | None]
+
+
+class PulsarSource(Source[T]):
+    """The values of some topics. A tombstone is None.
+
+    The job owns `subscription`, which makes the broker keep what no checkpoint covers yet. `start` applies when no
+    checkpoint says otherwise. `bounded` ends where the topics ended at the first start. `records=True` yields
+    `PulsarRecord`s. `on_data_loss` is for messages that were deleted before they were read. With `admin_url`, a missing
+    topic is an error even where the broker would create it. `config` takes the options of `pulsar.Client`.
+    """
+
+    @overload
+    def __init__(
+        self: "PulsarSource[V]",
+        url: str,
+        topics: str | Iterable[str],
+        *,
+        decode: Callable[[bytes], V] = ...,
+        records: Literal[False] = False,
+        **options: Unpack[_Options],
+    ) -> None: ...
+
+    @overload
+    def __init__(
+        self: "PulsarSource[PulsarRecord[V]]",
+        url: str,
+        topics: str | Iterable[str],
+        *,
+        decode: Callable[[bytes], V] = ...,
+        records: Literal[True],
+        **options: Unpack[_Options],
+    ) -> None: ...
+
+    def __init__(
+        self,
+        url: str,
+        topics: str | Iterable[str],
+        *,
+        subscription: str,
+        start: Literal["earliest", "latest"] = "earliest",
+        bounded: bool = False,
+        decode: Callable[[bytes], Any] = orjson.loads,
+        records: bool = False,
+        on_data_loss: Literal["fail", "skip"] = "fail",
+        admin_url: str | None = None,
+        config: Mapping[str, Any] | None = None,
+    ) -> None:
+        require_function(decode, "PulsarSource's decode")
+        require_choice(start, "PulsarSource's start", ("earliest", "latest"))
+        require_choice(on_data_loss, "PulsarSource's on_data_loss", ("fail", "skip"))
+        if not (isinstance(subscription, str) and subscription):
+            raise FlowError(f"PulsarSource's subscription must be a name of this job's own, not {subscription!r}")
+        names = topic_names(topics, "PulsarSource")
+        self._config = Config(url, admin_url, config)
+        self._subscription = Subscription(subscription, names, start == "latest", bounded, on_data_loss == "skip")
+        self._settings = {"topics": names, "subscription": subscription, "start": start, "bounded": bounded}
+        self._settings |= {"decode": name_of(decode), "records": records, "on_data_loss": on_data_loss}
+        self._decoder = Decoder(decode, records)
+        self._link: Link | None = None
+        self._watcher: asyncio.Task[None] | None = None
+
+    def describe(self) -> Mapping[str, object]:
+        return self._config.describe() | self._settings
+
+    async def open(self, context: SourceContext) -> None:
+        self._assignment = assignment = Assignment(self._subscription, context)
+        self._link = link = Link(self._config, partial(setattr, self, "problem"), assignment.forget_consumers)
+        await link.start(partial(assignment.begin, link))
+        self._watcher = asyncio.create_task(assignment.watch(link))
+
+    async def read(self, context: SourceContext) -> AsyncIterator[Chunk[T]]:
+        partitions, watcher = self._assignment.partitions, self._watcher
+        assert watcher is not None
+        while unfinished := [each for each in partitions.values() if not each.reported_finished]:
+            if watcher.done():
+                watcher.result()
+            now = time.monotonic()
+            due = [each for each in unfinished if each.poll_at <= now]
+            if not due:
+                await asyncio.sleep(min(each.poll_at for each in unfinished) - now)
+            for partition in sorted(due, key=partial(_turn, context)):
+                messages = _poll(partition, context.limit, len(unfinished))
+                if not messages and not partition.finished:
+                    await asyncio.sleep(0)
+                    continue
+                chunk = self._decoder.chunk(partition, messages)
+                partition.reported_finished = chunk.finished
+                yield chunk
+                context.report_backlog({partition.split: partition.backlog})
+                if partition.backlog and context.watermark_ms(partition.split) is not None:
+                    break  # It may still be the furthest behind.
+
+    async def commit(self, positions: Mapping[str, Any]) -> None:
+        for split, partition in self._assignment.partitions.items():
+            if split in positions:
+                partition.release(positions[split])
+
+    async def close(self) -> None:
+        link, watcher, self._link, self._watcher = self._link, self._watcher, None, None
+        try:
+            if watcher is not None:
+                watcher.cancel()
+                await asyncio.gather(watcher, return_exceptions=True)
+                self._assignment.release_all_read()
+        finally:
+            if link is not None:
+                await link.close()
+            self.problem = None
+
+
+def _turn(context: SourceContext, partition: Partition) -> tuple[float, float]:
+    watermark = context.watermark_ms(partition.split)
+    return -math.inf if watermark is None else watermark, partition.poll_at
+
+
+def _poll(partition: Partition, limit: int, partitions: int) -> list[Any]:
+    messages = None if partition.consumer is None or partition.finished else partition.take(limit)
+    longest = max(_LONGEST_PAUSE_SECONDS, partitions * _SHORTEST_PAUSE_SECONDS)
+    partition.poll_pause = min(2 * partition.poll_pause or _SHORTEST_PAUSE_SECONDS, longest) if messages is None else 0
+    partition.poll_at = time.monotonic() + partition.poll_pause
+    return messages or []

@@ -1,0 +1,25 @@
+"""One broker for all the Pulsar tests."""
+
+from contextlib import closing
+
+import pytest
+
+from tests.java import missing_java, skip_unless_ci
+from tests.pulsar.broker import Broker
+from tests.pulsar.outsider import Outsider
+
+
+@pytest.fixture(scope="session")
+def broker(tmp_path_factory):
+    if missing := missing_java("Pulsar"):
+        skip_unless_ci(missing)
+    with Broker(tmp_path_factory.mktemp("pulsar")) as started:
+        yield started
+
+
+@pytest.fixture(scope="session")
+def server(broker):
+    with closing(Outsider(broker.url, broker.admin_url)) as outsider:
+        forever = {"retentionTimeInMinutes": -1, "retentionSizeInMB": -1}
+        outsider.admin("PUT", "namespaces/public/kept", {"retention_policies": forever})
+        yield outsider
