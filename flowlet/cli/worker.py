@@ -7,7 +7,6 @@ from contextlib import AbstractAsyncContextManager, suppress
 
 import click
 
-from flowlet.core.connector import learn_settings
 from flowlet.core.errors import FlowletError
 from flowlet.core.log import Log
 from flowlet.core.masking import masked_traceback
@@ -42,9 +41,6 @@ async def work(
         with suppress(FlowletError):  # `wait` raises it too.
             await job.stop(drain, stop_timeout)
 
-    for node in job._plan.graph.nodes:
-        if node.connector is not None:
-            learn_settings(job, node.connector)
     handle_signals(on_signal, stop_timeout)
     tune_collector()
     # Begun before the job, so that a signal also ends a start that waits for a lock or a server.

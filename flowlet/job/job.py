@@ -14,6 +14,7 @@ from flowlet.checkpoint.ledger import Ledger
 from flowlet.checkpoint.migration import migrate
 from flowlet.checkpoint.options import Checkpoints, require_path
 from flowlet.core.conditions import Conditions
+from flowlet.core.connector import learn_settings
 from flowlet.core.errors import CheckpointError, FlowletError, JobError, StepError
 from flowlet.core.finding import Finding
 from flowlet.core.log import Log
@@ -71,6 +72,9 @@ class Job:
         check_recovery_options(checkpoints, restart, from_savepoint, drop_state)
         self.name = flow._graph.name
         self._plan = make_plan(flow._graph, chaining=chaining)
+        for node in self._plan.graph.nodes:
+            if node.connector is not None:
+                learn_settings(self, node.connector)
         self._checkpoints = checkpoints
         self._restart = restart
         self._from_savepoint = None if from_savepoint is None else require_path(from_savepoint, "from_savepoint")
