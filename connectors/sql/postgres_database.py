@@ -1,7 +1,7 @@
 """A connection to PostgreSQL, through asyncpg."""
 
 import asyncio
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from operator import itemgetter
 from typing import Any, TypeVar
@@ -33,13 +33,15 @@ SELECT set_config('synchronous_commit', 'local', true) WHERE current_setting('sy
 
 # By the beginning of the SQLSTATE. The first that fits counts.
 _KINDS: list[tuple[tuple[str, ...], type[ConnectorError]]] = [
-    # Cardinality, data, constraints, a view's check, an index entry's size, and what a trigger raises.
-    (("21", "22", "23", "44", "54000", "P0"), Refusal),
+    # Cardinality, data, constraints, a view's check, an index entry's size, PL/pgSQL, and a value's syntax (tsquery).
+    (("21", "22", "23", "44", "54000", "P0", "42601"), Refusal),
     # Deadlocks, locks, and a server that is starting or stopping.
     (("40", "55P03", "57P03"), Busy),
     # Connections, resources, shutdowns and timeouts, I/O, and a standby in the primary's place.
     (("08", "53", "57", "58", "25006", "25P03", "25P04"), Outage),
 ]
+# Whatever their SQLSTATE, these functions of the server's are about a row: a trigger's RAISE, and row security.
+_JUDGES = ("exec_stmt_raise", "ExecWithCheckOptions")
 
 
 class PostgresDatabase(Database):
@@ -144,18 +146,23 @@ class PostgresDatabase(Database):
         transports = [self._transports[name] for name in names]
         selected = ", ".join(f"c{number}::{each.cast}" for number, each in enumerate(transports))
         insert = f"INSERT INTO {self._table.sql} AS t ({listed(names)}) SELECT {selected} FROM {_unnest(transports)}"
-        await self.query(insert + self._table.on_conflict(key, names), *_columns(rows))
+        await self.query(insert + self._table.on_conflict(key, names), *_columns(rows, transports))
 
     async def delete(self, key: Names, rows: list[Values]) -> None:
         transports = [self._transports[name] for name in key]
         same = (f"t.{quote(name)} = u.c{number}::{self._transports[name].rounding}" for number, name in enumerate(key))
         sql = f"DELETE FROM {self._table.sql} AS t USING {_unnest(transports)} WHERE {' AND '.join(same)}"
-        await self.query(sql, *_columns(rows))
+        await self.query(sql, *_columns(rows, transports))
 
 
-def _columns(rows: list[Values]) -> list[list[Any]]:
-    """`zip(*rows)` would make an iterator for each row, and so set off the garbage collector."""
-    return [list(map(itemgetter(number), rows)) for number in range(len(rows[0]))]
+def _columns(rows: list[Values], transports: list[Transport]) -> Iterator[list[Any]]:
+    for number, transport in enumerate(transports):
+        # zip(*rows) would make an iterator for each row, and so set off the garbage collector.
+        column = list(map(itemgetter(number), rows))
+        if transport.wire == "text" and not {int, float}.isdisjoint(map(type, column)):
+            # They were stored before the column was widened to numeric or text.
+            column = [str(value) if type(value) in (int, float) else value for value in column]
+        yield column
 
 
 def _unnest(transports: list[Transport]) -> str:
@@ -165,7 +172,8 @@ def _unnest(transports: list[Transport]) -> str:
 
 def _kind(error: Exception) -> type[ConnectorError]:
     state = getattr(error, "sqlstate", None) or ""
-    return next((kind for beginnings, kind in _KINDS if state.startswith(beginnings)), ConnectorError)
+    otherwise = Refusal if getattr(error, "server_source_function", None) in _JUDGES else ConnectorError
+    return next((kind for beginnings, kind in _KINDS if state.startswith(beginnings)), otherwise)
 
 
 def _explain(error: Exception) -> str:

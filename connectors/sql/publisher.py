@@ -1,11 +1,10 @@
 """Writes rows and their marker in one transaction."""
 
+import json
 import math
 import reprlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
-
-import orjson
 
 from flowlet import ConnectorError, Transaction
 
@@ -115,7 +114,8 @@ class Publisher:
                 "its data so that the row fits, or pass refused_table='refused' to the sink, which puts such rows "
                 "in that table. Then start the job again"
             )
-        record = orjson.dumps({name: _for_json(value) for name, value in fields.items()}).decode()
+        # In ASCII, since the row may have been refused for a character that the database's encoding lacks.
+        record = json.dumps({name: _for_json(value) for name, value in fields.items()})
         insert = "INSERT INTO {table} (sink, action, record, error) VALUES ({p}1, {p}2, {p}3, {p}4)"
         await self._query(self._refused_table, insert, self._sink, action, record, refusal)
         self.refused.append(refusal)

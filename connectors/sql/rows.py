@@ -119,7 +119,7 @@ def _flattened(key: object) -> Iterator[object]:
 @cache
 def _field_names(kind: type) -> Names | None:
     if dataclasses.is_dataclass(kind):
-        return tuple(field.name for field in dataclasses.fields(kind) if not field.name.startswith("_"))
+        return tuple(field.name for field in dataclasses.fields(kind) if (kind, field.name) != (WindowResult, "_tz"))
     return getattr(kind, "_fields", None) if issubclass(kind, tuple) else None
 
 

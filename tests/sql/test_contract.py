@@ -5,7 +5,6 @@ import pytest
 from flowlet.testing import check_sink
 from tests.sql.targets import Postgres
 
-
 VARIANTS = [{"key": "n"}, {"guarantee": "at_least_once"}]
 
 

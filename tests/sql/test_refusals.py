@@ -49,13 +49,38 @@ async def test_mending_the_data_gets_the_job_going(db, tmp_path, timing):
 async def test_what_a_deferred_constraint_or_a_trigger_refuses_is_set_aside(postgres):
     await postgres.run(
         TABLES.format("DEFERRABLE INITIALLY DEFERRED")
-        + "CREATE FUNCTION no() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN RAISE 'unlucky'; END $$;"
+        + "CREATE FUNCTION no() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN RAISE SQLSTATE 'U0013'; END $$;"
         "CREATE TRIGGER no AFTER INSERT ON t FOR EACH ROW WHEN (new.id = 13) EXECUTE FUNCTION no()"
     )
     await write_all(postgres.sink(refused_table="refused"), [row(1), row(2, parent=2), row(3)])
     await write_all(postgres.sink(refused_table="refused"), [row(13), row(14)])
     assert await postgres.rows("SELECT id FROM t") == [(1,), (3,), (14,)]
     assert await postgres.rows("SELECT record::json->>'id' FROM refused") == [("2",), ("13",)]
+
+
+@ON_ONE_SERVER
+async def test_what_row_security_or_a_type_s_parser_refuses_is_set_aside(postgres):
+    user = postgres.schema
+    await postgres.run(
+        f"CREATE ROLE {user}; GRANT ALL ON SCHEMA {user} TO {user}; CREATE TABLE t (id int, q tsquery, a inet);"
+        f"GRANT ALL ON t TO {user}; ALTER TABLE t ENABLE ROW LEVEL SECURITY; CREATE POLICY low ON t USING (id < 9)"
+    )
+    sink = postgres.sink(refused_table="refused", config={"server_settings": {"role": user}})
+    await write_all(sink, [{"id": 9}, {"id": 1, "q": "a &"}, {"id": 2, "a": "here"}, {"id": 3, "q": "a & b"}])
+    assert await postgres.rows("SELECT id FROM t") == [(3,)]
+    assert await postgres.rows("SELECT count(*) FROM refused") == [(3,)]
+
+
+@ON_ONE_SERVER
+async def test_stored_rows_meet_columns_whose_types_have_changed(postgres, tmp_path):
+    await postgres.run("CREATE TABLE t (n int CONSTRAINT small CHECK (n < 5), day text)")
+    records = [{"n": 7}, {"n": 1, "day": "soon"}]
+    with pytest.raises(StepError, match="small"):
+        await write_all(postgres.sink(), records, tmp_path)
+    await postgres.run("DROP TABLE t; CREATE TABLE t (n numeric, day date)")
+    await write_all(postgres.sink(refused_table="refused"), records, tmp_path)
+    assert await postgres.rows() == [(7, None)]
+    assert await postgres.rows("SELECT record FROM refused") == [('{"n": 1, "day": "soon"}',)]
 
 
 async def test_a_key_turns_stored_duplicates_into_upserts(db, tmp_path):
@@ -88,7 +113,7 @@ async def test_stored_rows_for_a_column_that_is_gone_are_set_aside(db, tmp_path)
     await db.run("DROP TABLE t; CREATE TABLE t (id int)")
     await write_all(db.sink(refused_table="refused"), records, tmp_path / "state")
     assert await db.rows("SELECT record, error FROM refused") == [
-        ('{"id":1,"n":0}', "the table no longer takes a value for the column 'n'")
+        ('{"id": 1, "n": 0}', "the table no longer takes a value for the column 'n'")
     ]
 
 
