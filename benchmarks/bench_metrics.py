@@ -109,7 +109,7 @@ class CpuClock(Clock):
 
 
 def accounted(*arguments):
-    """The share of a watched job's CPU time that went on metrics."""
+    """The share of a watched job's time that goes on metrics, when it has a core to itself."""
     bookings, periodic = 0, Counters()
     hold, book_wait, on_probe, serve = Counters.hold, Counters.book_wait, Observer._on_probe, _Courier.run
 
@@ -129,14 +129,15 @@ def accounted(*arguments):
     async def report(courier, last):
         await timed(serve(courier, last), periodic, CpuClock())
 
-    each, started = seconds_per_booking(), time.process_time()
+    each, cpu, wall = seconds_per_booking(), time.process_time(), time.perf_counter()
     with (
         patch.multiple(Counters, hold=counted(hold), book_wait=counted(book_wait)),
         patch.object(Observer, "_on_probe", probe),
         patch.object(_Courier, "run", report),
     ):
         watched(*arguments)
-    return (periodic.loop_seconds + bookings * each) / (time.process_time() - started)
+    # Reports come by the wall clock, so a job that shares its core would be charged for the others' time too.
+    return periodic.loop_seconds / (time.perf_counter() - wall) + bookings * each / (time.process_time() - cpu)
 
 
 def seconds_per_booking(count=100_000):
