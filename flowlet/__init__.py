@@ -21,6 +21,7 @@ from flowlet.core.errors import (
 )
 from flowlet.core.event_time import EventTime, IngestionTime
 from flowlet.core.finding import Finding
+from flowlet.core.log import connector_log
 from flowlet.core.process import ListState, ProcessContext, SideOutput, Timer, ValueState
 from flowlet.core.results import ErrorInfo, Failure, WindowResult
 from flowlet.core.retry import Retry
@@ -79,6 +80,7 @@ __all__ = [
     "WindowResult",
     "WindowedStream",
     "agg",
+    "connector_log",
     "run_blocking",
     "triggers",
     "windows",

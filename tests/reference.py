@@ -91,8 +91,8 @@ def rows(module, public):
         if inspect.isclass(thing):
             yield f"**`{heading(name, thing)}`**", summary(thing)
             yield from ((f"`{member}`", text) for member, text in members(thing, public))
-        elif inspect.isfunction(thing):
-            yield f"**`{call(name, thing)}`**", summary(thing)
+        elif not inspect.ismodule(thing):
+            yield f"**`{call(name, thing) if inspect.isfunction(thing) else name}`**", summary(thing)
 
 
 def page():

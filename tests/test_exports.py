@@ -53,6 +53,7 @@ EXPORTS = {
         "WindowResult",
         "WindowedStream",
         "agg",
+        "connector_log",
         "run_blocking",
         "windows",
     ],

@@ -19,7 +19,7 @@ from .steps import StepOptions, deals_out, new_step
 from .stream import Stream, require_time
 
 if TYPE_CHECKING:
-    from flowlet.observe.instruments import Counter, Gauge, Histogram, Instrument, Meter
+    from flowlet.observe.instruments import Counter, Gauge, Histogram, Meter
 
 T = TypeVar("T")
 
@@ -31,7 +31,6 @@ class Flow:
         if not isinstance(name, str) or not name:
             raise FlowError(f"a flow's name must be a string that is not empty, not {brief(name)}")
         self._graph = Graph(name)
-        self._instruments: list[Instrument] = []
 
     @property
     def name(self) -> str:
@@ -79,13 +78,13 @@ class Flow:
         """A total that any function may raise with `inc(amount, **labels)`. Reporters send it with the job's own."""
         from flowlet.observe.instruments import Counter, register
 
-        return register(Counter(self.name, name, help, labels), self._instruments)
+        return register(Counter(self.name, name, help, labels), self._graph.instruments)
 
     def gauge(self, name: str, help: str = "", *, labels: Sequence[str] = ()) -> "Gauge":
         """A value to `set(value, **labels)` or `add` to."""
         from flowlet.observe.instruments import Gauge, register
 
-        return register(Gauge(self.name, name, help, labels), self._instruments)
+        return register(Gauge(self.name, name, help, labels), self._graph.instruments)
 
     def histogram(
         self, name: str, help: str = "", *, labels: Sequence[str] = (), buckets: Sequence[float] | None = None
@@ -93,13 +92,13 @@ class Flow:
         """Counts each `observe(value, **labels)` under upper bounds, by default from 0.001 to 10."""
         from flowlet.observe.instruments import Histogram, register
 
-        return register(Histogram(self.name, name, help, labels, buckets), self._instruments)
+        return register(Histogram(self.name, name, help, labels, buckets), self._graph.instruments)
 
     def meter(self, name: str, help: str = "", *, labels: Sequence[str] = ()) -> "Meter":
         """Counts each `mark(events, **labels)`, and knows their rate over the last minute."""
         from flowlet.observe.instruments import Meter, register
 
-        return register(Meter(self.name, name, help, labels), self._instruments)
+        return register(Meter(self.name, name, help, labels), self._graph.instruments)
 
     async def run(self, **options: Unpack[JobOptions]) -> None:
         """Runs the flow to the end of its input. It takes the options of Job."""

@@ -1,6 +1,9 @@
 """Loggers whose records carry the job and the step."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 from .errors import StepError
@@ -17,6 +20,15 @@ class Log(logging.LoggerAdapter[logging.Logger]):
     def for_step(self, step: str) -> "Log":
         return Log(self._job, step)
 
+    @contextmanager
+    def serving_connector(self) -> Iterator[None]:
+        """Meanwhile `connector_log` writes here, also from the tasks that are started."""
+        token = _serving.set(self)
+        try:
+            yield
+        finally:
+            _serving.reset(token)
+
     def process(self, msg: Any, kwargs: Any) -> tuple[Any, Any]:
         """The job itself logs a step's failure, and the record still names that step."""
         error = kwargs.get("exc_info")
@@ -26,3 +38,16 @@ class Log(logging.LoggerAdapter[logging.Logger]):
     def log(self, level: int, msg: object, *args: object, **kwargs: Any) -> None:
         # The prefix is an argument, so that a % in a name stays text.
         super().log(level, f"%s: {msg}", self._prefix, *args, **kwargs)
+
+
+_serving: ContextVar[Log] = ContextVar("flowlet log")
+
+
+class _ConnectorLog(logging.LoggerAdapter[logging.Logger]):
+    """A logger for sources and sinks. Its records name the job and step that are calling, and have secrets masked."""
+
+    def log(self, level: int, msg: object, *args: object, **kwargs: Any) -> None:
+        _serving.get(self.logger).log(level, msg, *args, **kwargs)
+
+
+connector_log: logging.LoggerAdapter[logging.Logger] = _ConnectorLog(logging.getLogger("flowlet"))

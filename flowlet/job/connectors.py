@@ -72,12 +72,18 @@ class Connectors:
             closer = reader.source.close_for_job if reader else connector.close
             stack.push_async_callback(self._close, step.name, closer)
             opener: Callable[..., Awaitable[object]] = (reader or committer or connector).open
-            with blaming(step.name, _raise, in_jobs_task=True):
+            log = self._network.environment.log.for_step(step.name)
+            with blaming(step.name, _raise, in_jobs_task=True), log.serving_connector():
                 await opener()
 
     async def _close(self, step: str, close: Callable[[], Awaitable[None]]) -> None:
         seconds = max(_SHORTEST_CLOSE_SECONDS, min(LONGEST_CLOSE_SECONDS, self._stop.seconds_left))
-        with anyio.move_on_after(seconds, shield=True) as scope, blaming(step, self._fail, in_jobs_task=True):
+        log = self._network.environment.log.for_step(step)
+        with (
+            anyio.move_on_after(seconds, shield=True) as scope,
+            blaming(step, self._fail, in_jobs_task=True),
+            log.serving_connector(),
+        ):
             await close()
         if scope.cancelled_caught:
-            self._network.environment.log.for_step(step).warning("gave up on close() after %.1f s", seconds)
+            log.warning("gave up on close() after %.1f s", seconds)

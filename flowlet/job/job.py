@@ -83,7 +83,7 @@ class Job:
         self._environment = Environment(
             self._log, require_count(batch_size, "batch_size"), require_count(capacity, "capacity")
         )
-        instruments = getattr(flow, "_instruments", ())
+        instruments = flow._graph.instruments
         self._observer: Observer = Observer(
             self._plan, self._environment, checkpoints, lambda: self.status, instruments
         )

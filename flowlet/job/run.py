@@ -150,7 +150,7 @@ class Run:
         assert children is not None
 
         async def watched() -> None:
-            with blaming(step, self._fail):
+            with blaming(step, self._fail), self._log.for_step(step).serving_connector():
                 await child()
 
         children.start_soon(watched, name=f"flowlet {self.network.plan.graph.name}/{step}")

@@ -76,6 +76,8 @@ class Graph:
         self.dead_letters: Node | None = None
         # Entered in order before any connector opens, and left after all have closed.
         self.resources: list[Callable[[], AbstractAsyncContextManager[Any]]] = []
+        # The users' own metrics, which belong to a higher layer.
+        self.instruments: list[Any] = []
 
     def copy(self) -> "Graph":
         """A graph whose nodes can be changed without changing these."""
@@ -86,6 +88,7 @@ class Graph:
         graph.nodes = list(copies.values())
         graph.dead_letters = self.dead_letters and copies[self.dead_letters]
         graph.resources = self.resources.copy()
+        graph.instruments = self.instruments
         return graph
 
     def default_name(self, kind: str) -> str:
