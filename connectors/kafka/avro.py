@@ -24,7 +24,7 @@ class _MissingExtra(FlowletError, ImportError):
 try:
     import fastavro
 
-    from .avro_schemas import Schema, as_text, parse, parse_option
+    from .avro_schemas import Schema, as_text, parse, parse_option, reader_for
     from .schema_registry import Reference, SchemaRegistry, Session
 except ModuleNotFoundError as error:
     raise _MissingExtra(f"Avro needs {error.name}: pip install 'flowlet-dataflow[avro]'") from error
@@ -43,7 +43,7 @@ class AvroDecoder(RemoteDecoder[Any]):
     def __init__(self, registry: str | SchemaRegistry, *, reader_schema: Schema | None = None) -> None:
         self._registry = registry if isinstance(registry, SchemaRegistry) else SchemaRegistry(registry)
         self._reader = None if reader_schema is None else parse_option(reader_schema, "AvroDecoder's reader_schema")
-        self._writers: dict[bytes, Any] = {}
+        self._writers: dict[bytes, tuple[Any, Callable[..., Any]]] = {}
         self._unusable: dict[bytes, tuple[str, float]] = {}
         """By header, why its messages cannot be decoded, and until when that is believed."""
 
@@ -78,20 +78,22 @@ class AvroDecoder(RemoteDecoder[Any]):
             return f"its schema {schema_id} is {found.type}, not Avro"
         referenced = await session.referenced(found.references)
         try:
-            self._writers[header] = parse(found.text, referenced)
+            writer = parse(found.text, referenced)
         except Exception as error:
             return f"its schema {schema_id} is not valid Avro: {error}"
+        self._writers[header] = writer, reader_for(writer)
         return None
 
     def decode(self, data: bytes) -> Any:
-        writer = self._writers.get(data[:5])
-        if writer is None:
+        known = self._writers.get(data[:5])
+        if known is None:
             raise ConnectorError(self._why_not(data[:5]))
+        writer, read = known
         if writer == "bytes":  # Confluent's serializers leave out the length.
             return data[5:]
         stream = BytesIO(data)
         stream.seek(5)
-        value = fastavro.schemaless_reader(stream, writer, self._reader)
+        value = read(stream, writer, self._reader)
         if left := len(data) - stream.tell():
             raise ConnectorError(f"{left} bytes follow its value, so it was not written with the schema that it names")
         return value

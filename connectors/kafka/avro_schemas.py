@@ -1,9 +1,10 @@
 """Parses Avro schemas, with those that they refer to."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import orjson
+from fastavro import _read_py, schemaless_reader
 from fastavro.repository import AbstractSchemaRepository, SchemaRepositoryError
 from fastavro.schema import load_schema
 
@@ -40,3 +41,18 @@ def parse_option(schema: Schema, what: str, referenced: Mapping[str, str] | None
         return parse(as_text(schema), referenced or {})
     except Exception as error:  # fastavro raises whatever a malformed schema happens to cause.
         raise FlowError(f"{what} is not a valid Avro schema: {type(error).__name__}: {error}") from error
+
+
+def reader_for(schema: Any) -> Callable[..., Any]:
+    """The compiled reader would end the process on a deeply nested message. The one in Python raises."""
+    return _read_py.schemaless_reader if _refers_to_itself(schema, ()) else schemaless_reader
+
+
+def _refers_to_itself(schema: Any, enclosing: tuple[str, ...]) -> bool:
+    if isinstance(schema, list):
+        return any(_refers_to_itself(each, enclosing) for each in schema)
+    if not isinstance(schema, dict):
+        return schema in enclosing
+    if "fields" in schema:
+        return _refers_to_itself([field["type"] for field in schema["fields"]], (*enclosing, schema["name"]))
+    return _refers_to_itself([schema.get(part) for part in ("type", "items", "values")], enclosing)

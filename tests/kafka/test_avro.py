@@ -211,7 +211,9 @@ async def test_a_message_that_is_not_avro_follows_on_error(kafka, url):
     other = client(url).register_schema(
         unique("json"), Schema('{"$schema": "http://json-schema.org/draft-07/schema#"}', "JSON")
     )
+    [chain] = serialized(url, unique("chain"), record("Link", next=["null", "Link"]), {"next": None})
     bad = {
+        chain[:5] + b"\2" * 500_000 + b"\0": "RecursionError",
         b'{"id": 1}': "magic byte",
         b"": "magic byte",
         b"\0\0": "magic byte",
