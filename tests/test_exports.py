@@ -100,6 +100,7 @@ EXPORTS = {
     ],
     "flowlet.connectors.files": ["CsvSink", "CsvSource", "JsonLinesSink", "JsonLinesSource", "LinesSource"],
     "flowlet.connectors.kafka": ["KafkaRecord", "KafkaSink", "KafkaSource"],
+    "flowlet.connectors.pulsar": ["PulsarRecord", "PulsarSink", "PulsarSource"],
     "flowlet.connectors.sql": ["PostgresSink", "SqliteSink"],
     "flowlet.connectors.kafka.avro": ["AvroDecoder", "AvroEncoder", "SchemaRegistry"],
     "flowlet.connectors.memory": ["AsyncIterableSource", "Concat", "IterableSource", "ListSink", "PrintSink"],

@@ -22,7 +22,7 @@ log = logging.getLogger("flowlet.pulsar")
 _FIRST_ANSWER_SECONDS = 5.0
 _SILENCE_SECONDS = 3.0
 _CLOSE_SECONDS = 0.5
-# The broker takes a moment to notice that the job's previous process has died.
+# A broker takes a moment to load a topic, or to notice that the job's previous process has died.
 _BUSY_SECONDS = 5.0
 _FIRST_PAUSE_SECONDS = 0.05
 _LONGEST_PAUSE_SECONDS = 2.0
@@ -36,6 +36,7 @@ _HOPELESS = {
     Result.TopicTerminated: "the topic takes no more messages",
     Result.InvalidUrl: "check the url",
 }
+_ENDS_A_START = (None, Result.Timeout, Result.ConnectError, Result.TopicNotFound)
 _ADVICE = {
     Result.TopicNotFound: "there is no such topic, so create it first",
     Result.ConsumerBusy: "another job or consumer is using this subscription",
@@ -107,7 +108,7 @@ class Link:
             try:
                 return await attempt()
             except Trouble as trouble:
-                if trouble.result not in (Result.ConsumerBusy, Result.ProducerBusy) or time.monotonic() > deadline:
+                if trouble.result in _ENDS_A_START or time.monotonic() > deadline:
                     raise ConnectorError(str(trouble)) from None
             await self.close()
             await asyncio.sleep(_FIRST_PAUSE_SECONDS * 4)

@@ -66,10 +66,10 @@ _BOOKIE = {
     "listeningInterface": "lo",
     "allowLoopback": "true",
     "allowEphemeralPorts": "true",
+    "nettyMaxFrameSizeBytes": (5 << 20) + (10 << 10),
     # The journal survives a kill of the process without a sync.
     "journalSyncData": "false",
     "journalWriteData": "true",
-    "journalPageCacheFlushIntervalMSec": 1000,
     "journalPreAllocSizeMB": 1,
     "ledgerStorageClass": "org.apache.bookkeeper.bookie.storage.ldb.DbLedgerStorage",
     "dbStorage_writeCacheMaxSizeMb": 16,
