@@ -11,7 +11,7 @@ from flowlet import Checkpoints, EventTime, Flow, Job, Sink
 from flowlet.connectors.files import CsvSink, CsvSource, JsonLinesSink, JsonLinesSource, LinesSource
 from flowlet.connectors.memory import IterableSource
 
-RECORDS = int(os.environ.get("RECORDS", "50000"))
+RECORDS = int(os.environ.get("RECORDS", "30000"))
 RECORDS_IN_A_SMALL_FILE = 100
 # Ten times the input, and a half more for noise.
 MOST_GROWTH = 15

@@ -12,7 +12,7 @@ from .line_file import LineFile, Position, Reading, identity_of
 _HEAD_BYTES = 512
 
 
-def read_head(path: Path, reading: Reading) -> bytes:
+def _read_head(path: Path, reading: Reading) -> bytes:
     """Empty if it cannot be read. The error is for the read that wants the records."""
     with suppress(ConnectorError, FileNotFoundError):
         return LineFile(path, None, reading).read(_HEAD_BYTES)[1]
@@ -62,7 +62,7 @@ class Followed:
         if (file.path, file.identity) != (path, identity_of(status)):
             file = LineFile(path, file.position, file.reading)
             file.identity = identity_of(status)
-        head = read_head(path, file.reading)
+        head = _read_head(path, file.reading)
         if not head.startswith(self.head):
             return False
         try:
@@ -75,7 +75,7 @@ class Followed:
     def was_read_past(self, name: str, status: os.stat_result) -> bool:
         """Whether that is a copy made before the last lines that were read, which the truncation then removed."""
         path, reading = self._root / name, self.file.reading
-        head = read_head(path, reading)
+        head = _read_head(path, reading)
         if not head or not self.head.startswith(head) or is_gzip(path):
             return False
         copy = LineFile(path, None, reading)
@@ -86,6 +86,19 @@ class Followed:
         copy.notes, copy.identity = self.file.notes, identity_of(status)
         self._settle(copy, name, status, head)
         return True
+
+    def may_be_copied_to(self, other: "Followed") -> bool:
+        """It reads this file anew, which may have grown or been truncated since the other was found."""
+        if not self.head.startswith(other.head) and not other.head.startswith(self.head):
+            return False
+        now = LineFile(self.file.path, None, self.file.reading)
+        now.identity = self.file.identity
+        try:
+            head = now.read(_HEAD_BYTES)[1]
+        except (ConnectorError, FileNotFoundError):
+            return True
+        fits = is_gzip(other.file.path) or other.size <= now.size
+        return not head.startswith(self.head) or (fits and head.startswith(other.head))
 
     def look_again(self) -> None:
         self._seen = ()

@@ -7,16 +7,14 @@ from itertools import count
 
 from flowlet import ConnectorError
 
-from .content import is_gzip
-from .followed import Followed, read_head
+from .followed import Followed
 from .line_file import Identity, Position, Reading, identity_of
 from .listing import Pattern
 from .survey import Survey, prefixes, stems
 
 # How long after its last write a copy may still be waiting for its original to be truncated or removed.
 _COPY_WAIT_SECONDS = 10.0
-# A listing can miss a file that is being renamed, so one is gone only if several do.
-_LOOKS = 3
+_MOST_LOOKS = 20
 
 
 class Follower:
@@ -35,14 +33,18 @@ class Follower:
     def look(self) -> dict[str, Followed]:
         """Brings `files` up to date, and returns those that are gone."""
         self._claimed = set()
-        lost = self.files
-        for _ in range(_LOOKS):
+        lost, earlier = self.files, None
+        for _ in range(_MOST_LOOKS):
             survey = Survey(self._pattern, {each.origin for each in self.files.values()}, self._since_ns)
             # All by identity first, so that no file takes another's for its copy.
             lost = {split: each for split, each in lost.items() if not self._find_itself(each, survey)}
             lost = {split: each for split, each in lost.items() if not self._find_copy(each, survey)}
-            if not lost:
+            # A file is gone only if nothing was renamed around it while it was looked for.
+            nearby = {name for each in lost.values() for name in survey.named_like(each.name, each.origin)}
+            scene = {name: identity_of(survey.status(name)) for name in nearby}
+            if not lost or scene == earlier:
                 break
+            earlier = scene
         for split, followed in lost.items():
             self._refuse_if_replaced(followed, survey)
             del self.files[split]
@@ -97,32 +99,33 @@ class Follower:
             )
 
     def _add_new(self, survey: Survey, gone: Mapping[str, Followed]) -> None:
-        new = [name for name, status in survey.files.items() if identity_of(status) not in self._claimed]
-        if not new:
-            return
+        new: dict[str, Followed] = {}
+        unclaimed = [name for name, status in survey.files.items() if identity_of(status) not in self._claimed]
+        for name in survey.oldest_first(unclaimed):
+            status = survey.files[name]
+            splits = (f"{name}#{number}" if number > 1 else name for number in count(1))
+            split = next(each for each in splits if each not in self.files and each not in gone and each not in new)
+            followed = self._follow(split, None)
+            followed.file.notes.update(name=name, origin=name if name in survey.matched else survey.generation_of(name))
+            if identity_of(status) not in self._claimed and followed.goes_on_in(name, status):
+                new[split] = followed
+                self._claimed.add(identity_of(status))
+        if new:
+            self.files |= self._without_copies(new, survey)
+
+    def _without_copies(self, new: dict[str, Followed], survey: Survey) -> dict[str, Followed]:
+        """Rotation copies or compresses a file before it truncates or removes it. Until then there are two."""
         originals = defaultdict(list)
         for followed in self.files.values():
             for stem in stems(followed.name, followed.origin):
                 originals[stem].append(followed)
-        for name in survey.oldest_first(new):
-            status = survey.files[name]
-            namesakes = [each for prefix in prefixes(name) for each in originals.get(prefix, ())]
-            if identity_of(status) in self._claimed or self._may_be_a_copy(name, survey, namesakes):
-                continue
-            splits = (f"{name}#{number}" if number > 1 else name for number in count(1))
-            split = next(each for each in splits if each not in self.files and each not in gone)
-            followed = self._follow(split, None)
-            followed.file.notes.update(name=name, origin=name if name in survey.matched else survey.generation_of(name))
-            if followed.goes_on_in(name, status):
-                self.files[split] = followed
-                self._claimed.add(identity_of(status))
+        for followed in new.values():
+            originals[followed.name].append(followed)
 
-    def _may_be_a_copy(self, name: str, survey: Survey, namesakes: list[Followed]) -> bool:
-        """Rotation copies or compresses a file before it truncates or removes it. Until then there are two."""
-        status = survey.files[name]
-        originals = [each for each in namesakes if each.origin != name and each.head]
-        if not originals or time.time() - status.st_ctime > _COPY_WAIT_SECONDS:
-            return False
-        head = read_head(path := self._pattern.root / name, self._reading)
-        size = 0 if is_gzip(path) else status.st_size
-        return any(each.head.startswith(head) and size <= each.size for each in originals)
+        def waits(file: Followed) -> bool:
+            if time.time() - survey.files[file.name].st_ctime > _COPY_WAIT_SECONDS:
+                return False
+            namesakes = (each for prefix in prefixes(file.name) for each in originals.get(prefix, ()))
+            return any(file.name not in (each.name, each.origin) and each.may_be_copied_to(file) for each in namesakes)
+
+        return {split: followed for split, followed in new.items() if not waits(followed)}

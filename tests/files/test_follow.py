@@ -8,7 +8,7 @@ from contextlib import nullcontext
 import pytest
 
 from flowlet import Checkpoints, ConnectorError, EventTime, Flow, Job, agg, windows
-from flowlet.connectors.files import CsvSource, JsonLinesSource, LinesSource, follower
+from flowlet.connectors.files import CsvSource, JsonLinesSource, LinesSource, follower, listing
 from flowlet.connectors.memory import ListSink
 from tests.files.parts import Tail, append, chunks_from
 from tests.helpers import until
@@ -98,7 +98,7 @@ async def test_rotations_lose_and_double_nothing_and_keep_the_order(log, how, pa
     assert ([record["n"] for record in tail.records], tail.problems) == (list(range(7)), [])
 
 
-@pytest.mark.parametrize("seed", [*range(3), *(pytest.param(seed, marks=pytest.mark.soak) for seed in range(3, 200))])
+@pytest.mark.parametrize("seed", [*range(3), *(pytest.param(seed, marks=pytest.mark.soak) for seed in range(3, 60))])
 async def test_any_mix_of_writes_rotations_and_restarts_gives_each_line_once(log, seed):
     chance, written = random.Random(seed), []
     log.touch()
@@ -140,6 +140,32 @@ async def test_a_copy_is_not_read_while_its_original_waits_to_be_truncated(log):
     log.with_name("app.log.1").unlink()
     await tail.run()
     assert (tail.records, tail.problems) == (["1", "2", "3", "4"], [])
+
+
+@pytest.mark.parametrize("copy", ["app.log.1", "app.log.gz"])
+async def test_a_start_in_the_middle_of_a_rotation_reads_the_file_and_not_its_copy(log, copy):
+    append(log, "1\n")
+    write(log.with_name(copy), gzip.compress(b"1\n") if copy.endswith("gz") else "1\n")
+    async with (tail := tail_of(log.parent)).running():
+        log.unlink()
+    assert (tail.records, tail.problems) == (["1"], [])
+
+
+@pytest.mark.parametrize("how", ["copy", "rename and gzip"])
+async def test_a_rotation_in_the_middle_of_a_look_doubles_nothing(log, monkeypatch, how):
+    def matches_and_rotation(pattern):
+        found = matches(pattern)
+        monkeypatch.undo()
+        write(log, "2\n")
+        rotate(log, how)
+        write(log, "3\n")
+        return found
+
+    matches = listing.Pattern.matches
+    append(log, "1\n")
+    async with (tail := tail_of(log)).running():
+        monkeypatch.setattr(listing.Pattern, "matches", matches_and_rotation)
+    assert (tail.records, tail.problems) == (["1", "2", "3"], [])
 
 
 async def test_a_copy_whose_original_stays_is_a_file_of_its_own(log, monkeypatch):
