@@ -1,39 +1,46 @@
-"""How long the event loop's thread was ready to run while other processes had the cores.
+"""How long the event loop's thread has run, and how long it was ready to while other processes had the cores.
 
-Wall time alone would blame a step for a loaded machine. Only Linux tells; elsewhere the answer is always 0.
+Wall time alone would blame a step for a loaded machine. Only Linux tells; elsewhere there are no readings.
 """
 
 import threading
 import time
 from collections import deque
 from pathlib import Path
+from typing import NamedTuple
 
-_BETWEEN_READINGS_MS = 100
+_BETWEEN_READINGS_SECONDS = 0.1
 _KEPT_READINGS = 600
+
+
+class Reading(NamedTuple):
+    time_ms: int
+    ran: float
+    waited: float
 
 
 class Contention:
     """Is made on the loop's thread."""
 
-    __slots__ = ("_file", "_readings")
+    __slots__ = ("_due", "_file", "_readings")
 
     def __init__(self) -> None:
         self._file = Path(f"/proc/self/task/{threading.get_native_id()}/schedstat")
-        # Epoch milliseconds, and the seconds waited until then.
-        self._readings: deque[tuple[int, float]] = deque(maxlen=_KEPT_READINGS)
-        self._readings.append(self._read())
+        self._readings = deque(self._read(), maxlen=_KEPT_READINGS)
+        self._due = time.monotonic() + _BETWEEN_READINGS_SECONDS
 
     def note(self) -> None:
-        if not 0 <= time.time() * 1000 - self._readings[-1][0] < _BETWEEN_READINGS_MS:
-            self._readings.append(self._read())
+        if (now := time.monotonic()) >= self._due:
+            self._readings += self._read()
+            self._due = now + _BETWEEN_READINGS_SECONDS
 
-    def readings(self) -> list[tuple[int, float]]:
+    def readings(self) -> list[Reading]:
         """Oldest first, and one for now."""
-        return [*self._readings, self._read()]
+        return [*self._readings, *self._read()]
 
-    def _read(self) -> tuple[int, float]:
+    def _read(self) -> list[Reading]:
         try:
-            waited = int(self._file.read_bytes().split()[1]) / 1e9
+            ran_ns, waited_ns, _ = map(int, self._file.read_bytes().split())
         except OSError:
-            waited = self._readings[-1][1] if self._readings else 0.0
-        return time.time_ns() // 1_000_000, waited
+            return []
+        return [Reading(time.time_ns() // 1_000_000, ran_ns / 1e9, waited_ns / 1e9)]

@@ -42,25 +42,33 @@ def hurried(flow, beat=BEAT, **options):
     return running(job)
 
 
-async def finding(job, about):
-    """Waits for a finding whose problem has these words."""
-    async with asyncio.timeout(30):
-        while not (found := [each for each in job.diagnose() if about in each.problem]):
-            await asyncio.sleep(0.01)
-    return found[0]
+async def look(job):
+    """The diagnosis after the next sample. Asking more often would take the loop from the job on a loaded machine."""
+    last = job._observer.samples[-1]
+    await until(lambda: job._observer._latest.uptime_seconds > last.uptime_seconds or job.status == "finished")
+    return job.diagnose()
+
+
+async def finding(job, about, alone=False):
+    """Waits for a finding whose problem has these words. If `alone`, no other step is blamed beside it."""
+    async with asyncio.timeout(60):
+        while True:
+            findings = await look(job)
+            for found in findings:
+                if about in found.problem:
+                    assert not alone or {each.step for each in findings} == {found.step}
+                    return found
 
 
 async def recovery(job):
-    await until(lambda: not job.diagnose())
+    async with asyncio.timeout(60):
+        while await look(job):
+            pass
 
 
 async def findings_during(job, samples):
-    """All that is reported at any look, until so many more samples have been taken or the job has ended."""
-    found, end = [], len(job._observer.samples) + samples
-    while len(job._observer.samples) < end and job.status == "running":
-        await asyncio.sleep(0.02)
-        found += job.diagnose()
-    return found
+    """All that is reported after any of the next samples."""
+    return [found for _ in range(samples) for found in await look(job)]
 
 
 class SkippingClock(Clock):

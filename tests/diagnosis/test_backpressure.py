@@ -18,10 +18,6 @@ def numbers():
     return flow, flow.source(IterableSource(count()), name="numbers")
 
 
-def steps(job):
-    return {found.step for found in job.diagnose()}
-
-
 async def test_a_slow_sink_is_named_and_not_the_steps_before_it_until_it_speeds_up():
     async def passed_on(record):
         return record
@@ -32,8 +28,8 @@ async def test_a_slow_sink_is_named_and_not_the_steps_before_it_until_it_speeds_
     stream.map_async(passed_on, concurrency=4, name="async").sink(slow, name="slow")
     stream.sink(Discard(), name="quick")
     async with hurried(flow, batch_size=64, capacity=128) as job:
-        found = await finding(job, "writes are too slow")
-        assert steps(job) == {found.step} == {"slow"}
+        found = await finding(job, "writes are too slow", alone=True)
+        assert found.step == "slow"
         assert "records are queued for it" in found.evidence and "Job(batch_size=) (now 64)" in found.advice
         slow.seconds_per_write = 0
         await recovery(job)
@@ -46,8 +42,8 @@ async def test_the_dear_step_inside_a_chain_is_named(after_a_channel):
         stream = stream.key_by(lambda n: n % 50).stateful_map(lambda state, n: (1, n))
     stream.map(abs, name="before").map(lambda n: burn(0.001), name="dear").map(str, name="after").sink(Discard())
     async with hurried(flow, capacity=512) as job:
-        found = await finding(job, "backpressure starts here")
-        assert steps(job) == {found.step} == {"dear"}
+        found = await finding(job, "backpressure starts here", alone=True)
+        assert found.step == "dear"
         assert "a record" in found.evidence and "map_batch" in found.advice
 
 
@@ -55,8 +51,8 @@ async def test_an_async_step_with_all_calls_in_use_is_told_to_raise_its_concurre
     flow, stream = numbers()
     stream.map_async(lambda n: asyncio.sleep(0.02), concurrency=3, name="lookup").sink(Discard())
     async with hurried(flow, batch_size=16, capacity=64) as job:
-        found = await finding(job, "all its calls are in use")
-        assert steps(job) == {found.step} == {"lookup"}
+        found = await finding(job, "all its calls are in use", alone=True)
+        assert found.step == "lookup"
         assert "of 3 allowed calls" in found.evidence and "concurrency= (now 3)" in found.advice
 
 
@@ -109,7 +105,7 @@ class Outpacing(IterableSource):
 async def test_a_cheap_step_is_named_when_a_live_source_gains_on_it():
     flow = Flow("test")
     flow.source(Outpacing(count()), name="live").map(lambda n: burn(20e-6), name="parse").sink(Discard())
-    async with hurried(flow) as job:
+    async with hurried(flow, batch_size=64) as job:
         found = await finding(job, "backpressure starts here")
         assert found.step == "parse" and "The backlog of 'live' has grown" in found.evidence
 
@@ -120,8 +116,8 @@ def share_in(found):
 
 async def test_the_hot_key_example_gets_its_key_and_share():
     async with hurried(hot_key.build(hot_key.updates(), hot_key.SlowStore())) as job:
-        found = await finding(job, "hot key")
-        assert steps(job) == {found.step} == {"write"}
+        found = await finding(job, "hot key", alone=True)
+        assert found.step == "write"
         assert "'user-0'" in found.problem and 40 <= share_in(found) <= 60 and "per_key= (now 1)" in found.advice
 
 

@@ -25,7 +25,7 @@ async def blocking_coroutine(record):
 @pytest.mark.parametrize(
     ("add", "advice"),
     [
-        (lambda s: s.map(lambda n: time.sleep(0.1), name="culprit").map(str).sink(Discard()), "time.sleep"),
+        (lambda s: s.map(lambda n: time.sleep(0.1), name="culprit").map(str).sink(Discard()), "run_blocking"),
         (lambda s: s.map(lambda n: time.sleep(0.002), name="culprit").map(str).sink(Discard()), "time.sleep"),
         (lambda s: s.map(lambda n: burn(0.06), name="culprit").map(str).sink(Discard()), "process pool"),
         (lambda s: s.map_async(blocking_coroutine, concurrency=1, name="culprit").sink(Discard()), "must await"),
@@ -37,9 +37,8 @@ async def test_the_step_that_blocks_the_loop_is_named(add, advice):
     flow = Flow("test")
     add(flow.source(IterableSource(count())).map(abs))
     async with hurried(flow, beat=0.1) as job:
-        found = await finding(job, "blocks the event loop")
-        assert {each.step for each in job.diagnose()} == {found.step} == {"culprit"}
-        assert advice in found.advice
+        found = await finding(job, "blocks the event loop", alone=True)
+        assert found.step == "culprit" and advice in found.advice
 
 
 async def test_a_function_that_blocks_on_rare_records_is_named_until_they_stop():
@@ -61,9 +60,9 @@ async def test_blocking_in_the_program_around_the_job_blames_no_step():
     flow.source(Scripted()).map(str).sink(Discard())
     async with hurried(flow, beat=0.2) as job:
         host = asyncio.create_task(handler())
-        found = await finding(job, "outside the job's steps")
+        found = await finding(job, "outside the job's steps", alone=True)
         host.cancel()
-        assert job.diagnose() == [found] and found.step == ""
+        assert found.step == ""
 
 
 async def test_a_call_moved_to_run_blocking_does_not_block():

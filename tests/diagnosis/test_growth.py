@@ -124,4 +124,4 @@ async def test_a_step_whose_records_get_ever_dearer_is_named():
 
 async def test_a_steady_cost_is_no_finding():
     async with hurried(costing(lambda n: 50e-6)) as job:
-        assert await findings_during(job, 14) == []
+        assert await findings_during(job, 16) == []

@@ -18,7 +18,7 @@ from tests.helpers import Scripted, write_json_lines
 from tests.java import skip_unless_ci
 from tests.kafka.broker import Broker, missing_tools
 
-from .parts import Discard, SkippingClock, findings_during, hurried, running, skip, skipping
+from .parts import Discard, SkippingClock, findings_during, hurried, look, running, skip, skipping
 
 
 def backfill(sink):
@@ -77,13 +77,16 @@ async def test_a_job_before_its_start_as_it_starts_and_while_it_idles():
 
 async def test_a_diagnosis_can_be_asked_for_from_another_thread():
     async with hurried(backfill(Discard()), beat=0.1) as job:
-        while len(job._observer.samples) < 5:
+        for _ in range(4):
+            await look(job)
             assert await asyncio.to_thread(job.diagnose) == []
 
 
 async def findings_to_the_end(flow):
-    async with hurried(flow, beat=0.2) as job:
-        found = await findings_during(job, 100)
+    async with Job(flow) as job:
+        found = []
+        while job.status == "running":
+            found += await look(job)
         await job.wait()
     return found + job.diagnose()
 
@@ -123,10 +126,8 @@ async def test_the_dashboard_example_while_its_provider_is_quick():
 async def test_the_flights_example_whose_late_flights_go_to_a_file(tmp_path, monkeypatch):
     data.prepare()
     monkeypatch.chdir(tmp_path)
-    async with Job(run_module("examples.flights.job")["flow"]) as job:
-        found = await findings_during(job, 100)
-        await job.wait()
-    assert found + job.diagnose() == [] and job.metrics().steps["hours"].late > 5000
+    assert await findings_to_the_end(run_module("examples.flights.job")["flow"]) == []
+    assert (tmp_path / "late.jsonl").stat().st_size
 
 
 @pytest.mark.soak

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from flowlet.core.finding import Finding
 from flowlet.plan.planner import Step
 
-from .case import Case, Span
+from .case import Case
 from .harm import Harm, Ranked
 from .keys import SPLIT_THE_KEY, top_key
 from .slow_calls import slow_calls, stuck_calls
+from .span import Span
 from .wording import duration, number, percent
 
 _FEWEST_BEATS, _BEATS = 2, 3
@@ -78,7 +79,7 @@ def _upstream(step: Step) -> list[str]:
 def _slow_code(case: Case, span: Span, step: Step, queue: str) -> Finding | None:
     name, records = step.name, span.records(step.name)
     on_loop = span.gain(name, "loop_seconds")
-    if not records or on_loop < span.seconds / 4:
+    if not records or on_loop < max(span.on_loop / 4, span.seconds / 10):
         return None
     cost = span.own_seconds(name) / records
     lag = _falling_behind(case, step)
@@ -88,7 +89,7 @@ def _slow_code(case: Case, span: Span, step: Step, queue: str) -> Finding | None
         f"It holds the event loop {percent(on_loop / span.seconds)} of the time, at {duration(cost)} a record, "
         f"which allows {number(records / span.seconds)} records a second. {queue}{lag}"
     )
-    if span.cpu_seconds(name) < span.own_seconds(name) / 2:
+    if span.asleep_seconds(name) > span.cpu_seconds(name):
         advice = (
             "Most of that time it waits without using the CPU. Await the call in map_async(fn, concurrency=), "
             "through run_blocking if it has no async form, so that calls overlap."
@@ -108,12 +109,10 @@ def _slow_code(case: Case, span: Span, step: Step, queue: str) -> Finding | None
 def _falling_behind(case: Case, step: Step) -> str:
     """The evidence, if a live source gains on the job."""
     span = case.last(_BEATS_OF_FALLING_BEHIND)
-    quarters = span.quarters() if case.has_run(_BEATS_OF_FALLING_BEHIND) else []
-    for name in _upstream(step) if quarters else ():
-        backlogs = [(q.first.steps[name].backlog, q.last.steps[name].backlog) for q in quarters]
-        if all(before is not None and after is not None and before < after for before, after in backlogs):
-            return (
-                f" The backlog of {name!r} has grown from {backlogs[0][0]:,} to {backlogs[-1][1]:,} "
-                f"in {duration(span.seconds)}."
-            )
+    for name in _upstream(step) if case.has_run(_BEATS_OF_FALLING_BEHIND) else ():
+        # A source that is held back reports seldom, so its backlog may stand still for a while.
+        backlogs = [sample.backlog for sample in span.of(name) if sample.backlog is not None]
+        marks = backlogs[:: max(1, len(backlogs) // 4)] + backlogs[-1:]
+        if marks == sorted(marks) and len(set(marks)) >= 3:
+            return f" The backlog of {name!r} has grown from {marks[0]:,} to {marks[-1]:,} in {duration(span.seconds)}."
     return ""

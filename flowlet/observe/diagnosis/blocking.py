@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from flowlet.core.finding import Finding
 from flowlet.plan.planner import Step
 
-from .case import Case, Span
+from .case import Case
 from .harm import Harm, Ranked
+from .span import Span
 from .wording import counted, duration, percent
 
 _BEATS, _ASLEEP_BEATS = 10, 2
@@ -25,8 +26,8 @@ def blocked_loop(case: Case) -> Iterator[Ranked]:
     span = case.last(_BEATS)
     intervals = list(span.intervals())
     for name, step in case.steps.items():
-        if evidence := _long_holds(span, intervals, name) or _short_waits(case, step):
-            waits = span.cpu_seconds(name) < span.own_seconds(name) / 2
+        if evidence := _long_holds(span, intervals, step) or _short_waits(case, step):
+            waits = span.asleep_seconds(name) > span.cpu_seconds(name)
             yield Harm.BLOCKS_LOOP, Finding(name, "it blocks the event loop", evidence, _advice(step, waits))
     lags = [lag for interval in intervals if (lag := _unexplained_lag(interval)) >= _HOST_SECONDS]
     if len(lags) >= _HOST_TIMES:
@@ -41,7 +42,8 @@ def blocked_loop(case: Case) -> Iterator[Ranked]:
         yield Harm.BLOCKS_LOOP, Finding("", "code outside the job's steps blocks the event loop", evidence, advice)
 
 
-def _long_holds(span: Span, intervals: list[Span], name: str) -> str | None:
+def _long_holds(span: Span, intervals: list[Span], step: Step) -> str | None:
+    name = step.name
     count, records = int(span.gain(name, "long_holds")), span.records(name)
     if not count:
         return None
@@ -51,7 +53,7 @@ def _long_holds(span: Span, intervals: list[Span], name: str) -> str | None:
     repeated = sum(hold >= _LONG_SECONDS for hold in holds) >= 2 or (count >= 3 and longest >= _LONG_SECONDS)
     if not (repeated or longest >= _LONG_ONCE_SECONDS):
         # On a loaded machine, what counts is that every record is dear.
-        longest = span.own_seconds(name) / max(records, count)
+        longest = (span.cpu_seconds(name) if _awaits(span, step) else span.own_seconds(name)) / max(records, count)
         if count < 3 or longest < _DEAR_RECORD_SECONDS:
             return None
     return (
@@ -63,17 +65,24 @@ def _long_holds(span: Span, intervals: list[Span], name: str) -> str | None:
 def _short_waits(case: Case, step: Step) -> str | None:
     """Calls such as a quick query are each too short to stand out, but keep the loop asleep most of the time."""
     span, name = case.last(_ASLEEP_BEATS), step.name
-    asleep, records = span.own_seconds(name) - span.cpu_seconds(name), span.records(name)
+    asleep, records = span.asleep_seconds(name), span.records(name)
     if not case.has_run(_ASLEEP_BEATS) or not records or asleep < _ASLEEP_SECONDS_PER_RECORD * records:
         return None
     share = asleep / (span.had_core * span.seconds or span.seconds)
-    awaits = step.node.connector is not None or any(sample.calls for sample in span.of(name))
-    if share < 0.5 or (awaits and max(s.recent_hold_seconds for s in span.of(name)) < _LONGER_THAN_A_LOAN_SECONDS):
+    if share < 0.5:
         return None
+    if _awaits(span, step):
+        holds = [i.last.steps[name].recent_hold_seconds - i.starved for i in span.intervals()]
+        if sum(hold > _LONGER_THAN_A_LOAN_SECONDS for hold in holds) < 2:
+            return None
     return (
         f"It holds the loop without using the CPU for {duration(asleep / records)} a record, which is "
         f"{percent(share)} of the time. Meanwhile no other step, checkpoint or request of the host can run."
     )
+
+
+def _awaits(span: Span, step: Step) -> bool:
+    return step.node.connector is not None or any(sample.calls for sample in span.of(step.name))
 
 
 def _unexplained_lag(interval: Span) -> float:

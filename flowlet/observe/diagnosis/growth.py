@@ -10,9 +10,10 @@ from flowlet.plan.planner import Step
 from flowlet.state.timers import TimerTable
 
 from ..metrics import JobMetrics
-from .case import Case, Span
+from .case import Case
 from .harm import Harm, Ranked
 from .keys import top_key
+from .span import Span
 from .wording import duration, size
 
 # The longer the span, the smaller the share by which state must have grown in it.
@@ -26,6 +27,8 @@ _SETTLED_BEATS, _BEATS_PER_SIZING = 3, 17
 
 _COST_SPANS = (inf, 180, 30, 8)
 _DEAR_SECONDS = 20e-6
+# With less, chance decides in which step the machine interrupts the job.
+_ENOUGH_CPU_SECONDS = 0.15
 
 Measure = Callable[[JobMetrics], float]
 
@@ -132,9 +135,11 @@ def _state_advice(case: Case, step: Step) -> str:
 def growing_cost(case: Case) -> Iterator[Ranked]:
     if not case.running or not case.has_run(min(_COST_SPANS)):
         return
-    cuts = [quarters for beats in _COST_SPANS if (quarters := case.last(beats).quarters())]
+    cuts = [case.last(beats).quarters() for beats in _COST_SPANS]
+    cuts = [quarters for quarters in cuts if quarters and all(q.cpu >= _ENOUGH_CPU_SECONDS for q in quarters)]
     recent = case.last(3)
-    for name in case.steps:
+    # A connector's time goes by the call and includes waits for its threads, so it says little about a record.
+    for name in (name for name, step in case.steps.items() if step.node.connector is None):
         for quarters in cuts:
             # At a low rate, the cost of a batch is spread over fewer records, so only a busy step can be judged.
             if quarters[-1].gain(name, "loop_seconds") < quarters[-1].seconds / 4:

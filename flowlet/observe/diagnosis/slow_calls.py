@@ -5,8 +5,9 @@ from flowlet.operators.asynchronous.map_async import MapAsync
 from flowlet.operators.process.concurrent import AsyncProcess
 from flowlet.plan.planner import Step
 
-from .case import Case, Span
+from .case import Case
 from .keys import SPLIT_THE_KEY, top_key
+from .span import Span
 from .wording import counted, duration, number, percent, size
 
 # Beside other work that keeps the CPU busy, only calls this slow for each record count.
@@ -21,7 +22,7 @@ def slow_calls(case: Case, span: Span, step: Step, queue: str) -> Finding | None
     name, figures, rates = step.name, case.now.steps[step.name], span.rates[step.name]
     if step.node.kind != "sink" and not isinstance(case.operators(name)[0], MapAsync | AsyncProcess):
         return None
-    if rates.busy - rates.loop < span.had_core / 4:
+    if rates.busy - rates.loop < span.had_core / 4 or (figures.kind == "sink" and rates.busy < 0.5):
         return None
     done = span.gain(name, "records_out" if figures.kind == "sink" else "records_in")
     # With the CPU in full use, the job just runs flat out.

@@ -83,7 +83,7 @@ def _examine(case: Case, waiter: str, origins: list[str], holder: _Part, leader:
     stands, others_go_on = held_before.reached_ms == held.reached_ms, lead.reached_ms > lead_before.reached_ms
     gap_before_ms = lead_before.reached_ms - held_before.reached_ms
     busy = span.on_loop > span.seconds / 2
-    if held.backlog and busy:
+    if held.backlog and (busy or lead.backlog or lead_before.backlog):
         return None  # A backfill, which has not come round to it yet.
     if stands:
         # In a job that has gone quiet as a whole, some split is bound to be a little behind.
