@@ -1,6 +1,7 @@
 """The producer of one partition."""
 
 import asyncio
+from collections.abc import Mapping
 from typing import Any
 
 import _pulsar
@@ -36,13 +37,14 @@ class Lane:
     time: if a later one overtook a refused one, the broker would take the refused one for a duplicate.
     """
 
-    def __init__(self, link: Link, partition: str, producer: Any, sequence: Sequence) -> None:
+    def __init__(self, link: Link, partition: str, producers: Mapping[str, Any], sequence: Sequence) -> None:
         self.partition = partition
         self.batches = 0
         self.messages: list[Message] = []
         self.size = 0
         self._link = link
-        self._producer = producer
+        # The client's thread lives as long as a producer does, and a traceback may keep this lane for longer.
+        self._producers = producers
         self._sequence = sequence
         self._answer: asyncio.Future[Any] | None = None
 
@@ -57,11 +59,12 @@ class Lane:
             return
         *others, last = [_build(message, number) for message in messages]
         await self.settle()
-        self._sequence.tried, send = number, self._producer.send_async
+        producer = self._producers[self.partition]
+        self._sequence.tried, send = number, producer.send_async
         for message in others:
             send(message, None)
         self._answer = begin(send, last)
-        self._producer.flush_async(lambda result: None)
+        producer.flush_async(lambda result: None)
 
     async def settle(self) -> None:
         answer, self._answer = self._answer, None

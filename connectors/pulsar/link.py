@@ -134,13 +134,15 @@ class Link:
 
     async def close(self) -> None:
         client, self._client = self._client, None
+        if client is None:
+            return
+        # An orderly close sends the last acknowledgements, and frees the names at once.
+        closed = begin(client.close_async)
+        self._forget()
         try:
-            if client is not None:  # An orderly close sends the last acknowledgements, and frees the names at once.
-                await asyncio.wait([begin(client.close_async)], timeout=_CLOSE_SECONDS)
+            await asyncio.wait([closed], timeout=_CLOSE_SECONDS)
         finally:
-            self._forget()
-            if client is not None:
-                await run_blocking(client.shutdown)
+            await run_blocking(client.shutdown)
 
     def _note(self, activity: object, trouble: str | None) -> None:
         if trouble is not None:

@@ -40,6 +40,7 @@ class Partition:
         self.poll_at = self.poll_pause = 0.0
         self._subscription = subscription
         self._proven = False
+        self._published_ms: int | None
         read, self._published_ms, stop = stored or (BEGINNING.serialize(), None, None)
         self._read = self._durable = self._end = MessageId.deserialize(read)
         self._stop = MessageId.deserialize(stop) if stop and subscription.bounded else None

@@ -122,8 +122,8 @@ class PulsarSink(TransactionalSink[T]):
         if not self._producers or time.monotonic() >= self._look_at:
             await self._connect()
         lanes = [
-            Lane(link, name, producer, numbering.sequences.setdefault(name, Sequence()))
-            for name, producer in self._producers.items()
+            Lane(link, name, self._producers, numbering.sequences.setdefault(name, Sequence()))
+            for name in self._producers
         ]
         origin = None
         for messages in filter(None, transaction.batches()):
