@@ -23,15 +23,19 @@ def blame(step: str, error: BaseException) -> Exception:
     return error if isinstance(error, StepError | StateError) else StepError(step, error)
 
 
+def really_cancelled(*, in_jobs_task: bool) -> bool:
+    """User code also raises CancelledError by awaiting something that was cancelled. The job must not just vanish."""
+    task = asyncio.current_task() if in_jobs_task else None
+    return anyio.current_effective_deadline() <= anyio.current_time() or (task is not None and task.cancelling() > 0)
+
+
 @contextmanager
 def blaming(step: str, fail: Callable[[Exception], None], *, in_jobs_task: bool = False) -> Iterator[None]:
     """Hands whatever a step raises to `fail`. Only the job's own cancellation and the program's end pass on."""
     try:
         yield
     except asyncio.CancelledError as error:
-        # User code can raise this by awaiting something that was cancelled. The job must not just vanish.
-        task = asyncio.current_task() if in_jobs_task else None
-        if anyio.current_effective_deadline() <= anyio.current_time() or (task is not None and task.cancelling()):
+        if really_cancelled(in_jobs_task=in_jobs_task):
             raise
         fail(blame(step, error))
     except (KeyboardInterrupt, SystemExit) as error:

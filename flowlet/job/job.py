@@ -265,11 +265,12 @@ class Job:
         try:
             with scope:
                 async with self._reporting.running(lambda: outcome), AsyncExitStack() as stack:
-                    store = None
+                    store, restarts = None, Restarts(self._restart)
+                    stack.enter_context(restarts.until_the_loop_ends())
                     if self._checkpoints is not None:
                         holding = hold_store(self._checkpoints, self.name, self._from_savepoint, self._log)
                         store = await stack.enter_async_context(holding)
-                    if (await self._run_to_the_end(store, started)).finished:
+                    if (await self._run_to_the_end(store, restarts, started)).finished:
                         outcome = JobStatus.FINISHED
         except asyncio.CancelledError:
             outcome, failure = JobStatus.FAILED, self._cancellation()
@@ -296,7 +297,7 @@ class Job:
         self._tables.close(failure)
         self._changes.notify()
 
-    async def _run_to_the_end(self, store: Store | None, started: asyncio.Future[None]) -> Run:
+    async def _run_to_the_end(self, store: Store | None, restarts: Restarts, started: asyncio.Future[None]) -> Run:
         """Makes one run after another: with the stored layout, with the flow's own, and after each failure."""
 
         def on_started() -> None:
@@ -306,7 +307,7 @@ class Job:
             if self._status in (JobStatus.STARTING, JobStatus.RESTARTING):
                 self._lifecycle.move_to(JobStatus.RUNNING)
 
-        clock, restarts = self._environment.clock, Restarts(self._restart)
+        clock = self._environment.clock
         while True:
             run = self._run = await self._prepare_run(store)
             self._observer.network = run.network

@@ -1,6 +1,10 @@
 """Going on from the last checkpoint after a failure."""
 
-from flowlet.core.errors import CheckpointError, MarkerError, StepError
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from flowlet.core.errors import MarkerError, StateError
 from flowlet.core.options import require_count
 from flowlet.core.retry import backoff_seconds
 from flowlet.core.times import Duration, to_seconds
@@ -24,12 +28,25 @@ class Restarts:
     def __init__(self, policy: Restart | None) -> None:
         self._policy = policy
         self._in_a_row = 0
+        self._witness: asyncio.Task[object] | None = None
+
+    @contextmanager
+    def until_the_loop_ends(self) -> Iterator[None]:
+        """A loop that ends cancels each task once, and would wait for ever for a job that restarted.
+
+        User code can swallow the job's cancellation, or turn it into an error. It cannot touch that of an idle task.
+        """
+        self._witness = witness = asyncio.create_task(asyncio.Event().wait(), name="flowlet restarts")
+        try:
+            yield
+        finally:
+            witness.cancel()
 
     def pause_after(self, error: Exception, seconds_run: float) -> float | None:
         """How long to wait before the next run, or None if the job is to fail."""
         # Damaged state and a marker that does not fit would be no different next time.
-        curable = isinstance(error, StepError | CheckpointError) and not isinstance(error.__cause__, MarkerError)
-        if self._policy is None or not curable:
+        incurable = isinstance(error, StateError) or isinstance(error.__cause__, MarkerError)
+        if self._policy is None or incurable or (self._witness is not None and self._witness.cancelling()):
             return None
         self._in_a_row = 1 if seconds_run >= self._policy._reset_after else self._in_a_row + 1
         if self._in_a_row > self._policy._attempts:

@@ -1,5 +1,6 @@
 """One run of a plan: recover, open, work, and end with a checkpoint."""
 
+import asyncio
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import AsyncExitStack, suppress
 from typing import Any
@@ -15,14 +16,14 @@ from flowlet.checkpoint.manifest import in_flight
 from flowlet.checkpoint.options import Checkpoints
 from flowlet.checkpoint.recovery import recover
 from flowlet.core.counters import timed
-from flowlet.core.errors import CheckpointError
+from flowlet.core.errors import CheckpointError, JobError
 from flowlet.core.pace import run_in_slices
 from flowlet.core.sink import TransactionalSink
 from flowlet.plan.planner import Plan
 from flowlet.runtime.network import Environment, Network
 from flowlet.state.home import Catalog
 
-from .connectors import LONGEST_CLOSE_SECONDS, Connectors, blaming
+from .connectors import LONGEST_CLOSE_SECONDS, Connectors, blaming, really_cancelled
 from .saver import Saver
 from .stop import StopRequest
 
@@ -85,6 +86,12 @@ class Run:
                         scope.shield, scope.deadline = True, anyio.current_time() + LONGEST_CLOSE_SECONDS
         except Exception as error:
             self._fail(error)  # A resource that cannot be left must not hide the failure that ended the run.
+        except asyncio.CancelledError as error:
+            if really_cancelled(in_jobs_task=True):
+                raise
+            failure = JobError("a resource awaited something that was cancelled: catch its CancelledError there")
+            failure.__cause__ = error
+            self._fail(failure)
         finally:
             self._halt()
         if self._failure is not None:

@@ -2,11 +2,14 @@
 
 import asyncio
 from contextlib import asynccontextmanager, nullcontext
+from itertools import count
 
+import anyio
 import pytest
 
 from flowlet import Checkpoints, Flow, FlowError, Job, JobError, Restart, StepError
 from flowlet.connectors.memory import IterableSource
+from tests.checkpoints.parts import finish
 from tests.helpers import crash, until
 
 
@@ -111,3 +114,92 @@ async def test_a_wrong_factory_is_told_the_right_form():
         Flow("test").resource(nullcontext())
     with pytest.raises(FlowError, match="made a coroutine, not an async context manager"):
         await using(lambda: asyncio.sleep(0), hang)[0].run()
+
+
+def restarting(directory, factory, fn):
+    return Job(using(factory, fn)[0], checkpoints=Checkpoints(directory), restart=Restart(3, backoff=0))
+
+
+async def test_a_resource_that_cannot_be_entered_again_is_tried_as_often_as_the_restart_allows(tmp_path):
+    lives = count(1)
+
+    @asynccontextmanager
+    async def database():
+        if (life := next(lives)) == 2:
+            raise ConnectionError("still down")
+        yield life
+
+    async def query(life):
+        if life == 1:
+            raise ConnectionError("down")
+
+    job = await finish(restarting(tmp_path, database, query))
+    assert (job.status, job.metrics().restarts) == ("finished", 2)
+
+
+@pytest.mark.parametrize("group", [asyncio.TaskGroup, anyio.create_task_group])
+async def test_a_resource_whose_own_task_fails_is_restarted(tmp_path, group):
+    lives, called = count(1), asyncio.Event()
+
+    async def heartbeat():
+        await called.wait()
+        raise ConnectionError("down")
+
+    @asynccontextmanager
+    async def database():
+        async with group() as tasks:
+            if (life := next(lives)) == 1:
+                tasks.create_task(heartbeat())
+            yield life
+
+    async def query(life):
+        if life == 1:
+            called.set()
+            await hang([])
+
+    job = await finish(restarting(tmp_path, database, query))
+    assert (job.status, job.metrics().restarts) == ("finished", 1)
+
+
+async def test_a_resource_that_awaits_a_task_it_has_cancelled_is_not_taken_for_a_cancelled_job(tmp_path):
+    @asynccontextmanager
+    async def database():
+        heartbeat = asyncio.create_task(hang([]))
+        yield
+        heartbeat.cancel()
+        await heartbeat
+
+    with pytest.raises(JobError, match="a resource awaited something that was cancelled"):
+        await using(database, lambda _: asyncio.sleep(0))[0].run()
+    job = restarting(tmp_path, database, fail)
+    with pytest.raises(StepError, match="the step's own fault"):
+        await finish(job)
+    assert job.metrics().restarts == 3
+
+
+@pytest.mark.parametrize("step_fails", [False, True])
+def test_a_job_ends_with_its_loop_although_a_resource_turns_the_cancellation_into_an_error(tmp_path, step_fails):
+    lives, events = count(1), []
+
+    @asynccontextmanager
+    async def database():
+        life = next(lives)
+        try:
+            yield life
+            if life == 1:
+                await hang(events)
+        except asyncio.CancelledError:
+            raise ConnectionError("interrupted") from None
+
+    async def query(life):
+        if life == 1:
+            await (fail if step_fails else hang)(events)
+
+    job = restarting(tmp_path, database, query)
+
+    async def main():
+        await job.__aenter__()
+        await until(lambda: events)
+
+    asyncio.run(main())
+    assert (job.status, job.metrics().restarts) == ("failed", 0)
