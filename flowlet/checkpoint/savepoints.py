@@ -23,7 +23,11 @@ _PERIODIC_FORMAT = "savepoint-%Y%m%dT%H%M%S.%fZ"
 
 
 def require_free(path: Path) -> None:
-    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+    try:
+        taken = path.exists() and (not path.is_dir() or any(path.iterdir()))
+    except OSError as error:
+        raise CheckpointError(f"cannot write a savepoint to {path}: {error}") from error
+    if taken:
         raise CheckpointError(f"cannot write a savepoint to {path}, which already exists: choose a new path")
 
 
@@ -53,7 +57,9 @@ def replace_store(image: StoreImage, directory: Path) -> None:
             image.copy_to(draft / FILE_NAME)
             (draft / FILE_NAME).rename(directory / FILE_NAME)
         # The table of readers belongs to the old file, which another process may still be reading.
-        (directory / f"{FILE_NAME}-lock").unlink(missing_ok=True)
+        if (readers := directory / f"{FILE_NAME}-lock").exists():
+            readers.unlink()
+            readers.touch(0o600)  # It shows that a job has run here: readers enter it, and a lost store is noticed.
         sync_directory(directory)
     except (OSError, lmdb.Error) as error:
         raise StateError(f"cannot copy {image.path} into {directory}: {error}") from error

@@ -8,6 +8,7 @@ import pytest
 
 from flowlet import StateError
 from flowlet.checkpoint.manifest import read_manifest
+from flowlet.checkpoint.savepoints import replace_store
 from flowlet.connectors.memory import ListSink
 from flowlet.state import addresses
 from flowlet.state.changes import Changes
@@ -80,8 +81,12 @@ async def test_a_store_that_is_emptied_or_cut_short_is_refused_and_left_alone(tm
     assert (tmp_path / "state" / "state.mdb").read_bytes() == data
 
 
-async def test_a_directory_that_has_lost_its_store_does_not_start_afresh(tmp_path):
+@pytest.mark.parametrize("compacted", [False, True])
+async def test_a_directory_that_has_lost_its_store_does_not_start_afresh(tmp_path, compacted):
     await saved(tmp_path)
+    if compacted:
+        with open_image(tmp_path / "first") as image:
+            replace_store(image, tmp_path / "first")
     (tmp_path / "first" / "state.mdb").unlink()
     with pytest.raises(StateError, match="has been removed"):
         await finish(job_in(tmp_path / "first", numbered(Scripted(), ListSink())))

@@ -119,6 +119,8 @@ async def test_bad_paths_are_named_and_the_job_goes_on(tmp_path):
             await job.savepoint(tmp_path / "taken")
         with pytest.raises(CheckpointError, match="cannot write a savepoint"):
             await job.savepoint(tmp_path / "taken" / "file" / "below")
+        with pytest.raises(CheckpointError, match="name too long"):
+            await job.savepoint(tmp_path / ("long" * 100))
         assert job.status == "running"
     with pytest.raises(StateError, match="taken is not a state directory or a savepoint"):
         await finish(from_savepoint(tmp_path / "taken", tmp_path / "new", flow))
