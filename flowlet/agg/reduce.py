@@ -26,6 +26,8 @@ def private_copy(value: Any) -> Any:
 class Reduce(Aggregator[T, tuple[T, ...], T]):
     """The accumulator is empty or holds one value. `fn` may change and return either of its arguments."""
 
+    STORED_NAME = "reduce"
+
     _shows_records = True
 
     def __init__(self, fn: Callable[[T, T], T], *, shared_records: bool = False) -> None:
@@ -46,3 +48,6 @@ class Reduce(Aggregator[T, tuple[T, ...], T]):
 
     def merge(self, accumulator: tuple[T, ...], other: tuple[T, ...], /) -> tuple[T, ...]:
         return self.add(accumulator, private_copy(other[0])) if other else accumulator
+
+    def _definition(self) -> dict[str, Any]:
+        return {"aggregator": self.STORED_NAME}

@@ -7,7 +7,7 @@ checkpoint names the new id and deletes the old entries, so a crash before it le
 from collections.abc import Iterator
 from typing import Any
 
-from flowlet.agg.reduce import private_copy
+from flowlet.agg.reduce import Reduce, private_copy
 from flowlet.core.clock import Clock
 from flowlet.core.errors import StateError, StepError
 from flowlet.core.log import Log
@@ -17,7 +17,7 @@ from flowlet.plan.graph import Node
 from flowlet.state import addresses, codec
 from flowlet.state.addresses import Span
 from flowlet.state.changes import Changes
-from flowlet.state.classes import for_migration
+from flowlet.state.classes import ChangedClassError, for_migration
 from flowlet.state.home import Catalog
 
 from .ledger import Ledger
@@ -125,6 +125,8 @@ def _converter(node: Node, table: str, table_kind: str, done: Done) -> Convert |
     if shape is None or fn is None or _has_acted(fn, state, done):
         return None
     convert = _blaming(fn, node.name)
+    if node.definition.get("aggregator") == Reduce.STORED_NAME:
+        return lambda entry: shape(entry, lambda accumulator: tuple(map(convert, accumulator)))
     return lambda entry: shape(entry, convert)
 
 
@@ -132,8 +134,8 @@ def _converted(data: bytes, node: Node, convert: Convert, *, in_journal: bool) -
     with for_migration():
         keys, values = codec.decode(data, node.name)
     try:
-        hash(tuple(keys) if in_journal else keys)
-    except TypeError:
+        codec.dumps(keys)
+    except ChangedClassError:
         raise StateError(
             f"the class of step {node.name!r}'s keys has changed, and migrate converts only values"
         ) from None
@@ -141,7 +143,13 @@ def _converted(data: bytes, node: Node, convert: Convert, *, in_journal: bool) -
         values = convert(values)
     elif values is not None:
         values = list(map(convert, values))
-    return codec.encode((keys, values), node.name, "state")
+    try:
+        return codec.encode((keys, values), node.name, "state")
+    except StepError as error:
+        if not isinstance(error.__cause__, ChangedClassError):
+            raise
+        problem = f"migrate left {error.__cause__} in the state, which its class can no longer hold: convert that too"
+        raise StepError(node.name, problem) from None
 
 
 def _blaming(fn: Convert, step: str) -> Convert:

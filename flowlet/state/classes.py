@@ -13,7 +13,9 @@ from enum import Enum, Flag
 from functools import lru_cache
 from operator import methodcaller
 from types import MemberDescriptorType, SimpleNamespace
-from typing import Any
+from typing import Any, NoReturn
+
+from flowlet.core.errors import brief
 
 Reducer = Callable[[Any], Any]
 Names = tuple[str, ...]
@@ -28,9 +30,15 @@ class ChangedClassError(Exception):
     """The class can no longer hold what was stored."""
 
 
+class Former(SimpleNamespace):
+    """The old fields of an object that its class can no longer hold. It may be in a set, and is never stored."""
+
+    __hash__ = object.__hash__  # type: ignore[assignment]
+
+
 @contextmanager
 def for_migration() -> Iterator[None]:
-    """An object that its class can no longer hold is then loaded as a SimpleNamespace of its old fields."""
+    """An object that its class can no longer hold is then loaded as a Former."""
     token = _migrating.set(True)
     try:
         yield
@@ -46,6 +54,8 @@ class Reducers(dict[type, Reducer]):
             raise KeyError(cls)  # Classes are pickled by name.
         if cls in copyreg.dispatch_table:
             return copyreg.dispatch_table[cls]
+        if cls is Former:
+            return _refuse_former
         if issubclass(cls, Enum) and cls.__reduce_ex__ is Enum.__reduce_ex__:
             self[cls] = _reduce_member
         elif dataclasses.is_dataclass(cls) and not any(_customises(cls, hook) for hook in _HOOKS):
@@ -55,6 +65,10 @@ class Reducers(dict[type, Reducer]):
         else:
             self[cls] = methodcaller("__reduce_ex__", PROTOCOL)
         return self[cls]
+
+
+def _refuse_former(value: Former) -> NoReturn:
+    raise ChangedClassError(brief(value))
 
 
 def _customises(cls: type, hook: str) -> bool:
@@ -90,10 +104,10 @@ def _reduce_member(member: Any) -> tuple[Any, ...]:
     return enum_by_name, (cls, member.name)
 
 
-def _changed(problem: str, /, **stored: Any) -> SimpleNamespace:
+def _changed(problem: str, /, **stored: Any) -> Former:
     if not _migrating.get():
         raise ChangedClassError(problem)
-    return SimpleNamespace(**stored)
+    return Former(**stored)
 
 
 def _other_fields(cls: type, stored: Names, now: Names) -> str:

@@ -1,5 +1,8 @@
 import sys
+from collections import namedtuple
 from dataclasses import make_dataclass
+from decimal import Decimal
+from enum import Enum
 
 import pytest
 
@@ -240,3 +243,71 @@ async def test_a_window_that_was_half_fired_from_disk_goes_on_where_it_was(tmp_p
     sink.gate.set()
     await finish(job_in(tmp_path, counts(sink, tally(boxed, lambda box: box[0]), migrate=boxed)))
     assert sorted(sink.items) == [(key, 1) for key in range(200)]
+
+
+REDUCES = {
+    "table": lambda keyed, *a, **o: keyed.reduce(*a, **o).changes().map("new"),
+    "tumbling": lambda keyed, *a, **o: keyed.window(windows.Tumbling(10)).reduce(*a, **o).map("value"),
+    "sliding": lambda keyed, *a, **o: keyed.window(windows.Sliding(12, 2)).reduce(*a, **o).map("value"),
+}
+
+
+@pytest.mark.parametrize("kind", REDUCES)
+async def test_the_migration_of_a_reduce_is_given_its_value(kind):
+    def program(form, **options):
+        def step(keyed):
+            return REDUCES[kind](keyed.map(lambda record: form(record[1])), lambda a, b: a + b, name="sum", **options)
+
+        return flow_of(step)
+
+    async def results(upgrade):
+        async with Harness(program(int), watermarks="manual") as h:
+            await h.send("in", *[("a", second) for second in (1, 3, 5, 8)])
+            await h.watermark("in", 6000)
+            h.take("out")
+            await h.restart(upgrade)
+            await h.send("in", ("a", 9))
+            await h.end()
+            return h.take("out")
+
+    converted = await results(program(Decimal, migrate=Decimal))
+    assert converted == await results(None) and {type(value) for value in converted} == {Decimal}
+
+
+@CACHES
+async def test_a_removed_member_may_be_a_dicts_key_but_may_not_be_left_in_the_state(tmp_path, monkeypatch, cache_bytes):
+    def release(members):
+        monkeypatch.setattr(sys.modules[__name__], "Status", Enum("Status", members, module=__name__), raising=False)
+        return sys.modules[__name__].Status
+
+    def renamed(tally):
+        return {new.SETTLED: count for status, count in tally.items() if status.name == "PAID"}
+
+    def job(fn, **options):
+        return job_in(tmp_path, numbered(source, sink, fn, **options), cache_bytes=cache_bytes)
+
+    old, source, sink = release("OPEN PAID"), Scripted(), ListSink()
+    source.add("a")
+    async with job(lambda tally, _: ({old.PAID: 5}, None)) as first:
+        await at_rest(first)
+    new = release("OPEN SETTLED")
+    source.add("a")
+    source.end()
+    with pytest.raises(StepError, match=r"migrate left .*name='PAID'"):
+        await finish(job(lambda tally, _: (tally, dict(tally)), migrate=dict))
+    await finish(job(lambda tally, _: (tally, dict(tally)), migrate=renamed))
+    assert sink.items == [None, {new.SETTLED: 5}]
+
+
+async def test_keys_whose_class_has_changed_are_refused(tmp_path, monkeypatch):
+    def release(fields):
+        monkeypatch.setattr(sys.modules[__name__], "Spot", namedtuple("Spot", fields, module=__name__), raising=False)
+        return sys.modules[__name__].Spot
+
+    source = Scripted()
+    source.add(release("x y")(1, 2))
+    async with job_in(tmp_path, numbered(source, ListSink())) as job:
+        await at_rest(job)
+    release("y x")
+    with pytest.raises(StateError, match="migrate converts only values"):
+        await job_in(tmp_path, numbered(source, ListSink(), migrate=boxed)).__aenter__()
