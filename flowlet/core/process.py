@@ -40,6 +40,10 @@ class Timer:
     tag: Any
 
 
+# Checkpoints pickle one that is in state or in a dead letter, so it goes by its public name.
+Timer.__module__ = "flowlet"
+
+
 class ValueState(Protocol[T]):
     """One value for the present key."""
 

@@ -16,6 +16,9 @@ Queue = tuple[list[int], list[Any], Any, int]
 class Queues:
     """Merges all the slices for each window. That suits a result which is as large as they are."""
 
+    # Part of the stored format, whatever the class is called.
+    stored_name = "Queues"
+
     def __init__(self, aggregator: Aggregator[Any, Any, Any]) -> None:
         self._create = aggregator.create
         self._merge = aggregator.merge
@@ -40,6 +43,8 @@ class Queues:
 class RunningTotal(Queues):
     """Takes each slice out of the total as it leaves."""
 
+    stored_name = "RunningTotal"
+
     def push(self, queue: Queue, end: int, part: Any) -> Queue:
         ends, parts, total, _ = queue
         total = self._merge(total, part)
@@ -63,6 +68,8 @@ class TwoStacks(Queues):
     Each of the first `front` parts includes those after it in the front, and `total` is that of all the others.
     When the front is used up, the others become the front.
     """
+
+    stored_name = "TwoStacks"
 
     def push(self, queue: Queue, end: int, part: Any) -> Queue:
         ends, parts, total, front = queue

@@ -35,7 +35,7 @@ class WindowSpec:
         if self.on_the_clock:
             definition["time"] = "processing"
         if self._slides_by_slices and aggregator._can_merge():
-            definition["slices"] = queues_for(aggregator).__name__
+            definition["slices"] = queues_for(aggregator).stored_name
         return definition
 
     @property
