@@ -76,7 +76,8 @@ class Followed:
         """Whether that is a copy made before the last lines that were read, which the truncation then removed."""
         path, reading = self._root / name, self.file.reading
         head = _read_head(path, reading)
-        if not head or not self.head.startswith(head) or is_gzip(path):
+        # Its first line alone may be a header, which shows nothing.
+        if b"\n" not in head[:-1] or not self.head.startswith(head) or is_gzip(path):
             return False
         copy = LineFile(path, None, reading)
         with suppress(ConnectorError, FileNotFoundError):
@@ -86,6 +87,11 @@ class Followed:
         copy.notes, copy.identity = self.file.notes, identity_of(status)
         self._settle(copy, name, status, head)
         return True
+
+    def was_repaired(self, status: os.stat_result) -> bool:
+        """Whether the file under its name differs only in what has not been read."""
+        self.file.notes["head"] = self.head[: self.file.offset]
+        return self.goes_on_in(self.name, status)
 
     def may_be_copied_to(self, other: "Followed") -> bool:
         """It reads this file anew, which may have grown or been truncated since the other was found."""

@@ -45,8 +45,8 @@ class Follower:
             if not lost or scene == earlier:
                 break
             earlier = scene
-        for split, followed in lost.items():
-            self._refuse_if_replaced(followed, survey)
+        lost = {split: each for split, each in lost.items() if not self._find_repaired(each, survey)}
+        for split in lost:
             del self.files[split]
         self._add_new(survey, lost)
         return lost
@@ -78,18 +78,22 @@ class Follower:
                 candidates.append((name, status, fresh))
         # Its own name last: a new file there may begin as the old one did, with a header.
         candidates.sort(key=lambda candidate: candidate[0] == followed.name)
-        found = any(followed.goes_on_in(name, status) for name, status, _ in candidates) or any(
-            fresh and name != followed.name and followed.was_read_past(name, status)
-            for name, status, fresh in candidates
-        )
+        found = any(followed.goes_on_in(name, status) for name, status, _ in candidates)
+        if not found and survey.name_of(followed.file.notes["identity"], followed.name) == followed.name:  # Truncated.
+            copies = ((name, status) for name, status, fresh in candidates if fresh and name != followed.name)
+            found = any(followed.was_read_past(name, status) for name, status in copies)
         if found:
             self._claimed.add(followed.file.notes["identity"])
         return found
 
-    def _refuse_if_replaced(self, followed: Followed, survey: Survey) -> None:
+    def _find_repaired(self, followed: Followed, survey: Survey) -> bool:
+        """For a file with no copy. Raises if something else has taken its place."""
         status = survey.files.get(followed.name)
         if status is None or identity_of(status) in self._claimed:
-            return
+            return False
+        if status.st_size and not followed.was_empty and followed.was_repaired(status):
+            self._claimed.add(identity_of(status))
+            return True
         if followed.file.offset and followed.name == followed.origin and not survey.generation_of(followed.name):
             raise ConnectorError(
                 f"{followed.file.path} has been shortened, replaced or damaged since its first {followed.file.offset} "
@@ -97,6 +101,7 @@ class Follower:
                 f"file beside it as {followed.file.path.name}.1, or give the old one up by moving this one away for "
                 "one start"
             )
+        return False
 
     def _add_new(self, survey: Survey, gone: Mapping[str, Followed]) -> None:
         new: dict[str, Followed] = {}

@@ -117,6 +117,9 @@ class LineFile:
                 before, data = self._conversion.read(file, offset, size)
         if len(before) < min(offset, FINGERPRINT_BYTES) or fingerprint(before) != expected:
             raise Changed(self.path, offset)
+        # Near the top, what is before the offset may be a header that the next generation has too.
+        if self.reading.follow and not data.startswith(self.notes.get("head", b"")[offset : offset + size]):
+            raise Changed(self.path, offset)
         self.size = status.st_size
         return before, data
 

@@ -8,7 +8,7 @@ from contextlib import nullcontext
 import pytest
 
 from flowlet import Checkpoints, ConnectorError, EventTime, Flow, Job, agg, windows
-from flowlet.connectors.files import CsvSource, JsonLinesSource, LinesSource, follower, listing
+from flowlet.connectors.files import CsvSource, JsonLinesSource, LinesSource, follower, line_file, listing
 from flowlet.connectors.memory import ListSink
 from tests.files.parts import Tail, append, chunks_from
 from tests.helpers import until
@@ -166,6 +166,39 @@ async def test_a_rotation_in_the_middle_of_a_look_doubles_nothing(log, monkeypat
     async with (tail := tail_of(log)).running():
         monkeypatch.setattr(listing.Pattern, "matches", matches_and_rotation)
     assert (tail.records, tail.problems) == (["1", "2", "3"], [])
+
+
+async def test_a_truncation_between_a_look_and_a_read_is_seen_below_an_equal_header(log, monkeypatch):
+    def rotation_and_read(file):
+        monkeypatch.undo()
+        rotate(log, "copy")
+        write(log, "n,x\n2,x\n")
+        return file.read_block()
+
+    append(log, "n,x\n")
+    await (tail := tail_of(log, CsvSource)).run()
+    write(log, "1,x\n")
+    monkeypatch.setattr(line_file.LineFile, "read_block", rotation_and_read)
+    await tail.run()
+    assert [record["n"] for record in tail.records] == ["1", "2"]
+
+
+async def test_a_new_file_with_the_wide_header_of_a_removed_one_is_read(log):
+    header = ",".join(f"column {n}" for n in range(100)) + "\n"
+    append(log, header + ("old" + "," * 99 + "\n") * 3)
+    await (tail := tail_of(log.parent, CsvSource)).run()
+    write(log.with_name("app-2.log"), header + "new" + "," * 99 + "\n")
+    log.unlink()
+    await tail.run()
+    assert [record["column 0"] for record in tail.records] == ["old", "old", "old", "new"]
+
+
+async def test_an_unread_line_may_be_repaired(log):
+    append(log, "1\n[2")
+    await (tail := tail_of(log, JsonLinesSource)).run()
+    log.write_text("1\n2\n")
+    await tail.run()
+    assert (tail.records, tail.problems) == ([1, 2], [])
 
 
 async def test_a_copy_whose_original_stays_is_a_file_of_its_own(log, monkeypatch):
