@@ -36,7 +36,8 @@ _HOPELESS = {
     Result.TopicTerminated: "the topic takes no more messages",
     Result.InvalidUrl: "check the url",
 }
-_ENDS_A_START = (None, Result.Timeout, Result.ConnectError, Result.TopicNotFound)
+_UNREACHABLE = (Result.Timeout, Result.ConnectError)
+_ENDS_A_START = (None, Result.TopicNotFound, *_UNREACHABLE)
 _ADVICE = {
     Result.TopicNotFound: "there is no such topic, so create it first",
     Result.ConsumerBusy: "another job or consumer is using this subscription",
@@ -97,7 +98,7 @@ class Link:
             return value
         if result in _HOPELESS:
             raise ConnectorError(f"{server} refuses to {action} ({result.name}): {_HOPELESS[result]}")
-        if result in (Result.Timeout, Result.ConnectError):
+        if result in _UNREACHABLE:
             raise Trouble(f"{server} cannot be reached, or did not answer in time, to {action}", result)
         advice = f": {_ADVICE[result]}" if result in _ADVICE else ""
         raise Trouble(f"{server} could not {action} ({result.name}){advice}", result)
@@ -109,7 +110,9 @@ class Link:
                 return await attempt()
             except Trouble as trouble:
                 if trouble.result in _ENDS_A_START or time.monotonic() > deadline:
-                    raise ConnectorError(str(trouble)) from None
+                    # The client takes a refused login or handshake for a failure to connect.
+                    advice = ". Check the url, and authentication in config" if trouble.result in _UNREACHABLE else ""
+                    raise ConnectorError(f"{trouble}{advice}") from None
             await self.close()
             await asyncio.sleep(_FIRST_PAUSE_SECONDS * 4)
 

@@ -19,11 +19,11 @@ class Broker(JavaServer):
 
     ready = b"setup completed"
 
-    def __init__(self, directory, *, port=0):
+    def __init__(self, directory, *, port=0, **settings):
         super().__init__(directory, POM)
         port, web_port, bookie_port = free_ports(port, 0, 0)
         self.url, self.admin_url = f"pulsar://{HOST}:{port}", f"http://{HOST}:{web_port}"
-        settings = {"brokerServicePort": port, "webServicePort": web_port, **_BROKER, **_BOOKIE}
+        settings = {"brokerServicePort": port, "webServicePort": web_port, **_BROKER, **_BOOKIE, **settings}
         self.arguments = [
             *(f"--add-opens=java.base/{package}=ALL-UNNAMED" for package in _OPENED),
             "--add-opens=java.management/sun.management=ALL-UNNAMED",

@@ -98,6 +98,7 @@ async def test_a_silent_broker_shows_and_does_not_hold_up_a_stop(broker, server,
 
 
 @pytest.mark.soak
+@pytest.mark.timeout(600)
 async def test_a_job_rides_out_kills_of_the_broker(broker, server, tmp_path):
     origin, target, count = server.topic(2), server.topic(2), 60_000
     job, source, _ = copying(server, origin, target, tmp_path)

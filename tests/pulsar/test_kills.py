@@ -32,7 +32,7 @@ async def feed(server, topic, enough):
     return sent
 
 
-@pytest.mark.parametrize("rounds", [1, pytest.param(15, marks=pytest.mark.soak)])
+@pytest.mark.parametrize("rounds", [1, pytest.param(15, marks=[pytest.mark.soak, pytest.mark.timeout(900)])])
 async def test_each_result_is_seen_once_wherever_the_worker_is_killed(server, tmp_path, rounds):
     origin, target = server.topic(2), server.topic(2)
     points = random.Random(rounds).sample([*KILL_POINTS] * rounds, len(KILL_POINTS) * rounds)
