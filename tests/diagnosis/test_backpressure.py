@@ -156,3 +156,13 @@ async def test_a_frequent_key_that_costs_nothing_is_no_finding(keys, parallelism
     async with skipping(flow) as job:
         source.add(*keys)
         assert await skip(job) == []
+
+
+async def test_a_sink_in_one_long_write_is_named_when_a_whole_batch_waits_though_there_is_room():
+    flow, source = Flow("test"), Scripted()
+    flow.source(source).sink(Gated(), name="out")
+    async with skipping(flow) as job:
+        source.add(*range(3000))
+        await skip(job)
+        [found] = await skip(job, 4)
+        assert found.step == "out" and "has written nothing" in found.evidence

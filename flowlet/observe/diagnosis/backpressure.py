@@ -18,6 +18,7 @@ _BEATS_OF_WORK = 5
 # Some step is always the slowest of a backfill. It is a fault when a record costs far more than the engine does.
 _DEAR_SECONDS = 200e-6
 _BEATS_OF_FALLING_BEHIND = 12
+_SATURATED = 0.9
 
 
 def backpressure(case: Case) -> Iterator[Ranked]:
@@ -33,7 +34,7 @@ def backpressure(case: Case) -> Iterator[Ranked]:
             if receivers & explained:
                 explained.add(head.name)
             continue
-        finding = _origin(case, span, head) if _behind(case, span, head.name) else stuck_calls(case, head)
+        finding = _origin(case, span, head) if _behind(case, span, head) else stuck_calls(case, head)
         if finding is not None:
             explained.add(head.name)
             # A connector that has a problem is reported for that.
@@ -41,10 +42,15 @@ def backpressure(case: Case) -> Iterator[Ranked]:
                 yield Harm.HOLDS_BACK, finding
 
 
-def _behind(case: Case, span: Span, head: str) -> bool:
-    much = _BEATS_OF_WORK * case.beat * span.rates[head].records_in
-    # A sink takes its records a batch at a time, so a span in which it took none says nothing of its pace.
-    pressed = [step.fill >= 0.5 or 0 < much <= step.queued for step in span.of(head)]
+def _behind(case: Case, span: Span, head: Step) -> bool:
+    if head.is_source:
+        # A small read-ahead is emptied in every turn, so it may never look full.
+        on_loop = sum(span.rates[step.name].loop for step in head.chain)
+        if on_loop >= _SATURATED or (on_loop >= _SATURATED / 2 and _falling_behind(case, head)):
+            return True
+    # A sink takes a batch at a time, so one that took none is behind only if a whole batch waits.
+    much = _BEATS_OF_WORK * case.beat * span.rates[head.name].records_in or case.observer.environment.batch_size
+    pressed = [step.fill >= 0.5 or step.queued >= much for step in span.of(head.name)]
     return any(pressed[-2:]) and sum(pressed) >= 2 / 3 * len(pressed)
 
 

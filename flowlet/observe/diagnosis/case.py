@@ -33,6 +33,7 @@ class Case:
         # Once the job has ended, and on another thread, the last sample is the present.
         if not self._samples or self._samples[-1].uptime_seconds < now.uptime_seconds:
             self._samples.append(now)
+        self._spans: dict[float, Span] = {}
         stamps = [operator for name in self.steps for operator in self.operators(name) if isinstance(operator, Stamp)]
         self._readings = sorted(reading for stamp in stamps for reading in stamp.contention.readings())
 
@@ -41,6 +42,11 @@ class Case:
 
     def last(self, beats: float) -> Span:
         """At least so long, unless the run is younger."""
+        if beats not in self._spans:
+            self._spans[beats] = self._cut(beats)
+        return self._spans[beats]
+
+    def _cut(self, beats: float) -> Span:
         since = self.now.uptime_seconds - beats * self.beat
         start = bisect_right(self._samples, since, key=lambda sample: sample.uptime_seconds) - 1
         start = min(start, len(self._samples) - 1 - int(min(beats, _ENOUGH_SAMPLES)))

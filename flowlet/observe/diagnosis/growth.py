@@ -148,7 +148,7 @@ def growing_cost(case: Case) -> Iterator[Ranked]:
                 continue
             *costs, present = [part.cpu_seconds(name) / part.records(name) for part in (*quarters, recent)]
             rising = all(later > 1.05 * earlier for earlier, later in pairwise(costs))
-            if rising and costs[-1] >= max(_DEAR_SECONDS, 2 * costs[0]) and present > costs[-2]:
+            if rising and costs[-1] >= max(_DEAR_SECONDS, 2 * costs[0]) and present > costs[1]:
                 yield Harm.WORSENS, _dearer(case, name, quarters, costs)
                 break
 
