@@ -18,6 +18,10 @@ from .source import Failures, FileOptions, FileSource
 Record = dict[str, Any]
 Piece = tuple[list[Record], Failures]
 
+# Under a millisecond of parsing. The job's limit alone would not keep to that: it cannot time a chunk that follows
+# a read. A row, and a cell's type, each cost about as much as four cells.
+_CELLS_IN_A_CHUNK = 3000
+
 
 class CsvSource(FileSource[Record]):
     """A dict for each row of a file, a folder or all files that match a pattern. A bad row follows `on_error`.
@@ -68,9 +72,9 @@ class CsvSource(FileSource[Record]):
             return
         layout = Layout(file.path, header, self._columns, self._types, self._decimal)
         rows = _Rows(file, lines, header, block.last)
-        moved = 0
+        moved, most = 0, 1 + _CELLS_IN_A_CHUNK // (len(header.names) + 4 * (1 + len(self._types)))
         while True:
-            piece = rows.take(limit(), layout)
+            piece = rows.take(min(limit(), most), layout)
             start += sum(map(len, lines[moved : rows.done]))
             file.move(block, start, rows.done - moved)
             moved = rows.done

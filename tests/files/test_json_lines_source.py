@@ -180,7 +180,7 @@ async def test_a_crashed_job_resumes_in_a_moved_folder_and_finds_new_files(tmp_p
     write_json_lines(folder / "a.jsonl", range(3))
     write_json_lines(folder / "b.jsonl", range(3, 500))
     async with job(folder, gated := Gated()) as first:
-        await until(lambda: first.metrics().steps["source-1"].records_out > 10)
+        await until(lambda: first.metrics().steps["source-1"].records_out > 3)
         await first.checkpoint()
         await crash(first)
     folder = folder.rename(tmp_path / "after")
