@@ -51,8 +51,13 @@ class Splits:
 
     def least(self, besides: Split | None = None) -> int:
         """The least watermark among the active splits, or END_OF_TIME if there is none."""
-        active = (s.watermark for s in self.unfinished.values() if s.idle_since_ms is None and s is not besides)
-        return min(active, default=END_OF_TIME)
+        least = END_OF_TIME
+        for split in self.unfinished.values():
+            if split.watermark < least and split.idle_since_ms is None and split is not besides:
+                least = split.watermark
+                if least == START_OF_TIME:  # Thousands of unread files would otherwise take quadratic time.
+                    break
+        return least
 
     def mark_idle(self, idle_after_ms: int, now: Moment, queued: Collection[str]) -> None:
         for name, split in self.unfinished.items():
