@@ -1,6 +1,7 @@
 """Opens a store's LMDB file, and seals its values with a checksum."""
 
 import os
+import struct
 from pathlib import Path
 from zlib import crc32
 
@@ -15,6 +16,8 @@ RESTORE = "Restore the directory from a backup or a savepoint"
 _MAP_SIZES = (1 << 40, 1 << 28)
 # Room for some sixty readers at once.
 _FIRST_READERS_BYTES = 4096
+# How each of the first two pages starts: a page's head, the file's, two trees, the last page and the transaction.
+_HEADER = struct.Struct("@NHHI IIPN IHH5N IHH5N NN")
 
 
 def map_file(path: Path, *, readonly: bool = False, lock: bool = True, ahead: bool = False) -> lmdb.Environment:
@@ -56,7 +59,20 @@ def open_environment(path: Path, *, readonly: bool = False, lock: bool = True, a
     if bytes_in_use(environment) > path.stat().st_size:  # LMDB would die of SIGBUS on the first page past the end.
         environment.close()
         raise StateError(f"{path} is truncated. {RESTORE}")
+    if not _headers_agree(path, environment):
+        environment.close()
+        raise StateError(f"{path} is damaged: its two headers are not of consecutive transactions. {RESTORE}")
     return environment
+
+
+def _headers_agree(path: Path, environment: lmdb.Environment) -> bool:
+    """LMDB takes the one with the higher number unchecked, so a flipped bit would undo the last checkpoint."""
+    newest, page_size = environment.info()["last_txnid"], environment.stat()["psize"]
+    with path.open("rb") as file:
+        pages = file.read(2 * page_size)
+    even, odd = (_HEADER.unpack_from(pages, start)[-1] for start in (0, page_size))
+    written_meanwhile = environment.info()["last_txnid"] != newest
+    return written_meanwhile or (even % 2 == 0 and abs(even - odd) == 1)
 
 
 def bytes_in_use(environment: lmdb.Environment) -> int:

@@ -1,3 +1,5 @@
+import asyncio
+import mmap
 import os
 import shutil
 import subprocess
@@ -5,10 +7,12 @@ import sys
 
 import orjson
 import pytest
+from click.testing import CliRunner
 
 from flowlet import StateError
 from flowlet.checkpoint.manifest import read_manifest
 from flowlet.checkpoint.savepoints import replace_store
+from flowlet.cli.state import state
 from flowlet.connectors.memory import ListSink
 from flowlet.state import addresses
 from flowlet.state.changes import Changes
@@ -79,6 +83,17 @@ async def test_a_store_that_is_emptied_or_cut_short_is_refused_and_left_alone(tm
     with pytest.raises(StateError, match=message):
         await resume(tmp_path / "state", data)
     assert (tmp_path / "state" / "state.mdb").read_bytes() == data
+
+
+@pytest.mark.parametrize("page", [0, 1])
+async def test_a_flipped_bit_in_a_transactions_number_does_not_bring_back_an_earlier_checkpoint(tmp_path, page):
+    await saved(tmp_path)
+    data = bytearray((tmp_path / "first" / "state.mdb").read_bytes())
+    data[page * mmap.PAGESIZE + 145] ^= 1
+    with pytest.raises(StateError, match="damaged"):
+        await resume(tmp_path / "state", data)
+    verified = await asyncio.to_thread(CliRunner().invoke, state, ["verify", str(tmp_path / "state")])
+    assert "damaged" in verified.output
 
 
 @pytest.mark.parametrize("compacted", [False, True])

@@ -281,7 +281,7 @@ async def test_a_removed_member_may_be_a_dicts_key_but_may_not_be_left_in_the_st
         return sys.modules[__name__].Status
 
     def renamed(tally):
-        return {new.SETTLED: count for status, count in tally.items() if status.name == "PAID"}
+        return {new[status.name.replace("PAID", "SETTLED")]: count for status, count in tally.items()}
 
     def job(fn, **options):
         return job_in(tmp_path, numbered(source, sink, fn, **options), cache_bytes=cache_bytes)
