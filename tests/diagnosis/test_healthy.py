@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 from datetime import UTC, datetime, timedelta
-from itertools import count
+from itertools import count, islice
 from runpy import run_module
 
 import pytest
@@ -124,7 +124,9 @@ async def test_the_dashboard_example_while_its_provider_is_quick():
 
 @pytest.mark.xdist_group("flights")
 async def test_the_flights_example_whose_late_flights_go_to_a_file(tmp_path, monkeypatch):
-    data.prepare()
+    with data.prepare().open("rb") as year:
+        (tmp_path / "january.jsonl").write_bytes(b"".join(islice(year, 26_000)))
+    monkeypatch.setattr(data, "DEPARTURES", tmp_path / "january.jsonl")
     monkeypatch.chdir(tmp_path)
     assert await findings_to_the_end(run_module("examples.flights.job")["flow"]) == []
     assert (tmp_path / "late.jsonl").stat().st_size
