@@ -2,7 +2,7 @@
 
 from benchmarks.bids import DELAY_MS
 from benchmarks.nexmark.events import LONGEST_AUCTION_MS
-from flowlet import TTL, EventTime, agg, windows
+from flowlet import EventTime, agg, windows
 
 TIME = EventTime("ts", unit="ms", delay=DELAY_MS / 1000)
 
@@ -54,22 +54,26 @@ def q3(events):
 class Sales:
     """When an auction expires, emits it with the price of the highest bid made while it was open."""
 
-    # Bids that come after their auction has expired would otherwise stay for ever.
-    KEEP = TTL(2 * LONGEST_AUCTION_MS / 1000, time="event")
-
     def on_record(self, auction, ctx):
-        ctx.value("auction").set(auction)
-        ctx.set_timer(at_ms=auction["expires"])
+        ctx.value("auction").set({**auction, "price": 0})
+        ctx.set_timer(at_ms=auction["expires"], tag="end")
+        for bid in ctx.list("waiting"):
+            self.on_other(bid, ctx)
 
     def on_other(self, bid, ctx):
-        ctx.list("bids", ttl=self.KEEP).append((bid["ts"], bid["price"]))
+        if (auction := ctx.value("auction").get()) is None:
+            # The auction is still on its way, or is over.
+            ctx.list("waiting").append(bid)
+            ctx.set_timer(after=LONGEST_AUCTION_MS / 1000, tag="end")
+        elif auction["ts"] <= bid["ts"] < auction["expires"]:
+            auction["price"] = max(auction["price"], bid["price"])
 
     def on_timer(self, timer, ctx):
-        auction, bids = ctx.value("auction").get(), ctx.list("bids", ttl=self.KEEP)
-        if prices := [price for ts, price in bids if auction["ts"] <= ts < auction["expires"]]:
-            ctx.emit({**auction, "price": max(prices)})
+        auction = ctx.value("auction").get()
         ctx.value("auction").clear()
-        bids.clear()
+        ctx.list("waiting").clear()
+        if auction and auction["price"]:
+            ctx.emit(auction)
 
 
 def sales(events):

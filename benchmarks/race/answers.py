@@ -9,10 +9,11 @@ from benchmarks.nexmark import answers as nexmark
 WORKLOADS = {
     "etl": "SELECT auction, price * 908 // 1000 FROM bid WHERE price > 2000",
     "keyed": "SELECT bidder, sum(price) OVER (PARTITION BY bidder ORDER BY rowid) FROM bid",
-    "tumbling": "SELECT auction, ts // 10000 * 10000 AS start, start + 10000, sum(price) FROM bid GROUP BY 1, 2, 3",
+    "tumbling": """
+        SELECT auction, ts // 10000 * 10000 AS start, start + 10000, sum(price) FROM bid GROUP BY auction, start""",
     "sliding": """
         SELECT auction, (ts // 2000 - step) * 2000 AS start, start + 10000, count(*)
-        FROM bid, range(5) AS steps(step) GROUP BY 1, 2, 3""",
+        FROM bid, range(5) AS steps(step) GROUP BY auction, start""",
     "session": nexmark.sessions_sql(5000),
 }
 
