@@ -9,7 +9,6 @@ from flowlet import Checkpoints, Flow, Job, StepError
 from flowlet.connectors.pulsar import PulsarSink
 from flowlet.connectors.pulsar.lane import Lane
 from tests.helpers import Scripted, until
-from tests.kafka.flows import published
 from tests.pulsar.flows import ON_ONE_BROKER, sink_to
 
 pytestmark = ON_ONE_BROKER
@@ -19,16 +18,17 @@ class Appending(Scripted):
     """Has only this run's records, wherever the run before it got to."""
 
     async def open(self, context):
+        await super().open(context)
         context.forget_split("")
 
 
 async def publish(server, topic, state, records, **options):
-    """Stops once all is published, stored output included."""
+    """The stop publishes stored output, and then the records as one transaction."""
     flow, source = Flow("writing"), Appending()
     flow.source(source).sink(sink_to(server, topic, **options), name="out")
     source.add(*records)
-    async with Job(flow, checkpoints=Checkpoints(state, interval=0.02)) as job:
-        await until(lambda: job.status == "failed" or published(job) >= len(records))
+    async with Job(flow, checkpoints=Checkpoints(state, interval=3600)) as job:
+        await until(lambda: job.status == "failed" or source.context.positions)
 
 
 async def refusal(match, *scene, **options):

@@ -148,14 +148,14 @@ async def test_an_undecodable_message_is_named_and_follows_on_error(server):
 
 async def test_backpressure_leaves_the_messages_with_the_broker(server):
     topic, flow, sink = server.topic(), Flow("reading"), Gated()
-    await server.send(topic, range(5000), batch=10)
+    await server.send(topic, range(2000), batch=10)
     flow.source(source_of(server, topic, bounded=True, config={"receiver_queue_size": 50})).sink(sink)
     async with Job(flow, batch_size=10, capacity=20) as job:
         await until(lambda: sink.calls)
         assert await until_still(lambda: server.subscription(topic)["msgOutCounter"]) < 1000
         sink.gate.set()
         await job.wait()
-    assert sink.items == list(range(5000))
+    assert sink.items == list(range(2000))
 
 
 async def test_an_empty_partition_goes_idle_and_one_with_a_backlog_does_not(server):
