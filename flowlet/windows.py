@@ -3,7 +3,7 @@
 Their sizes are checked by the step that uses them, so that the error can name it.
 """
 
-from datetime import tzinfo
+from datetime import datetime, timezone, tzinfo
 from typing import Any, final
 from zoneinfo import ZoneInfo
 
@@ -41,6 +41,13 @@ def _zone(tz: tzinfo | str | None) -> tzinfo | None:
         raise FlowError(f"a window's tz is a tzinfo or a name such as 'Europe/Paris', not {brief(tz)}") from None
 
 
+def _name_of(tz: tzinfo) -> str:
+    """The same in every process, which the text of another library's zone need not be."""
+    if isinstance(tz, ZoneInfo | timezone):
+        return str(tz)
+    return "/".join(f"{datetime(2020, month, 1, tzinfo=tz):%z}" for month in (1, 7))
+
+
 @final
 class Tumbling:
     """Windows of one size, end to end. They start at `offset` past each multiple of `size` since the epoch.
@@ -58,7 +65,7 @@ class Tumbling:
         _require_positive(self._size_ms, "size")
 
     def _definition(self) -> dict[str, Any]:
-        zone = {} if self._tz is None else {"tz": str(self._tz)}
+        zone = {} if self._tz is None else {"tz": _name_of(self._tz)}
         return {"window": "Tumbling", "size_ms": self._size_ms, "offset_ms": self._offset_ms % self._size_ms, **zone}
 
     def _windows_of(self, time: int) -> list[tuple[int, int]]:

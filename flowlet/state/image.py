@@ -23,13 +23,18 @@ class StoreImage:
         self.path = path
         self._environment = environment
         self._transaction = environment.begin()
+        self._among: set[object] = set()
 
     @classmethod
     def of(cls, store: Store) -> "StoreImage":
-        return cls(store.path, store._env)
+        image = cls(store.path, store._env)
+        image._among = store.images
+        store.images.add(image)
+        return image
 
     def close(self) -> None:
         self._transaction.abort()
+        self._among.discard(self)
 
     def require(self, address: bytes) -> bytes:
         stored = self._transaction.get(address)

@@ -1,5 +1,6 @@
 """The LMDB file, with a checksum on every value."""
 
+import asyncio
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -20,6 +21,7 @@ _PAGE_OF_SCAN = 256
 _LONGEST_ENTRY_HEAD = 512
 _SPARE_BYTES = 1 << 20
 _LONGEST_KEPT_HOLE = 16 << 20
+_BETWEEN_LOOKS_SECONDS = 0.01
 
 
 class Store:
@@ -30,6 +32,8 @@ class Store:
         self._env = open_environment(path)
         # The file's length with the hole at its end, once this store has made one.
         self._length = 0
+        # Its images that are open. Every other read has ended by the time the event loop runs.
+        self.images: set[object] = set()
 
     @classmethod
     def open(cls, directory: Path, first_manifest: bytes) -> "Store":
@@ -102,7 +106,8 @@ class Store:
                 try:
                     return await run_blocking(self._write, changes)
                 except lmdb.MapFullError:
-                    # Resizing invalidates readers, and on the loop's thread none is open.
+                    while self.images:  # Resizing would pull the map from under a savepoint's copy.
+                        await asyncio.sleep(_BETWEEN_LOOKS_SECONDS)
                     self._env.set_mapsize(2 * self._env.info()["map_size"])
         except (OSError, lmdb.Error) as error:
             raise CheckpointError(f"cannot write to {self.path}: {error}") from error

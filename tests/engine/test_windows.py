@@ -1,6 +1,6 @@
 import asyncio
 from collections import defaultdict
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime, timedelta, tzinfo
 
 import pytest
 from hypothesis import given, settings
@@ -160,3 +160,15 @@ def test_tumbling_windows_agree_with_a_record_by_record_model(steps, size, offse
     panes, too_late = record_by_record(records, size, offset, delay)
     assert [((r.key, r.start_ms), r.value) for r in by_key(out, lambda r: r.key)] == panes
     assert by_key(late) == by_key(too_late)
+
+
+def test_a_zone_of_another_library_has_the_same_stored_definition_each_time():
+    class Fixed(tzinfo):
+        def utcoffset(self, when):
+            return timedelta(hours=2)
+
+        def dst(self, when):
+            return timedelta(0)
+
+    first, second = (windows.Tumbling(86_400, tz=Fixed()) for _ in range(2))
+    assert first._definition() == second._definition() != windows.Tumbling(86_400, tz="UTC")._definition()

@@ -1,8 +1,13 @@
+import asyncio
 import signal
 import subprocess
 import sys
+from contextlib import closing
 
+from flowlet.state import lmdb_file
+from flowlet.state.addresses import MANIFEST
 from flowlet.state.changes import Changes
+from flowlet.state.image import StoreImage
 from flowlet.state.lmdb_file import bytes_in_use
 from flowlet.state.store import Store
 
@@ -22,3 +27,16 @@ async def test_space_is_reused_after_a_reader_in_another_process_was_killed(tmp_
         await store.write(changes)
     assert bytes_in_use(store._env) < 10 * changes.bytes_put
     store.close()
+
+
+async def test_a_small_map_grows_only_when_no_savepoint_is_reading_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(lmdb_file, "_MAP_SIZES", (1 << 20, 1 << 20))
+    with closing(Store.open(tmp_path, b"first")) as store:
+        changes = Changes()
+        changes.put(b"large", bytes(3 << 20))
+        with closing(StoreImage.of(store)) as image:
+            writing = asyncio.create_task(store.write(changes))
+            await asyncio.wait([writing], timeout=0.1)
+            assert image.require(MANIFEST) == b"first"
+        await writing
+        assert store.get_many([b"large"]) == [bytes(3 << 20)]
