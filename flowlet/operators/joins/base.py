@@ -13,7 +13,8 @@ from ..late import divert_late
 from .frozen import freeze
 from .timelines import Timelines
 
-LEFT, RIGHT = 0, 1
+# The other side is 1.
+LEFT = 0
 
 # How much a call may do for each record it is offered. The task sizes its offers by the time they take.
 _ROOM_PER_RECORD = 4
