@@ -4,6 +4,7 @@ import csv
 import re
 import reprlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -171,12 +172,30 @@ class HeaderSearch:
                 f"may be a title or the header of the only column: pass header_line={guess.below[0].line} "
                 f"or header_line={header.line}",
             )
+        if rival := self._rival_of(guess):
+            raise self._error(
+                header.line,
+                f"may be a title above the header {reprlib.repr(rival.cells)}, or the header itself. "
+                f"Pass header_line={rival.line} or header_line={header.line}, or name the columns with columns=",
+            )
         if all(_NUMBER_OR_DATE.fullmatch(cell) for cell in header.cells):
             raise self._error(
                 header.line,
                 f"has only numbers, {shown}. If it is the header, pass header_line={header.line}. "
                 "If there is none, pass header_line=0 and columns=",
             )
+
+    def _rival_of(self, guess: Guess) -> Row | None:
+        """A title with a separator in it splits like a header. The real one is then a row of words, set apart."""
+        rows, commented = [guess.header, *guess.below], guess.header.cells[0].startswith("#")
+        for index, (above, row) in enumerate(pairwise(rows), 1):
+            if _has_gap(above, row) or (commented and not row.cells[0].startswith("#")):
+                below = rows[index + 1 :]
+                if row.filled < 2 or _has_numbers(row) or not below or _has_gap(row, below[0]):
+                    return None
+                in_prose = [f"{guess.separator} " in self._text(each.line - 1) for each in (guess.header, row)]
+                return row if _is_above_numbers(row, below) or (index == 1 and in_prose == [True, False]) else None
+        return None
 
     def _header_of(self, guess: Guess) -> Header:
         row, separator = guess.header, guess.separator
@@ -198,13 +217,24 @@ class HeaderSearch:
 
 def _stands_out(guess: Guess) -> bool:
     """Whether the row below a title cannot be a record: it is all words, after a gap or a `#`, or above numbers."""
-    names = guess.header.cells
-    if any(_NUMBER_OR_DATE.fullmatch(name) for name in names):
+    if _has_numbers(guess.header):
         return False
-    if guess.header.line > guess.titles[-1].last_line + 1 or all(map(_is_comment, guess.titles)):
+    if _has_gap(guess.titles[-1], guess.header) or all(map(_is_comment, guess.titles)):
         return True
-    columns = zip(*(row.cells for row in guess.below if len(row.cells) == len(names)))
-    return any(name.strip() and all(map(_NUMBER_OR_DATE.fullmatch, cells)) for name, cells in zip(names, columns))
+    return _is_above_numbers(guess.header, guess.below)
+
+
+def _has_numbers(row: Row) -> bool:
+    return any(map(_NUMBER_OR_DATE.fullmatch, row.cells))
+
+
+def _is_above_numbers(row: Row, below: list[Row]) -> bool:
+    columns = zip(*(each.cells for each in below if len(each.cells) == len(row.cells)))
+    return any(name.strip() and all(map(_NUMBER_OR_DATE.fullmatch, cells)) for name, cells in zip(row.cells, columns))
+
+
+def _has_gap(above: Row, row: Row) -> bool:
+    return row.line > above.last_line + 1
 
 
 def _is_comment(row: Row) -> bool:
@@ -213,4 +243,4 @@ def _is_comment(row: Row) -> bool:
 
 def _has_one_gap_below(guess: Guess) -> bool:
     first, second = guess.below[:2]
-    return first.line > guess.header.last_line + 1 and second.line == first.last_line + 1
+    return _has_gap(guess.header, first) and not _has_gap(first, second)

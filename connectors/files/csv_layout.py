@@ -41,6 +41,7 @@ class Layout:
                 raise self._twice(next(name for name in header if name and header.count(name) > 1))
         else:
             kept = {name: self._place_of(name) for name in columns}
+        self._last_named = max(place for place, name in enumerate(header) if name)
         self._names = list(kept)
         self._places = None if list(kept.values()) == list(range(len(header))) else list(kept.values())
         self._unnamed = [] if columns else [place for place, name in enumerate(header) if not name]
@@ -58,7 +59,7 @@ class Layout:
                 f"Repair the row (a cell with {self._separator!r} in it needs quotes), "
                 "or pass separator= or header_line= if that is not the header"
             )
-        if cells == self._header and len(cells) > 1:
+        if cells[self._last_named].strip() == self._header[self._last_named] and self._is_header(cells):
             raise BadRow(" repeats the header: remove it, or keep the files that were joined apart")
         if self._places is not None:
             self._require_empty_where_unnamed(cells)
@@ -72,6 +73,12 @@ class Layout:
                 wanted = getattr(kind, "__name__", "its type")
                 raise BadRow(f", column {name!r}: {reprlib.repr(text)} does not fit {wanted}: {error}") from None
         return record
+
+    def _is_header(self, cells: list[str]) -> bool:
+        """Files that were joined keep their BOMs, and a quote that follows one stays in its cell."""
+        if cells[0].startswith("\ufeff"):
+            cells = [cells[0][1:].strip('"'), *cells[1:]]
+        return len(cells) > 1 and [cell.strip() for cell in cells] == self._header
 
     def _require_empty_where_unnamed(self, cells: list[str]) -> None:
         for place in self._unnamed:

@@ -1,3 +1,4 @@
+import asyncio
 import csv
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -8,9 +9,10 @@ from typing import NamedTuple
 
 import pytest
 
-from flowlet import ConnectorError, FlowError, StepError, WindowResult
+from flowlet import Checkpoints, Chunk, ConnectorError, Flow, FlowError, Job, StepError, WindowResult
 from flowlet.connectors.files import CsvSink, CsvSource
 from tests.files.parts import read, run_sink, start_and_commit
+from tests.helpers import Scripted, crash
 
 
 @pytest.fixture
@@ -128,6 +130,33 @@ async def test_a_record_encoded_before_a_recovered_first_commit_gets_that_header
     await second.commit(transaction(await second.commit(transaction(position, pending)), later))
     await second.close()
     assert rows_in(path) == [["a", "b"], ["1", "2"], ["3", "4\n"]]
+
+
+@pytest.mark.parametrize("published", [False, True])
+async def test_stored_rows_set_the_columns_although_no_checkpoint_has_confirmed_their_commit(path, published):
+    class Hanging(CsvSink):
+        async def commit(self, transaction):
+            if published:
+                await super().commit(transaction)
+            hanging.set()
+            await asyncio.Future()
+
+    def job(source, sink):
+        flow = Flow("write")
+        flow.source(source).sink(sink, on_error="skip")
+        return Job(flow, checkpoints=Checkpoints(path.parent / "state", interval=0.01))
+
+    source, hanging = Scripted(Chunk([{"a": 1, "b": 2}])), asyncio.Event()
+    sink = Hanging(path)
+    Hanging.__name__ = "CsvSink"  # The state belongs to a class's name.
+    async with job(source, sink) as first:
+        await hanging.wait()
+        await crash(first)
+    source.add({"a": 3, "c": 4}, {"b": 6, "a": 5})
+    source.end()
+    async with job(source, CsvSink(path)) as second:
+        await second.wait()
+    assert rows_in(path) == [["a", "b"], ["1", "2"], ["5", "6"]]
 
 
 @pytest.mark.parametrize("change", [{"columns": ["b", "a"]}, {"separator": ";"}, {"encoding": "utf-16"}])

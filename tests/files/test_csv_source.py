@@ -67,7 +67,15 @@ AMBIGUOUS = [
     ("a,b;c\n1,2;3\n", "line 1 can be split at ',' or at ';': pass separator=", {"separator": ";"}, ["a,b", "c"]),
     ("People,\nname,city\nZoë,Rome\n", "line 1 may be a title.*header_line=2", {"header_line": 2}, ["name", "city"]),
     ("People\nname,city\nZoë,Rome\n", "may be a title.*columns=", {"columns": ["city"]}, ["city"]),
-    ("Day,2024\n\na,b,c\n1,2,3\n", "line 3 has 3 cells.*header_line=", {"header_line": 3}, ["a", "b", "c"]),
+    ("Day,2024\n\na,b,c\n1,2,3\n", "line 1 may be a title.*header_line=3", {"header_line": 3}, ["a", "b", "c"]),
+    (
+        "Orders, May\n\nwho,city\nZoë,Rome\n",
+        "line 1 may be a title.*header_line=3",
+        {"header_line": 3},
+        ["who", "city"],
+    ),
+    ("Report,Sales\nDay,2024-01-01\n\nid,n\n1,2\n", "may be a title.*header_line=4", {"header_line": 4}, ["id", "n"]),
+    ("# By me,v1\n# Units,kg\nid,n\n1,2\n", "may be a title.*header_line=3", {"header_line": 3}, ["id", "n"]),
     ("Day,2024,\na,b,c\n1,2,3\n", "line 2 has a value in column 3.*header_line=", {"header_line": 2}, ["a", "b", "c"]),
     ("People\n\nname\nZoë\n", "title or the header of the only column", {"header_line": 3}, ["name"]),
     ("1,2\n3,4\n", "only numbers.*header_line=0", {"header_line": 0, "columns": ["a", "b"]}, ["a", "b"]),
@@ -97,6 +105,9 @@ async def test_a_doubtful_file_is_refused_with_the_option_that_reads_it(source, 
         ("", []),
         ("\ufeff\n,,\n", []),
         ("a,b\n", []),
+        ("a,b\n\nx,y\nz,w\n", [{"a": "x", "b": "y"}, {"a": "z", "b": "w"}]),
+        ("a,b\n\nx,n/a\n\nz,1\n", [{"a": "x", "b": "n/a"}, {"a": "z", "b": "1"}]),
+        ("#,b\n1,x\n2,y\n", [{"#": "1", "b": "x"}, {"#": "2", "b": "y"}]),
         ("# Exported: today\n# By: me\na,b\nx,y\n", [{"a": "x", "b": "y"}]),
         ("a\n007\n\nx;y\nz\nw\n", [{"a": "007"}, {"a": "x;y"}, {"a": "z"}, {"a": "w"}]),
         ("a;b\n1,5;2,5\n3,5;4,5\n", [{"a": "1,5", "b": "2,5"}, {"a": "3,5", "b": "4,5"}]),
@@ -107,6 +118,14 @@ async def test_a_doubtful_file_is_refused_with_the_option_that_reads_it(source, 
 )
 async def test_cells_stay_the_text_that_they_are(source, content, expected):
     assert await read(source(content)) == expected
+
+
+@pytest.mark.parametrize("header", ["\ufeffa,b", '\ufeff"a","b"', "a ,b "])
+async def test_the_header_of_a_joined_file_is_no_record(source, header):
+    chunks = await chunks_from(source(f"{header}\n1,2\n{header}\n3,4\n"))
+    assert records_of(chunks) == [{"a": "1", "b": "2"}, {"a": "3", "b": "4"}]
+    [problem] = problems_of(chunks)
+    assert "line 3 repeats the header" in problem
 
 
 async def test_named_columns_are_found_in_any_case_and_spacing_and_keep_the_given_spelling(source):
