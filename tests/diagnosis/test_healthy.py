@@ -20,6 +20,9 @@ from tests.kafka.broker import Broker, missing_tools
 
 from .parts import Discard, SkippingClock, findings_during, hurried, look, running, skip, skipping
 
+# Each test runs its own copy of an example that other tests have imported.
+pytestmark = pytest.mark.filterwarnings("ignore:.*found in sys.modules")
+
 
 def backfill(sink):
     async def passed_on(record):
