@@ -5,7 +5,7 @@ from html import escape
 from benchmarks.race.contestants import CONTESTANTS, WORKLOADS
 
 ORDER = ("plain", "flowlet", "flink-sql", "bytewax", "pyflink", "flowlet-kafka", "quix")
-MARGIN, NAMES_WIDTH, PANEL_WIDTH, LONGEST_BAR, TOP, ROW = 20, 150, 144, 92, 92, 26
+MARGIN, NAMES_WIDTH, PANEL_WIDTH, LONGEST_BAR, TOP, ROW = 20, 154, 144, 84, 92, 26
 STYLE = """
 text { font: 13px system-ui, -apple-system, "Segoe UI", Helvetica, Arial, sans-serif; fill: #1f2328 }
 .page { fill: #fff; stroke: #d1d9e0 } line { stroke: #d1d9e0 } .note { fill: #59636e } .strong { font-weight: 600 }

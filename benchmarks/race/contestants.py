@@ -29,35 +29,39 @@ def thousands(jobs, *counts):
     return {job: 1000 * count for job, count in zip(jobs, counts, strict=True)}
 
 
-OURS = thousands(WORKLOADS, 10_000, 5000, 10_000, 10_000, 2000)
+OURS = thousands(WORKLOADS, 8000, 4000, 5000, 5000, 1500)
 CONTESTANTS = {
     "flowlet": Contestant(
         "flowlet",
         "flowlet_file",
-        OURS | thousands(NEXMARK, 5000, 5000, 5000, 5000, 1000, 3000, 1000, 3000, 5000, 3000),
+        OURS | thousands(NEXMARK, 5000, 5000, 5000, 5000, 1000, 2000, 600, 1000, 2000, 2000),
         baseline=None,
         nexmark_module="flowlet_nexmark",
     ),
     "plain": Contestant("plain loop", "plain_loop", OURS),
     "tenth": Contestant("flowlet, a tenth of the input", "flowlet_file", {job: n // 10 for job, n in OURS.items()}),
-    "bytewax": Contestant("Bytewax", "bytewax_file", thousands(WORKLOADS, 5000, 1000, 1000, 500, 100), "bytewax"),
+    "bytewax": Contestant("Bytewax", "bytewax_file", thousands(WORKLOADS, 5000, 400, 800, 500, 100), "bytewax"),
     "flink-sql": Contestant(
         "Flink SQL",
         "flink_sql",
-        thousands(WORKLOADS, 5000, 3000, 5000, 5000, 1000)
-        | thousands(NEXMARK, 5000, 5000, 5000, 5000, 1000, 3000, 1000, 3000, 5000, 3000),
+        thousands(WORKLOADS, 5000, 1500, 4000, 4000, 1000)
+        | thousands(NEXMARK, 3000, 3000, 3000, 3000, 600, 2000, 600, 2000, 3000, 2000),
         "flink",
         jvm=True,
         nexmark_module="flink_sql",
     ),
-    "pyflink": Contestant("PyFlink", "pyflink_file", thousands(WORKLOADS, 1000, 200, 100, 50, 50), "flink", jvm=True),
+    "pyflink": Contestant("PyFlink", "pyflink_file", thousands(WORKLOADS, 500, 150, 80, 50, 50), "flink", jvm=True),
     "flowlet-kafka": Contestant(
-        "flowlet (Kafka)", "flowlet_kafka", thousands(WORKLOADS, *[1000] * 5), baseline=None, kafka=True
+        "flowlet (Kafka)",
+        "flowlet_kafka",
+        thousands(WORKLOADS, 2500, 1500, 2500, 2500, 1500),
+        baseline=None,
+        kafka=True,
     ),
     "quix": Contestant(
         "Quix Streams (Kafka)",
         "quix_kafka",
-        thousands(WORKLOADS, 500, 200, 100, 50, 30),
+        thousands(WORKLOADS, 400, 150, 100, 50, 30),
         "quix",
         baseline="flowlet-kafka",
         kafka=True,

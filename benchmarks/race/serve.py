@@ -9,6 +9,7 @@ import sys
 import threading
 import traceback
 from importlib import import_module
+from textwrap import shorten
 
 
 def end_with_the_race():
@@ -36,7 +37,8 @@ def main(module, *collector_thresholds):
         except Exception as error:
             traceback.print_exc()
             causes = [line for line in str(error).splitlines() if line.startswith("Caused by")]  # Java's innermost.
-            reply = {"failure": (causes or traceback.format_exception_only(error))[-1].strip()[:200]}
+            cause = (causes or traceback.format_exception_only(error))[-1].removeprefix("Caused by: ")
+            reply = {"failure": shorten(cause, 170)}
         print(json.dumps(reply), file=replies, flush=True)
 
 

@@ -13,12 +13,12 @@ LEAST_RATIOS = {
 MOST_MB = 150
 MOST_SECONDS_TO_OUTPUT = 0.3
 MOST_TIME_FOR_TEN_TIMES = 11
-COLUMNS = ("job", "contestant", "speed", "flowlet's ratio (range)", "by wall clock", "target")
+COLUMNS = ("job", "contestant", "speed", "ratio (range)", "by wall", "target")
 DETAILS = ("peak MB", "events", "checkpoints", "rows")
 
 
 def figure(number):
-    return f"{number:.2f}" if number < 10 else f"{number:.0f}"
+    return f"{number:.2f}" if number < 10 else f"{number:.1f}"
 
 
 def comparison(results, name, job):
@@ -71,7 +71,11 @@ def show_tables(results):
         if rows := [
             each for job in jobs for name in CONTESTANTS if name != "tenth" if (each := row(results, name, job))
         ]:
-            show(f"{title}: speeds in thousands of events per CPU second; medians", (*COLUMNS, *DETAILS), rows)
+            show(
+                f"{title}: speeds in thousands of events per CPU second; ratios are flowlet's speed to theirs",
+                (*COLUMNS, *DETAILS),
+                rows,
+            )
     if targets := list(other_targets(results)):
         show("flowlet's other targets", ("what", "measured", "target"), targets)
     for job in (*WORKLOADS, *NEXMARK):

@@ -14,7 +14,7 @@ SCALE = float(os.environ.get("SCALE", "1"))
 # Fifteen seconds of event time: some windows close by the watermark, and the rest at the end of the input.
 CHECKED_EVENTS = 150_000
 # A JVM's job on this share of the input stands for the cost of starting one and compiling its code.
-START_UP_SHARE = 0.1
+START_UP_SHARE = 0.2
 
 
 def scaled(count):

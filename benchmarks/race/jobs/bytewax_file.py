@@ -18,7 +18,8 @@ from benchmarks.bids import DELAY_MS
 
 EPOCH = datetime.fromtimestamp(0, UTC)
 MS = timedelta(milliseconds=1)
-# A stateful step pays for each key in each batch. Without state, small batches stay in the processor's cache.
+# A stateful step pays for each key in each batch, and without state the size matters little. A snapshot waits for the
+# end of a batch, so sessions, where one batch takes several seconds, are spared most of theirs.
 STATEFUL_BATCH, STATELESS_BATCH = 100_000, 1000
 
 

@@ -1,7 +1,7 @@
 """The workloads and Nexmark in Flink SQL, where no Python touches a record.
 
-Mini-batches, which its tuning guide advises for aggregates, stay off: window aggregates batch by themselves, and the
-others here must emit every change. A column named `..._at` is read back as epoch milliseconds.
+Mini-batches, which its tuning guide advises for aggregates, stay off: window aggregates batch by themselves, `keyed`
+must emit every change, and q4 gains nothing. A column named `..._at` is read back as epoch milliseconds.
 """
 
 from benchmarks.nexmark.events import LONGEST_AUCTION_MS
@@ -40,15 +40,15 @@ NEXMARK_VIEWS = {
     "person": "SELECT id, name, city, state, t FROM events WHERE kind = 'person'",
     "auction": "SELECT id, seller, category, expires, ts, t FROM events WHERE kind = 'auction'",
     "bid": "SELECT auction, bidder, price, ts, t FROM events WHERE kind = 'bid'",
-    # For these two an auction's time is its expiry. Unlike the usual join and GROUP BY, that bounds the state and
-    # gives each sale once, without the retractions that q6's OVER cannot take.
+    # For q6, whose OVER cannot take the retractions of q4's join. There an auction's time is its expiry, so a window
+    # of 1 ms gives each sale once.
     "offer": f"""
-        SELECT a.id, a.seller, a.category, b.price, a.t FROM auction a JOIN bid b ON b.auction = a.id
+        SELECT a.id, a.seller, b.price, a.t FROM auction a JOIN bid b ON b.auction = a.id
         WHERE b.t BETWEEN a.t - INTERVAL '{LONGEST_AUCTION_MS // 1000}' SECOND AND a.t
             AND b.ts >= a.ts AND b.ts < a.expires""",
     "sale": f"""
-        SELECT seller, category, MAX(price) AS price, window_time AS t FROM {tumble("offer", "'0.001' SECOND")}
-        GROUP BY id, seller, category, window_start, window_end, window_time""",
+        SELECT seller, MAX(price) AS price, window_time AS t FROM {tumble("offer", "'0.001' SECOND")}
+        GROUP BY id, seller, window_start, window_end, window_time""",
 }
 NEXMARK = {
     "q0": "SELECT auction, bidder, price, ts FROM bid",
@@ -57,7 +57,12 @@ NEXMARK = {
     "q3": """
         SELECT p.name, p.city, p.state, a.id FROM person p JOIN auction a ON a.seller = p.id
         WHERE a.category = 10 AND p.state IN ('OR', 'ID', 'CA')""",
-    "q4": "SELECT category, AVG(price) FROM sale GROUP BY category",
+    # Quicker at this size than grouping `sale`, although its state grows for ever.
+    "q4": """
+        SELECT category, AVG(price) FROM (
+            SELECT a.category, MAX(b.price) AS price FROM auction a JOIN bid b ON b.auction = a.id
+            WHERE b.ts >= a.ts AND b.ts < a.expires GROUP BY a.id, a.category
+        ) GROUP BY category""",
     "q5": f"""
         SELECT window_end AS end_at, auction, bids FROM (
             SELECT *, ROW_NUMBER() OVER (PARTITION BY window_start, window_end ORDER BY bids DESC, auction) AS place
@@ -86,7 +91,7 @@ def run(job, path, rows):
         if job in WORKLOADS:
             tables.execute_sql(bids_table(path))
             return tables.sql_query(WORKLOADS[job])
-        time = "COALESCE(expires, ts)" if job in ("q4", "q6") else "ts"
+        time = "COALESCE(expires, ts)" if job == "q6" else "ts"
         tables.execute_sql(json_table("events", path, EVENT_COLUMNS, time))
         for name, query in NEXMARK_VIEWS.items():
             tables.execute_sql(f"CREATE VIEW {name} AS {query}")
