@@ -2,9 +2,13 @@
 
 import inspect
 import math
+from collections.abc import Collection
 from datetime import timedelta
+from typing import Literal, get_args
 
 from flowlet import FlowError
+
+Guarantee = Literal["exactly_once", "at_least_once"]
 
 
 def to_seconds(duration: timedelta | float, what: str) -> float:
@@ -14,11 +18,22 @@ def to_seconds(duration: timedelta | float, what: str) -> float:
     return seconds
 
 
-def require_count(value: object, what: str, most: float = math.inf) -> int:
-    if isinstance(value, bool) or not isinstance(value, int) or not 1 <= value <= most:
-        span = "of at least 1" if most == math.inf else f"from 1 to {most}"
+def require_count(value: object, what: str, most: float = math.inf, *, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, int) or not least <= value <= most:
+        span = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
         raise FlowError(f"{what} must be a whole number {span}, not {value!r}")
     return value
+
+
+def require_choice(value: object, what: str, choices: Collection[object]) -> None:
+    if value not in choices:
+        raise FlowError(f"{what} must be {' or '.join(map(repr, choices))}, not {value!r}")
+
+
+def require_guarantee(guarantee: object, take_over: object, sink: str) -> None:
+    require_choice(guarantee, f"{sink}'s guarantee", get_args(Guarantee))
+    if not isinstance(take_over, bool | str):
+        raise FlowError(f"{sink}'s take_over must be the marker that an error names, or True, not {take_over!r}")
 
 
 def require_function(fn: object, what: str) -> None:

@@ -13,7 +13,7 @@ import orjson
 
 from flowlet import ConnectorError
 
-from .json_lines import as_json
+from ..payloads import as_json
 
 # Spreadsheets skip white space before the sign, and some take the full-width signs too.
 _FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")

@@ -92,7 +92,7 @@ class CsvSink(FileSink[Any]):
             header, batches = first[0][1], chain([first], batches)
         if header is None:
             return position, None, dialect
-        if self._header is None:
+        if self._header is None:  # Before any wait: a restarted job is about to encode its next record.
             self._header = header
         rows = (list(self._in_order_of(header, batch)) for batch in batches)
         return await run_blocking(self._append, position, rows, self._header_bytes(header)), header, dialect
@@ -109,7 +109,7 @@ class CsvSink(FileSink[Any]):
         return tuple(by_cell[cell] for cell in self._header)
 
     def _in_order_of(self, header: Columns, batch: list[Row]) -> Iterator[bytes]:
-        """After a restart, a record can be encoded before the commit that tells what the first one's order was."""
+        """A sink that wraps this one can hold back the commit that tells what the first record's order was."""
         for row, columns in batch:
             if columns != header:
                 if set(columns) != set(header):

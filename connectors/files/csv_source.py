@@ -2,18 +2,20 @@
 
 import csv
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from datetime import timedelta
 from itertools import islice
 from pathlib import Path
-from typing import Any, Literal, Unpack
+from typing import Any, Literal
 
 from flowlet import ConnectorError, FlowError
 
+from ..arguments import name_of, require_count
 from .content import not_in_encoding
 from .csv_header import ENDS_IN_A_QUOTE, Header, HeaderSearch, reader_of
 from .csv_layout import BadRow, Layout
 from .line_file import Block, LineFile
-from .options import require_columns, require_count, require_separator
-from .source import Failures, FileOptions, FileSource
+from .options import require_columns, require_separator
+from .source import MAX_LINE_BYTES, POLL_SECONDS, Failures, FileSource
 
 Record = dict[str, Any]
 Piece = tuple[list[Record], Failures]
@@ -39,9 +41,14 @@ class CsvSource(FileSource[Record]):
         separator: str | None = None,
         header_line: int | None = None,
         decimal: Literal[".", ","] | None = None,
-        **options: Unpack[FileOptions],
+        follow: bool = False,
+        encoding: str = "utf-8",
+        max_line_bytes: int = MAX_LINE_BYTES,
+        poll_interval: float | timedelta = POLL_SECONDS,
     ) -> None:
-        super().__init__(path, **options)
+        super().__init__(
+            path, follow=follow, encoding=encoding, max_line_bytes=max_line_bytes, poll_interval=poll_interval
+        )
         types = {} if types is None else types
         if not isinstance(types, Mapping) or not all(isinstance(n, str) and callable(t) for n, t in types.items()):
             raise FlowError(f"types must give a type or a function by column name, as {{'n': int}} does, not {types!r}")
@@ -58,7 +65,7 @@ class CsvSource(FileSource[Record]):
             raise FlowError(f"types names {unknown}, which columns leaves out")
 
     def describe(self) -> dict[str, object]:
-        types = {name: getattr(kind, "__name__", type(kind).__name__) for name, kind in self._types.items()}
+        types = {name: name_of(kind) for name, kind in self._types.items()}
         layout = {"separator": self._separator, "header_line": self._header_line, "decimal": self._decimal}
         return {**super().describe(), "types": types, "columns": self._columns, **layout}
 

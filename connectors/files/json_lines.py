@@ -2,7 +2,6 @@
 
 import secrets
 from collections.abc import Callable, Iterator
-from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +9,7 @@ import orjson
 
 from flowlet import ConnectorError
 
+from ..payloads import as_json
 from .line_file import Block, LineFile, Lines
 from .sink import FileSink
 from .source import Failures, FileSource
@@ -72,15 +72,3 @@ class JsonLinesSink(FileSink[Any]):
 
     def encode(self, record: Any) -> bytes:
         return orjson.dumps(record, as_json, _WRITING)
-
-
-def as_json(value: object) -> object:
-    if isinstance(value, tuple) and hasattr(value, "_asdict"):
-        return value._asdict()
-    if isinstance(value, set | frozenset):
-        return list(value)
-    if isinstance(value, Decimal):
-        return str(value)
-    if isinstance(value, bytes):  # Dead letters hold undecodable input as bytes.
-        return value.decode(errors="backslashreplace")
-    raise TypeError

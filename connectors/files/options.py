@@ -6,12 +6,6 @@ from collections.abc import Sequence
 from flowlet import FlowError
 
 
-def require_count(value: object, what: str, least: int = 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, int) or value < least:
-        raise FlowError(f"{what} must be a whole number of at least {least}, not {value!r}")
-    return value
-
-
 def require_encoding(encoding: str) -> str:
     """Returns the codec's own name."""
     try:

@@ -8,9 +8,9 @@ from typing import Any, BinaryIO, Literal, TypeVar, get_args
 
 from flowlet import ConnectorError, FlowError, SinkContext, Transaction, TransactionalSink, run_blocking
 
+from ..arguments import require_count
 from .content import is_gzip
 from .fingerprint import fingerprint, read_before
-from .options import require_count
 from .part import CollectedPart, Part, changed, claim, in_use, sync_folder
 
 T = TypeVar("T")

@@ -5,28 +5,25 @@ from abc import abstractmethod
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, ClassVar, TypedDict, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from flowlet import Chunk, ConnectorError, FlowError, Source, SourceContext, run_blocking
 
+from ..arguments import require_count, to_seconds
 from .content import Changed
 from .file_queue import FileQueue
 from .followed import Followed
 from .follower import Follower
 from .line_file import Block, LineFile, Position, Reading
 from .listing import Pattern
-from .options import require_count, require_encoding
+from .options import require_encoding
 
 T = TypeVar("T")
 
 Failures = list[tuple[Any, Exception]]
 
-
-class FileOptions(TypedDict, total=False):
-    follow: bool
-    encoding: str
-    max_line_bytes: int
-    poll_interval: float | timedelta
+MAX_LINE_BYTES = 16 << 20
+POLL_SECONDS = 0.25
 
 
 class FileSource(Source[T]):
@@ -40,12 +37,11 @@ class FileSource(Source[T]):
         *,
         follow: bool = False,
         encoding: str = "utf-8",
-        max_line_bytes: int = 16 << 20,
-        poll_interval: float | timedelta = 0.25,
+        max_line_bytes: int = MAX_LINE_BYTES,
+        poll_interval: float | timedelta = POLL_SECONDS,
     ) -> None:
-        seconds = poll_interval.total_seconds() if isinstance(poll_interval, timedelta) else poll_interval
-        if not isinstance(seconds, int | float) or not seconds > 0:
-            raise FlowError(f"poll_interval must be a positive timedelta or number of seconds, not {poll_interval!r}")
+        if not (seconds := to_seconds(poll_interval, "poll_interval")):
+            raise FlowError("poll_interval must be more than zero")
         encoding = require_encoding(encoding).removesuffix("-sig")  # A BOM is dropped in any case.
         self._reading = Reading(encoding, follow, require_count(max_line_bytes, "max_line_bytes"), self._CR_ENDS_LINES)
         self._path = Path(path).expanduser()

@@ -5,13 +5,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from flowlet import ConnectorError, SourceContext
+from flowlet import ConnectorError, SourceContext, connector_log
 
 from .cluster import EARLIEST, LATEST, Cluster, TopicPartition
 from .group import Group
 from .markers import MARKER_TOPIC
 from .partition import Partition, split_of
-from .trouble import Trouble, log
+from .trouble import Trouble
 
 # The position of this split holds the origins of all partitions, so that a checkpoint has either all or none.
 # A partition's own position, an offset, exists only once it has moved.
@@ -167,7 +167,7 @@ class Assignment:
     def _lose(self, place: TopicPartition, what: str) -> None:
         if not self._subscription.skip_lost:
             raise ConnectorError(f'{place} {what}. To go on with what it has now, pass on_data_loss="skip"')
-        log.warning("%s %s. Going on with what it has now", place, what)
+        connector_log.warning("%s %s. Going on with what it has now", place, what)
 
 
 def _differ(one_id: int, other_id: int) -> bool:

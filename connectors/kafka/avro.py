@@ -11,10 +11,10 @@ from typing import Any, Literal
 
 from flowlet import ConnectorError, FlowError, FlowletError
 
-from .encoding import Pick, reader_of
+from ..outages import Health
+from ..payloads import Pick, reader_of
 from .record import KafkaRecord
 from .remote import RemoteDecoder, RemoteEncoder
-from .trouble import Health
 
 
 class _MissingExtra(FlowletError, ImportError):
@@ -47,25 +47,25 @@ class AvroDecoder(RemoteDecoder[Any]):
         self._unusable: dict[bytes, tuple[str, float]] = {}
         """By header, why its messages cannot be decoded, and until when that is believed."""
 
-    def describe(self) -> Mapping[str, object]:
+    def _describe(self) -> Mapping[str, object]:
         return {"format": "Avro", "registry": self._registry._describe()}
 
-    async def open(self) -> None:
+    async def _open(self) -> None:
         async with self._registry._session() as session:
             await session.check()
 
-    def missing(self, values: Iterable[bytes | None]) -> set[bytes]:
+    def _missing(self, values: Iterable[bytes | None]) -> set[bytes]:
         headers = {value[:5] for value in values if value}.difference(self._writers)
         if headers:
             now = time.monotonic()
             self._unusable = {header: entry for header, entry in self._unusable.items() if entry[1] > now}
         return {header for header in headers if _schema_id(header) is not None and header not in self._unusable}
 
-    async def fetch(self, missing: set[bytes], health: Health) -> None:
+    async def _fetch(self, missing: set[bytes], health: Health) -> None:
         async with self._registry._session() as session:
             for header in sorted(missing):
                 with health.unless_done_in(_SLOW_SECONDS, f"{session.name} does not answer"):
-                    problem = await health.persist(partial(self._learn, session, header))
+                    problem = await health.persist(session.name, partial(self._learn, session, header))
                 if problem is not None:
                     self._unusable[header] = problem, time.monotonic() + _UNKNOWN_FOR_SECONDS
 
@@ -84,7 +84,7 @@ class AvroDecoder(RemoteDecoder[Any]):
         self._writers[header] = writer, reader_for(writer)
         return None
 
-    def decode(self, data: bytes) -> Any:
+    def _decode(self, data: bytes) -> Any:
         known = self._writers.get(data[:5])
         if known is None:
             raise ConnectorError(self._why_not(data[:5]))
@@ -140,10 +140,10 @@ class AvroEncoder(RemoteEncoder):
         self._register = register
         self._value = reader_of(value, "AvroEncoder's value") or _content
 
-    def describe(self) -> Mapping[str, object]:
+    def _describe(self) -> Mapping[str, object]:
         return {"format": "Avro", "registry": self._registry._describe(), "subject": self._subject}
 
-    async def open(self, topic: str | None, part: Literal["key", "value"]) -> Callable[[Any], bytes | None]:
+    async def _open(self, topic: str | None, part: Literal["key", "value"]) -> Callable[[Any], bytes | None]:
         if self._subject is None and topic is None:
             raise FlowError("AvroEncoder needs subject=, because a function picks the sink's topic")
         subject = self._subject or f"{topic}-{part}"

@@ -15,10 +15,11 @@ from aiokafka.protocol.offset import OffsetRequest
 
 from flowlet import ConnectorError
 
+from ..outages import Health, together
 from .connections import Connections
 from .metadata import MetadataRequest
 from .options import Address, Config
-from .trouble import Health, Trouble, check, combined, first, together
+from .trouble import Trouble, check, combined, first
 
 R = TypeVar("R")
 
@@ -103,7 +104,7 @@ class Cluster:
                 self.doubt()
                 raise
 
-        return await self.health.persist(informed_attempt, patience)
+        return await self.health.persist("Kafka", informed_attempt, patience)
 
     def doubt(self) -> None:
         self._fresh_until = 0.0

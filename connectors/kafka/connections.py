@@ -10,8 +10,9 @@ from aiokafka.protocol.api import Request
 
 from flowlet import ConnectorError
 
+from ..outages import Health
 from .options import Address, Config
-from .trouble import Health, Trouble
+from .trouble import Trouble
 
 _CONNECT_SECONDS = 8.0
 _SILENCE_SECONDS = 3.0

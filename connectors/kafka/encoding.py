@@ -4,20 +4,18 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime
 from typing import Any
-from uuid import UUID
 
 import orjson
 from aiokafka.record.default_records import DefaultRecordBatchBuilder
 
 from flowlet import ConnectorError
 
-from ..files.json_lines import as_json
-from .options import TOPIC_NAME, TOPIC_NAME_RULE, require_function
+from ..arguments import require_function
+from ..payloads import Pick, as_json, key_bytes, reader_of, to_bytes
+from .options import TOPIC_NAME, TOPIC_NAME_RULE
 from .record import Headers, KafkaRecord
 from .remote import RemoteEncoder
 from .topic_rules import TopicRules
-
-Pick = str | int | Callable[[Any], Any]
 
 Message = tuple[str, bytes | None, bytes | None, int | None, Headers | None]
 """Topic, key, value, timestamp and headers. Checkpoints store it, so its shape is fixed for good."""
@@ -51,9 +49,9 @@ class Encoder:
     async def open(self) -> None:
         topic = self._topic if isinstance(self._topic, str) else None
         if self._remote_key is not None:
-            self._key = await self._remote_key.open(topic, "key")
+            self._key = await self._remote_key._open(topic, "key")
         if self._remote_value is not None:
-            self._encode = await self._remote_value.open(topic, "value")
+            self._encode = await self._remote_value._open(topic, "value")
 
     def encode(self, record: Any) -> Message:
         key: Any
@@ -67,7 +65,7 @@ class Encoder:
         if self._encode is not None and record is not None:
             value = self._encode(record)
             if type(value) is not bytes:
-                value = _bytes(value, "what encode returned")
+                value = to_bytes(value, "what encode returned")
         elif tombstone:
             value = None
         else:
@@ -77,7 +75,7 @@ class Encoder:
             key = self._key(record)
         if key is not None:
             kind = type(key)
-            key = key.encode() if kind is str else b"%d" % key if kind is int else _key(key)
+            key = key.encode() if kind is str else b"%d" % key if kind is int else key_bytes(key)
 
         topic = self._topic
         if isinstance(topic, str):
@@ -109,36 +107,12 @@ class Encoder:
         return self.other_topics
 
 
-def reader_of(pick: Pick | None, what: str) -> Callable[[Any], Any] | None:
-    if isinstance(pick, str | int):
-        field: Any = pick
-        by_index = isinstance(pick, int)
-        return lambda r: r[field] if type(r) is dict or by_index or isinstance(r, Mapping) else getattr(r, field)
-    if pick is not None:
-        require_function(pick, what)
-    return pick
-
-
-def _bytes(value: object, what: str) -> bytes | None:
-    if value is None or isinstance(value, bytes | bytearray | memoryview):
-        return None if value is None else bytes(value)
-    if isinstance(value, str):
-        return value.encode()
-    raise ConnectorError(f"{what} must be bytes, text or None, not {type(value).__name__}")
-
-
-def _key(key: object) -> bytes | None:
-    if isinstance(key, bytes | bytearray | memoryview | str):
-        return _bytes(key, "a key")
-    return str(key).encode() if isinstance(key, UUID) else orjson.dumps(key, as_json, orjson.OPT_SORT_KEYS)
-
-
 def _headers(headers: Mapping[str, object] | Iterable[tuple[str, object]]) -> Headers:
     pairs = list(headers.items() if isinstance(headers, Mapping) else headers)
     if not all(isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[0], str) for pair in pairs):
         raise ConnectorError("headers must be a dict or a list of (name, value) pairs, and each name must be text")
     # Encoding a name refuses a lone surrogate now, and not when the message can no longer be given up.
-    return [(name.encode().decode(), _bytes(value, f"the header {name!r}")) for name, value in pairs]
+    return [(name.encode().decode(), to_bytes(value, f"the header {name!r}")) for name, value in pairs]
 
 
 def _timestamp(timestamp: object, topic: str, rules: TopicRules) -> int:

@@ -7,11 +7,11 @@ from itertools import count
 from aiokafka.errors import UnknownMemberIdError
 from aiokafka.protocol.commit import OffsetCommitRequest, OffsetFetchRequest
 
-from flowlet import ConnectorError
+from flowlet import ConnectorError, connector_log
 
 from .cluster import Cluster, TopicPartition, by_partition, by_topic
 from .options import Address
-from .trouble import Trouble, check, log
+from .trouble import Trouble, check
 
 _NOT_A_MEMBER = (-1, "")
 _DEFAULT_RETENTION = -1
@@ -60,7 +60,7 @@ class Group:
                 await self._commit_newest()
             except ConnectorError as error:
                 if not warned:
-                    log.warning("%s. The job goes on, but lag tools will not see it", error)
+                    connector_log.warning("%s. The job goes on, but lag tools will not see it", error)
                 warned = True
             if not self._has_news.is_set():
                 self._settled.set()

@@ -3,7 +3,7 @@
 import difflib
 import inspect
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -11,6 +11,8 @@ from aiokafka import AIOKafkaConsumer, AIOKafkaProducer
 from aiokafka.conn import collect_hosts
 
 from flowlet import FlowError
+
+from ..arguments import require_choice, require_count
 
 Address = tuple[str, int]
 
@@ -83,16 +85,6 @@ def make_config(brokers: str | Iterable[str], options: Mapping[str, Any] | None)
     return Config(_addresses(brokers), connection, **{name: options[name] for name in options if name in _DEFAULTS})
 
 
-def require_choice(value: object, what: str, choices: Collection[object]) -> None:
-    if value not in choices:
-        raise FlowError(f"{what} must be {' or '.join(map(repr, choices))}, not {value!r}")
-
-
-def require_function(fn: object, what: str) -> None:
-    if not callable(fn) or inspect.iscoroutinefunction(fn):
-        raise FlowError(f"{what} needs a plain function, not {fn!r}")
-
-
 def topic_names(topics: object, what: str, hint: str = "") -> list[str]:
     names: list[Any] = (
         list(topics) if isinstance(topics, Iterable) and not isinstance(topics, str | bytes) else [topics]
@@ -114,8 +106,8 @@ def _check_option(name: str, value: object) -> None:
         raise FlowError(f"{what} is not an option of aiokafka" + "".join(f": did you mean {n!r}?" for n in similar))
     if name in _CHOICES:
         require_choice(value, what, _CHOICES[name])
-    elif type(_DEFAULTS.get(name)) is int and not (isinstance(value, int) and 0 < value < 2**31):
-        raise FlowError(f"{what} must be a whole number from 1 to {2**31 - 1}, not {value!r}")
+    elif type(_DEFAULTS.get(name)) is int:
+        require_count(value, what, 2**31 - 1)
 
 
 def _check_security(connection: Mapping[str, Any]) -> None:

@@ -1,38 +1,41 @@
-"""Formats whose schemas live on a server. They ask it beforehand, so that no record ever waits or fails for it."""
+"""Formats whose schemas live on a server. They ask it beforehand, so that no record ever waits or fails for it.
+
+The source and the sink call their methods, which have underscores because they are not for users.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Generic, Literal, TypeVar
 
-from .trouble import Health
+from ..outages import Health
 
 V_co = TypeVar("V_co", covariant=True)
 
 
 class RemoteDecoder(ABC, Generic[V_co]):
     @abstractmethod
-    def describe(self) -> Mapping[str, object]: ...
+    def _describe(self) -> Mapping[str, object]: ...
 
     @abstractmethod
-    async def open(self) -> None:
+    async def _open(self) -> None:
         """Fails the start if the server cannot be used."""
 
     @abstractmethod
-    def missing(self, values: Iterable[bytes | None]) -> set[bytes]:
+    def _missing(self, values: Iterable[bytes | None]) -> set[bytes]:
         """What has to be fetched before these values are decoded."""
 
     @abstractmethod
-    async def fetch(self, missing: set[bytes], health: Health) -> None:
+    async def _fetch(self, missing: set[bytes], health: Health) -> None:
         """Waits out an outage. An error fails the job, and does not follow `on_error`."""
 
     @abstractmethod
-    def decode(self, data: bytes) -> V_co: ...
+    def _decode(self, data: bytes) -> V_co: ...
 
 
 class RemoteEncoder(ABC):
     @abstractmethod
-    def describe(self) -> Mapping[str, object]: ...
+    def _describe(self) -> Mapping[str, object]: ...
 
     @abstractmethod
-    async def open(self, topic: str | None, part: Literal["key", "value"]) -> Callable[[Any], bytes | None]:
+    async def _open(self, topic: str | None, part: Literal["key", "value"]) -> Callable[[Any], bytes | None]:
         """Returns the function that encodes a record. `topic` is None if a function picks it."""

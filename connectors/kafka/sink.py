@@ -4,20 +4,20 @@ import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
-from flowlet import ConnectorError, FlowError, MarkerError, SinkContext, Transaction, TransactionalSink
+from flowlet import ConnectorError, FlowError, MarkerError, SinkContext, Transaction, TransactionalSink, connector_log
 
-from ..arguments import name_of
+from ..arguments import Guarantee, name_of, require_function, require_guarantee
 from .cluster import Cluster
 from .encoding import Encoder, Message
 from .lanes import Lanes, Partitioner
 from .markers import MARKER_TOPIC, Markers
-from .options import make_config, require_choice, require_function, topic_names
+from .options import make_config, topic_names
 from .producer import Producer
 from .remote import RemoteEncoder
 from .topic_rules import TopicRules, make_rules, read_rules
-from .trouble import START_PATIENCE_SECONDS, Trouble, log
+from .trouble import START_PATIENCE_SECONDS, Trouble
 
 T = TypeVar("T")
 
@@ -48,12 +48,12 @@ class KafkaSink(TransactionalSink[T]):
         headers: Field | Callable[[T], Mapping[str, Any] | Iterable[tuple[str, Any]] | None] | None = None,
         timestamp_ms: Field | Callable[[T], object] | None = None,
         topics: Iterable[str] | None = None,
-        guarantee: Literal["exactly_once", "at_least_once"] = "exactly_once",
+        guarantee: Guarantee = "exactly_once",
         marker_topic: str = MARKER_TOPIC,
         take_over: bool | str = False,
         config: Mapping[str, Any] | None = None,
     ) -> None:
-        require_choice(guarantee, "KafkaSink's guarantee", ("exactly_once", "at_least_once"))
+        require_guarantee(guarantee, take_over, "KafkaSink")
         if isinstance(topic, str):
             if topics is not None:
                 raise FlowError("KafkaSink's topics lists what a function in place of the topic may return")
@@ -66,15 +66,13 @@ class KafkaSink(TransactionalSink[T]):
         # The topic is part of the sink's name, so that jobs from one program can share a cluster.
         self._name_suffix = f"/{topic}" if isinstance(topic, str) else ""
         [self._marker_topic] = topic_names([marker_topic], "KafkaSink's marker_topic")
-        if not isinstance(take_over, bool | str):
-            raise FlowError(f"KafkaSink's take_over must be the marker that an error names, or True, not {take_over!r}")
         self._take_over = take_over
         self._encoder = Encoder(topic, key, encode, headers, timestamp_ms)
         choices = {"topic": topic, "key": key, "encode": encode, "headers": headers, "timestamp_ms": timestamp_ms}
         self._settings = {
             "brokers": self._config.brokers,
             **{name: name_of(each) if callable(each) else each for name, each in choices.items() if each is not None},
-            **{name: each.describe() for name, each in choices.items() if isinstance(each, RemoteEncoder)},
+            **{name: each._describe() for name, each in choices.items() if isinstance(each, RemoteEncoder)},
             "guarantee": guarantee,
             "marker_topic": marker_topic,
             "take_over": take_over,
@@ -168,7 +166,7 @@ class KafkaSink(TransactionalSink[T]):
                     f"{error} To publish from this state all the same, which can repeat or leave out results, "
                     f"pass take_over={found!r} to KafkaSink"
                 ) from None
-            log.warning("%s takes over from the marker %r", context.name, found)
+            connector_log.warning("%s takes over from the marker %r", context.name, found)
             self._taken_over.add(self._marker)
 
     async def _persist(self, attempt: Callable[[], Awaitable[None]]) -> None:

@@ -10,18 +10,18 @@ from typing import Any, Literal, TypedDict, TypeVar, Unpack, overload
 
 import orjson
 
-from flowlet import Chunk, FlowError, Source, SourceContext
+from flowlet import Chunk, FlowError, Source, SourceContext, connector_log
 
-from ..arguments import name_of
+from ..arguments import name_of, require_choice, require_function
 from .assignment import Assignment, Subscription
 from .cluster import Cluster
 from .decoding import Decoder
 from .fetcher import Fetcher
 from .group import Group
-from .options import make_config, require_choice, require_function, topic_names
+from .options import make_config, topic_names
 from .record import KafkaRecord
 from .remote import RemoteDecoder
-from .trouble import START_PATIENCE_SECONDS, log
+from .trouble import START_PATIENCE_SECONDS
 
 T = TypeVar("T")
 V = TypeVar("V")
@@ -86,7 +86,7 @@ class KafkaSource(Source[T]):
         config: Mapping[str, Any] | None = None,
     ) -> None:
         self._remote = decode if isinstance(decode, RemoteDecoder) else None
-        decode = decode.decode if isinstance(decode, RemoteDecoder) else decode
+        decode = decode._decode if isinstance(decode, RemoteDecoder) else decode
         require_function(decode, "KafkaSource's decode")
         require_choice(on_data_loss, "KafkaSource's on_data_loss", ("fail", "skip"))
         if (group is not None or start == "group") and not (isinstance(group, str) and group):
@@ -101,7 +101,7 @@ class KafkaSource(Source[T]):
             "group": group,
             "start": start.isoformat() if isinstance(start, datetime) else start,
             "bounded": bounded,
-            "decode": name_of(decode) if self._remote is None else self._remote.describe(),
+            "decode": name_of(decode) if self._remote is None else self._remote._describe(),
             "records": records,
             "on_data_loss": on_data_loss,
             "config": dict(config or {}),
@@ -129,14 +129,14 @@ class KafkaSource(Source[T]):
         await cluster.connect(names or ())
         self._health = cluster.health
         if self._remote is not None:
-            await self._remote.open()
+            await self._remote._open()
         self._group = group = None if self._group_name is None else Group(self._group_name, cluster)
         if group is not None:  # A missing permission should fail the start.
             await cluster.persist(partial(group.committed, []), START_PATIENCE_SECONDS)
         self._assignment = assignment = Assignment(self._subscription, cluster, group, context)
         await cluster.persist(assignment.begin, START_PATIENCE_SECONDS)
         if isinstance(topics, re.Pattern) and not assignment.partitions:
-            log.warning("no topic at %s matches the pattern %r yet", self._config.brokers, topics.pattern)
+            connector_log.warning("no topic at %s matches the pattern %r yet", self._config.brokers, topics.pattern)
 
         self._fetcher = Fetcher(cluster, assignment, context)
         self._cleanup.push_async_callback(self._fetcher.stop)
@@ -156,10 +156,10 @@ class KafkaSource(Source[T]):
                 if assignment.partitions.get(partition.place) is not partition:
                     continue
                 offset, messages = partition.offset, fetcher.take(partition, context.limit)
-                if self._remote is not None and (missing := self._remote.missing(each.value for each in messages)):
+                if self._remote is not None and (missing := self._remote._missing(each.value for each in messages)):
                     # They count as lag meanwhile, so the partition is neither idle nor caught up.
                     partition.put_back(messages, offset)
-                    await self._remote.fetch(missing, self._health)
+                    await self._remote._fetch(missing, self._health)
                     if assignment.partitions.get(partition.place) is not partition:
                         continue
                     messages = fetcher.take(partition, len(messages))

@@ -11,8 +11,7 @@ import orjson
 from flowlet import ConnectorError
 
 from ..arguments import require_function
-from ..files.json_lines import as_json
-from ..kafka.encoding import Pick, _bytes, _key, reader_of
+from ..payloads import Pick, as_json, key_bytes, reader_of, to_bytes
 from .record import PulsarRecord
 
 # What a batch takes beside its messages and its producer's name, and a message beside its value, key and properties.
@@ -63,7 +62,7 @@ class Encoder:
             tombstone = record.tombstone and content is None
 
         if self._encode is not None and record is not None:
-            value = _bytes(self._encode(record), "what encode returned")
+            value = to_bytes(self._encode(record), "what encode returned")
         elif tombstone:
             value = None
         else:
@@ -99,7 +98,7 @@ class Encoder:
 
 def _text(key: object) -> str:
     try:
-        return (_key(key) or b"").decode()
+        return (key_bytes(key) or b"").decode()
     except UnicodeDecodeError:
         raise ConnectorError("a Pulsar key is text, and these bytes are not UTF-8: use their hex()") from None
 

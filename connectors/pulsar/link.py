@@ -1,7 +1,6 @@
 """One connector's client: its callbacks as futures, and how errors that may pass are ridden out."""
 
 import asyncio
-import logging
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -13,19 +12,17 @@ from pulsar import Result
 
 from flowlet import ConnectorError, FlowError, run_blocking
 
+from ..outages import Health, Outage
 from .options import Config
 
 R = TypeVar("R")
-
-log = logging.getLogger("flowlet.pulsar")
 
 _FIRST_ANSWER_SECONDS = 5.0
 _SILENCE_SECONDS = 3.0
 _CLOSE_SECONDS = 0.5
 # A broker takes a moment to load a topic, or to notice that the job's previous process has died.
 _BUSY_SECONDS = 5.0
-_FIRST_PAUSE_SECONDS = 0.05
-_LONGEST_PAUSE_SECONDS = 2.0
+_BUSY_PAUSE_SECONDS = 0.2
 
 _CREDENTIALS = "check authentication in config"
 _HOPELESS = {
@@ -46,7 +43,7 @@ _ADVICE = {
 }
 
 
-class Trouble(ConnectorError):
+class Trouble(Outage):
     """It may pass."""
 
     def __init__(self, message: str, result: Any = None) -> None:
@@ -59,10 +56,9 @@ class Link:
 
     def __init__(self, config: Config, report: Callable[[str | None], None], forget: Callable[[], None]) -> None:
         self.config = config
-        self._report = report
+        self._health = Health(report)
         self._forget = forget
         self._client: Any = None
-        self._troubles: dict[object, str] = {}
 
     @property
     def client(self) -> Any:
@@ -85,15 +81,12 @@ class Link:
 
     async def outcome(self, action: str, answer: asyncio.Future[Any], seconds: float | None = None) -> Any:
         server = f"Pulsar at {self.config.url}"
-        silence = answer.get_loop().call_later(_SILENCE_SECONDS, self._note, answer, f"{server} does not answer")
         try:
-            async with asyncio.timeout(seconds or self.config.client["operation_timeout_seconds"]):
-                result, value = await answer
+            with self._health.unless_done_in(_SILENCE_SECONDS, f"{server} does not answer"):
+                async with asyncio.timeout(seconds or self.config.client["operation_timeout_seconds"]):
+                    result, value = await answer
         except TimeoutError:
             result, value = Result.Timeout, None
-        finally:
-            silence.cancel()
-            self._note(answer, None)
         if result == Result.Ok:
             return value
         if result in _HOPELESS:
@@ -114,26 +107,20 @@ class Link:
                     advice = ". Check the url, and authentication in config" if trouble.result in _UNREACHABLE else ""
                     raise ConnectorError(f"{trouble}{advice}") from None
             await self.close()
-            await asyncio.sleep(_FIRST_PAUSE_SECONDS * 4)
+            await asyncio.sleep(_BUSY_PAUSE_SECONDS)
 
     async def persist(self, attempt: Callable[[], Awaitable[R]]) -> R:
         """Repeats a call through trouble, each time with a new client: its own pauses grow to a minute."""
-        pause = _FIRST_PAUSE_SECONDS
-        while True:
-            try:
-                result = await attempt()
-            except Trouble as trouble:
-                if self not in self._troubles:
-                    log.warning("%s. Trying again until it works", trouble)
-                self._note(self, str(trouble))
-            else:
-                if self in self._troubles:
-                    log.info("Pulsar works again")
-                self._note(self, None)
-                return result
-            await self.close()
-            await asyncio.sleep(pause)
-            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+        failed = False
+
+        async def with_a_new_client() -> R:
+            nonlocal failed
+            if failed:
+                await self.close()
+            failed = True
+            return await attempt()
+
+        return await self._health.persist("Pulsar", with_a_new_client)
 
     async def close(self) -> None:
         client, self._client = self._client, None
@@ -146,13 +133,6 @@ class Link:
             await asyncio.wait([closed], timeout=_CLOSE_SECONDS)
         finally:
             await run_blocking(client.shutdown)
-
-    def _note(self, activity: object, trouble: str | None) -> None:
-        if trouble is not None:
-            self._troubles[activity] = trouble
-        elif self._troubles.pop(activity, None) is None:
-            return
-        self._report(next(iter(self._troubles.values()), None))
 
 
 def begin(method: Callable[..., None], *args: object) -> asyncio.Future[Any]:

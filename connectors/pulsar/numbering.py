@@ -4,9 +4,7 @@ import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from flowlet import MarkerError
-
-from .link import log
+from flowlet import MarkerError, connector_log
 
 NONE = -1
 # Taking over begins a new era, so that no other copy of the state can take what follows for its own batches.
@@ -106,7 +104,7 @@ class Numbering:
                 f"{problem} To publish from this state all the same, which can repeat results, "
                 f"pass take_over={self._fingerprint()!r} to PulsarSink"
             )
-        log.warning("%s Taking over", problem)
+        connector_log.warning("%s Taking over", problem)
 
     def _fingerprint(self) -> str:
         held = [(name, last) for name, last in self.held.items() if last != NONE]

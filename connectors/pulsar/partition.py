@@ -6,9 +6,9 @@ from typing import Any
 import _pulsar
 from _pulsar import MessageId
 
-from flowlet import ConnectorError
+from flowlet import ConnectorError, connector_log
 
-from .link import Link, log
+from .link import Link
 
 BEGINNING = MessageId.earliest
 
@@ -150,7 +150,7 @@ class Partition:
     def _lose(self, what: str) -> None:
         if not self._subscription.skip_lost:
             raise ConnectorError(f'{self.split} {what}. To go on with what it has now, pass on_data_loss="skip"')
-        log.warning("%s %s. Going on with what it has now", self.split, what)
+        connector_log.warning("%s %s. Going on with what it has now", self.split, what)
 
     async def _subscribe(self, link: Link, queue_size: int) -> Any:
         settings = _pulsar.ConsumerConfiguration()

@@ -4,13 +4,13 @@ import asyncio
 import time
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 from uuid import uuid4
 
 from flowlet import FlowError, SinkContext, Transaction, TransactionalSink
 
-from ..kafka.options import require_choice
-from ..kafka.trouble import together
+from ..arguments import Guarantee, require_guarantee
+from ..outages import together
 from .admin import message_limit, require_deduplication, require_topic
 from .encoding import BATCH_FRAMING_BYTES, Encoder, Message, Origin
 from .lane import Lane, create_producer
@@ -44,13 +44,11 @@ class PulsarSink(TransactionalSink[T]):
         encode: Callable[[T], bytes | str | None] | None = None,
         properties: Field | Callable[[T], Mapping[str, str] | None] | None = None,
         timestamp_ms: Field | Callable[[T], object] | None = None,
-        guarantee: Literal["exactly_once", "at_least_once"] = "exactly_once",
+        guarantee: Guarantee = "exactly_once",
         take_over: bool | str = False,
         config: Mapping[str, Any] | None = None,
     ) -> None:
-        require_choice(guarantee, "PulsarSink's guarantee", ("exactly_once", "at_least_once"))
-        if not isinstance(take_over, bool | str):
-            raise FlowError(f"PulsarSink's take_over must be what an error names, or True, not {take_over!r}")
+        require_guarantee(guarantee, take_over, "PulsarSink")
         self.eager = guarantee == "at_least_once"
         self._config = Config(url, admin_url, config)
         if admin_url is None and not self.eager:

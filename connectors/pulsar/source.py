@@ -11,8 +11,7 @@ import orjson
 
 from flowlet import Chunk, FlowError, Source, SourceContext
 
-from ..arguments import name_of, require_function
-from ..kafka.options import require_choice
+from ..arguments import name_of, require_choice, require_function
 from .assignment import Assignment
 from .decoding import Decoder
 from .link import Link

@@ -1,7 +1,6 @@
 """A connection to one TCP server, which is made again when it breaks."""
 
 import asyncio
-import logging
 import random
 import socket
 import ssl
@@ -12,11 +11,9 @@ import anyio
 from anyio.abc import ByteStream, SocketAttribute
 from anyio.streams.tls import TLSStream
 
-from flowlet import ConnectorError, FlowError, run_blocking
+from flowlet import ConnectorError, FlowError, connector_log, run_blocking
 
 from ..arguments import require_count, to_seconds
-
-log = logging.getLogger("flowlet.socket")
 
 # What `receive` and `send` raise when the connection is over.
 DISCONNECTS = (anyio.EndOfStream, anyio.BrokenResourceError, anyio.ClosedResourceError, OSError)
@@ -79,7 +76,7 @@ class Link:
     async def reconnect(self, error: BaseException) -> None:
         """Tries until it works. The pause doubles, also while a server accepts connections only to drop them."""
         self.problem = f"lost the connection to {self.address}: {explain(error)}"
-        log.warning("%s. Connecting again", self.problem)
+        connector_log.warning("%s. Connecting again", self.problem)
         await self.disconnect()
         longest = max(self._backoff, _LONGEST_PAUSE_SECONDS)
         if time.monotonic() - self._connected_at > self._pause:
@@ -92,7 +89,7 @@ class Link:
             except ConnectorError as failure:
                 self.problem = str(failure)
         self.problem = None
-        log.info("connected to %s again", self.address)
+        connector_log.info("connected to %s again", self.address)
 
     async def end_output(self) -> None:
         stream = self.stream

@@ -12,6 +12,7 @@ import orjson
 from flowlet import ConnectorError, SinkContext, Transaction, TransactionalSink
 
 from ..arguments import name_of, require_function
+from ..payloads import as_json
 from .link import DISCONNECTS, Link
 
 T = TypeVar("T")
@@ -21,8 +22,8 @@ _LINGER_SECONDS = 0.5
 _CR, _LF = b"\r\n"
 
 
-def text_or_json(record: Any) -> str | bytes:
-    return record if isinstance(record, str | bytes) else orjson.dumps(record)
+def _text_or_json(record: Any) -> str | bytes:
+    return record if isinstance(record, str | bytes) else orjson.dumps(record, as_json, orjson.OPT_NON_STR_KEYS)
 
 
 class SocketSink(TransactionalSink[T]):
@@ -40,14 +41,14 @@ class SocketSink(TransactionalSink[T]):
         host: str,
         port: int,
         *,
-        encode: Callable[[T], str | bytes] = text_or_json,
+        encode: Callable[[T], str | bytes] | None = None,
         tls: bool | ssl.SSLContext = False,
         connect_timeout: timedelta | float = 10,
         backoff: timedelta | float = 0.1,
     ) -> None:
-        require_function(encode, "SocketSink's encode")
+        self._encode: Callable[[T], str | bytes] = _text_or_json if encode is None else encode
+        require_function(self._encode, "SocketSink's encode")
         self._link = Link("SocketSink", host, port, tls, connect_timeout, backoff)
-        self._encode = encode
         self._keeper: asyncio.Task[None] | None = None
         self._closing = False
 
@@ -56,7 +57,7 @@ class SocketSink(TransactionalSink[T]):
         return self._link.problem
 
     def describe(self) -> Mapping[str, object]:
-        return self._link.describe() | {"encode": name_of(self._encode)}
+        return self._link.describe() | {"encode": None if self._encode is _text_or_json else name_of(self._encode)}
 
     async def open(self, context: SinkContext) -> None:
         await self._link.connect()

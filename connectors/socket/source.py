@@ -7,11 +7,11 @@ from typing import Any, TypedDict, TypeVar, Unpack, overload
 
 import anyio
 
-from flowlet import Chunk, ConnectorError, Source, SourceContext
+from flowlet import Chunk, ConnectorError, Source, SourceContext, connector_log
 
 from ..arguments import name_of, require_count, require_function
 from .lines import Failure, LineCutter
-from .link import DISCONNECTS, Link, explain, log
+from .link import DISCONNECTS, Link, explain
 
 T = TypeVar("T")
 
@@ -79,7 +79,8 @@ class SocketSource(Source[T]):
                     yield self._last_chunk(error, bytes(cutter.unfinished))
                     return
                 if cutter.unfinished:
-                    log.warning("dropped %d bytes of a line that %s did not end", len(cutter.unfinished), link.address)
+                    message = "dropped %d bytes of a line that %s did not end"
+                    connector_log.warning(message, len(cutter.unfinished), link.address)
                 cutter = LineCutter(self._max_line_bytes, link.address)
                 await link.reconnect(error)
             else:

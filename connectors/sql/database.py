@@ -6,15 +6,12 @@ from typing import Any, TypeVar
 
 from flowlet import ConnectorError
 
+from ..outages import Outage
 from .table import Names, Table, Values
 
 R = TypeVar("R")
 
 Work = Callable[[], Coroutine[Any, Any, R]]
-
-
-class Outage(ConnectorError):
-    """It may pass. Whether a transaction that it interrupted was committed is unknown."""
 
 
 class Busy(Outage):
@@ -33,7 +30,10 @@ class Database(ABC):
 
     @abstractmethod
     async def run(self, work: Work[R]) -> R:
-        """Connects if need be, and rolls back whatever `work` leaves open."""
+        """Connects if need be, and rolls back whatever `work` leaves open.
+
+        After an Outage, it is unknown whether the transaction that it interrupted was committed.
+        """
 
     @abstractmethod
     async def close(self) -> None: ...

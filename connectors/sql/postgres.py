@@ -2,13 +2,14 @@
 
 import inspect
 import re
-from collections.abc import Mapping
-from typing import Any, TypeVar, Unpack
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
 
 from flowlet import FlowError
 
+from ..arguments import Guarantee
 from .database import Database
-from .sink import Options, SqlSink, require_name
+from .sink import MARKER_TABLE, SqlSink, require_name
 
 T = TypeVar("T")
 
@@ -35,14 +36,19 @@ class PostgresSink(SqlSink[T]):
         table: str,
         *,
         schema: str | None = None,
+        key: str | Iterable[str] | None = None,
+        columns: Iterable[str] | None = None,
+        guarantee: Guarantee = "exactly_once",
+        marker_table: str = MARKER_TABLE,
+        refused_table: str | None = None,
+        take_over: bool | str = False,
         config: Mapping[str, Any] | None = None,
-        **options: Unpack[Options],
     ) -> None:
         try:
             import asyncpg
         except ModuleNotFoundError as error:
             raise FlowError("PostgresSink needs asyncpg: pip install 'flowlet-dataflow[postgres]'") from error
-        super().__init__(table, options)
+        super().__init__(table, key, columns, guarantee, marker_table, refused_table, take_over)
         if not (parsed := isinstance(dsn, str) and _DSN.fullmatch(dsn)):
             raise FlowError(
                 "PostgresSink's dsn must look like 'postgresql://USER@HOST:PORT/DATABASE'. Percent-encode special "

@@ -10,7 +10,8 @@ import asyncpg
 
 from flowlet import ConnectorError
 
-from .database import Busy, Database, Outage, Refusal, Work
+from ..outages import Outage
+from .database import Busy, Database, Refusal, Work
 from .postgres_tables import Transport, read_table
 from .table import Names, Table, Values, listed, quote
 

@@ -1,19 +1,18 @@
 """What the SQL sinks share: their options, their markers, and how they ride out an outage."""
 
-import asyncio
-import logging
 import math
-import random
 import time
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping
 from functools import partial
 from itertools import count
-from typing import Literal, TypedDict, TypeVar
+from typing import TypeVar
 
-from flowlet import ConnectorError, FlowError, MarkerError, SinkContext, Transaction, TransactionalSink
+from flowlet import ConnectorError, FlowError, MarkerError, SinkContext, Transaction, TransactionalSink, connector_log
 
-from .database import Busy, Database, Outage, Work
+from ..arguments import Guarantee, require_guarantee
+from ..outages import Outage
+from .database import Busy, Database, Work
 from .publisher import Publisher
 from .rows import RowEncoder
 from .table import Names, StoredRow
@@ -21,46 +20,38 @@ from .table import Names, StoredRow
 T = TypeVar("T")
 R = TypeVar("R")
 
-log = logging.getLogger("flowlet.sql")
+MARKER_TABLE = "flowlet_markers"
 
 _NO_MARKER = "none"
-_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.05, 2.0
 _START_PATIENCE_SECONDS = 10.0
 # How long a lock may be in the way before the job counts as unhealthy.
 _NORMAL_WAIT_SECONDS = 3.0
 
 
-class Options(TypedDict, total=False):
-    key: str | Iterable[str] | None
-    columns: Iterable[str] | None
-    guarantee: Literal["exactly_once", "at_least_once"]
-    marker_table: str
-    refused_table: str | None
-    take_over: bool | str
-
-
 class SqlSink(TransactionalSink[T]):
-    def __init__(self, table: str, options: Options) -> None:
+    def __init__(
+        self,
+        table: str,
+        key: str | Iterable[str] | None,
+        columns: Iterable[str] | None,
+        guarantee: Guarantee,
+        marker_table: str,
+        refused_table: str | None,
+        take_over: bool | str,
+    ) -> None:
         self._kind = kind = type(self).__name__
-        if unknown := options.keys() - Options.__optional_keys__:
-            raise FlowError(f"{kind} has no option {min(unknown)!r}")
-        key, columns, refused_table = options.get("key"), options.get("columns"), options.get("refused_table")
         self._table = require_name(table, f"{kind}'s table")
         self._key = () if key is None else _names(key, f"{kind}'s key")
         self._columns = None if columns is None else _names(columns, f"{kind}'s columns")
         if self._columns is not None:
             self._columns += tuple(name for name in self._key if name not in self._columns)
-        self._marker_table = require_name(options.get("marker_table", "flowlet_markers"), f"{kind}'s marker_table")
+        self._marker_table = require_name(marker_table, f"{kind}'s marker_table")
         self._refused_table = None if refused_table is None else require_name(refused_table, f"{kind}'s refused_table")
         if len({self._table, self._marker_table, self._refused_table}) < 3:
             raise FlowError(f"{kind}'s table, marker_table and refused_table must be different tables")
-        self._guarantee = options.get("guarantee", "exactly_once")
-        if self._guarantee not in ("exactly_once", "at_least_once"):
-            raise FlowError(f"{kind}'s guarantee must be 'exactly_once' or 'at_least_once', not {self._guarantee!r}")
-        self.eager = self._guarantee == "at_least_once"
-        self._take_over = options.get("take_over", False)
-        if not isinstance(self._take_over, bool | str):
-            raise FlowError(f"{kind}'s take_over must be the marker that an error names, or True")
+        require_guarantee(guarantee, take_over, kind)
+        self._guarantee, self._take_over = guarantee, take_over
+        self.eager = guarantee == "at_least_once"
         self._database: Database | None = None
 
     @abstractmethod
@@ -104,7 +95,7 @@ class SqlSink(TransactionalSink[T]):
             self._marker = await self._persist(partial(self._publisher.publish, transaction, may_follow))
             if refused := self._publisher.refused:
                 message = "%s put %d refused row(s) in the table %r. The first: %s"
-                log.warning(message, self._name, len(refused), self._refused_table, refused[0])
+                connector_log.warning(message, self._name, len(refused), self._refused_table, refused[0])
         self._taken_over.clear()
         return transaction.marker if self._checked else transaction.position or _NO_MARKER
 
@@ -124,7 +115,7 @@ class SqlSink(TransactionalSink[T]):
                     f"{error} To write to {self._table!r} from this state all the same, which can repeat or leave "
                     f"out rows, pass take_over={found!r} to {self._kind}"
                 ) from None
-            log.warning("%s takes over from the marker %r", self._name, found)
+            connector_log.warning("%s takes over from the marker %r", self._name, found)
             self._taken_over.add(self._marker)
 
     def _is_published(self, transaction: Transaction) -> bool:
@@ -141,7 +132,7 @@ class SqlSink(TransactionalSink[T]):
         if database is None:
             raise ConnectorError(f"{self._kind} is not open")
         try:
-            for failures in count():
+            for failures in count(1):
                 try:
                     result = await database.run(work)
                     break
@@ -151,14 +142,13 @@ class SqlSink(TransactionalSink[T]):
                         raise
                     if not busy or waited >= _NORMAL_WAIT_SECONDS:
                         if not reported:
-                            log.warning("%s. Trying again until it works", outage)
+                            connector_log.warning("%s. Trying again until it works", outage)
                         self.problem, reported = str(outage), True
-                pause = min(_FIRST_PAUSE_SECONDS * 2 ** min(failures, 16), _LONGEST_PAUSE_SECONDS)
-                await asyncio.sleep(random.uniform(pause / 2, pause))
+                    await outage.back_off(failures)
         finally:
             self.problem = None
         if reported:
-            log.info("%s writes again", self._kind)
+            connector_log.info("%s writes again", self._kind)
         return result
 
 

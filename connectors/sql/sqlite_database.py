@@ -14,7 +14,8 @@ from typing import Any, TypeVar
 
 from flowlet import ConnectorError, run_blocking
 
-from .database import Busy, Database, Outage, Refusal, Work
+from ..outages import Outage
+from .database import Busy, Database, Refusal, Work
 from .sqlite_tables import read_table
 from .table import Names, Table, Values, listed, quote
 

@@ -16,7 +16,7 @@ from uuid import UUID
 
 import orjson
 
-from ..files.json_lines import as_json
+from ..payloads import as_json
 
 Convert = Callable[[Any], Any]
 

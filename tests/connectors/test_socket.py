@@ -1,7 +1,9 @@
 import asyncio
 import socket
 import ssl
+from collections import namedtuple
 from contextlib import ExitStack, suppress
+from decimal import Decimal
 
 import orjson
 import pytest
@@ -119,7 +121,7 @@ async def test_an_outage_shows_and_half_a_line_is_not_joined_to_the_next_connect
         await until(lambda: len(lines) == 4)
         assert job.status == "running"
     assert lines == ["one", "", "two", "three"]
-    assert "dropped 3 bytes of a line" in caplog.text
+    assert "reading/in: dropped 3 bytes of a line" in caplog.text
 
 
 async def test_pauses_double_up_to_a_limit_and_a_stop_ends_them(server, monkeypatch):
@@ -175,13 +177,20 @@ async def test_a_long_line_is_refused_before_its_end_and_none_of_it_becomes_a_re
 
 
 async def test_a_record_with_a_line_break_never_becomes_two(server):
-    records = ["text", "a\nb", b"bytes", b"c\rd", {"json": "e\nf"}, {1, 2}, ""]
+    records = ["text", "a\nb", b"bytes", b"c\rd", {"json": "e\nf"}, 1j, ""]
     job, dead = writing(server.port, IterableSource(records), "dead_letter")
     await finish(job)
     await until(lambda: len(server.lines) == 4)
     assert server.lines == ["text", "bytes", '{"json":"e\\nf"}', ""]
-    assert [each.record for each in dead] == ["a\nb", b"c\rd", {1, 2}]
+    assert [each.record for each in dead] == ["a\nb", b"c\rd", 1j]
     assert "would read it as two" in dead[0].error.message
+
+
+async def test_records_become_the_json_that_other_sinks_write(server):
+    job, _ = writing(server.port, IterableSource([{1: Decimal("0.10")}, namedtuple("Spot", "x y")(1, {2})]))
+    await finish(job)
+    await until(lambda: len(server.lines) == 2)
+    assert server.lines == ['{"1":"0.10"}', '{"x":1,"y":[2]}']
 
 
 async def test_a_quiet_sink_notices_an_outage_and_holds_its_records_until_it_is_over(server):

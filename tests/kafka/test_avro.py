@@ -249,7 +249,8 @@ async def test_each_id_is_looked_up_once_and_an_unknown_one_again_later(kafka, r
     assert items == [1] * 200 + ["a"]
 
 
-async def test_a_registry_that_is_down_is_an_outage_and_costs_no_record(kafka, registry, tmp_path, monkeypatch):
+async def test_a_registry_that_is_down_is_an_outage_and_costs_no_record(kafka, registry, tmp_path, monkeypatch, caplog):
+    caplog.set_level("INFO", "flowlet")
     monkeypatch.setattr(avro, "_SLOW_SECONDS", 0.1)
     topic = await kafka.topic()
     faults = {
@@ -273,6 +274,7 @@ async def test_a_registry_that_is_down_is_an_outage_and_costs_no_record(kafka, r
             registry.fault = None
             await until(lambda number=number: len(items) > number)
         assert job.status == "running"
+        assert caplog.text.count(f"the schema registry at {registry.url} works again") == len(faults)
 
         registry.answering.clear()
         await kafka.write(topic, messages[-1:])

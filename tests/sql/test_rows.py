@@ -175,7 +175,6 @@ async def test_keys_that_differ_only_in_python_keep_their_order(db):
         ({"guarantee": "once"}, "guarantee must be"),
         ({"refused_table": "t"}, "different tables"),
         ({"take_over": 1}, "take_over must be"),
-        ({"keys": "id"}, "no option 'keys'"),
     ],
 )
 def test_a_wrong_option_is_refused_at_once(options, complaint):
