@@ -6,9 +6,11 @@ import shutil
 import signal
 import socket
 import subprocess
+import sys
+import tempfile
 import time
 import warnings
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import pytest
@@ -61,6 +63,19 @@ def run(*command):
     done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
     if done.returncode:
         raise RuntimeError(f"{command[0]} failed:\n{done.stdout[-4000:]}{done.stderr[-4000:]}")
+
+
+def serve(kind, usual_port, missing, where):
+    """Runs a server as a program, on its usual port if that is free, until it is interrupted."""
+    if missing:
+        sys.exit(missing)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    port = 0
+    with suppress(OSError):
+        [port] = free_ports(usual_port)
+    with suppress(KeyboardInterrupt), tempfile.TemporaryDirectory() as folder, kind(folder, port=port) as server:
+        print(f"{where(server)}. Ctrl-C stops it and deletes its data.", flush=True)
+        sys.exit(f"The server ended with status {server.wait()}")
 
 
 class JavaServer:

@@ -1,12 +1,8 @@
 """Apache Kafka from its Maven artifacts, on 127.0.0.1. `make kafka` runs one node until it is interrupted."""
 
-import signal
-import sys
-import tempfile
-from contextlib import suppress
 from pathlib import Path
 
-from tests.java import HOST, JavaServer, free_ports, missing_java, run
+from tests.java import HOST, JavaServer, free_ports, missing_java, run, serve
 
 POM = Path(__file__).with_name("pom.xml")
 USUAL_PORT = 9092
@@ -107,17 +103,5 @@ def _small_and_quick(replicas):
     }
 
 
-def main():
-    if missing := missing_tools():
-        sys.exit(missing)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    port = 0
-    with suppress(OSError):
-        [port] = free_ports(USUAL_PORT)
-    with suppress(KeyboardInterrupt), tempfile.TemporaryDirectory() as folder, Broker(folder, port=port) as broker:
-        print(f"Kafka is listening on {broker.address}. Ctrl-C stops it and deletes its data.", flush=True)
-        sys.exit(f"Kafka ended with status {broker.wait()}")
-
-
 if __name__ == "__main__":
-    main()
+    serve(Broker, USUAL_PORT, missing_tools(), lambda broker: f"Kafka is listening on {broker.address}")

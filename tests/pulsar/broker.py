@@ -1,12 +1,8 @@
 """Apache Pulsar standalone from its Maven artifacts, on 127.0.0.1. As a program it runs until it is interrupted."""
 
-import signal
-import sys
-import tempfile
-from contextlib import suppress
 from pathlib import Path
 
-from tests.java import HOST, JavaServer, free_ports, missing_java
+from tests.java import HOST, JavaServer, free_ports, missing_java, serve
 
 POM = Path(__file__).with_name("pom.xml")
 USUAL_PORT = 6650
@@ -79,17 +75,7 @@ _BOOKIE = {
 }
 
 
-def main():
-    if missing := missing_java("Pulsar"):
-        sys.exit(missing)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    port = 0
-    with suppress(OSError):
-        [port] = free_ports(USUAL_PORT)
-    with suppress(KeyboardInterrupt), tempfile.TemporaryDirectory() as folder, Broker(folder, port=port) as broker:
-        print(f"Pulsar is at {broker.url} and {broker.admin_url}. Ctrl-C stops it and deletes its data.", flush=True)
-        sys.exit(f"Pulsar ended with status {broker.wait()}")
-
-
 if __name__ == "__main__":
-    main()
+    serve(
+        Broker, USUAL_PORT, missing_java("Pulsar"), lambda broker: f"Pulsar is at {broker.url} and {broker.admin_url}"
+    )
