@@ -8,14 +8,17 @@ import typing
 from importlib import import_module
 from pathlib import Path
 
+from flowlet.api.connected import ConnectedStreams, ProcessedStream
+from flowlet.api.joins import JoinedStream
+from flowlet.api.table import GroupedTable
 from tests.test_exports import EXPORTS
 
 PAGE = Path(__file__).parent.parent / "docs" / "reference.md"
 INTRODUCTION = """\
 # API reference
 
-Every public name, from its docstring. Anything else is private. A duration is a `timedelta` or a number of seconds, a name
-that ends in `_ms` holds epoch milliseconds, and a path is a `str` or a `Path`. A step's `**options` are
+Every public name, from its docstring. Anything else is private. A duration is a `timedelta` or a number of seconds,
+a name that ends in `_ms` holds epoch milliseconds, and a path is a `str` or a `Path`. A step's `**options` are
 [`name`, `on_error`, `parallelism` and `chain`](streams.md#options).
 """
 
@@ -95,14 +98,25 @@ def rows(module, public):
             yield f"**`{call(name, thing) if inspect.isfunction(thing) else name}`**", summary(thing)
 
 
+RETURNED = {"connect": ConnectedStreams, "process": ProcessedStream, "join": JoinedStream, "group_by": GroupedTable}
+
+
+def returned_rows(public):
+    for method, cls in RETURNED.items():
+        yield f"**`.{method}(...)`**", summary(cls)
+        yield from ((f"`{member}`", text) for member, text in members(cls, public))
+
+
 def page():
     modules = [import_module(name) for name in sorted(EXPORTS, key=lambda name: ("connectors" in name, name))]
     things = [getattr(module, name) for module in modules for name in module.__all__]
     public = {thing for thing in things if inspect.isclass(thing)}
     lines = [INTRODUCTION]
-    for module in modules:
-        lines += [f"## {module.__name__}\n", "| name | meaning |", "| --- | --- |"]
-        lines += [f"| {name} | {text} |" for name, text in rows(module, public)]
+    sections = [(module.__name__, rows(module, public)) for module in modules]
+    sections.insert(1, ("What other steps return", returned_rows(public)))
+    for title, section in sections:
+        lines += [f"## {title}\n", "| name | meaning |", "| --- | --- |"]
+        lines += [f"| {name} | {text} |" for name, text in section]
         lines.append("")
     return "\n".join(lines)
 

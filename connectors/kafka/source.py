@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import AsyncExitStack
 from datetime import UTC, datetime, timedelta
 from functools import partial
-from typing import Any, Literal, TypedDict, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar, Unpack, overload
 
 import orjson
 
@@ -24,7 +24,13 @@ from .remote import RemoteDecoder
 from .trouble import START_PATIENCE_SECONDS
 
 T = TypeVar("T")
-V = TypeVar("V")
+if TYPE_CHECKING:
+    import typing_extensions
+
+    # Without `decode`, a value is whatever its JSON holds.
+    V = typing_extensions.TypeVar("V", default=Any)
+else:
+    V = TypeVar("V")
 
 Brokers = str | Iterable[str]
 Topics = str | Iterable[str] | re.Pattern[str]

@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from functools import partial
-from typing import Any, Literal, NotRequired, TypedDict, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, Literal, NotRequired, TypedDict, TypeVar, Unpack, overload
 
 import orjson
 
@@ -20,7 +20,13 @@ from .partition import Partition, Subscription
 from .record import PulsarRecord
 
 T = TypeVar("T")
-V = TypeVar("V")
+if TYPE_CHECKING:
+    import typing_extensions
+
+    # Without `decode`, a value is whatever its JSON holds.
+    V = typing_extensions.TypeVar("V", default=Any)
+else:
+    V = TypeVar("V")
 
 # Looking into an empty queue takes about a tenth of the shortest pause, so many partitions are looked at less often.
 _SHORTEST_PAUSE_SECONDS = 0.001

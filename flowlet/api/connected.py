@@ -50,6 +50,8 @@ class KeyedProcessedStream(KeyedStream[K, T]):
 
 
 class ConnectedStreams(Generic[K, T, U]):
+    """Two streams on their way to one function."""
+
     def __init__(self, first: Stream[T], second: Stream[U]) -> None:
         self._first = first
         self._second = second

@@ -101,6 +101,7 @@ class Job:
 
     @property
     def status(self) -> JobStatus:
+        """What it is doing now."""
         return JobStatus.UNHEALTHY if self._status is JobStatus.RUNNING and self.problems else self._status
 
     @property

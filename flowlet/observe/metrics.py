@@ -149,6 +149,8 @@ class ProcessMetrics:
 
 @dataclass(frozen=True, slots=True)
 class JobMetrics:
+    """What `job.metrics()` gives."""
+
     name: str
     status: JobStatus
     time_ms: int

@@ -68,7 +68,7 @@ class Graph:
             for _ in range(random.choice([1, 1, 2])):
                 disorder = random.choice([0, 3, 25])
                 self._add(self._source(random.randint(1, 3), disorder, delay=disorder))
-        while steps:
+        while steps and any(line.records for line in self._open):  # No step makes records of none.
             steps -= self._try_a_step()
         if failures := [line.failed for line in self.lines if line.failed is not None]:
             self._add(Line("dead letters", list(chain(*failures)), lambda life: life.flow.dead_letters.map("record")))
