@@ -18,6 +18,8 @@ from .source import Failures, FileSource
 # place, each line was one whole value: `1,2` or a value over two lines would shift or swallow it.
 _DIVIDER = 10**15 + secrets.randbelow(10**15)
 _BETWEEN_LINES = b",%d," % _DIVIDER
+# Where no line has an array, any divider will do, since neither an object nor a string can hold this one.
+_BETWEEN_FLAT_LINES = b",0,\n"
 _WRITING = orjson.OPT_APPEND_NEWLINE | orjson.OPT_NON_STR_KEYS
 
 
@@ -30,11 +32,12 @@ class JsonLinesSource(FileSource[Any]):
         return file.cut(block, limit)
 
     def _decode(self, lines: Lines, file: LineFile) -> tuple[list[Any], Failures]:
+        flat = b"[" not in lines.text
         try:
-            values = orjson.loads(b"[%b]" % lines.text.replace(b"\n", _BETWEEN_LINES))
+            values = orjson.loads(b"[%b]" % lines.text.replace(b"\n", _BETWEEN_FLAT_LINES if flat else _BETWEEN_LINES))
         except orjson.JSONDecodeError:
             return _decode_each(lines, file.path)
-        if len(values) == 2 * lines.size - 1 and values[1::2].count(_DIVIDER) == lines.size - 1:
+        if len(values) == 2 * lines.size - 1 and (flat or values[1::2].count(_DIVIDER) == lines.size - 1):
             return values[::2], []
         return _decode_each(lines, file.path)
 

@@ -21,10 +21,11 @@ class Batch:
     """Records and their columns. Branches share the lists, so nothing changes a list once it is in a batch.
 
     `watermarks[i]` is the watermark as it stood just before record i, and never falls along the batch.
-    Without that column every record has the receiver's present watermark.
+    Without that column every record has the receiver's present watermark. No timestamp is outside `bounds`,
+    where those are known.
     """
 
-    __slots__ = ("keys", "origin", "timestamps", "values", "watermarks")
+    __slots__ = ("bounds", "keys", "origin", "timestamps", "values", "watermarks")
 
     def __init__(
         self,
@@ -33,21 +34,23 @@ class Batch:
         keys: list[Any] | None = None,
         watermarks: list[int] | None = None,
         origin: Origin | None = None,
+        bounds: tuple[int, int] | None = None,
     ) -> None:
         self.values = values
         self.timestamps = timestamps
         self.keys = keys
         self.watermarks = watermarks
         self.origin = origin
+        self.bounds = bounds
 
     def with_values(self, values: list[Any]) -> "Batch":
-        return Batch(values, self.timestamps, self.keys, self.watermarks)
+        return Batch(values, self.timestamps, self.keys, self.watermarks, None, self.bounds)
 
     def with_keys(self, keys: list[Any] | None) -> "Batch":
-        return Batch(self.values, self.timestamps, keys, self.watermarks)
+        return Batch(self.values, self.timestamps, keys, self.watermarks, None, self.bounds)
 
     def with_watermarks(self, watermarks: list[int] | None) -> "Batch":
-        return Batch(self.values, self.timestamps, self.keys, watermarks)
+        return Batch(self.values, self.timestamps, self.keys, watermarks, None, self.bounds)
 
     def slice(self, start: int, stop: int | None = None) -> "Batch":
         return self._reshape(lambda column: column[start:stop])
@@ -74,6 +77,7 @@ class Batch:
             None if keys is None else change(keys),
             None if watermarks is None else change(watermarks),
             self.origin,
+            self.bounds,
         )
 
 

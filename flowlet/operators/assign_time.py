@@ -91,14 +91,12 @@ class StampEventTime(Stamp):
         split = self.splits.hear(origin.split, self._last_active)
         self.idle, self._drift_ms = False, None
         others = self.splits.least(besides=split)
-        batch, timestamps = self._timestamps.read(batch)
-        if timestamps:
-            watermarks = None
-            if not self._own_watermarks:
-                watermarks, split.watermark = self._trail(timestamps, split.watermark)
-            if watermarks is not None:
-                watermarks = clamp(watermarks, self.outputs.watermark, others)
-            self.outputs.emit(Batch(batch.values, timestamps, batch.keys, watermarks))
+        batch = self._timestamps.read(batch)
+        if batch.timestamps and batch.bounds and not self._own_watermarks:
+            if self.context.watermarks_wanted:
+                batch.watermarks = clamp(self._trail(batch.timestamps, split.watermark), self.outputs.watermark, others)
+            split.watermark = max(split.watermark, batch.bounds[1] - self._delay_ms)
+        self.outputs.emit(batch)
         if origin.watermark is not None:
             split.watermark = max(split.watermark, origin.watermark)
         if origin.finished:
@@ -106,16 +104,14 @@ class StampEventTime(Stamp):
         # When the last split has finished, more may come: only the end of the source is the end of time.
         self.outputs.advance(others if origin.finished and others < END_OF_TIME else min(split.watermark, others))
 
-    def _trail(self, timestamps: list[int], watermark: int) -> tuple[list[int] | None, int]:
-        """The split's watermark before each record, and after the last."""
+    def _trail(self, timestamps: list[int], watermark: int) -> list[int]:
+        """The split's watermark before each record."""
         delay = self._delay_ms
-        if not self.context.watermarks_wanted:
-            return None, max(watermark, max(timestamps) - delay)
         before, highest = watermark, watermark + delay
         column = [(watermark := (highest := time) - delay) if time > highest else watermark for time in timestamps]
         column.insert(0, before)
         column.pop()
-        return column, watermark
+        return column
 
     def work(self, limit: int) -> None:
         assert self._idle_after_ms is not None

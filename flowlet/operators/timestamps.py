@@ -26,8 +26,8 @@ class TimestampReader:
         self._clock = clock
         self._latest = LATEST_MS
 
-    def read(self, batch: Batch) -> tuple[Batch, list[int]]:
-        """The records that have a usable time, and their times."""
+    def read(self, batch: Batch) -> Batch:
+        """The records that have a usable time, with their times and, unless there are none, the bounds of those."""
         if self._time._max_future_ms is not None:
             self._latest = min(LATEST_MS, self._clock.now_ms() + self._time._max_future_ms)
         column: list[Any]
@@ -41,9 +41,10 @@ class TimestampReader:
             earliest = min(times)
             # A bool passes for an int in `all_ints`, but is no later than one second.
             usable = earliest > 1000 or (earliest >= EARLIEST_MS and bool not in set(map(type, column)))
-            if usable and max(times) <= self._latest:
-                return batch, times
-        return self._guard.apply(self._checked_ms, batch, column)
+            if usable and (latest := max(times)) <= self._latest:
+                return Batch(batch.values, times, batch.keys, bounds=(earliest, latest))
+        batch, times = self._guard.apply(self._checked_ms, batch, column)
+        return Batch(batch.values, times, batch.keys, bounds=(min(times), max(times)) if times else None)
 
     def _checked_ms(self, time: Any) -> int:
         ms = self._to_ms(time)

@@ -39,7 +39,8 @@ class Router:
 
     def receive(self, batch: Batch) -> None:
         keys = batch.keys if self._keeps_keys else None
-        sent = Batch(batch.values, batch.timestamps, keys, batch.watermarks if self._carries_watermarks else None)
+        watermarks = batch.watermarks if self._carries_watermarks else None
+        sent = Batch(batch.values, batch.timestamps, keys, watermarks, None, batch.bounds)
         channels = self._channels
         if len(channels) == 1 or self._routing == "broadcast":
             for channel in channels:

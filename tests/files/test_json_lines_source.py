@@ -57,7 +57,20 @@ async def test_a_malformed_line_names_its_file_and_line_and_follows_on_error(pat
     assert "line 3" in failure.error.message
 
 
-@pytest.mark.parametrize("lines", [["1,2"], ["[1", "2]"], ['"a', 'b"', "1,2,3"], ["[1", "2],3,4"], ["1],[2"], ["NaN"]])
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["1,2"],
+        ["[1", "2]"],
+        ['"a', 'b"', "1,2,3"],
+        ["[1", "2],3,4"],
+        ["1],[2"],
+        ["NaN"],
+        ['{"a":1', '"b":2}', "3,0,4"],
+        ['"a', 'b"', "1,0,2"],
+        ["1]", "2,0,3"],
+    ],
+)
 async def test_lines_that_only_parse_together_are_each_malformed(path, lines):
     path.write_text("\n".join(["0", *lines, "9"]))
     chunks = await chunks_of(path)
@@ -89,7 +102,24 @@ async def test_an_unreadable_file_is_told_its_cause(path, content, cause):
 
 
 LINE = st.sampled_from(
-    ["", " ", "1", "22\r", '"é"', "[1,", "2]", "1,2", '"', '{"a":[null]}', "{", f'"{"x" * 300}"', "\ufeff1"]
+    [
+        "",
+        " ",
+        "1",
+        "22\r",
+        '"é"',
+        "[1,",
+        "2]",
+        "1,2",
+        "1,0,2",
+        '{"a":1',
+        '"b":2}',
+        '"',
+        '{"a":[null]}',
+        "{",
+        f'"{"x" * 300}"',
+        "\ufeff1",
+    ]
 )
 
 

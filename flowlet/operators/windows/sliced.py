@@ -52,7 +52,7 @@ class SlicedWindows(WindowOperator):
 
     def process(self, batch: Batch, port: int) -> None:
         assert batch.timestamps is not None
-        earliest = min(batch.timestamps)
+        earliest, latest = batch.bounds or (min(batch.timestamps), max(batch.timestamps))
         if self._first_end(earliest) <= (batch.watermarks[-1] if batch.watermarks else self.watermark):
             behind = [
                 index
@@ -61,12 +61,12 @@ class SlicedWindows(WindowOperator):
             ]
             self._take_behind(batch.pick(behind))
             batch = batch.without(behind)
-        self._add(batch, earliest)
+        self._add(batch, earliest, latest)
 
-    def _add(self, batch: Batch, earliest: int) -> None:
+    def _add(self, batch: Batch, earliest: int, latest: int) -> None:
         if not (times := batch.timestamps):
             return
-        aggregator, guard, latest = self._aggregator, self.guard, max(times)
+        aggregator, guard = self._aggregator, self.guard
         start, first_end = self._slice_of(earliest)
         if latest - start >= _FEW_SLICES * (first_end - start):
             for end, indices in self._indices_by_slice(times).items():
