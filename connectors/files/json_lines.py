@@ -29,12 +29,12 @@ class JsonLinesSource(FileSource[Any]):
     _CR_ENDS_LINES = False
 
     def _cut(self, file: LineFile, block: Block, limit: Callable[[], int]) -> Iterator[Lines]:
-        return file.cut(block, limit)
+        return file.cut(block, limit, _BETWEEN_LINES if b"[" in block.data else _BETWEEN_FLAT_LINES)
 
     def _decode(self, lines: Lines, file: LineFile) -> tuple[list[Any], Failures]:
-        flat = b"[" not in lines.text
+        flat = lines.divider == _BETWEEN_FLAT_LINES
         try:
-            values = orjson.loads(b"[%b]" % lines.text.replace(b"\n", _BETWEEN_FLAT_LINES if flat else _BETWEEN_LINES))
+            values = orjson.loads(b"[%b]" % lines.divided)
         except orjson.JSONDecodeError:
             return _decode_each(lines, file.path)
         if len(values) == 2 * lines.size - 1 and (flat or values[1::2].count(_DIVIDER) == lines.size - 1):

@@ -48,6 +48,9 @@ class Lines(NamedTuple):
     text: bytes
     first: int
     size: int
+    divided: bytes
+    """The text with `divider` in the place of each line break."""
+    divider: bytes
 
 
 def identity_of(status: os.stat_result) -> Identity:
@@ -165,30 +168,30 @@ class LineFile:
         if self._conversion is not None:
             self._conversion.release(self.offset)
 
-    def cut(self, block: Block, limit: Callable[[], int]) -> Iterator[Lines]:
+    def cut(self, block: Block, limit: Callable[[], int], divider: bytes) -> Iterator[Lines]:
         """Cuts a block into pieces of at most `limit()` lines, and moves the position past each as it is yielded."""
-        data, start, line = block.data, block.start, self.line
+        start = block.start
         while True:
-            end, count = self._end_of_lines(data, start, limit())
-            self.move(block, end, count)
-            yield Lines(data[start : end - data.endswith(b"\n", start, end)], line + 1, count)
-            if end == len(data):
+            end, lines = self._next_lines(block.data, start, limit(), divider)
+            self.move(block, end, lines.size)
+            yield lines
+            if end == len(block.data):
                 return
-            start, line = end, line + count
+            start = end
 
-    def _end_of_lines(self, block: bytes, start: int, most: int) -> tuple[int, int]:
+    def _next_lines(self, block: bytes, start: int, most: int, divider: bytes) -> tuple[int, Lines]:
         """Aims by the length of earlier lines, since splitting into lines would cost a tenth of parsing them."""
         while True:
             aim = start + int(0.98 * most * self._bytes_per_line)
             end = len(block)
             if aim < end:
                 end = block.rfind(b"\n", start, aim) + 1 or block.find(b"\n", aim) + 1 or end
-            # `replace` finds a byte in half the time that `count` takes.
-            breaks = end - start - len(block[start:end].replace(b"\n", b""))
-            count = breaks + (not block.endswith(b"\n", start, end))
+            text = block[start : end - block.endswith(b"\n", start, end)]
+            divided = text.replace(b"\n", divider)
+            count = 1 + (len(divided) - len(text)) // (len(divider) - 1)
             self._bytes_per_line = max(1.0, (end - start) / count)
             if count <= most:
-                return end, count
+                return end, Lines(text, self.line + 1, count, divided, divider)
 
     def _first_line_start(self, before: bytes, data: bytes) -> int:
         if not before:

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 
 class Alarm(Protocol):
@@ -16,9 +16,12 @@ class Clock:
     def now_ms(self) -> int:
         return time.time_ns() // 1_000_000
 
-    def stopwatch(self) -> float:
-        """Seconds from an arbitrary start. It never goes back."""
-        return time.perf_counter()
+    if TYPE_CHECKING:
+
+        def stopwatch(self) -> float:
+            """Seconds from an arbitrary start. It never goes back."""
+    else:
+        stopwatch = time.perf_counter  # It is read some twenty times for each batch.
 
     def call_at(self, at_ms: int, callback: Callable[[], object]) -> Alarm:
         return asyncio.get_running_loop().call_later(max(0.0, at_ms / 1000 - time.time()), callback)

@@ -1,11 +1,15 @@
 """The receiving end of a task's channels: whose turn it is, their common watermark, and barrier alignment."""
 
 from collections.abc import Hashable
+from operator import attrgetter
 
 from flowlet.core.batch import Batch
 from flowlet.core.times import END_OF_TIME, START_OF_TIME
 
 from .channel import Channel, Signal
+
+# These are asked several times for each batch, and a generator would cost three calls.
+_ENDED, _DELIVERED_BARRIER = attrgetter("ended"), attrgetter("delivered_barrier")
 
 
 class Inputs:
@@ -22,7 +26,7 @@ class Inputs:
 
     @property
     def ended(self) -> bool:
-        return all(channel.ended for channel in self.channels)
+        return all(map(_ENDED, self.channels))
 
     @property
     def idle(self) -> bool:
@@ -35,7 +39,7 @@ class Inputs:
 
     @property
     def barrier_complete(self) -> bool:
-        return all(channel.delivered_barrier for channel in self.channels)
+        return all(map(_DELIVERED_BARRIER, self.channels))
 
     def next_ready(self, *, barriers_only: bool = False) -> Channel | None:
         """Takes the channels in turn, so that none can starve another."""

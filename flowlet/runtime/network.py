@@ -90,7 +90,7 @@ class Network:
         self.tasks.append(task)
         for step in head.chain:
             operator = step.node.build(self._context(step, subtask, task))
-            task.operators.append(operator)
+            task.add(operator)
             self.operators[step.name].append(operator)
             self.task_of[operator] = task
 

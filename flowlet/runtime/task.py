@@ -39,8 +39,9 @@ class Chained:
 
 
 class Task:
+    head: Operator
+
     def __init__(self, scheduler: Scheduler, clock: Clock, batch_size: int, on_rest: Callable[[], None]) -> None:
-        # The first one is the head.
         self.operators: list[Operator] = []
         self.inputs = Inputs()
         self.outputs: list[Channel] = []
@@ -69,9 +70,9 @@ class Task:
         self._stalled_ms = 0
         self._stalled_since_ms: int | None = None
 
-    @property
-    def head(self) -> Operator:
-        return self.operators[0]
+    def add(self, operator: Operator) -> None:
+        self.operators.append(operator)
+        self.head = self.operators[0]
 
     @property
     def firing(self) -> bool:
@@ -137,7 +138,7 @@ class Task:
 
     def _take_turn(self) -> bool:
         """Works for one slice, and says whether there may be more to do."""
-        stopwatch, counters = self._clock.stopwatch, self.operators[0].context.counters
+        stopwatch, counters = self._clock.stopwatch, self.head.context.counters
         started, self.chained_seconds = stopwatch(), 0.0
         if counters.stalled:
             counters.set_stalled(False, started)
@@ -163,15 +164,17 @@ class Task:
         if self.blocked:
             return False
         credit = self.credit()
-        self._track_stall(credit <= 0)
+        if (credit <= 0) != (self._stalled_since_ms is not None):
+            self._note_stall(credit <= 0)
+        firing, may_work = self.firing, head.has_work or head.alarm_ms is not None
         if credit > 0:
-            if self.firing:
+            if firing:
                 return self._fire(credit)
             # Input and the operator's own work alternate, so that neither starves the other.
-            if not self._worked_last and self._work(credit):
+            if may_work and not self._worked_last and self._work(credit):
                 return True
         self._worked_last = False
-        if head.accepting and not self.firing:
+        if head.accepting and not firing:
             if self.inputs.channels and self.inputs.barrier_complete:
                 self.at_barrier = True
                 return False
@@ -179,7 +182,7 @@ class Task:
             if channel is not None:
                 self._take(channel, credit)
                 return True
-        return credit > 0 and (self._work(credit) or self._finish(credit))
+        return credit > 0 and ((may_work and self._work(credit)) or self._finish(credit))
 
     def _take(self, channel: Channel, credit: int) -> None:
         batch, head = channel.elements[0], self.head
@@ -260,10 +263,9 @@ class Task:
         for channel in self.outputs:
             channel.put_signal(signal)
 
-    def _track_stall(self, stalled: bool) -> None:
-        if stalled != (self._stalled_since_ms is not None):
-            self._stalled_ms = self.stalled_ms
-            self._stalled_since_ms = self._clock.now_ms() if stalled else None
+    def _note_stall(self, stalled: bool) -> None:
+        self._stalled_ms = self.stalled_ms
+        self._stalled_since_ms = self._clock.now_ms() if stalled else None
 
     def _set_alarm(self, at_ms: int | None) -> None:
         # An alarm that is due but could not be served needs no timer: credit or a resume will wake the task.
