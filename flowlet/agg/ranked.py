@@ -29,16 +29,15 @@ class _Ranked(InTimeOrder[T, Ranking, R]):
         return []
 
     def _add_at(self, accumulator: Ranking, record: T, time: int) -> Ranking:
-        return self._insert(accumulator, *self._place(accumulator, record, time))
+        return self._insert(accumulator, *self._place(accumulator, record, time, self._value_of(record)))
 
     def merge(self, accumulator: Ranking, other: Ranking, /) -> Ranking:
         return sorted(other + accumulator, key=_RANK)
 
     def _plan_add(self, accumulator: Ranking, record: T, time: int) -> Deferred:
-        return Deferred(self._insert, accumulator, *self._place(accumulator, record, time))
+        return Deferred(self._insert, accumulator, *self._place(accumulator, record, time, self._value_of(record)))
 
-    def _place(self, accumulator: Ranking, record: T, time: int) -> tuple[int, Any]:
-        score = self._value_of(record)
+    def _place(self, accumulator: Ranking, record: T, time: int, score: Any) -> tuple[int, Any]:
         if score is None or score != score:
             raise TypeError(f"{brief(score)} cannot be compared: filter such records out first")
         return bisect_left(accumulator, (score, -time), key=_RANK), (score, -time, self._item_of(record))
@@ -85,6 +84,12 @@ class TopK(_Ranked[T, list[T]]):
 
     def merge(self, accumulator: Ranking, other: Ranking, /) -> Ranking:
         return super().merge(accumulator, other)[-self._k :]
+
+    def _add_at(self, accumulator: Ranking, record: T, time: int) -> Ranking:
+        score = self._value_of(record)
+        if len(accumulator) == self._k and score is not None and score < accumulator[0][0]:  # As most are.
+            return accumulator
+        return self._insert(accumulator, *self._place(accumulator, record, time, score))
 
     def _insert(self, accumulator: Ranking, index: int, entry: Any) -> Ranking:
         accumulator.insert(index, entry)
