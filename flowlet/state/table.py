@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable, Iterator
 from functools import partial
-from itertools import chain, islice
+from itertools import chain, compress, islice
+from operator import not_
 from typing import Any, ClassVar
 
 from flowlet.core.keys import key_group
@@ -89,6 +90,8 @@ class StateTable:
         self.changed.pop(key, None)
         if self.saved.pop(key, ABSENT) is not ABSENT:
             self._deleted.add(key)
+            if not self.saved:
+                self.saved.clear()  # Every miss would go on searching its large, empty hash table.
         if self.on_disk and key not in self._missing:
             self._deleted.add(key)
             self._buried.add(key)
@@ -109,8 +112,8 @@ class StateTable:
         if not changed or not saved:
             return iter((changed or saved).items())
         return chain(
-            ((key, changed.get(key, value)) for key, value in saved.items()),
-            (entry for entry in changed.items() if entry[0] not in saved),
+            zip(saved, map(changed.get, saved, saved.values())),
+            compress(changed.items(), map(not_, map(saved.__contains__, changed))),
         )
 
     def scan(self, limit: int) -> tuple[list[tuple[Any, Any]], bool]:
