@@ -34,8 +34,8 @@ class FileSource(Source[T]):
     def __init__(
         self,
         path: str | Path,
-        *,
         follow: bool = False,
+        *,
         encoding: str = "utf-8",
         max_line_bytes: int = MAX_LINE_BYTES,
         poll_interval: float | timedelta = POLL_SECONDS,
