@@ -38,8 +38,8 @@ from flowlet.operators.asynchronous import workers
 from flowlet.runtime.task import Chained
 
 EVENTS = int(os.environ.get("EVENTS", "5000000"))
-# Ten times as often as reporters' default.
-EVERY_SECONDS = 1
+# Ten times as often as reporters' default, unless it is set.
+EVERY_SECONDS = int(os.environ.get("REPORT_EVERY", "1"))
 MOST_COST = 0.03
 
 
