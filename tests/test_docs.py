@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests import reference
+from tests.pulsar_client import need_pulsar_client
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -20,6 +21,8 @@ BLOCK = re.compile(
 
 @pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name)
 async def test_code_blocks_run_and_print_what_the_page_says(page, tmp_path, monkeypatch, capsys):
+    if page.stem == "pulsar":
+        need_pulsar_client()
     monkeypatch.chdir(tmp_path)
     # A real module, so that the page's classes can be pickled.
     module = types.ModuleType(f"docs_{page.stem.replace('-', '_')}")
@@ -44,4 +47,5 @@ def test_links_lead_to_files_that_exist(page):
 
 
 def test_the_api_reference_is_what_make_reference_writes():
+    need_pulsar_client()
     assert reference.PAGE.read_text() == reference.page()

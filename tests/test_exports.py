@@ -5,6 +5,7 @@ from importlib import import_module
 import pytest
 
 import flowlet
+from tests.pulsar_client import need_pulsar_client
 
 EXPORTS = {
     "flowlet": [
@@ -110,6 +111,8 @@ EXPORTS = {
 
 @pytest.mark.parametrize("name", EXPORTS)
 def test_a_module_exports_exactly_these_names(name):
+    if name.endswith(".pulsar"):
+        need_pulsar_client()
     module = import_module(name)
     assert sorted(module.__all__) == sorted(EXPORTS[name])
     assert all(hasattr(module, exported) for exported in module.__all__)

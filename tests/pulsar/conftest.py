@@ -6,7 +6,11 @@ import pytest
 
 from tests.java import missing_java, skip_unless_ci
 from tests.pulsar.broker import Broker
-from tests.pulsar.outsider import Outsider
+from tests.pulsar_client import need_pulsar_client
+
+need_pulsar_client()
+
+from tests.pulsar.outsider import Outsider  # noqa: E402
 
 
 @pytest.fixture(scope="session")
