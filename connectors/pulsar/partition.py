@@ -65,10 +65,13 @@ class Partition:
         # A seek races with what its consumer has prefetched, so another consumer does the reading.
         scout = await self._subscribe(link, 1)
         self._locate(await self._last_id(link, scout))
-        await link.call(f"move the subscription of {self.split}", scout.seek_async, self._durable)
+        sought = self._durable
+        await link.call(f"move the subscription of {self.split}", scout.seek_async, sought)
         await link.call(f"leave the subscription of {self.split}", scout.close_async)
         self.consumer = await self._subscribe(link, link.config.tuning.receiver_queue_size)
         self._proven = False
+        if sought < self._durable:  # It was released meanwhile, when there was no consumer to tell the broker.
+            self._acknowledge()
 
     async def find_end(self, link: Link) -> None:
         self._end = await self._last_id(link, self.consumer)
@@ -98,8 +101,11 @@ class Partition:
         if self._durable < durable and not self._read < durable:
             self._durable = durable
             if self.consumer is not None:
-                before = MessageId(self.number, durable.ledger_id(), durable.entry_id() - 1, -1)
-                self.consumer.acknowledge_cumulative_async(before, lambda result: None)
+                self._acknowledge()
+
+    def _acknowledge(self) -> None:
+        before = MessageId(self.number, self._durable.ledger_id(), self._durable.entry_id() - 1, -1)
+        self.consumer.acknowledge_cumulative_async(before, lambda result: None)
 
     def _unread(self, messages: list[Any]) -> list[Any]:
         """Whenever the client connects, the broker starts again from the subscription."""

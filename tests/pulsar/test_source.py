@@ -9,6 +9,9 @@ import pytest
 from flowlet import Checkpoints, EventTime, Flow, Job, StepError, agg, windows
 from flowlet.connectors.memory import ListSink
 from flowlet.connectors.pulsar import PulsarRecord
+from flowlet.connectors.pulsar.link import Link
+from flowlet.connectors.pulsar.options import Config
+from flowlet.connectors.pulsar.partition import Partition, Subscription
 from tests.helpers import Gated, crash, until, until_still
 from tests.kafka.flows import finish, reading
 from tests.pulsar.flows import ON_ONE_BROKER, WATCHFUL, dead_letters, read_all, source_of
@@ -122,8 +125,40 @@ async def test_what_the_broker_delivers_again_after_a_reconnection_is_read_once(
         server.manage("PUT", topic, "unload")
         await server.send(topic, range(10, 20), batch=4)
         await until(lambda: len(items) >= 20)
+        # A stop can come while the source is connecting anew, and would then acknowledge nothing.
+        await until(lambda: server.subscription(topic)["msgBacklog"] == 1)
     assert items == list(range(20))
+
+
+async def test_without_checkpoints_the_end_of_a_job_acknowledges_what_it_read(server):
+    topic = server.topic()
+    await server.send(topic, range(10), batch=4)
+    assert await read_all(server, topic) == list(range(10))
     await until(lambda: server.subscription(topic)["msgBacklog"] == 1)
+
+
+async def test_a_position_that_becomes_durable_while_the_source_connects_is_acknowledged(server, monkeypatch):
+    topic = server.topic()
+    await server.send(topic, range(10), batch=4)
+    subscription = Subscription("job", [topic], from_latest=False, bounded=False, skip_lost=False)
+    partition, read = Partition(topic, topic, subscription, None), []
+    link = Link(Config(server.url, None, None), lambda problem: None, lambda: setattr(partition, "consumer", None))
+    call = link.call
+
+    async def commit_after_the_seek(action, *args):
+        if action.startswith("leave the subscription"):
+            partition.release(partition.position)
+        return await call(action, *args)
+
+    try:
+        await link.start(lambda: partition.attach(link))
+        await until(lambda: read.extend(partition.take(10) or []) or len(read) == 10)
+        await link.close()
+        monkeypatch.setattr(link, "call", commit_after_the_seek)
+        await link.start(lambda: partition.attach(link))
+        await until(lambda: server.subscription(topic)["msgBacklog"] == 1)
+    finally:
+        await link.close()
 
 
 async def test_a_message_in_chunks_is_read_once(server, tmp_path):
