@@ -52,7 +52,8 @@ def remember_secrets(owner: object, settings: Mapping[str, object]) -> None:
 
 
 def mask_text(text: str) -> str:
-    for secret in sorted(set().union(*_known.values()), key=len, reverse=True):
+    # `list` copies in one step. Unpacking the view can start the collector midway, whose finalizers change the dict.
+    for secret in sorted(set().union(*list(_known.values())), key=len, reverse=True):
         text = text.replace(secret, MASK)
     for shape in _SECRET_SHAPES:
         text = shape.sub(_without_group, text)

@@ -1,5 +1,6 @@
 """Secrets stay out of the API, the log and the state directory."""
 
+import gc
 import logging
 from dataclasses import dataclass
 
@@ -8,7 +9,7 @@ import pytest
 from flowlet import Flow, Job, Sink, StepError
 from flowlet.connectors.kafka import KafkaSink, KafkaSource
 from flowlet.connectors.sql import PostgresSink
-from flowlet.core.masking import mask_settings, mask_text
+from flowlet.core.masking import mask_settings, mask_text, remember_secrets
 from flowlet.web import dashboard
 from tests.web.parts import TOKEN, Sample, client_of
 
@@ -105,3 +106,22 @@ async def test_a_describe_that_fails_is_shown_and_harms_nothing():
     sample.sink.describe = lambda: 1 / 0
     config = (await client_of(dashboard(sample.job)).get("/api/jobs/sums/config")).json()
     assert "ZeroDivisionError" in config["steps"][2]["connector"]["error"]
+
+
+def test_text_is_masked_while_the_collector_frees_the_owners_of_secrets():
+    kept, owners = set(), [set() for _ in range(2000)]
+    for owner in (kept, *owners):
+        remember_secrets(owner, {"password": "hunter22" if owner is kept else "swordfish"})
+
+    def free_one(phase, info):
+        del owners[-1:]
+
+    thresholds = gc.get_threshold()
+    gc.callbacks.append(free_one)
+    gc.set_threshold(1)
+    try:
+        masked = {mask_text("it is hunter22") for _ in range(100)}
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.callbacks.remove(free_one)
+    assert masked == {"it is ***"}
