@@ -48,11 +48,12 @@ class Assignment:
         attached = [each for each in self.partitions.values() if each.consumer is not None]
         for partition in attached:
             if not partition.consumer.is_connected():
+                partition.suspect = True
                 raise Trouble(f"Pulsar at {link.config.url} has closed the connection for {partition.split}")
-        if time.monotonic() >= self._discover_at:
+        if time.monotonic() >= self._discover_at or any(each.suspect for each in attached):
             for topic in self._subscription.topics:
                 self._adopt(topic, await link.partitions(topic))
-            await together(self._attach(link, each) for each in self.partitions.values() if each.consumer is None)
+            await together(self._attach(link, each) for each in self.partitions.values() if not each.readable)
             self._discover_at = time.monotonic() + max_age
         if time.monotonic() >= self._measure_at:
             await together(partition.find_end(link) for partition in attached)
@@ -70,7 +71,7 @@ class Assignment:
         """`start` is for a topic that the job meets for the first time. What has appeared since is read in full."""
         subscription, positions = self._subscription, self._context.positions
         stored = [positions[split] for split in splits if split in positions]
-        if subscription.bounded and (topic in self._met or any(stop for _, _, stop in stored)):
+        if subscription.bounded and (topic in self._met or any(stop for _, _, stop, _ in stored)):
             splits = [split for split in splits if split in positions]
         for split in splits:
             if split not in self.partitions:

@@ -36,6 +36,7 @@ class Tuning:
     admin_headers: Mapping[str, str] = field(default_factory=dict)
     metadata_max_age_ms: int = 5000
     receiver_queue_size: int = 1000
+    expect_chunks: bool = True
     batching_max_messages: int = 1000
     max_message_size: int | None = None
     compression_type: str | None = None
@@ -85,6 +86,8 @@ def _check_option(name: str, value: object) -> None:
         raise FlowError(f"{what} is not an option" + "".join(f": did you mean {each!r}?" for each in similar))
     if name.endswith(("_size", "_messages", "_ms", "timeout_seconds")):
         require_count(value, what, 2**31 - 1)
+    elif name == "expect_chunks" and not isinstance(value, bool):
+        raise FlowError(f"{what} must be True or False, not {value!r}")
     elif name == "compression_type" and value not in list(COMPRESSIONS):
         raise FlowError(f"{what} must be {' or '.join(map(repr, COMPRESSIONS))}, not {value!r}")
     elif name == "producer_name" and not (isinstance(value, str) and value):

@@ -8,12 +8,13 @@ from _pulsar import MessageId
 
 from flowlet import ConnectorError, connector_log
 
+from .gaps import Gaps, Intake, StoredGaps, resume_from
 from .link import Link
 
 BEGINNING = MessageId.earliest
 
-Position = tuple[bytes, int | None, bytes | None]
-"""The last message read, when it was published, and the last of a bounded read. Its shape is fixed for good."""
+Position = tuple[bytes, int | None, bytes | None, StoredGaps]
+"""The last message read, its publish time, the last of a bounded read, and open gaps. Its shape is fixed for good."""
 
 
 @dataclass(frozen=True)
@@ -23,10 +24,11 @@ class Subscription:
     from_latest: bool
     bounded: bool
     skip_lost: bool
+    expect_chunks: bool = True
 
 
 class Partition:
-    """The subscription stays just before the last message that a checkpoint covers.
+    """The subscription stays just before the last message that a checkpoint covers, or before an open gap.
 
     So the broker keeps that message, and delivers it again at each start, which proves that none after it is gone.
     """
@@ -35,19 +37,27 @@ class Partition:
         self.topic, self.split = topic, split
         self.number = -1 if split == topic else int(split.rpartition("-")[2])
         self.consumer: Any = None
+        self.suspect = False
+        """The consumer may have dropped a message in chunks. Nothing more is taken until another is attached."""
         self.from_latest = False
         self.reported_finished = False
         self.poll_at = self.poll_pause = 0.0
         self._subscription = subscription
         self._proven = False
         self._published_ms: int | None
-        read, self._published_ms, stop = stored or (BEGINNING.serialize(), None, None)
-        self._read = self._durable = self._end = MessageId.deserialize(read)
+        read, self._published_ms, stop, gaps = stored or (BEGINNING.serialize(), None, None, ())
+        self._read = self._end = MessageId.deserialize(read)
+        self._durable, self._gaps = resume_from(read, gaps), Gaps(gaps)
         self._stop = MessageId.deserialize(stop) if stop and subscription.bounded else None
 
     @property
     def position(self) -> Position:
-        return self._read.serialize(), self._published_ms, None if self._stop is None else self._stop.serialize()
+        stop = None if self._stop is None else self._stop.serialize()
+        return self._read.serialize(), self._published_ms, stop, self._gaps.stored
+
+    @property
+    def readable(self) -> bool:
+        return self.consumer is not None and not self.suspect
 
     @property
     def finished(self) -> bool:
@@ -62,14 +72,19 @@ class Partition:
         return max(1, int(end.entry_id() - (read.entry_id() if read.ledger_id() == end.ledger_id() else -1)))
 
     async def attach(self, link: Link) -> None:
+        if self.consumer is not None:
+            former, self.consumer = self.consumer, None
+            await link.call(f"leave the subscription of {self.split}", former.close_async)
         # A seek races with what its consumer has prefetched, so another consumer does the reading.
         scout = await self._subscribe(link, 1)
         self._locate(await self._last_id(link, scout))
         sought = self._durable
         await link.call(f"move the subscription of {self.split}", scout.seek_async, sought)
         await link.call(f"leave the subscription of {self.split}", scout.close_async)
-        self.consumer = await self._subscribe(link, link.config.tuning.receiver_queue_size)
-        self._proven = False
+        queue_size = link.config.tuning.receiver_queue_size
+        self.consumer = await self._subscribe(link, queue_size)
+        self._delivered, self._intake = BEGINNING, Intake(queue_size)
+        self._proven = self.suspect = False
         if sought < self._durable:  # It was released meanwhile, when there was no consumer to tell the broker.
             self._acknowledge()
 
@@ -86,18 +101,21 @@ class Partition:
             for _ in range(limit):
                 messages.append(receive(0))
         except _pulsar.Timeout:
-            if not messages:
-                return None
+            pass
+        self._intake.count(len(messages), emptied=len(messages) < limit)
+        if not messages:
+            return None
         if not self._proven:
             self._prove(messages[0].message_id())
         unread = self._unread(messages)
         if unread:
-            self._published_ms = unread[-1].publish_timestamp()
+            self._published_ms = published_ms = unread[-1].publish_timestamp()
+            self._gaps.close_old(published_ms)
         return unread
 
     def release(self, position: Position) -> None:
         """Lets the broker delete what comes before a durable position. If this is lost, the next one makes up."""
-        durable = MessageId.deserialize(position[0])
+        durable = resume_from(position[0], position[3])
         if self._durable < durable and not self._read < durable:
             self._durable = durable
             if self.consumer is not None:
@@ -110,10 +128,22 @@ class Partition:
     def _unread(self, messages: list[Any]) -> list[Any]:
         """Whenever the client connects, the broker starts again from the subscription."""
         unread: list[Any] = []
-        read, stop = self._read, self._stop
+        read, stop, delivered = self._read, self._stop, self._delivered
+        ledger, entry = read.ledger_id(), read.entry_id()
         for message in messages:
             identity = message.message_id()
+            if not delivered < identity:
+                # The client has connected again by itself, and drops a message of which it had a part.
+                self.suspect = True
+                break
+            delivered = identity
             if read < identity:
+                last_ledger, last_entry, ledger, entry = ledger, entry, identity.ledger_id(), identity.entry_id()
+                if (ledger != last_ledger or entry > last_entry + 1) and self._subscription.expect_chunks:
+                    if self._intake.stalled:
+                        self.suspect = True
+                        break
+                    self._gaps.add(read, message.publish_timestamp())
                 if stop is not None and stop < identity:
                     read, self._published_ms = stop, None
                     break
@@ -124,7 +154,7 @@ class Partition:
                     f"has another message under the id {spell(read)}, at which this job is: is it a new cluster?"
                 )
                 self._published_ms = None
-        self._read = read
+        self._read, self._delivered = read, delivered
         return unread
 
     def _prove(self, first: Any) -> None:
@@ -149,7 +179,7 @@ class Partition:
             self._lose(f"no longer has the message {spell(needed)}: its messages were deleted, or it is a new topic")
             if end < self._read:
                 self._read = self._durable = BEGINNING
-                self._published_ms = None
+                self._published_ms, self._gaps = None, Gaps()
             if self._stop is not None:
                 self._stop = end
 
@@ -163,6 +193,7 @@ class Partition:
         settings.consumer_type(_pulsar.ConsumerType.Exclusive)
         settings.subscription_initial_position(_pulsar.InitialPosition.Earliest)
         settings.receiver_queue_size(queue_size)
+        settings.max_pending_chunked_message(0)  # No limit: past one, the client drops the oldest in silence.
         # Otherwise the client passes over an encrypted message in silence.
         settings.crypto_failure_action(_pulsar.ConsumerCryptoFailureAction.CONSUME)
         name = self._subscription.name

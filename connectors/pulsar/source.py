@@ -94,7 +94,9 @@ class PulsarSource(Source[T]):
             raise FlowError(f"PulsarSource's subscription must be a name of this job's own, not {subscription!r}")
         names = topic_names(topics, "PulsarSource")
         self._config = Config(url, admin_url, config)
-        self._subscription = Subscription(subscription, names, start == "latest", bounded, on_data_loss == "skip")
+        self._subscription = Subscription(
+            subscription, names, start == "latest", bounded, on_data_loss == "skip", self._config.tuning.expect_chunks
+        )
         self._settings = {"topics": names, "subscription": subscription, "start": start, "bounded": bounded}
         self._settings |= {"decode": name_of(decode), "records": records, "on_data_loss": on_data_loss}
         self._decoder = Decoder(decode, records)
@@ -156,7 +158,7 @@ def _turn(context: SourceContext, partition: Partition) -> tuple[float, float]:
 
 
 def _poll(partition: Partition, limit: int, partitions: int) -> list[Any]:
-    messages = None if partition.consumer is None or partition.finished else partition.take(limit)
+    messages = partition.take(limit) if partition.readable and not partition.finished else None
     longest = max(_LONGEST_PAUSE_SECONDS, partitions * _SHORTEST_PAUSE_SECONDS)
     partition.poll_pause = min(2 * partition.poll_pause or _SHORTEST_PAUSE_SECONDS, longest) if messages is None else 0
     partition.poll_at = time.monotonic() + partition.poll_pause

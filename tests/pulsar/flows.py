@@ -11,6 +11,8 @@ from tests.kafka.flows import finish, reading
 ON_ONE_BROKER = pytest.mark.xdist_group("pulsar")
 # New partitions and messages are found sooner.
 WATCHFUL = {"metadata_max_age_ms": 50}
+# The subscription follows the position at once, and not a minute of messages behind a ledger's end.
+NO_CHUNKS = {"expect_chunks": False}
 
 
 def source_of(server, topics, **options):

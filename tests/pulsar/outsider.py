@@ -62,6 +62,20 @@ class Outsider:
 
         await asyncio.to_thread(send)
 
+    async def send_amid_others(self, topic, large, small):
+        """One producer sends `large` in chunks, and another sends `small` again and again meanwhile."""
+
+        def send():
+            results = []
+            with self.client() as one, self.client() as another:
+                chunking, plain = one.create_producer(topic, chunking_enabled=True), another.create_producer(topic)
+                chunking.send_async(large, lambda result, _: results.append(result))
+                while not results:
+                    plain.send(small)
+            assert results == [pulsar.Result.Ok]
+
+        await asyncio.to_thread(send)
+
     async def messages(self, topic):
         """All that the topic has now, one partition after the other."""
 

@@ -61,9 +61,9 @@ async def test_a_missing_topic_fails_the_start_by_name_and_is_not_created(server
 
 
 async def test_a_second_job_with_the_same_names_does_not_start(server, tmp_path, monkeypatch):
-    monkeypatch.setattr(link, "_BUSY_SECONDS", 0)
     origin, target = server.topic(), server.topic()
     async with reading(source_of(server, origin))[0], writing(sink_to(server, target), tmp_path / "first")[0]:
+        monkeypatch.setattr(link, "_BUSY_SECONDS", 0)
         with pytest.raises(StepError, match="another job or consumer is using this subscription"):
             await read_all(server, origin)
         with pytest.raises(StepError, match=r"'flowlet/writing/out'.*another job is running"):

@@ -29,6 +29,7 @@ URL = "pulsar://127.0.0.1:6650"
         ({"decode": "json"}, "plain function"),
         ({"config": {"receiver_queue": 5}}, "did you mean 'receiver_queue_size'"),
         ({"config": {"receiver_queue_size": 0}}, "whole number"),
+        ({"config": {"expect_chunks": "no"}}, "True or False"),
         ({"config": {"compression_type": "gzip"}}, "'zstd'"),
         ({"config": {"logger": getLogger()}}, "FileLogger"),
     ],

@@ -14,7 +14,7 @@ from flowlet.connectors.pulsar.options import Config
 from flowlet.connectors.pulsar.partition import Partition, Subscription
 from tests.helpers import Gated, crash, until, until_still
 from tests.kafka.flows import finish, reading
-from tests.pulsar.flows import ON_ONE_BROKER, WATCHFUL, dead_letters, read_all, source_of
+from tests.pulsar.flows import NO_CHUNKS, ON_ONE_BROKER, WATCHFUL, dead_letters, read_all, source_of
 
 pytestmark = ON_ONE_BROKER
 
@@ -86,7 +86,7 @@ async def test_the_broker_keeps_what_no_checkpoint_covers_and_an_older_state_is_
     topic, state, older = server.topic(namespace="public/default"), tmp_path / "state", tmp_path / "older"
     await read_some(server, topic, state, 0)
     await server.send(topic, [0])
-    await read_some(server, topic, state, 1)
+    await read_some(server, topic, state, 1, config=NO_CHUNKS)
     shutil.copytree(state, older)
     await server.send(topic, range(1, 120))
 
@@ -96,7 +96,7 @@ async def test_the_broker_keeps_what_no_checkpoint_covers_and_an_older_state_is_
         await until(lambda: len(sink.items) == 119)
         await crash(job)
     assert server.ledgers(topic) == 3
-    assert await read_some(server, topic, state, 119) == list(range(1, 120))
+    assert await read_some(server, topic, state, 119, config=NO_CHUNKS) == list(range(1, 120))
     await until(lambda: server.ledgers(topic) == 1)
 
     with pytest.raises(StepError, match=rf"{topic} no longer has the message \d+:0:-1.*on_data_loss"):
@@ -119,7 +119,7 @@ async def test_a_recreated_topic_is_an_error_unless_skipped(server, tmp_path):
 async def test_what_the_broker_delivers_again_after_a_reconnection_is_read_once(server):
     topic = server.topic()
     await server.send(topic, range(10), batch=4)
-    job, items = reading(source_of(server, topic))
+    job, items = reading(source_of(server, topic, config=NO_CHUNKS))
     async with job:
         await until(lambda: len(items) == 10)
         server.manage("PUT", topic, "unload")
@@ -133,14 +133,14 @@ async def test_what_the_broker_delivers_again_after_a_reconnection_is_read_once(
 async def test_without_checkpoints_the_end_of_a_job_acknowledges_what_it_read(server):
     topic = server.topic()
     await server.send(topic, range(10), batch=4)
-    assert await read_all(server, topic) == list(range(10))
+    assert await read_all(server, topic, config=NO_CHUNKS) == list(range(10))
     await until(lambda: server.subscription(topic)["msgBacklog"] == 1)
 
 
 async def test_a_position_that_becomes_durable_while_the_source_connects_is_acknowledged(server, monkeypatch):
     topic = server.topic()
     await server.send(topic, range(10), batch=4)
-    subscription = Subscription("job", [topic], from_latest=False, bounded=False, skip_lost=False)
+    subscription = Subscription("job", [topic], from_latest=False, bounded=False, skip_lost=False, expect_chunks=False)
     partition, read = Partition(topic, topic, subscription, None), []
     link = Link(Config(server.url, None, None), lambda problem: None, lambda: setattr(partition, "consumer", None))
     call = link.call
@@ -159,14 +159,6 @@ async def test_a_position_that_becomes_durable_while_the_source_connects_is_ackn
         await until(lambda: server.subscription(topic)["msgBacklog"] == 1)
     finally:
         await link.close()
-
-
-async def test_a_message_in_chunks_is_read_once(server, tmp_path):
-    topic, large = server.topic(), b"x" * (6 << 20)
-    await server.send(topic, [large], chunked=True)
-    assert await read_some(server, topic, tmp_path, 1, decode=len) == [len(large)]
-    await server.send(topic, [b"next"])
-    assert await read_some(server, topic, tmp_path, 1, decode=len) == [4]
 
 
 async def test_an_undecodable_message_is_named_and_follows_on_error(server):

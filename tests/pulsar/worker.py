@@ -7,7 +7,7 @@ import signal
 import sys
 
 from flowlet import Checkpoints, Flow
-from flowlet.connectors.pulsar import PulsarSink, PulsarSource
+from flowlet.connectors.pulsar import PulsarSink, PulsarSource, gaps
 from flowlet.connectors.pulsar.lane import Lane
 from tests.kafka.worker import die, patch
 
@@ -35,6 +35,7 @@ def add(total, number):
 def work(url, admin_url, origin, target, state, point=None, seed=None):
     if point is not None:
         KILL_POINTS[point](random.Random(seed))
+    gaps._OPEN_MS, gaps._MERGED_MS = 100, 20  # So that gaps close, and the subscription moves, between kills.
     flow = Flow("totals")
     (
         flow.source(PulsarSource(url, origin, subscription="job"))

@@ -1,0 +1,61 @@
+"""Where the chunks of a message that is not whole yet may lie, and whether the client may have dropped them.
+
+The client joins chunks out of sight, and gives the message the id of the last one. All that shows of the others is a
+gap between the ids of two messages. The end of a ledger counts as a gap, since ids do not say where a ledger ends.
+"""
+
+import time
+from collections import deque
+from typing import Any
+
+from _pulsar import MessageId
+
+# The client waits this long for the rest of a message, and has no setting for it.
+_OPEN_MS = 60_000
+# A gap stands for those that follow it this closely, which keeps a position small.
+_MERGED_MS = 10_000
+_STALL_SECONDS = 20.0
+
+StoredGaps = tuple[tuple[bytes, int], ...]
+
+
+class Gaps:
+    """The recent ones, each as the id of the message before it and the publish time of the message after it."""
+
+    def __init__(self, stored: StoredGaps = ()) -> None:
+        self._open = deque(stored)
+
+    @property
+    def stored(self) -> StoredGaps:
+        return tuple(self._open)
+
+    def add(self, before: Any, published_ms: int) -> None:
+        if not self._open or published_ms - self._open[-1][1] >= _MERGED_MS:
+            self._open.append((before.serialize(), published_ms))
+
+    def close_old(self, published_ms: int) -> None:
+        # Either way, so that one producer's wrong clock cannot keep a gap open for good.
+        while self._open and abs(published_ms - self._open[0][1]) >= _OPEN_MS + _MERGED_MS:
+            self._open.popleft()
+
+
+def resume_from(read: bytes, gaps: StoredGaps) -> Any:
+    """The id from which the broker must deliver again, so that every unread message comes whole."""
+    return MessageId.deserialize(gaps[0][0] if gaps else read)
+
+
+class Intake:
+    """Whether a consumer's queue has ever stood full for long. The client asks for no further chunks meanwhile."""
+
+    def __init__(self, queue_size: int) -> None:
+        self.stalled = False
+        self._queue_size = queue_size
+        self._taken = 0
+        self._renewed_at = time.monotonic()
+
+    def count(self, taken: int, *, emptied: bool) -> None:
+        now = time.monotonic()
+        self.stalled |= now - self._renewed_at > _STALL_SECONDS
+        self._taken += taken
+        if emptied or self._taken >= self._queue_size:
+            self._taken, self._renewed_at = 0, now
