@@ -55,6 +55,8 @@ class Assignment:
                 self._adopt(topic, await link.partitions(topic))
             await together(self._attach(link, each) for each in self.partitions.values() if not each.readable)
             self._discover_at = time.monotonic() + max_age
+        for partition in attached:
+            await partition.look_ahead()
         if time.monotonic() >= self._measure_at:
             await together(partition.find_end(link) for partition in attached)
             self.release_all_read()

@@ -49,7 +49,7 @@ class Intake:
 
     def __init__(self, queue_size: int) -> None:
         self.stalled = False
-        self._queue_size = queue_size
+        self.queue_size = queue_size
         self._taken = 0
         self._renewed_at = time.monotonic()
 
@@ -57,5 +57,5 @@ class Intake:
         now = time.monotonic()
         self.stalled |= now - self._renewed_at > _STALL_SECONDS
         self._taken += taken
-        if emptied or self._taken >= self._queue_size:
+        if emptied or self._taken >= self.queue_size:
             self._taken, self._renewed_at = 0, now

@@ -1,5 +1,7 @@
 """One partition of a source: its consumer, where the job is in it, and what the broker must keep."""
 
+import asyncio
+import time
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +14,11 @@ from .gaps import Gaps, Intake, StoredGaps, resume_from
 from .link import Link
 
 BEGINNING = MessageId.earliest
+
+# A topic can end with something that the client does not deliver, such as a transaction's marker.
+_FIRST_MESSAGE_SECONDS = 1.0
+_FIRST_MESSAGE_PAUSE_SECONDS = 0.002
+_PASSED_OVER_AT_ONCE = 100
 
 Position = tuple[bytes, int | None, bytes | None, StoredGaps]
 """The last message read, its publish time, the last of a bounded read, and open gaps. Its shape is fixed for good."""
@@ -43,7 +50,8 @@ class Partition:
         self.reported_finished = False
         self.poll_at = self.poll_pause = 0.0
         self._subscription = subscription
-        self._proven = False
+        self._proven = self._replaying = False
+        self._held: list[Any] = []
         self._published_ms: int | None
         read, self._published_ms, stop, gaps = stored or (BEGINNING.serialize(), None, None, ())
         self._read = self._end = MessageId.deserialize(read)
@@ -83,32 +91,39 @@ class Partition:
         await link.call(f"leave the subscription of {self.split}", scout.close_async)
         queue_size = link.config.tuning.receiver_queue_size
         self.consumer = await self._subscribe(link, queue_size)
-        self._delivered, self._intake = BEGINNING, Intake(queue_size)
-        self._proven = self.suspect = False
+        self._delivered, self._intake, self._held = BEGINNING, Intake(queue_size), []
+        self._proven, self._replaying = False, True
         if sought < self._durable:  # It was released meanwhile, when there was no consumer to tell the broker.
             self._acknowledge()
+        self.suspect = True
+        await self._hold_first()
+        self.suspect = False
+
+    async def look_ahead(self) -> None:
+        """Passes over what the job has had, and holds the next message, however seldom the job asks for one.
+
+        Otherwise a slow job would stall each new consumer on its way back to a gap, and never get past it.
+        """
+        for passed in range(1, self._intake.queue_size + 1):
+            if not (self._replaying and self.readable and self._hold()) or self._read < self._held[0].message_id():
+                return
+            self.take(1)
+            if passed % _PASSED_OVER_AT_ONCE == 0:
+                await asyncio.sleep(0)
 
     async def find_end(self, link: Link) -> None:
         self._end = await self._last_id(link, self.consumer)
 
     def take(self, limit: int) -> list[Any] | None:
-        """The unread among up to `limit` messages that have arrived, or None if none has. It does not wait.
-
-        The client's asynchronous receive costs a callback for each message, and can overtake a queued one.
-        """
-        receive, messages = self.consumer.receive, []
-        try:
-            for _ in range(limit):
-                messages.append(receive(0))
-        except _pulsar.Timeout:
-            pass
-        self._intake.count(len(messages), emptied=len(messages) < limit)
+        """The unread among up to `limit` messages that have arrived, or None if none has. It does not wait."""
+        messages, self._held = self._held or self._receive(limit), []
         if not messages:
             return None
         if not self._proven:
             self._prove(messages[0].message_id())
         unread = self._unread(messages)
         if unread:
+            self._replaying = False
             self._published_ms = published_ms = unread[-1].publish_timestamp()
             self._gaps.close_old(published_ms)
         return unread
@@ -121,6 +136,27 @@ class Partition:
             if self.consumer is not None:
                 self._acknowledge()
 
+    async def _hold_first(self) -> None:
+        """A reconnection shows only as a step back, which takes a message that left the client's queue before it."""
+        deadline = time.monotonic() + _FIRST_MESSAGE_SECONDS
+        while self._end > BEGINNING and not self._hold() and time.monotonic() < deadline:
+            await asyncio.sleep(_FIRST_MESSAGE_PAUSE_SECONDS)
+
+    def _hold(self) -> bool:
+        self._held = self._held or self._receive(1)
+        return bool(self._held)
+
+    def _receive(self, limit: int) -> list[Any]:
+        """The client's asynchronous receive costs a callback for each message, and can overtake a queued one."""
+        receive, messages = self.consumer.receive, []
+        try:
+            for _ in range(limit):
+                messages.append(receive(0))
+        except _pulsar.Timeout:
+            pass
+        self._intake.count(len(messages), emptied=len(messages) < limit)
+        return messages
+
     def _acknowledge(self) -> None:
         before = MessageId(self.number, self._durable.ledger_id(), self._durable.entry_id() - 1, -1)
         self.consumer.acknowledge_cumulative_async(before, lambda result: None)
@@ -132,11 +168,6 @@ class Partition:
         ledger, entry = read.ledger_id(), read.entry_id()
         for message in messages:
             identity = message.message_id()
-            if not delivered < identity:
-                # The client has connected again by itself, and drops a message of which it had a part.
-                self.suspect = True
-                break
-            delivered = identity
             if read < identity:
                 last_ledger, last_entry, ledger, entry = ledger, entry, identity.ledger_id(), identity.entry_id()
                 if (ledger != last_ledger or entry > last_entry + 1) and self._subscription.expect_chunks:
@@ -149,11 +180,16 @@ class Partition:
                     break
                 read = identity
                 unread.append(message)
+            elif not delivered < identity:
+                # The client has connected again by itself, and drops a message of which it had a part.
+                self.suspect = True
+                break
             elif not (unread or identity < read) and self._published_ms not in (None, message.publish_timestamp()):
                 self._lose(
                     f"has another message under the id {spell(read)}, at which this job is: is it a new cluster?"
                 )
                 self._published_ms = None
+            delivered = identity
         self._read, self._delivered = read, delivered
         return unread
 

@@ -9,9 +9,11 @@ import pytest
 
 from flowlet import Flow, Job
 from flowlet.connectors.pulsar import gaps
+from flowlet.connectors.pulsar import source as source_module
 from flowlet.connectors.pulsar.link import Link
 from flowlet.connectors.pulsar.options import Config
 from flowlet.connectors.pulsar.partition import BEGINNING, Partition, Subscription
+from tests.connectors.test_stored_positions import plain
 from tests.helpers import Gated, until
 from tests.kafka.flows import reading
 from tests.pulsar.flows import ON_ONE_BROKER, source_of
@@ -55,13 +57,14 @@ async def reader_of(server, topic, position=None):
 
 
 @asynccontextmanager
-async def left_with_one_chunk(server):
-    """The reader has taken a message of size 1. Six more wait, then one in chunks, and then one of size 3."""
+async def left_with_one_chunk(server, *, has_read=True):
+    """A message of size 1, which the reader may have taken. Six more wait, then one in chunks, and one of size 3."""
     topic = server.topic()
     await server.send(topic, [b"1", *[b"22"] * 6, bytes(LARGE), b"333"], chunked=True)
     async with reader_of(server, topic) as reader:
-        await reader.read_to(1)
-        await until(lambda: server.subscription(topic)["msgOutCounter"] >= 8)
+        if has_read:
+            await reader.read_to(1)
+        await until(lambda: server.subscription(topic)["consumers"][0]["msgOutCounter"] >= 8)
         yield reader
 
 
@@ -78,22 +81,25 @@ async def test_a_message_in_chunks_is_read_once_and_its_chunks_are_kept_while_th
 
 
 async def test_a_restart_between_the_chunks_of_a_message_does_not_lose_it(server):
-    interleaved = False
-    while not interleaved:
+    for _ in range(30):
         topic = server.topic()
         await server.send_amid_others(topic, bytes(LARGE), b"1")
         await server.send(topic, [b"22"])
         async with reader_of(server, topic) as first:
             await first.read_to(2)
         whole_at = first.sizes.index(LARGE)
-        interleaved = any(after.entry_id() > before.entry_id() + 1 for before, after in pairwise(first.ids[:whole_at]))
+        if any(after.entry_id() > before.entry_id() + 1 for before, after in pairwise(first.ids[:whole_at])):
+            break
+    else:
+        pytest.fail("no small message came between the chunks")
     async with reader_of(server, topic, first.positions[whole_at - 1]) as second:
         await second.read_to(2)
     assert second.sizes == first.sizes[whole_at:]
 
 
-async def test_a_reconnection_between_the_chunks_of_a_message_does_not_lose_it(server):
-    async with left_with_one_chunk(server) as reader:
+@pytest.mark.parametrize("has_read", [True, False])
+async def test_a_reconnection_between_the_chunks_of_a_message_does_not_lose_it(server, has_read):
+    async with left_with_one_chunk(server, has_read=has_read) as reader:
         topic = reader.partition.topic
         server.manage("PUT", topic, "unload")
         await until(lambda: server.subscription(topic)["consumers"])
@@ -109,7 +115,7 @@ async def test_after_a_stall_a_job_reads_a_gap_with_a_new_consumer_and_reports_n
     async with Job(flow, batch_size=1, capacity=1):
         await until(lambda: sink.calls)
         [stalled] = server.subscription(topic)["consumers"]
-        await asyncio.sleep(0.6)
+        await asyncio.sleep(1)
         sink.gate.set()
         await until(lambda: 3 in sink.items)
         assert stalled["connectedSince"] not in [
@@ -117,6 +123,46 @@ async def test_after_a_stall_a_job_reads_a_gap_with_a_new_consumer_and_reports_n
         ]
     assert sink.items == [*[1] * 20, LARGE, 3]
     assert not [record for record in caplog.records if record.levelname == "WARNING"]
+
+
+async def test_a_new_consumer_passes_over_what_was_read_while_the_job_is_held_up(server, monkeypatch):
+    """Otherwise it would stall on its way back to the gap, and be replaced again and again."""
+    monkeypatch.setattr(gaps, "_STALL_SECONDS", 1)
+    topic, flow, sink = server.topic(), Flow("reading"), Gated()
+    await server.send(topic, [*[b"1"] * 40, bytes(LARGE), b"333"], chunked=True)
+    source = source_of(server, topic, decode=len, config=QUEUE)
+    flow.source(source).sink(sink)
+    attach, attached, held_up = Partition.attach, [], True
+
+    async def counted(partition, link):
+        await attach(partition, link)
+        attached.append(partition)
+
+    def poll(partition, *arguments):
+        return [] if held_up and len(attached) > 1 else real_poll(partition, *arguments)
+
+    real_poll = source_module._poll
+    monkeypatch.setattr(Partition, "attach", counted)
+    monkeypatch.setattr(source_module, "_poll", poll)
+    async with Job(flow, batch_size=1, capacity=1):
+        await until(lambda: sink.calls)
+        await asyncio.sleep(1.5)
+        sink.gate.set()
+        await until(lambda: len(attached) > 1)
+        await until(lambda: any(each["msgOutCounter"] > 40 for each in server.subscription(topic)["consumers"]))
+        held_up = False
+        await until(lambda: 3 in sink.items)
+    assert sink.items == [*[1] * 40, LARGE, 3]
+
+
+async def test_a_position_is_stored_as_the_format_says(server):
+    topic = server.topic()
+    await server.send(topic, [b"1"])
+    async with reader_of(server, topic) as reader:
+        await reader.read_to(1)
+    read, published_ms, stop, open_gaps = plain(reader.positions[0])
+    assert (read, type(published_ms), stop) == (reader.ids[0].serialize(), int, None)
+    assert open_gaps == ((BEGINNING.serialize(), published_ms),)
 
 
 async def test_the_subscription_moves_past_a_gap_once_later_messages_have_closed_it(server, tmp_path, monkeypatch):
