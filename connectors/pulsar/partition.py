@@ -105,7 +105,9 @@ class Partition:
         Otherwise a slow job would stall each new consumer on its way back to a gap, and never get past it.
         """
         for passed in range(1, self._intake.queue_size + 1):
-            if not (self._replaying and self.readable and self._hold()) or self._read < self._held[0].message_id():
+            if self.finished or not (self._replaying and self.readable and self._hold()):
+                return
+            if self._read < self._held[0].message_id():
                 return
             self.take(1)
             if passed % _PASSED_OVER_AT_ONCE == 0:
@@ -221,6 +223,7 @@ class Partition:
 
     def _lose(self, what: str) -> None:
         if not self._subscription.skip_lost:
+            self.suspect = True  # If the watcher meets the loss, the job must not read past it before it fails.
             raise ConnectorError(f'{self.split} {what}. To go on with what it has now, pass on_data_loss="skip"')
         connector_log.warning("%s %s. Going on with what it has now", self.split, what)
 

@@ -1,14 +1,16 @@
 """Messages that a producer sends in chunks, which the client joins out of the source's sight."""
 
 import asyncio
+import time
 from contextlib import asynccontextmanager
 from functools import partial
 from itertools import pairwise
 
 import pytest
 
-from flowlet import Flow, Job
+from flowlet import ConnectorError, Flow, Job
 from flowlet.connectors.pulsar import gaps
+from flowlet.connectors.pulsar import partition as partition_module
 from flowlet.connectors.pulsar import source as source_module
 from flowlet.connectors.pulsar.link import Link
 from flowlet.connectors.pulsar.options import Config
@@ -45,8 +47,8 @@ class Reader:
 
 
 @asynccontextmanager
-async def reader_of(server, topic, position=None):
-    subscription = Subscription("job", [topic], from_latest=False, bounded=False, skip_lost=False)
+async def reader_of(server, topic, position=None, *, bounded=False):
+    subscription = Subscription("job", [topic], from_latest=False, bounded=bounded, skip_lost=False)
     link = Link(Config(server.url, None, QUEUE), lambda problem: None, lambda: None)
     reader = Reader(link, Partition(topic, topic, subscription, position))
     try:
@@ -81,7 +83,7 @@ async def test_a_message_in_chunks_is_read_once_and_its_chunks_are_kept_while_th
 
 
 async def test_a_restart_between_the_chunks_of_a_message_does_not_lose_it(server):
-    for _ in range(30):
+    for _ in range(100):
         topic = server.topic()
         await server.send_amid_others(topic, bytes(LARGE), b"1")
         await server.send(topic, [b"22"])
@@ -98,7 +100,8 @@ async def test_a_restart_between_the_chunks_of_a_message_does_not_lose_it(server
 
 
 @pytest.mark.parametrize("has_read", [True, False])
-async def test_a_reconnection_between_the_chunks_of_a_message_does_not_lose_it(server, has_read):
+async def test_a_reconnection_between_the_chunks_of_a_message_does_not_lose_it(server, has_read, monkeypatch):
+    monkeypatch.setattr(partition_module, "_FIRST_MESSAGE_SECONDS", 30)
     async with left_with_one_chunk(server, has_read=has_read) as reader:
         topic = reader.partition.topic
         server.manage("PUT", topic, "unload")
@@ -139,7 +142,10 @@ async def test_a_new_consumer_passes_over_what_was_read_while_the_job_is_held_up
         attached.append(partition)
 
     def poll(partition, *arguments):
-        return [] if held_up and len(attached) > 1 else real_poll(partition, *arguments)
+        if held_up and len(attached) > 1:
+            partition.poll_at = time.monotonic() + 0.01
+            return []
+        return real_poll(partition, *arguments)
 
     real_poll = source_module._poll
     monkeypatch.setattr(Partition, "attach", counted)
@@ -153,6 +159,22 @@ async def test_a_new_consumer_passes_over_what_was_read_while_the_job_is_held_up
         held_up = False
         await until(lambda: 3 in sink.items)
     assert sink.items == [*[1] * 40, LARGE, 3]
+
+
+async def test_a_loss_met_while_looking_ahead_ends_reading_unless_the_partition_is_finished(server, monkeypatch):
+    monkeypatch.setattr(partition_module, "_FIRST_MESSAGE_SECONDS", 30)
+    topic = server.topic()
+    await server.send(topic, [b"1", b"22"])
+    async with reader_of(server, topic) as reader:
+        await reader.read_to(1)
+    read, published_ms, _, _ = reader.positions[0]
+    async with reader_of(server, topic, (read, published_ms - 1, read, ()), bounded=True) as finished:
+        await finished.partition.look_ahead()
+        assert finished.partition.readable
+    async with reader_of(server, topic, (read, published_ms - 1, None, ())) as unfinished:
+        with pytest.raises(ConnectorError, match="is it a new cluster"):
+            await unfinished.partition.look_ahead()
+        assert not unfinished.partition.readable
 
 
 async def test_a_position_is_stored_as_the_format_says(server):
