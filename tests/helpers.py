@@ -32,6 +32,11 @@ async def until_still(measure):
             return before
 
 
+def least_when_full(capacity, batch_size):
+    """Room for less than a batch is no credit. How much is left over depends on timing, which sets chunk sizes."""
+    return capacity - batch_size + 1
+
+
 def read_json_lines(path):
     return [orjson.loads(line) for line in path.read_bytes().splitlines()]
 

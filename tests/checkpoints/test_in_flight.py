@@ -12,7 +12,7 @@ from flowlet.core.batch import Batch
 from flowlet.plan.planner import reader_channel_id
 from flowlet.runtime.channel import Channel
 from tests.checkpoints.parts import Marked, at_rest, counted, finish, job_in, numbered, piped, stored
-from tests.helpers import Gated, Scripted, crash, until
+from tests.helpers import Gated, Scripted, crash, least_when_full, until
 
 
 class Parcel:
@@ -33,7 +33,7 @@ async def test_a_sink_that_never_returns_stops_reading_but_no_checkpoint(tmp_pat
     async with job_in(tmp_path, piped(IterableSource(read.append(n) or n for n in range(1000)), sink)) as job:
         await at_rest(job)
         # The channel's credit, the batch in `write`, and what the reader may be ahead.
-        assert 20 <= len(read) <= 20 + 10 + 2 * 10
+        assert least_when_full(20, 10) <= len(read) <= 20 + 10 + 2 * 10
         first, second = await job.checkpoint(), await job.checkpoint()
         await crash(job)
     assert first.in_flight_records == second.in_flight_records == len(read)
@@ -51,7 +51,7 @@ async def test_more_restored_than_a_queue_holds_drains_and_is_not_encoded_again(
     source = IterableSource(range(1000))
     before = await crash_with_full_queues(job_in(tmp_path, piped(source, Gated()), capacity=500))
     after = await crash_with_full_queues(job_in(tmp_path, piped(source, Gated()), capacity=5))
-    assert after.in_flight_records == before.in_flight_records >= 500
+    assert after.in_flight_records == before.in_flight_records >= least_when_full(500, 10)
     assert after.in_flight_bytes == 0
     sink = ListSink()
     await finish(job_in(tmp_path, piped(source, sink), batch_size=3, capacity=5))

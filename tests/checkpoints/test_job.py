@@ -10,7 +10,7 @@ import pytest
 from flowlet import FlowletError, Job, JobError, StateError, StepError
 from flowlet.connectors.memory import IterableSource, ListSink
 from tests.checkpoints.parts import Marked, at_rest, count_per_key, counted, finish, job_in, numbered, piped
-from tests.helpers import Gated, Scripted, crash, until
+from tests.helpers import Gated, Scripted, crash, least_when_full, until
 
 
 @pytest.fixture(autouse=True)
@@ -73,7 +73,7 @@ async def test_a_stop_empties_the_channels(tmp_path):
         asyncio.get_running_loop().call_soon(sink.gate.set)
         await job.stop(timeout=100)
     assert job._history.last.in_flight_records == 0
-    assert len(sink.items) >= 20 and sink.items == list(range(len(sink.items)))
+    assert len(sink.items) >= least_when_full(20, 10) and sink.items == list(range(len(sink.items)))
 
 
 @pytest.mark.parametrize("drain", [False, True])

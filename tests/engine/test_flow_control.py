@@ -8,7 +8,7 @@ from flowlet import Job, agg, windows
 from flowlet.connectors.memory import IterableSource
 from flowlet.core.clock import Clock
 from flowlet.runtime.scheduler import Scheduler, Seat
-from tests.helpers import Gated, rounds
+from tests.helpers import Gated, least_when_full, rounds
 
 from .flows import collect, driven, own_time, start
 
@@ -20,7 +20,7 @@ async def test_reading_stops_within_the_credit_and_then_goes_on(chaining, channe
     stream.map(int).map(int).sink(sink := Gated())
     async with driven(flow, batch_size=10, capacity=50, chaining=chaining) as run:
         # Beyond the channels, the reader holds one batch and the sink another.
-        assert channels * 50 <= len(read) <= channels * 50 + 2 * 10
+        assert channels * least_when_full(50, 10) <= len(read) <= channels * 50 + 2 * 10
         sink.gate.set()
         await run.job.wait()
     assert sink.items == list(range(2000))

@@ -2,7 +2,7 @@ import pytest
 
 from flowlet import Checkpoints, Chunk, Flow, Job, Source, StepError
 from flowlet.connectors.memory import IterableSource
-from tests.helpers import Gated, crash, until
+from tests.helpers import Gated, crash, least_when_full, until
 
 from .flows import collect, start, through
 
@@ -30,7 +30,7 @@ async def checkpoint_partway(items, directory):
     flow, stream = start(items)
     stream.sink(sink := Gated())
     async with Job(flow, checkpoints=Checkpoints(directory), batch_size=4, capacity=8) as job:
-        await until(lambda: sink.calls and job.metrics().steps["sink-1"].queued >= 8)
+        await until(lambda: sink.calls and job.metrics().steps["sink-1"].queued >= least_when_full(8, 4))
         await job.checkpoint()
         await crash(job)
 
@@ -40,7 +40,7 @@ async def test_an_iterable_resumes_by_position(form, tmp_path):
     await checkpoint_partway(form(range(100)), tmp_path)
     out = await through(form(range(100, 200)), lambda s: s, checkpoints=Checkpoints(tmp_path))
     read = sum(n < 100 for n in out)
-    assert 8 < read < 100
+    assert least_when_full(8, 4) <= read < 100
     assert out == [*range(read), *range(100 + read, 200)]
 
 

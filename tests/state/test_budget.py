@@ -83,7 +83,10 @@ async def test_input_waits_while_the_store_fails_and_goes_on_afterwards(tmp_path
         source.add(*range(3000))
         await until(lambda: "No space" in (job._history.problem or ""))
         await at_rest(job)
-        assert len(sink.items) < 1500
+        [table] = tables(job)
+        allowed = (1 + budget._OVERDRAFT_SHARE) * CACHE_BYTES / (table.resident_bytes / table.resident_entries)
+        # State is measured between turns, and one turn can use a channel's whole credit.
+        assert len(sink.items) <= allowed + SIZES["capacity"] < 2000
         broken = False
         await until(lambda: len(sink.items) == 3000 and job._history.problem is None)
     assert sink.items == [(key, 1) for key in range(3000)]
