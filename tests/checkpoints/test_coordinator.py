@@ -54,7 +54,7 @@ async def test_an_idle_job_takes_no_checkpoints(tmp_path):
 @pytest.mark.parametrize("mode", MODES[1:])
 async def test_barriers_behind_a_stuck_sink_time_out_and_the_next_checkpoint_loses_nothing(tmp_path, mode):
     source, sink = Scripted(), Gated()
-    source.add(*range(15))
+    source.add(*range(10))  # So few that the sink's channel still has credit.
     job = job_in(tmp_path, numbered(source, sink), mode=mode, timeout=5)
     advance = on_virtual_time(job)
     async with job:
@@ -68,10 +68,10 @@ async def test_barriers_behind_a_stuck_sink_time_out_and_the_next_checkpoint_los
         assert (await job.checkpoint()).in_flight_records == 0
         assert job.status == "running"
         await crash(job)
-    source.add(*range(15))
+    source.add(*range(10))
     source.end()
     await finish(job_in(tmp_path, numbered(source, sink)))
-    assert sink.items == [(key, nth) for nth in (1, 2) for key in range(15)]
+    assert sink.items == [(key, nth) for nth in (1, 2) for key in range(10)]
 
 
 async def test_a_demand_takes_the_place_of_a_pending_aligned_checkpoint(tmp_path):

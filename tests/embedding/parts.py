@@ -4,11 +4,13 @@ import asyncio
 import os
 import threading
 from contextlib import asynccontextmanager, contextmanager, nullcontext, suppress
+from itertools import count
 from pathlib import Path
 
 from flowlet import Checkpoints, Flow, Job, agg
 from flowlet.connectors.app import Feed, Inbox, InboxFull
 from flowlet.state.store import Store
+from tests.checkpoints.parts import at_rest
 
 
 class Service:
@@ -33,13 +35,22 @@ class Service:
         return {key: count async for key, count in self.view.items()}
 
     async def fill(self):
-        """Sends until a stuck sink has used up the credit, and returns what was accepted."""
-        accepted = []
+        return await fill(self.job, self.inbox, count())
+
+
+async def fill(job, inbox, records):
+    """Sends until a stuck sink has used up the credit, and returns what was accepted."""
+    accepted, before, record = [], None, next(records)
+    # A job that is merely slow refuses too, so only a refusal at rest counts.
+    while len(accepted) != before:
+        before = len(accepted)
+        await at_rest(job)
         with suppress(InboxFull):
             while True:
-                await self.inbox.send(len(accepted), timeout=0.05, durable=False)
-                accepted.append(len(accepted))
-        return accepted
+                await inbox.send(record, timeout=0.01, durable=False)
+                accepted.append(record)
+                record = next(records)
+    return accepted
 
 
 async def recovered_counts(directory):

@@ -1,16 +1,15 @@
 """The clicks example's answers, and its page."""
 
-import asyncio
 import sys
-from contextlib import suppress
 from importlib import import_module
+from itertools import repeat
 
 import httpx
 import pytest
 from playwright.async_api import expect
 
-from flowlet.connectors.app import InboxFull
 from tests.browser import in_browser
+from tests.embedding.parts import fill
 from tests.embedding.server import serving
 
 
@@ -29,9 +28,7 @@ async def client(clicks):
 
 async def test_an_overloaded_service_answers_429_and_does_not_count_that_click(clicks, client):
     async with clicks.job, clicks.feed.subscribe(when_full="block"):
-        with suppress(InboxFull):
-            while True:
-                await asyncio.gather(*(clicks.inbox.send("/a", timeout=0.2, durable=False) for _ in range(1000)))
+        await fill(clicks.job, clicks.inbox, repeat("/a"))
         refused = await client.post("/clicks", json={"page": "/b"})
     assert (refused.status_code, refused.headers["Retry-After"]) == (429, "1")
     assert (await client.get("/count", params={"page": "/b"})).json() == {"page": "/b", "count": 0}

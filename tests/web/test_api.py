@@ -41,7 +41,7 @@ async def test_a_job_is_shown_before_during_and_after_its_run(tmp_path):
     assert await state() == ("sums", "created", 0, 0, False)
     async with sample.job:
         sample.source.add(1, 2, 3)
-        await until(lambda: sample.sink.items)
+        await until(lambda: len(sample.sink.items) == 3)
         assert await state() == ("sums", "running", 3, 3, True)
     assert await state() == ("sums", "stopped", 3, 3, False)
     events = (await read(client, "/api/jobs/sums/timeline"))["events"]
