@@ -33,7 +33,7 @@ from flowlet.core.counters import Counters, timed
 from flowlet.job import run
 from flowlet.metrics import Graphite, Logging, Prometheus, StatsD
 from flowlet.observe.observer import Observer
-from flowlet.observe.reporting import _Courier
+from flowlet.observe.reporting import _ReportLoop
 from flowlet.operators.asynchronous import workers
 from flowlet.runtime.task import Chained
 
@@ -111,7 +111,7 @@ class CpuClock(Clock):
 def accounted(*arguments):
     """The share of a watched job's time that goes on metrics, when it has a core to itself."""
     bookings, periodic = 0, Counters()
-    hold, book_wait, on_probe, serve = Counters.hold, Counters.book_wait, Observer._on_probe, _Courier.run
+    hold, book_wait, on_probe, serve = Counters.hold, Counters.book_wait, Observer._on_probe, _ReportLoop.run
 
     def counted(method):
         def count(counters, *values):
@@ -133,7 +133,7 @@ def accounted(*arguments):
     with (
         patch.multiple(Counters, hold=counted(hold), book_wait=counted(book_wait)),
         patch.object(Observer, "_on_probe", probe),
-        patch.object(_Courier, "run", report),
+        patch.object(_ReportLoop, "run", report),
     ):
         watched(*arguments)
     # Reports come by the wall clock, so a job that shares its core would be charged for the others' time too.

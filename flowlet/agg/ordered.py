@@ -45,8 +45,8 @@ class _Listing(InTimeOrder[T, list[Timed], V]):
         if time is not None:
             return Deferred(removed, accumulator, bisect_left(accumulator, time, key=itemgetter(0)))
         value = self._value_of(record)
-        for index, (_, held) in enumerate(accumulator):
-            if held is value or held == value:
+        for index, (_, kept) in enumerate(accumulator):
+            if kept is value or kept == value:
                 return Deferred(removed, accumulator, index)
         raise never_added(self)
 

@@ -13,7 +13,7 @@ from flowlet.operators.process.plain import Process
 from flowlet.plan.graph import Node, Tap
 
 from .keyed import KeyedStream
-from .steps import StepOptions, holds_keyed_state
+from .steps import StepOptions, keeps_keyed_state
 from .stream import Stream
 
 K = TypeVar("K")
@@ -81,7 +81,7 @@ def process_step(
     with first._step("process", options) as node:
         method = None if second is None else _second_method(first, second, fn)
         if second is not None:
-            node.inputs.append(second._tap._replace(side=1, holds_watermark=method == "on_other"))
+            node.inputs.append(second._tap._replace(side=1, gates_watermark=method == "on_other"))
             timed = timed and (second._timed or method == "on_broadcast")
             if keyed:
                 node.parallelism = node.parallelism or first._tap.node.deals_to
@@ -95,7 +95,7 @@ def process_step(
             raise FlowError("concurrency is for a function with `async def` methods")
         node.definition = {"keyed": keyed}
         node.uses_watermarks = timed
-        holds_keyed_state(node)
+        keeps_keyed_state(node)
     return node, timed
 
 

@@ -11,13 +11,13 @@ from flowlet.core.selectors import Field
 from flowlet.core.times import Duration
 from flowlet.core.ttl import TTL, as_ttl
 from flowlet.operators.outputs import MAIN
-from flowlet.operators.process.scope import needs_event_time
+from flowlet.operators.process.key_context import needs_event_time
 from flowlet.operators.stateful_map import stateful_map_operator
 from flowlet.plan.graph import Node, Tap
 from flowlet.windows import Assigner
 
 from .joins import JoinSteps
-from .steps import StepOptions, holds_keyed_state
+from .steps import StepOptions, keeps_keyed_state
 from .stream import Stream
 from .table_steps import TableSteps
 from .windowed import WindowedStream, WindowOptions
@@ -51,7 +51,7 @@ class KeyedStream(JoinSteps[K, T], TableSteps[K, T], Generic[K, T]):
             if node.uses_watermarks and not self._timed:
                 raise needs_event_time("a TTL")
             node.build = partial(stateful_map_operator, fn=fn, ttl=ttl)
-            holds_keyed_state(node)
+            keeps_keyed_state(node)
         mapped: KeyedStream[K, Any] = self._following(node)
         return mapped
 

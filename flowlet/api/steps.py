@@ -64,7 +64,7 @@ def deals_out(node: Node) -> None:
     node.deals_to, node.parallelism = node.parallelism, None
 
 
-def holds_keyed_state(node: Node) -> None:
+def keeps_keyed_state(node: Node) -> None:
     """State is divided by key group, so the step's keyed inputs are always routed by key."""
     node.heads_chain = True
     node.inputs = [tap._replace(routing="key") if tap.routing == "keep keys" else tap for tap in node.inputs]

@@ -44,7 +44,7 @@ class TableSteps(Stream[T], Generic[K, T]):
     def lookup(self, table: Table[K, V], **options: Unpack[StepOptions]) -> "KeyedStream[K, tuple[T, V | None]]":
         """Emits `(record, the value that the table now has for its key, or None)`. A record never waits for a row."""
         with self._step("lookup", options) as node:
-            add_right_side(node, require_table(table, self._graph, "lookup")._tap, holds_watermark=False)
+            add_right_side(node, require_table(table, self._graph, "lookup")._tap, gates_watermark=False)
             node.build = Lookup
             divide_by_key(node)
         return cast("KeyedStream[K, tuple[T, V | None]]", self._following(node))

@@ -18,7 +18,7 @@ from flowlet.plan.graph import Node, Tap
 from flowlet.triggers import OnWatermark, Trigger
 from flowlet.windows import Assigner, Count, Global, Session
 
-from .steps import StepOptions, holds_keyed_state, new_step
+from .steps import StepOptions, keeps_keyed_state, new_step
 from .stream import Stream
 from .table import Table
 from .window_table import window_table
@@ -113,7 +113,7 @@ class WindowedStream(Generic[K, T]):
             node.definition = {**spec.definition(aggregator), "keyed": self._keyed}
             node.makes_watermarks = spec.on_the_clock
             node.uses_watermarks = spec.timed and not spec.on_the_clock
-            holds_keyed_state(node)
+            keeps_keyed_state(node)
         return Stream(self._stream._graph, Tap(node, MAIN), spec.timed)
 
     def _spec(self) -> WindowSpec:

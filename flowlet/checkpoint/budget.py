@@ -7,14 +7,14 @@ from itertools import chain
 from math import inf
 
 from flowlet.core.errors import CheckpointError
-from flowlet.core.pace import run_in_slices
+from flowlet.core.pace import run_paced
 from flowlet.core.retry import backoff_seconds
-from flowlet.runtime.network import Network
-from flowlet.state import move
+from flowlet.runtime.execution import Execution
+from flowlet.state import eviction
 from flowlet.state.table import StateTable
 
 from .history import History
-from .ledger import Ledger
+from .writer import CheckpointWriter
 
 # A look costs as much as there are tables, and may take this share of the time.
 _BETWEEN_LOOKS_SECONDS = 0.005
@@ -23,8 +23,8 @@ _BETWEEN_DEMANDS_SECONDS = 0.1
 # How far state may run over the budget while some of it is on its way out.
 _OVERDRAFT_SHARE = 0.25
 _LEAST_OVERDRAFT_BYTES = 2 << 20
-# A checkpoint waits for at most one transaction, of at most so many slices of work.
-_SLICES_PER_MOVE = 100
+# A checkpoint waits for at most one transaction, of at most so many quanta of work.
+_QUANTA_PER_EVICTION = 100
 _FIRST_RETRY_SECONDS = 0.05
 _LONGEST_RETRY_SECONDS = 1.0
 
@@ -37,46 +37,46 @@ class Budget:
     """State that outgrows the budget demands a checkpoint, and then the largest tables leave memory.
 
     What fits in one transaction is spilled by the checkpoint itself. The rest is evicted afterwards, while the
-    tasks go on; if they are faster than that, or the store fails, they are held.
+    tasks go on; if they are faster than that, or the store fails, they are throttled.
     """
 
-    def __init__(self, network: Network, ledger: Ledger, cache_bytes: int, history: History) -> None:
-        # Checkpoints and moves alternate.
+    def __init__(self, execution: Execution, writer: CheckpointWriter, cache_bytes: int, history: History) -> None:
+        # Checkpoints and evictions alternate.
         self.turn_at_store = asyncio.Lock()
-        # Why the latest move failed, if it did.
+        # Why the latest eviction failed, if it did.
         self.problem: str | None = None
-        self._network = network
-        self._ledger = ledger
+        self._execution = execution
+        self._writer = writer
         self._history = history
-        self._clock = network.environment.clock
+        self._clock = execution.environment.clock
         self._cache_bytes = cache_bytes
         self._overdraft = max(cache_bytes * _OVERDRAFT_SHARE, _LEAST_OVERDRAFT_BYTES)
-        # Where tasks are held. It starts above what was recovered, so that they need not wait for that to leave.
+        # Where tasks are throttled. It starts above what was recovered, so that they need not wait for that to leave.
         self._ceiling = inf
-        self._holding = False
+        self._throttling = False
         self._writing = False
         self._next_look = -inf
         self._next_demand: float | None = None
         self._spilled: set[StateTable] = set()
-        self._move = move.Move()
-        self._moving: Iterator[None] | None = None
+        self._eviction = eviction.Eviction()
+        self._evicting: Iterator[None] | None = None
         self._failures_in_a_row = 0
-        for task in network.tasks:
+        for task in execution.tasks:
             task.after_turn = self._look_if_due
 
     @property
-    def moving(self) -> bool:
-        return self._moving is not None
+    def evicting(self) -> bool:
+        return self._evicting is not None
 
     @property
     def waits_for_checkpoint(self) -> bool:
-        return self._holding or self.moving or bool(self._spilled)
+        return self._throttling or self.evicting or bool(self._spilled)
 
     def tables_to_spill(self) -> set[StateTable]:
         """Those that the checkpoint being cut should move to disk."""
         # Tables with nothing but deletions in memory lose nothing by it.
-        emptied = [t for t in self._movable() if t.buried_entries and t.buried_entries == t.resident_entries]
-        entries, size = move.MOST_ENTRIES, float(move.MOST_BYTES)
+        emptied = [t for t in self._movable() if t.tombstone_count and t.tombstone_count == t.resident_entries]
+        entries, size = eviction.MOST_ENTRIES, float(eviction.MOST_BYTES)
         chosen: set[StateTable] = set()
         for table in chain(self._largest_tables(), emptied):
             if table not in chosen and table.resident_entries <= entries and table.resident_bytes <= size:
@@ -98,56 +98,56 @@ class Budget:
         for table in self._spilled:
             table.find_on_disk()
         self._spilled = set()
-        for task in self._network.tasks:
+        for task in self._execution.tasks:
             state = task.head.context.state
-            if state.unreadable or state.home.litter:
+            if state.unreadable or state.scope.garbage:
                 state.unreadable = False
                 task.wake()
-        if self._moving is None:
-            work = [table.purge(self._move) for table in self._tables() if table.buried_entries]
-            work += [table.evict(self._move) for table in self._largest_tables() if table.saved]
-            self._moving = chain.from_iterable(work) if work else None
+        if self._evicting is None:
+            work = [table.purge(self._eviction) for table in self._tables() if table.tombstone_count]
+            work += [table.evict(self._eviction) for table in self._largest_tables() if table.saved]
+            self._evicting = chain.from_iterable(work) if work else None
         self._next_demand = self._clock.stopwatch() + _BETWEEN_DEMANDS_SECONDS
         self._look()
 
     async def run(self) -> None:
         while True:
-            await self._network.conditions.until(lambda: self.moving and not self._ledger.changes)
+            await self._execution.conditions.until(lambda: self.evicting and not self._writer.changes)
             try:
                 async with self.turn_at_store:
-                    if not self._ledger.changes:
-                        await self._move_some()
+                    if not self._writer.changes:
+                        await self._evict_some()
             except CheckpointError as error:
                 await self._failed(error)
             self._look()
 
-    async def _move_some(self) -> None:
-        await run_in_slices(self._fill_move(), self._clock)
-        if self._move.changes:
-            await self._ledger.store.write(self._move.changes)
+    async def _evict_some(self) -> None:
+        await run_paced(self._fill_eviction(), self._clock)
+        if self._eviction.changes:
+            await self._writer.store.write(self._eviction.changes)
             if self._history.problem == self.problem:
                 self._history.problem = None
             self.problem, self._failures_in_a_row = None, 0
-        await run_in_slices(self._move.conclude(), self._clock)
+        await run_paced(self._eviction.conclude(), self._clock)
 
-    def _fill_move(self) -> Iterator[None]:
-        assert self._moving is not None
-        for slices, _ in enumerate(self._moving, 1):
-            if self._move.full or slices == _SLICES_PER_MOVE:
+    def _fill_eviction(self) -> Iterator[None]:
+        assert self._evicting is not None
+        for quanta, _ in enumerate(self._evicting, 1):
+            if self._eviction.full or quanta == _QUANTA_PER_EVICTION:
                 return
             yield
-        self._moving = None
+        self._evicting = None
 
     async def _failed(self, error: CheckpointError) -> None:
         """The entries are still in memory, and the next checkpoint makes a new plan for them."""
         if self.problem != str(error):
-            self._network.environment.log.error("state could not move to disk, which will be tried again: %s", error)
+            self._execution.environment.log.error("state could not move to disk, which will be tried again: %s", error)
         self.problem = self._history.problem = str(error)
         self._failures_in_a_row += 1
-        self._move, self._moving = move.Move(), iter(())
+        self._eviction, self._evicting = eviction.Eviction(), iter(())
         await self._clock.sleep(retry_pause(self._failures_in_a_row))
-        self._moving = None
-        self._network.demand.make()
+        self._evicting = None
+        self._execution.demand.make()
 
     def _look_if_due(self) -> None:
         if self._clock.stopwatch() >= self._next_look:
@@ -159,25 +159,25 @@ class Budget:
             self._next_demand = started + _BETWEEN_DEMANDS_SECONDS
         sizes, allowance = self._measure()
         excess = sum(sizes.values()) - allowance
-        with_pending = excess + self._ledger.changes.bytes_held
+        with_pending = excess + self._writer.changes.bytes_pending
         self._ceiling = min(self._ceiling, max(0, with_pending) + self._overdraft)
-        self._hold(with_pending > self._ceiling)
-        wanted = self._holding or (excess > 0 and started >= self._next_demand)
-        if wanted and not (self.moving or self._writing):
-            self._network.demand.make()
+        self._throttle(with_pending > self._ceiling)
+        wanted = self._throttling or (excess > 0 and started >= self._next_demand)
+        if wanted and not (self.evicting or self._writing):
+            self._execution.demand.make()
         now = self._clock.stopwatch()
         self._next_look = now + max(_BETWEEN_LOOKS_SECONDS, (now - started) / _SHARE_OF_LOOKS)
 
-    def _hold(self, holding: bool) -> None:
-        if holding or self._holding:
-            self._holding = holding
-            for task in self._network.tasks:
-                task.held = holding and bool(task.head.context.state.tables)
-                if not holding:
+    def _throttle(self, throttling: bool) -> None:
+        if throttling or self._throttling:
+            self._throttling = throttling
+            for task in self._execution.tasks:
+                task.throttled = throttling and bool(task.head.context.state.tables)
+                if not throttling:
                     task.wake()
 
     def _tables(self) -> list[StateTable]:
-        return [table for task in self._network.tasks for table in task.head.context.state.tables.values()]
+        return [table for task in self._execution.tasks for table in task.head.context.state.tables.values()]
 
     def _movable(self) -> list[StateTable]:
         """A table in the middle of a scan must keep its order."""

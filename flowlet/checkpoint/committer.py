@@ -11,9 +11,9 @@ import anyio
 from flowlet.core.errors import MarkerError, brief
 from flowlet.core.retry import call_with_retry
 from flowlet.core.sink import TransactionalSink
-from flowlet.operators.outbox import FORCES_CHECKPOINT_BYTES, LIMIT_BYTES, Outbox, Parcel, Shipment
+from flowlet.operators.outbox import FORCES_CHECKPOINT_BYTES, LIMIT_BYTES, EncodedBatch, Outbox, PendingTransaction
 from flowlet.plan.planner import Step
-from flowlet.runtime.network import Network
+from flowlet.runtime.execution import Execution
 from flowlet.state import codec
 
 # Beyond this many the last one grows, so a target that is slow or was down catches up in a few transactions.
@@ -23,22 +23,22 @@ _MOST_SHIPMENTS = 3
 class Committer:
     """It is also the sink's context. It never holds up a checkpoint: each one carries what is unconfirmed."""
 
-    def __init__(self, step: Step, network: Network, store_id: str) -> None:
+    def __init__(self, step: Step, execution: Execution, store_id: str) -> None:
         assert isinstance(step.node.connector, TransactionalSink)
         self.step = step.name
-        self.name = f"{network.plan.graph.name}/{step.name}"
+        self.name = f"{execution.plan.graph.name}/{step.name}"
         self.sink: TransactionalSink[Any] = step.node.connector
-        self.outbox: Outbox = network.shared[step.name]
-        self.checkpointing = network.store is not None
+        self.outbox: Outbox = execution.shared[step.name]
+        self.checkpointing = execution.store is not None
         self.position: Any = None
         self.confirmed_marker: str | None = None
         # Whether the position or the confirmation is newer than the last checkpoint.
         self.moved = False
         self._retry = step.node.retry
-        self._network = network
+        self._execution = execution
         self._store_id = store_id
         self._eager = self.sink.eager or not self.checkpointing
-        self.outbox.on_staged = network.conditions.notify if self._eager else self._demand_checkpoint_if_large
+        self.outbox.on_staged = execution.conditions.notify if self._eager else self._demand_checkpoint_if_large
 
     @property
     def done(self) -> bool:
@@ -49,7 +49,7 @@ class Committer:
         if self.position is None and first is not None:
             self.position, self.moved = first, True
 
-    def seal(self, parcels: list[Parcel], checkpoint: int) -> None:
+    def seal(self, parcels: list[EncodedBatch], checkpoint: int) -> None:
         """Adds what one subtask staged before its cut to that checkpoint's shipment."""
         if not parcels:
             return
@@ -59,7 +59,7 @@ class Committer:
             marker = f"{self._store_id}:{checkpoint}:{uuid4().hex[:12]}"
             # With the new marker, a copy of the store that holds the smaller shipment cannot mistake it for this one.
             waiting = shipments.pop().parcels if len(shipments) >= _MOST_SHIPMENTS and shipments[-1].may_grow else []
-            shipments.append(Shipment(checkpoint, marker, waiting, released=self._eager, may_grow=True))
+            shipments.append(PendingTransaction(checkpoint, marker, waiting, released=self._eager, may_grow=True))
         shipments[-1].parcels += parcels
 
     def release(self) -> None:
@@ -67,7 +67,7 @@ class Committer:
             shipment.released = True
 
     async def run(self) -> None:
-        outbox, conditions, clock = self.outbox, self._network.conditions, self._network.environment.clock
+        outbox, conditions, clock = self.outbox, self._execution.conditions, self._execution.environment.clock
         counters = outbox.stagers[0].context.counters
         while True:
             await conditions.until(self._has_output)
@@ -112,7 +112,7 @@ class Committer:
 
     def _demand_checkpoint_if_large(self) -> None:
         if self.outbox.staged_bytes >= FORCES_CHECKPOINT_BYTES or self.outbox.bytes >= LIMIT_BYTES:
-            self._network.demand.make()
+            self._execution.demand.make()
 
 
 def _checkpoint_of(marker: str | None) -> int:
@@ -122,7 +122,7 @@ def _checkpoint_of(marker: str | None) -> int:
 
 @dataclass
 class _Transaction:
-    _shipment: Shipment
+    _shipment: PendingTransaction
     _committer: Committer
     position: Any
 

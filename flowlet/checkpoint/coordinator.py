@@ -6,20 +6,20 @@ from itertools import chain
 
 from flowlet.core.clock import Alarm
 from flowlet.core.errors import CheckpointError
-from flowlet.core.pace import run_in_slices
+from flowlet.core.pace import run_paced
 from flowlet.core.times import to_ms
 from flowlet.runtime.channel import Signal
-from flowlet.runtime.network import Network
+from flowlet.runtime.execution import Execution
 from flowlet.runtime.task import Task
 
 from .acknowledger import Acknowledger
 from .budget import Budget, retry_pause
 from .committer import Committer
 from .history import Attempt, CheckpointInfo, History
-from .ledger import Ledger
 from .manifest import in_flight
 from .options import Checkpoints
 from .snapshot import Snapshot
+from .writer import CheckpointWriter
 
 Waiter = asyncio.Future[CheckpointInfo]
 
@@ -27,22 +27,22 @@ Waiter = asyncio.Future[CheckpointInfo]
 class Coordinator:
     def __init__(
         self,
-        network: Network,
+        execution: Execution,
         committers: Mapping[str, Committer],
-        ledger: Ledger,
+        writer: CheckpointWriter,
         options: Checkpoints,
         history: History,
     ) -> None:
-        self.acknowledgers = [Acknowledger(reader, network.conditions) for reader in network.readers.values()]
-        self.budget = Budget(network, ledger, options.cache_bytes, history)
+        self.acknowledgers = [Acknowledger(reader, execution.conditions) for reader in execution.readers.values()]
+        self.budget = Budget(execution, writer, options.cache_bytes, history)
         self.halted = False
-        self._network = network
+        self._execution = execution
         self._committers = committers
-        self._ledger = ledger
+        self._writer = writer
         self._options = options
         self._history = history
-        self._clock = network.environment.clock
-        self._log = network.environment.log
+        self._clock = execution.environment.clock
+        self._log = execution.environment.log
         # Those who wait for the next checkpoint, and for the one being taken.
         self._waiting: list[Waiter] = []
         self._served: list[Waiter] = []
@@ -56,11 +56,11 @@ class Coordinator:
     @property
     def needed(self) -> bool:
         """Whether anything but an idle watermark has moved since the last checkpoint."""
-        network = self._network
+        execution = self._execution
         return (
-            bool(self._ledger.changes)
-            or any(task.moved or task.head.context.state.dirty for task in network.tasks)
-            or any(reader.moved_splits for reader in network.readers.values())
+            bool(self._writer.changes)
+            or any(task.moved or task.head.context.state.dirty for task in execution.tasks)
+            or any(reader.moved_splits for reader in execution.readers.values())
             or any(committer.moved for committer in self._committers.values())
         )
 
@@ -71,8 +71,8 @@ class Coordinator:
         waiter: Waiter = asyncio.get_running_loop().create_future()
         self._waiting.append(waiter)
         if unaligned:
-            self._network.demand.make()
-        self._network.conditions.notify()
+            self._execution.demand.make()
+        self._execution.conditions.notify()
         return await waiter
 
     def halt(self) -> None:
@@ -84,12 +84,12 @@ class Coordinator:
         self._answer(CheckpointError("the job ended before the checkpoint was complete"))
 
     async def run(self) -> None:
-        network = self._network
+        execution = self._execution
         self._schedule(self._clock.now_ms())
         while not self.halted:
-            await network.conditions.until(lambda: self._due or self._waiting or network.demand.made)
+            await execution.conditions.until(lambda: self._due or self._waiting or execution.demand.made)
             started_ms = self._clock.now_ms()
-            if self._waiting or network.demand.made or self.needed:
+            if self._waiting or execution.demand.made or self.needed:
                 await self._attempt()
             self._schedule(started_ms)
 
@@ -106,23 +106,23 @@ class Coordinator:
 
     def _become_due(self) -> None:
         self._due = True
-        self._network.conditions.notify()
+        self._execution.conditions.notify()
 
     async def _attempt(self) -> None:
-        network = self._network
-        attempt = self._history.attempt = Attempt(self._ledger.manifest["checkpoint"] + 1, self._clock)
+        execution = self._execution
+        attempt = self._history.attempt = Attempt(self._writer.manifest["checkpoint"] + 1, self._clock)
         # An aligned checkpoint may wait for long, and state must go on leaving memory.
-        demanded = network.demand.made or self.budget.moving
+        demanded = execution.demand.made or self.budget.evicting
         self._timed_out = False
         deadline = self._clock.call_at(self._clock.now_ms() + to_ms(self._options.timeout, "timeout"), self._time_out)
         try:
             async with self.budget.turn_at_store:
                 snapshot = None
                 # A job that is ending has paused its tasks for good, and they would pass no barrier on.
-                if self._options.mode != "unaligned" and not demanded and not network.scheduler.paused:
+                if self._options.mode != "unaligned" and not demanded and not execution.scheduler.paused:
                     snapshot = await self._cut_behind_barriers(attempt)
                 if snapshot is None:
-                    demanded |= network.demand.made
+                    demanded |= execution.demand.made
                     attempt.enter("encode")
                     snapshot = await self._cut_at_once()
                 await self._write(snapshot, attempt)
@@ -136,7 +136,7 @@ class Coordinator:
     def _begin(self) -> Snapshot:
         self._served += self._waiting
         self._waiting = []
-        snapshot = Snapshot(self._network, self._committers, self._ledger)
+        snapshot = Snapshot(self._execution, self._committers, self._writer)
         for acknowledger in self.acknowledgers:
             snapshot.cut_source(acknowledger.reader)
             acknowledger.cut()
@@ -144,36 +144,36 @@ class Coordinator:
 
     async def _cut_at_once(self) -> Snapshot:
         """On one event loop an unaligned barrier reaches every task in the same instant."""
-        network = self._network
-        network.demand.made = False
-        network.scheduler.pause()
+        execution = self._execution
+        execution.demand.made = False
+        execution.scheduler.pause()
         self._uncut = []
         snapshot = self._begin()
-        snapshot.finished |= network.ended
+        snapshot.finished |= execution.ended
         spill = self.budget.tables_to_spill()
-        encodings = [snapshot.cut_task(task, with_channels=True, spill=spill) for task in network.tasks]
-        await run_in_slices(chain.from_iterable(encodings), self._clock)
-        network.scheduler.resume()
+        encodings = [snapshot.cut_task(task, with_channels=True, spill=spill) for task in execution.tasks]
+        await run_paced(chain.from_iterable(encodings), self._clock)
+        execution.scheduler.resume()
         return snapshot
 
     async def _cut_behind_barriers(self, attempt: Attempt) -> Snapshot | None:
         """Returns None if a demand, which cannot wait for the barriers, takes their place."""
-        network = self._network
+        execution = self._execution
         snapshot = self._begin()
-        uncut = self._uncut = list(network.tasks)
+        uncut = self._uncut = list(execution.tasks)
         for task in uncut:
             task.inputs.aligning = self._options.mode == "aligned"
             task.at_barrier = not task.inputs.channels
-        for reader in network.readers.values():
+        for reader in execution.readers.values():
             reader.channel.put_signal(Signal.BARRIER)
         while uncut:
             attempt.enter("align")
             attempt.barriers, attempt.waits_for = True, uncut[0].head.context.step
-            await network.conditions.until(
-                lambda: self._timed_out or network.demand.made or any(task.at_barrier for task in uncut)
+            await execution.conditions.until(
+                lambda: self._timed_out or execution.demand.made or any(task.at_barrier for task in uncut)
             )
-            if self._timed_out or network.demand.made:
-                for task in network.tasks:
+            if self._timed_out or execution.demand.made:
+                for task in execution.tasks:
                     task.withdraw_barrier()
                 if self._timed_out:
                     raise self._timeout_error()
@@ -181,22 +181,22 @@ class Coordinator:
                 return None
             attempt.enter("encode")
             task = next(task for task in uncut if task.at_barrier)
-            await run_in_slices(snapshot.cut_task(task, with_channels=False), self._clock)
+            await run_paced(snapshot.cut_task(task, with_channels=False), self._clock)
             uncut.remove(task)
             task.pass_barrier()
         return snapshot
 
     async def _write(self, snapshot: Snapshot, attempt: Attempt) -> None:
-        ledger, history = self._ledger, self._history
+        writer, history = self._writer, self._history
         with self.budget.writing_checkpoint():
-            await run_in_slices(snapshot.store_output(), self._clock)
+            await run_paced(snapshot.store_output(), self._clock)
             if self.halted:
                 return
             manifest = snapshot.complete()
             attempt.enter("write")
-            await ledger.store.write(ledger.changes)
-        ledger.changes.reset()
-        ledger.manifest = manifest
+            await writer.store.write(writer.changes)
+        writer.changes.reset()
+        writer.manifest = manifest
         for committer in self._committers.values():
             committer.release()
         for acknowledger in self.acknowledgers:
@@ -210,7 +210,7 @@ class Coordinator:
         self._failures_in_a_row = 0
         self._log.debug("%s", info)
         self._answer(info)
-        self._network.conditions.notify()
+        self._execution.conditions.notify()
 
     async def _failed(self, error: CheckpointError, demanded: bool) -> None:
         self._failures_in_a_row += 1
@@ -219,16 +219,16 @@ class Coordinator:
         self._history.problem = str(error)
         self._answer(error)
         # Cuts have cleared the tasks' marks, though what they took may not have reached the changes.
-        self._network.tasks[0].moved = True
+        self._execution.tasks[0].moved = True
         if demanded or self.budget.waits_for_checkpoint:
             await self._clock.sleep(retry_pause(self._failures_in_a_row))
-            self._network.demand.make()
+            self._execution.demand.make()
 
     def _time_out(self) -> None:
         """A write that has begun goes on, and counts if it succeeds. Those who wait are told now."""
         self._timed_out = True
         self._answer(self._timeout_error())
-        self._network.conditions.notify()
+        self._execution.conditions.notify()
 
     def _timeout_error(self) -> CheckpointError:
         detail = f": no barrier had reached step {self._uncut[0].head.context.step!r}" if self._uncut else ""

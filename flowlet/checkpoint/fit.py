@@ -10,7 +10,7 @@ from flowlet.plan.planner import ChannelId, Plan, StepLayout, make_plan
 from flowlet.state import addresses
 from flowlet.state.changes import Changes
 
-from .manifest import Manifest, StoredChannel, StoredStep, at_rest, batches_in, held_by, pending_output
+from .manifest import Manifest, StoredChannel, StoredStep, at_rest, batches_in, pending_output, unfinished_in
 
 
 def fit_to_plan(manifest: Manifest, plan: Plan, drop_state: Collection[str], changes: Changes) -> Plan:
@@ -56,7 +56,7 @@ def _ends(channel: StoredChannel) -> list[str]:
 def _has_data(stored: StoredStep) -> bool:
     has_state = any(subtask["has_state"] for subtask in stored["subtasks"])
     has_marker = stored["outbox"] is not None and stored["outbox"]["confirmed_marker"] is not None
-    has_records = bool(held_by(stored) or pending_output(stored))
+    has_records = bool(unfinished_in(stored) or pending_output(stored))
     return has_state or has_marker or has_records or stored["has_position"] or stored["ended"]
 
 
@@ -90,7 +90,7 @@ def _refusal(name: str, stored: StoredStep, problem: str, in_channels: bool) -> 
     if pending_output(stored):
         what = "unpublished output"
     else:
-        what = "state" if _has_data(stored) and not held_by(stored) else "records in flight"
+        what = "state" if _has_data(stored) and not unfinished_in(stored) else "records in flight"
     also = ", let the old program stop cleanly first" if in_channels or what != "state" else ""
     return (
         f"the checkpoint holds {what} for step {name!r}, but {problem}{also}, "

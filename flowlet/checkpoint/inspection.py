@@ -51,8 +51,8 @@ def entries(image: StoreImage, name: str, step: StoredStep) -> Iterator[Entry]:
         key, value = codec.decode(data, name)
         if key not in in_memory.get(table, ()) and (table, key) not in deleted:
             yield entry(table, key, value)
-    for table, held in in_memory.items():
-        yield from (entry(table, key, value) for key, value in held.items())
+    for table, kept in in_memory.items():
+        yield from (entry(table, key, value) for key, value in kept.items())
 
 
 def check_contents(image: StoreImage, manifest: Manifest) -> int:

@@ -109,7 +109,7 @@ def batches_in(channel: StoredChannel) -> list[StoredBatch]:
     return [element for element in channel["elements"] if not isinstance(element, int)]
 
 
-def held_by(step: StoredStep) -> list[StoredBatch]:
+def unfinished_in(step: StoredStep) -> list[StoredBatch]:
     return [batch for subtask in step["subtasks"] for batch in subtask["held"]]
 
 
@@ -122,7 +122,7 @@ def in_flight(manifest: Manifest) -> Iterator[StoredBatch]:
     for channel in manifest["channels"]:
         yield from batches_in(channel)
     for step in manifest["steps"].values():
-        yield from held_by(step)
+        yield from unfinished_in(step)
 
 
 def blobs_of(manifest: Manifest) -> set[int]:

@@ -11,17 +11,17 @@ from flowlet.agg.reduce import Reduce, private_copy
 from flowlet.core.clock import Clock
 from flowlet.core.errors import StateError, StepError
 from flowlet.core.log import Log
-from flowlet.core.pace import run_in_slices
+from flowlet.core.pace import run_paced
 from flowlet.operators.stored_values import Convert, shape_of
 from flowlet.plan.graph import Node
 from flowlet.state import addresses, codec
 from flowlet.state.addresses import Span
 from flowlet.state.changes import Changes
 from flowlet.state.classes import ChangedClassError, for_migration
-from flowlet.state.home import Catalog
+from flowlet.state.scope import Catalog
 
-from .ledger import Ledger
 from .manifest import read_manifest
+from .writer import CheckpointWriter
 
 _BYTES_PER_TRANSACTION = 8 << 20
 _ENTRIES_PER_TRANSACTION = 20_000
@@ -32,22 +32,22 @@ Functions = dict[str | None, Convert]
 Done = list[list[str | None]]
 
 
-async def migrate(ledger: Ledger, clock: Clock, log: Log) -> None:
+async def migrate(writer: CheckpointWriter, clock: Clock, log: Log) -> None:
     """A function acts once on each state. The manifest keeps its name for good, so a rollback does not repeat it."""
-    await _clear_leftovers(ledger)
-    manifest = ledger.manifest
+    await _clear_leftovers(writer)
+    manifest = writer.manifest
     history = manifest["migrations"] = {
         step: done for step, done in manifest["migrations"].items() if step in manifest["steps"]
     }
-    for node in (step.node for step in ledger.plan.steps.values() if step.node.migrate is not None):
+    for node in (step.node for step in writer.plan.steps.values() if step.node.migrate is not None):
         done, step_log = history.setdefault(node.name, []), log.for_step(node.name)
         functions = _functions_of(node)
         new = {state: fn for state, fn in functions.items() if not _has_acted(fn, state, done)}
         # A step that starts empty has nothing to convert, now or later.
         if node.name in manifest["steps"]:
-            _warn_of_surprises(functions, new, ledger.catalogs[node.name], step_log)
+            _warn_of_surprises(functions, new, writer.catalogs[node.name], step_log)
             if new:
-                await _migrate_step(ledger, node, done, clock)
+                await _migrate_step(writer, node, done, clock)
                 step_log.info("converted its state with %s", ", ".join(map(_name_of, new.values())))
         done += [[state, _name_of(fn)] for state, fn in new.items()]
 
@@ -81,19 +81,19 @@ def _warn_of_surprises(functions: Functions, new: Functions, catalog: Catalog, l
             log.warning("has no state called %r for migrate to convert", state)
 
 
-async def _clear_leftovers(ledger: Ledger) -> None:
+async def _clear_leftovers(writer: CheckpointWriter) -> None:
     """Of a migration that no checkpoint followed. Its step id will be given out again."""
-    unused = Span(addresses.step(read_manifest(ledger.store)["next_step_id"]), addresses.step(2**32 - 1))
-    if ledger.store.page(unused, 1):
+    unused = Span(addresses.step(read_manifest(writer.store)["next_step_id"]), addresses.step(2**32 - 1))
+    if writer.store.page(unused, 1):
         changes = Changes()
         changes.clear(unused)
-        await ledger.store.write(changes)
+        await writer.store.write(changes)
 
 
-async def _migrate_step(ledger: Ledger, node: Node, done: Done, clock: Clock) -> None:
-    catalog, new_id = ledger.catalogs[node.name], ledger.manifest["next_step_id"]
+async def _migrate_step(writer: CheckpointWriter, node: Node, done: Done, clock: Clock) -> None:
+    catalog, new_id = writer.catalogs[node.name], writer.manifest["next_step_id"]
     old_prefix, new_prefix = addresses.step(catalog.step_id), addresses.step(new_id)
-    entries = ledger.store.scan(addresses.span_of(old_prefix), page_size=16)
+    entries = writer.store.scan(addresses.span_of(old_prefix), page_size=16)
     converters = [_converter(node, *table, done) for table in catalog.tables]
 
     def fill(changes: Changes) -> Iterator[None]:
@@ -109,13 +109,13 @@ async def _migrate_step(ledger: Ledger, node: Node, done: Done, clock: Clock) ->
 
     while True:
         changes = Changes()
-        await run_in_slices(fill(changes), clock)
+        await run_paced(fill(changes), clock)
         if not changes:
             break
-        await ledger.store.write(changes)
-    ledger.manifest["next_step_id"] += 1
-    ledger.manifest["steps"][node.name]["id"] = catalog.step_id = new_id
-    ledger.changes.clear(addresses.span_of(old_prefix))
+        await writer.store.write(changes)
+    writer.manifest["next_step_id"] += 1
+    writer.manifest["steps"][node.name]["id"] = catalog.step_id = new_id
+    writer.changes.clear(addresses.span_of(old_prefix))
 
 
 def _converter(node: Node, table: str, table_kind: str, done: Done) -> Convert | None:

@@ -5,55 +5,57 @@ from typing import Any
 
 from flowlet.core.batch import Batch
 from flowlet.operators.base import Operator
-from flowlet.operators.outbox import Parcel, Shipment
+from flowlet.operators.outbox import EncodedBatch, PendingTransaction
 from flowlet.plan.planner import ChannelId
-from flowlet.runtime.network import Network
+from flowlet.runtime.execution import Execution
 from flowlet.runtime.reader import Reader
 from flowlet.state import addresses, codec
 from flowlet.state.keyed import recover_step
 
 from .committer import Committer
-from .ledger import Ledger
 from .manifest import StoredStep, StoredSubtask
+from .writer import CheckpointWriter
 
 
-def recover(network: Network, committers: Mapping[str, Committer], ledger: Ledger | None) -> Iterator[None]:
-    stored_steps = ledger.manifest["steps"] if ledger else {}
-    for name, operators in network.operators.items():
-        if ledger is None or name not in stored_steps:
+def recover(
+    execution: Execution, committers: Mapping[str, Committer], writer: CheckpointWriter | None
+) -> Iterator[None]:
+    stored_steps = writer.manifest["steps"] if writer else {}
+    for name, operators in execution.operators.items():
+        if writer is None or name not in stored_steps:
             for operator in operators:
                 operator.recover(None, [])
             continue
         stored = stored_steps[name]
-        yield from _recover_subtasks(network, ledger, name, stored)
-        if name in network.readers:
-            yield from _recover_source(network.readers[name], ledger, stored)
+        yield from _recover_subtasks(execution, writer, name, stored)
+        if name in execution.readers:
+            yield from _recover_source(execution.readers[name], writer, stored)
         if name in committers:
-            yield from _recover_outbox(committers[name], ledger, stored)
-    if ledger is not None:
-        yield from _refill_channels(network, ledger)
+            yield from _recover_outbox(committers[name], writer, stored)
+    if writer is not None:
+        yield from _refill_channels(execution, writer)
         # Watermarks that nothing followed are not stored in the channels, so each step sends its own again.
-        for operator in network.task_of:
+        for operator in execution.task_of:
             operator.outputs.announce()
 
 
-def _recover_subtasks(network: Network, ledger: Ledger, name: str, stored: StoredStep) -> Iterator[None]:
-    operators = network.operators[name]
+def _recover_subtasks(execution: Execution, writer: CheckpointWriter, name: str, stored: StoredStep) -> Iterator[None]:
+    operators = execution.operators[name]
     rescaled = len(operators) != len(stored["subtasks"])
-    yield from recover_step([operator.context.state for operator in operators], rescaled, ledger.changes)
+    yield from recover_step([operator.context.state for operator in operators], rescaled, writer.changes)
     if rescaled:
-        ledger.changes.clear(addresses.span_of(addresses.step(stored["id"], addresses.MEMO)))
+        writer.changes.clear(addresses.span_of(addresses.step(stored["id"], addresses.MEMO)))
     for index, operator in enumerate(operators):
         subtask = _merged(stored["subtasks"]) if rescaled else stored["subtasks"][index]
-        _recover_watermarks(network, operator, subtask)
+        _recover_watermarks(execution, operator, subtask)
         memo: Any = None
         held: list[Batch] = []
         if not rescaled:
-            if data := ledger.get_small(addresses.memo(stored["id"], index)):
+            if data := writer.get_small(addresses.memo(stored["id"], index)):
                 memo, scans = codec.decode(data, name)
                 operator.context.state.resume_scans(scans)
             for batch in subtask["held"]:
-                held.append(ledger.blobs.get_batch(batch, name))
+                held.append(writer.blobs.get_batch(batch, name))
                 yield
         operator.recover(memo, held)
 
@@ -70,40 +72,40 @@ def _merged(subtasks: list[StoredSubtask]) -> StoredSubtask:
     }
 
 
-def _recover_watermarks(network: Network, operator: Operator, subtask: StoredSubtask) -> None:
+def _recover_watermarks(execution: Execution, operator: Operator, subtask: StoredSubtask) -> None:
     operator.watermark = subtask["watermark"]
     operator.outputs.watermark = subtask["output_watermark"]
-    task = network.task_of[operator]
+    task = execution.task_of[operator]
     if operator is task.head:
         task.inputs.watermark = subtask["input_watermark"]
 
 
-def _recover_source(reader: Reader, ledger: Ledger, stored: StoredStep) -> Iterator[None]:
+def _recover_source(reader: Reader, writer: CheckpointWriter, stored: StoredStep) -> Iterator[None]:
     reader.ended = stored["ended"]
-    for _, data in ledger.store.scan(addresses.span_of(addresses.step(stored["id"], addresses.POSITION))):
+    for _, data in writer.store.scan(addresses.span_of(addresses.step(stored["id"], addresses.POSITION))):
         split, position = codec.decode(data, reader.name)
         reader.positions[split] = position
         yield
 
 
-def _recover_outbox(committer: Committer, ledger: Ledger, stored: StoredStep) -> Iterator[None]:
+def _recover_outbox(committer: Committer, writer: CheckpointWriter, stored: StoredStep) -> Iterator[None]:
     assert stored["outbox"] is not None
     committer.confirmed_marker = stored["outbox"]["confirmed_marker"]
-    if data := ledger.get_small(addresses.step(stored["id"], addresses.SINK_POSITION)):
+    if data := writer.get_small(addresses.step(stored["id"], addresses.SINK_POSITION)):
         committer.position = codec.decode(data, committer.step)
     for each in stored["outbox"]["shipments"]:
-        shipment = Shipment(each["checkpoint"], each["marker"], released=True)
+        shipment = PendingTransaction(each["checkpoint"], each["marker"], released=True)
         committer.outbox.shipments.append(shipment)
         for batch in each["batches"]:
-            shipment.parcels.append(Parcel(ledger.blobs.get(batch["blob"]), batch["records"], batch["blob"]))
+            shipment.parcels.append(EncodedBatch(writer.blobs.get(batch["blob"]), batch["records"], batch["blob"]))
             committer.outbox.resize(len(shipment.parcels[-1].data))
             yield
 
 
-def _refill_channels(network: Network, ledger: Ledger) -> Iterator[None]:
+def _refill_channels(execution: Execution, writer: CheckpointWriter) -> Iterator[None]:
     """Whatever their credit: a channel that is over it only holds its sender back for longer."""
-    for stored in ledger.manifest["channels"]:
-        channel = network.channels[ChannelId(*stored["id"])]
+    for stored in writer.manifest["channels"]:
+        channel = execution.channels[ChannelId(*stored["id"])]
         channel.watermark = stored["watermark"]
         for element in stored["elements"]:
             if isinstance(element, int):
@@ -111,11 +113,11 @@ def _refill_channels(network: Network, ledger: Ledger) -> Iterator[None]:
                 continue
             step = channel.id.receiver
             try:
-                channel.put(ledger.blobs.get_batch(element, step))
+                channel.put(writer.blobs.get_batch(element, step))
             except codec.UnloadableError:
                 # A step's queue outlives `drop_state`, except for what can no longer be loaded.
-                if step not in ledger.manifest["dropped"]:
+                if step not in writer.manifest["dropped"]:
                     raise
-                log = network.environment.log.for_step(step)
+                log = execution.environment.log.for_step(step)
                 log.warning("gave up %d records in flight that cannot be loaded", element["records"])
             yield

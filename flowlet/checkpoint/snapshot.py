@@ -4,17 +4,16 @@ from collections.abc import Collection, Iterator, Mapping
 
 from flowlet.core.batch import Batch
 from flowlet.operators.base import Operator
-from flowlet.operators.outbox import Parcel, StageOutput
+from flowlet.operators.outbox import EncodedBatch, StageOutput
 from flowlet.plan.planner import Step
 from flowlet.runtime.channel import Channel, Signal
-from flowlet.runtime.network import Network
+from flowlet.runtime.execution import Execution
 from flowlet.runtime.reader import Reader
 from flowlet.runtime.task import Task
 from flowlet.state import addresses, codec
 from flowlet.state.table import StateTable
 
 from .committer import Committer
-from .ledger import Ledger
 from .manifest import (
     FORMAT,
     Manifest,
@@ -27,6 +26,7 @@ from .manifest import (
     blobs_of,
     encode_manifest,
 )
+from .writer import CheckpointWriter
 
 # A manifest lists every batch of pending output, so those of a trickle are joined into fewer.
 _MOST_SMALL_PARCELS = 64
@@ -36,21 +36,21 @@ _SMALL_PARCEL_BYTES = 16 << 10
 class Snapshot:
     """One attempt at a checkpoint. If it is given up, its changes stay in the ledger and the next builds on them."""
 
-    def __init__(self, network: Network, committers: Mapping[str, Committer], ledger: Ledger) -> None:
-        self.id = ledger.manifest["checkpoint"] + 1
-        self.finished = ledger.manifest["finished"]
+    def __init__(self, execution: Execution, committers: Mapping[str, Committer], writer: CheckpointWriter) -> None:
+        self.id = writer.manifest["checkpoint"] + 1
+        self.finished = writer.manifest["finished"]
         self.state_bytes = 0
         self.in_flight_bytes = 0
-        self._network = network
+        self._execution = execution
         self._committers = committers
-        self._ledger = ledger
+        self._writer = writer
         self._subtasks: dict[Operator, StoredSubtask] = {}
         self._channels: list[StoredChannel] = []
         # By source: whether it has positions, and whether it has ended.
         self._sources: dict[str, tuple[bool, bool]] = {}
 
     def cut_source(self, reader: Reader) -> None:
-        changes, step_id = self._ledger.changes, self._ledger.catalogs[reader.name].step_id
+        changes, step_id = self._writer.changes, self._writer.catalogs[reader.name].step_id
         for split in reader.moved_splits:
             if split in reader.positions:
                 data = codec.encode((split, reader.positions[split]), reader.name, "position")
@@ -80,9 +80,9 @@ class Snapshot:
                 for batch in batches:
                     self._subtasks[operator]["held"].append(self._encode_batch(batch, operator.context.step))
                     yield
-                before = self._ledger.changes.bytes_put
-                yield from operator.context.state.save(self._ledger.changes, spill)
-                self.state_bytes += self._ledger.changes.bytes_put - before
+                before = self._writer.changes.bytes_put
+                yield from operator.context.state.save(self._writer.changes, spill)
+                self.state_bytes += self._writer.changes.bytes_put - before
 
         return encode()
 
@@ -100,20 +100,20 @@ class Snapshot:
 
     def complete(self) -> Manifest:
         """Adds the manifest to the changes, last of all."""
-        ledger = self._ledger
-        steps = {name: self._describe(step) for name, step in self._network.plan.steps.items()}
-        manifest = ledger.manifest | {
+        writer = self._writer
+        steps = {name: self._describe(step) for name, step in self._execution.plan.steps.items()}
+        manifest = writer.manifest | {
             "format": FORMAT,
-            "flow": self._network.plan.graph.name,
+            "flow": self._execution.plan.graph.name,
             "checkpoint": self.id,
-            "time_ms": self._network.environment.clock.now_ms(),
+            "time_ms": self._execution.environment.clock.now_ms(),
             "finished": self.finished,
-            "next_blob": ledger.blobs.next_number,
+            "next_blob": writer.blobs.next_number,
             "steps": steps,
             "channels": self._channels,
         }
-        ledger.blobs.keep_only(blobs_of(manifest))
-        ledger.changes.put(addresses.MANIFEST, encode_manifest(manifest))
+        writer.blobs.keep_only(blobs_of(manifest))
+        writer.changes.put(addresses.MANIFEST, encode_manifest(manifest))
         return manifest
 
     def _cut_operator(self, operator: Operator, task: Task) -> list[Batch]:
@@ -127,10 +127,10 @@ class Snapshot:
         )
         memo, scans = operator.memo(), context.state.scan_positions()
         data = codec.encode((memo, scans), context.step, "state") if memo is not None or scans else None
-        self._ledger.put_small(addresses.memo(context.state.home.catalog.step_id, context.subtask), data)
+        self._writer.put_small(addresses.memo(context.state.scope.catalog.step_id, context.subtask), data)
         if isinstance(operator, StageOutput):
             self._committers[context.step].seal(operator.take_staged(), self.id)
-        return operator.held()
+        return operator.unfinished()
 
     def _encode_channel(self, channel: Channel, watermark: int, elements: list[Batch | int]) -> Iterator[None]:
         if not any(isinstance(element, Batch) for element in elements):
@@ -143,13 +143,13 @@ class Snapshot:
             yield
 
     def _encode_batch(self, batch: Batch, step: str) -> StoredBatch:
-        before = self._ledger.changes.bytes_put
-        stored = self._ledger.blobs.put_batch(batch, step)
-        self.in_flight_bytes += self._ledger.changes.bytes_put - before
+        before = self._writer.changes.bytes_put
+        stored = self._writer.blobs.put_batch(batch, step)
+        self.in_flight_bytes += self._writer.changes.bytes_put - before
         return stored
 
     def _describe(self, step: Step) -> StoredStep:
-        catalog, committer = self._ledger.catalogs[step.name], self._committers.get(step.name)
+        catalog, committer = self._writer.catalogs[step.name], self._committers.get(step.name)
         has_position, ended = self._sources.get(step.name, (False, False))
         return StoredStep(
             id=catalog.step_id,
@@ -157,7 +157,7 @@ class Snapshot:
             definition=step.node.definition,
             heads_chain=step.heads_chain,
             tables=list(catalog.tables),
-            subtasks=[self._subtasks[operator] for operator in self._network.operators[step.name]],
+            subtasks=[self._subtasks[operator] for operator in self._execution.operators[step.name]],
             has_position=has_position if committer is None else committer.position is not None,
             ended=ended,
             outbox=None if committer is None else self._store_outbox(committer, catalog.step_id),
@@ -166,27 +166,27 @@ class Snapshot:
     def _store_outbox(self, committer: Committer, step_id: int) -> StoredOutbox:
         committer.moved = False
         position = None if committer.position is None else codec.encode(committer.position, committer.step, "position")
-        self._ledger.put_small(addresses.step(step_id, addresses.SINK_POSITION), position)
+        self._writer.put_small(addresses.step(step_id, addresses.SINK_POSITION), position)
         shipments = []
         for shipment in committer.outbox.shipments:
             batches = [self._store_parcel(parcel) for parcel in shipment.parcels]
             shipments.append(StoredShipment(checkpoint=shipment.checkpoint, marker=shipment.marker, batches=batches))
         return StoredOutbox(confirmed_marker=committer.confirmed_marker, shipments=shipments)
 
-    def _store_parcel(self, parcel: Parcel) -> StoredBatch:
+    def _store_parcel(self, parcel: EncodedBatch) -> StoredBatch:
         if parcel.blob is None:
-            parcel.blob = self._ledger.blobs.put(parcel.data)
+            parcel.blob = self._writer.blobs.put(parcel.data)
         return StoredBatch(blob=parcel.blob, records=parcel.records)
 
 
-def _join_small(parcels: list[Parcel], joined: list[Parcel], committer: Committer) -> Iterator[None]:
+def _join_small(parcels: list[EncodedBatch], joined: list[EncodedBatch], committer: Committer) -> Iterator[None]:
     records: list[object] = []
     size = 0
 
     def close() -> None:
         nonlocal records, size
         if records:
-            joined.append(Parcel(codec.encode(records, committer.step, "output"), len(records)))
+            joined.append(EncodedBatch(codec.encode(records, committer.step, "output"), len(records)))
             committer.outbox.resize(len(joined[-1].data) - size)
             records, size = [], 0
 

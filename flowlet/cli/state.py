@@ -10,7 +10,7 @@ import click
 import orjson
 
 from flowlet.checkpoint import inspection
-from flowlet.checkpoint.manifest import Manifest, batches_in, held_by, pending_output, read_manifest
+from flowlet.checkpoint.manifest import Manifest, batches_in, pending_output, read_manifest, unfinished_in
 from flowlet.checkpoint.savepoints import replace_store
 from flowlet.core.errors import FlowletError, StateError, brief
 from flowlet.core.times import to_datetime
@@ -137,7 +137,7 @@ def _step_rows(image: StoreImage, manifest: Manifest) -> list[list[str]]:
     rows = [["step", "kind", "subtasks", "bytes", "in flight", "unpublished"]]
     for name, step in manifest["steps"].items():
         inputs = [channel for channel in manifest["channels"] if ChannelId(*channel["id"]).receiver == name]
-        waiting = [*held_by(step), *(batch for channel in inputs for batch in batches_in(channel))]
+        waiting = [*unfinished_in(step), *(batch for channel in inputs for batch in batches_in(channel))]
         records = (sum(batch["records"] for batch in batches) for batches in (waiting, pending_output(step)))
         figures = (len(step["subtasks"]), inspection.stored_bytes(image, step), *records)
         rows.append([printable(name), step["kind"], *(f"{figure:,}" for figure in figures)])

@@ -52,7 +52,7 @@ class Batch:
     def with_watermarks(self, watermarks: list[int] | None) -> "Batch":
         return Batch(self.values, self.timestamps, self.keys, watermarks, None, self.bounds)
 
-    def slice(self, start: int, stop: int | None = None) -> "Batch":
+    def part(self, start: int, stop: int | None = None) -> "Batch":
         return self._reshape(lambda column: column[start:stop])
 
     def select(self, mask: Sequence[object]) -> "Batch":

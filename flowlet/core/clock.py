@@ -11,7 +11,7 @@ class Alarm(Protocol):
 
 
 class Clock:
-    """Processing time, and the stopwatch that sizes slices."""
+    """Processing time, and the stopwatch that sizes quanta."""
 
     def now_ms(self) -> int:
         return time.time_ns() // 1_000_000

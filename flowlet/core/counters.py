@@ -7,7 +7,7 @@ from types import coroutine
 from typing import Any
 
 from .clock import Clock
-from .pace import SLICE_SECONDS
+from .pace import QUANTUM_SECONDS
 
 LONG_HOLD_SECONDS = 0.05
 
@@ -91,7 +91,7 @@ def timed(
         finally:
             thrown, seconds = None, stopwatch() - started
             counters.hold(seconds, busy)
-            if others and seconds < SLICE_SECONDS:
+            if others and seconds < QUANTUM_SECONDS:
                 counters.loop_seconds += others * seconds
         try:
             yield awaited

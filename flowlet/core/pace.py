@@ -1,4 +1,4 @@
-"""Keeps each stretch of work on the event loop to about a millisecond."""
+"""Keeps each stretch of work on the event loop to a quantum, which is about a millisecond."""
 
 import asyncio
 from collections.abc import Iterable
@@ -6,12 +6,12 @@ from collections.abc import Iterable
 from .clock import Clock
 from .threads import share_gil
 
-SLICE_SECONDS = 0.001
+QUANTUM_SECONDS = 0.001
 _SURELY_SLOW_SECONDS = 0.02
 
 
 class Pace:
-    """How many items fit in a slice, from measured time. It starts small, since an item may be slow."""
+    """How many items fit in a quantum, from measured time. It starts small, since an item may be slow."""
 
     __slots__ = ("_most", "_overran", "size")
 
@@ -21,21 +21,21 @@ class Pace:
         self.size = 1
 
     def record(self, items: int, seconds: float) -> None:
-        overran_before, self._overran = self._overran, seconds > 1.5 * SLICE_SECONDS
+        overran_before, self._overran = self._overran, seconds > 1.5 * QUANTUM_SECONDS
         if self._overran:
-            # Once may be the garbage collector or another process, and small slices are costly.
+            # Once may be the garbage collector or another process, and small quanta are costly.
             if overran_before or seconds > _SURELY_SLOW_SECONDS:
-                self.size = max(1, min(self.size, int(items * SLICE_SECONDS / seconds)))
-        elif 2 * items >= self.size and self.size < self._most:  # Sources and filters seldom fill a slice exactly.
-            fitting = int(items * SLICE_SECONDS / max(seconds, 1e-9))
+                self.size = max(1, min(self.size, int(items * QUANTUM_SECONDS / seconds)))
+        elif 2 * items >= self.size and self.size < self._most:  # Sources and filters seldom fill a quantum exactly.
+            fitting = int(items * QUANTUM_SECONDS / max(seconds, 1e-9))
             self.size = min(max(self.size, fitting), 4 * self.size, self._most)
 
 
-async def run_in_slices(work: Iterable[object], clock: Clock) -> None:
+async def run_paced(work: Iterable[object], clock: Clock) -> None:
     """Runs a generator to its end, and lets the event loop in where it yields."""
-    deadline = clock.stopwatch() + SLICE_SECONDS
+    deadline = clock.stopwatch() + QUANTUM_SECONDS
     for _ in work:
         if clock.stopwatch() >= deadline:
             await asyncio.sleep(0)
             share_gil()
-            deadline = clock.stopwatch() + SLICE_SECONDS
+            deadline = clock.stopwatch() + QUANTUM_SECONDS

@@ -30,7 +30,7 @@ _last_look = _LastLook()
 
 
 def share_gil() -> None:
-    """Is called between slices. Lets a thread that waits for the GIL have it, such as that of a `def` handler.
+    """Is called between quanta. Lets a thread that waits for the GIL have it, such as that of a `def` handler.
 
     A busy loop drops the GIL for each poll and has it back before the waiter is awake, and every such wake-up
     restarts the interval after which Python would force a switch. The wake-ups show as the waiter's CPU time.

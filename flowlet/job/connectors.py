@@ -8,7 +8,7 @@ import anyio
 
 from flowlet.checkpoint.committer import Committer
 from flowlet.core.errors import StateError, StepError
-from flowlet.runtime.network import Network
+from flowlet.runtime.execution import Execution
 
 from .stop import StopRequest
 
@@ -54,21 +54,21 @@ def _raise(error: Exception) -> None:
 class Connectors:
     def __init__(
         self,
-        network: Network,
+        execution: Execution,
         committers: Mapping[str, Committer],
         stop: StopRequest,
         fail: Callable[[Exception], None],
     ) -> None:
-        self._network = network
+        self._execution = execution
         self._committers = committers
         self._stop = stop
         self._fail = fail
 
     async def open(self, stack: AsyncExitStack, *, only_to_publish: bool) -> None:
         """Sources open first, so that no sink has touched its target when one of them fails to."""
-        for step in sorted(self._network.plan.steps.values(), key=lambda step: not step.is_source):
+        for step in sorted(self._execution.plan.steps.values(), key=lambda step: not step.is_source):
             connector, committer = step.node.connector, self._committers.get(step.name)
-            reader = self._network.readers.get(step.name)
+            reader = self._execution.readers.get(step.name)
             if connector is None or (reader and reader.ended):
                 continue
             if only_to_publish and (committer is None or committer.done):
@@ -76,13 +76,13 @@ class Connectors:
             closer = reader.source.close_for_job if reader else connector.close
             stack.push_async_callback(self._close, step.name, closer)
             opener: Callable[..., Awaitable[object]] = (reader or committer or connector).open
-            log = self._network.environment.log.for_step(step.name)
+            log = self._execution.environment.log.for_step(step.name)
             with blaming(step.name, _raise, in_jobs_task=True), log.serving_connector():
                 await opener()
 
     async def _close(self, step: str, close: Callable[[], Awaitable[None]]) -> None:
         seconds = max(_SHORTEST_CLOSE_SECONDS, min(LONGEST_CLOSE_SECONDS, self._stop.seconds_left))
-        log = self._network.environment.log.for_step(step)
+        log = self._execution.environment.log.for_step(step)
         with (
             anyio.move_on_after(seconds, shield=True) as scope,
             blaming(step, self._fail, in_jobs_task=True),

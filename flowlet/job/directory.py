@@ -1,4 +1,4 @@
-"""A job's hold on its state directory."""
+"""Takes a job's state directory, and opens the store in it."""
 
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager
@@ -19,7 +19,7 @@ from flowlet.state.store import Store
 
 
 @asynccontextmanager
-async def hold_store(options: Checkpoints, flow: str, savepoint: Path | None, log: Log) -> AsyncIterator[Store]:
+async def open_store(options: Checkpoints, flow: str, savepoint: Path | None, log: Log) -> AsyncIterator[Store]:
     directory = require_path(options.directory, "Checkpoints")
     async with lock_directory(directory, to_seconds(options.lock_timeout, "lock_timeout"), log):
         if (directory / f"{FILE_NAME}-lock").exists() and not (directory / FILE_NAME).exists():
@@ -35,13 +35,13 @@ async def hold_store(options: Checkpoints, flow: str, savepoint: Path | None, lo
                 log.warning("did not use the savepoint %s, because %s has a checkpoint already", savepoint, directory)
         with ExitStack() as stack:
 
-            def open_store() -> Store:
+            def open_file() -> Store:
                 _warm_journals(directory)
                 store = Store.open(directory, encode_manifest(first_manifest(flow)))
                 stack.callback(store.close)  # Here, because a cancelled run_blocking returns nothing to close.
                 return store
 
-            yield await run_blocking(open_store)
+            yield await run_blocking(open_file)
 
 
 def _warm_journals(directory: Path) -> None:

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
 import anyio
 
 from flowlet.checkpoint.history import CheckpointInfo, History
-from flowlet.checkpoint.ledger import Ledger
 from flowlet.checkpoint.migration import migrate
 from flowlet.checkpoint.options import Checkpoints, require_path
+from flowlet.checkpoint.writer import CheckpointWriter
 from flowlet.core.conditions import Conditions
 from flowlet.core.connector import learn_settings
 from flowlet.core.errors import CheckpointError, FlowletError, JobError, StepError
@@ -24,10 +24,10 @@ from flowlet.core.threads import run_blocking
 from flowlet.core.times import Duration, to_seconds
 from flowlet.plan.graph import Described
 from flowlet.plan.planner import make_plan
-from flowlet.runtime.network import Environment
+from flowlet.runtime.execution import Environment
 from flowlet.state.store import Store
 
-from .directory import hold_store, save_directory
+from .directory import open_store, save_directory
 from .lifecycle import Lifecycle
 from .live_tables import LiveTables
 from .options import check_recovery_options
@@ -269,7 +269,7 @@ class Job:
                     store, restarts = None, Restarts(self._restart)
                     stack.enter_context(restarts.until_the_loop_ends())
                     if self._checkpoints is not None:
-                        holding = hold_store(self._checkpoints, self.name, self._from_savepoint, self._log)
+                        holding = open_store(self._checkpoints, self.name, self._from_savepoint, self._log)
                         store = await stack.enter_async_context(holding)
                     if (await self._run_to_the_end(store, restarts, started)).finished:
                         outcome = JobStatus.FINISHED
@@ -302,7 +302,7 @@ class Job:
         """Makes one run after another: with the stored layout, with the flow's own, and after each failure."""
 
         def on_started() -> None:
-            self._tables.attach(run.network)
+            self._tables.attach(run.execution)
             if not started.done():
                 started.set_result(None)
             if self._status in (JobStatus.STARTING, JobStatus.RESTARTING):
@@ -311,7 +311,7 @@ class Job:
         clock = self._environment.clock
         while True:
             run = self._run = await self._prepare_run(store)
-            self._observer.network = run.network
+            self._observer.execution = run.execution
             self._changes.notify()
             began = clock.stopwatch()
             try:
@@ -334,7 +334,7 @@ class Job:
     async def _prepare_run(self, store: Store | None) -> Run:
         storage = None
         if store is not None and self._checkpoints is not None:
-            storage = Ledger(store, self._plan, self._drop_state), self._checkpoints
+            storage = CheckpointWriter(store, self._plan, self._drop_state), self._checkpoints
             await migrate(storage[0], self._environment.clock, self._log)
         return Run(self._plan, self._environment, storage, self._history, self._stop)
 

@@ -11,7 +11,7 @@ from flowlet.core.keys import key_group, subtask_of_group
 from flowlet.operators.tables.base import TableOperator
 from flowlet.operators.tables.watchers import Watchers
 from flowlet.plan.planner import Plan
-from flowlet.runtime.network import Network
+from flowlet.runtime.execution import Execution
 from flowlet.state.table import ABSENT, StateTable
 
 _KEYS_AT_ONCE = 4096
@@ -29,16 +29,16 @@ class LiveTables:
         self.opened = self.closed = False
         self.failure: BaseException | None = None
         # Of the last run that came to work, and whether it still does.
-        self.network: Network | None = None
+        self.execution: Execution | None = None
         self.working = False
         self._listing = asyncio.Lock()
 
     def open(self) -> None:
-        self.opened, self.closed, self.failure, self.network = True, False, None, None
+        self.opened, self.closed, self.failure, self.execution = True, False, None, None
         self._listing = asyncio.Lock()  # A lock belongs to one event loop.
 
-    def attach(self, network: Network) -> None:
-        self.network, self.working = network, True
+    def attach(self, execution: Execution) -> None:
+        self.execution, self.working = execution, True
         for name, watchers in self.watchers.items():
             for operator in self.operators(name):
                 operator.watchers = watchers
@@ -56,13 +56,13 @@ class LiveTables:
         if not self.opened:
             raise JobError(f"the job {self.job!r} has not been started: read its tables inside `async with job`")
         await self.changes.until(lambda: self.working or self.closed)
-        if self.failure is not None or self.network is None:
+        if self.failure is not None or self.execution is None:
             problem = "has failed" if self.failure else "was stopped before it ran"
             raise JobError(f"the job {self.job!r} {problem}, so its tables cannot be read") from self.failure
 
     def operators(self, name: str) -> list[TableOperator]:
-        assert self.network is not None
-        return [operator for operator in self.network.operators[name] if isinstance(operator, TableOperator)]
+        assert self.execution is not None
+        return [operator for operator in self.execution.operators[name] if isinstance(operator, TableOperator)]
 
     def entry(self, name: str, key: Any) -> Any:
         """A key's state entry, or ABSENT."""
@@ -93,13 +93,13 @@ class LiveTables:
         async with self._listing:  # Readers whose pauses overlap could stop the job for good.
             while True:
                 await self.ready()
-                network, tables = self.network, [operator.entries for operator in self.operators(name)]
-                assert network is not None
-                network.scheduler.pause()
+                execution, tables = self.execution, [operator.entries for operator in self.operators(name)]
+                assert execution is not None
+                execution.scheduler.pause()
                 try:
                     pieces = await _list_keys(tables)
                 finally:
-                    network.scheduler.resume()
+                    execution.scheduler.resume()
                 if pieces is not None:
                     return pieces[::-1], any(table.on_disk for table in tables)
 

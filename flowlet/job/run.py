@@ -11,20 +11,20 @@ from anyio.abc import TaskGroup
 from flowlet.checkpoint.committer import Committer
 from flowlet.checkpoint.coordinator import Coordinator
 from flowlet.checkpoint.history import History
-from flowlet.checkpoint.ledger import Ledger
 from flowlet.checkpoint.manifest import in_flight
 from flowlet.checkpoint.options import Checkpoints
 from flowlet.checkpoint.recovery import recover
+from flowlet.checkpoint.writer import CheckpointWriter
 from flowlet.core.counters import timed
 from flowlet.core.errors import CheckpointError, JobError
-from flowlet.core.pace import run_in_slices
+from flowlet.core.pace import run_paced
 from flowlet.core.sink import TransactionalSink
 from flowlet.plan.planner import Plan
-from flowlet.runtime.network import Environment, Network
-from flowlet.state.home import Catalog
+from flowlet.runtime.execution import Environment, Execution
+from flowlet.state.scope import Catalog
 
 from .connectors import LONGEST_CLOSE_SECONDS, Connectors, blaming, really_cancelled
-from .saver import Saver
+from .saver import SavepointCoordinator
 from .stop import StopRequest
 
 # Even a stop that is out of time lets its last checkpoint's output be published, if that is quick.
@@ -36,32 +36,36 @@ class Run:
         self,
         plan: Plan,
         environment: Environment,
-        storage: tuple[Ledger, Checkpoints] | None,
+        storage: tuple[CheckpointWriter, Checkpoints] | None,
         history: History,
         stop: StopRequest,
     ) -> None:
-        self._ledger = ledger = storage[0] if storage else None
-        catalogs = ledger.catalogs if ledger else {name: Catalog(name, 0) for name in plan.steps}
-        self.network = network = Network(
-            ledger.plan if ledger else plan, environment, catalogs, ledger.store if ledger else None
+        self._writer = writer = storage[0] if storage else None
+        catalogs = writer.catalogs if writer else {name: Catalog(name, 0) for name in plan.steps}
+        self.execution = execution = Execution(
+            writer.plan if writer else plan, environment, catalogs, writer.store if writer else None
         )
         # It has the layout that restored records need, and ends when they are through.
-        self.temporary = network.plan is not plan
+        self.temporary = execution.plan is not plan
         self.committers = {
-            step.name: Committer(step, network, ledger.manifest["store_id"] if ledger else "")
-            for step in network.plan.steps.values()
+            step.name: Committer(step, execution, writer.manifest["store_id"] if writer else "")
+            for step in execution.plan.steps.values()
             if isinstance(step.node.connector, TransactionalSink)
         }
-        self.coordinator = Coordinator(network, self.committers, *storage, history) if storage else None
-        self.saver = Saver(network, self.coordinator, storage[1], self._start) if self.coordinator and storage else None
+        self.coordinator = Coordinator(execution, self.committers, *storage, history) if storage else None
+        self.saver = (
+            SavepointCoordinator(execution, self.coordinator, storage[1], self._start)
+            if self.coordinator and storage
+            else None
+        )
         self.finished = False
         # It was temporary and its records are through, so a run of the job's own plan follows.
         self.superseded = False
-        self._finished_before = ledger is not None and ledger.manifest["finished"]
+        self._finished_before = writer is not None and writer.manifest["finished"]
         self._history = history
         self._stop = stop
         self._log = environment.log
-        self._until = network.conditions.until
+        self._until = execution.conditions.until
         self._failure: Exception | None = None
         self._children: TaskGroup | None = None
         self._opening = anyio.CancelScope()
@@ -70,13 +74,13 @@ class Run:
 
     async def execute(self, on_started: Callable[[], None]) -> None:
         try:
-            await run_in_slices(recover(self.network, self.committers, self._ledger), self.network.environment.clock)
+            await run_paced(recover(self.execution, self.committers, self._writer), self.execution.environment.clock)
             self._report_recovery()
             # Around the resources, since one may hold a task group, and scopes must nest.
             with anyio.CancelScope() as scope:
                 async with AsyncExitStack() as resources:
                     try:
-                        for resource in () if self._finished_before else self.network.plan.graph.resources:
+                        for resource in () if self._finished_before else self.execution.plan.graph.resources:
                             await resources.enter_async_context(resource())
                         await self._connect_and_work(on_started)
                     except Exception as error:
@@ -98,7 +102,7 @@ class Run:
             raise self._failure
 
     async def _connect_and_work(self, on_started: Callable[[], None]) -> None:
-        connectors = Connectors(self.network, self.committers, self._stop, self._fail)
+        connectors = Connectors(self.execution, self.committers, self._stop, self._fail)
         async with AsyncExitStack() as stack:
             try:
                 with self._opening:
@@ -112,7 +116,7 @@ class Run:
     def _on_stop(self) -> None:
         if self._stop.overdue:
             self._opening.cancel()
-        self.network.conditions.notify()
+        self.execution.conditions.notify()
 
     async def _work(self, on_started: Callable[[], None]) -> None:
         async with anyio.create_task_group() as self._children:
@@ -126,7 +130,7 @@ class Run:
                 self._halt()
 
     def _start_children(self) -> None:
-        network = self.network
+        execution = self.execution
         for committer in self.committers.values():
             self._start_timed(committer.step, 0, committer.run)
         if self.coordinator is not None:
@@ -135,17 +139,17 @@ class Run:
             for acknowledger in self.coordinator.acknowledgers:
                 self._start(acknowledger.reader.name, acknowledger.run)
         if self._finished_before:
-            network.scheduler.pause()
+            execution.scheduler.pause()
             return
-        for task in network.tasks:
+        for task in execution.tasks:
             self._start(task.head.context.step, task.run)
             self._start_timed(task.head.context.step, task.head.context.subtask, task.head.run)
-        preloading = any(reader.preload for reader in network.readers.values())
-        for reader in network.readers.values():
+        preloading = any(reader.preload for reader in execution.readers.values())
+        for reader in execution.readers.values():
             if self.temporary:
-                reader.hold()
+                reader.pause()
             if preloading and not reader.preload:
-                reader.hold()
+                reader.pause()
             self._start_timed(reader.name, 0, reader.run, busy=True)
         if self.saver is not None and not self.temporary:
             self._start("savepoints", self.saver.run)
@@ -160,51 +164,51 @@ class Run:
             with blaming(step, self._fail), self._log.for_step(step).serving_connector():
                 await child()
 
-        children.start_soon(watched, name=f"flowlet {self.network.plan.graph.name}/{step}")
+        children.start_soon(watched, name=f"flowlet {self.execution.plan.graph.name}/{step}")
 
     def _start_timed(
         self, step: str, subtask: int, child: Callable[[], Coroutine[Any, Any, None]], *, busy: bool = False
     ) -> None:
-        environment = self.network.environment
+        environment = self.execution.environment
         counters = environment.counters[step, subtask]
         self._start(step, lambda: timed(child(), counters, environment.clock, busy=busy))
 
     async def _release_after_preload(self) -> None:
-        readers = self.network.readers.values()
+        readers = self.execution.readers.values()
         preloaded = [reader for reader in readers if reader.preload]
         await self._until(lambda: all(reader.caught_up for reader in preloaded))
         for reader in preloaded:
-            reader.hold()
-        await self._until(lambda: self.network.settled)
+            reader.pause()
+        await self._until(lambda: self.execution.settled)
         for reader in readers:
-            reader.release()
+            reader.resume()
 
     async def _direct(self) -> None:
-        network, stop = self.network, self._stop
+        execution, stop = self.execution, self._stop
         if not self._finished_before:
-            await self._until(lambda: network.ended or stop.made or (self.temporary and network.settled))
+            await self._until(lambda: execution.ended or stop.made or (self.temporary and execution.settled))
             stopping = stop.made
             if stopping:
                 await self._empty_the_channels()
-            network.scheduler.pause()
+            execution.scheduler.pause()
             if self.coordinator is not None:
                 await self.coordinator.checkpoint(unaligned=True)
-            self.superseded = self.temporary and not (stopping or network.ended)
+            self.superseded = self.temporary and not (stopping or execution.ended)
             if self.superseded:
                 return
         published = await self._publish()
-        self.finished = published and (self._finished_before or network.ended)
+        self.finished = published and (self._finished_before or execution.ended)
 
     async def _empty_the_channels(self) -> None:
-        network, stop = self.network, self._stop
-        for reader in network.readers.values():
+        execution, stop = self.execution, self._stop
+        for reader in execution.readers.values():
             reader.stop(stop.drain)
 
         def empty() -> bool:
-            return network.settled and all(reader.exited for reader in network.readers.values())
+            return execution.settled and all(reader.exited for reader in execution.readers.values())
 
         await self._until(lambda: stop.overdue or empty())
-        if not network.settled:
+        if not execution.settled:
             fate = "the checkpoint keeps them" if self.coordinator else "without checkpoints they are lost"
             self._log.warning("the stop timed out with records in flight: %s", fate)
 
@@ -227,9 +231,9 @@ class Run:
         return not unpublished
 
     def _report_recovery(self) -> None:
-        if self._ledger is None or not self._ledger.manifest["checkpoint"]:
+        if self._writer is None or not self._writer.manifest["checkpoint"]:
             return
-        manifest, history = self._ledger.manifest, self._history
+        manifest, history = self._writer.manifest, self._history
         records = sum(batch["records"] for batch in in_flight(manifest))
         if history.resumed_from is None:
             history.resumed_from, history.restored_records = manifest["checkpoint"], records
@@ -247,9 +251,9 @@ class Run:
 
     def _halt(self) -> None:
         """At once, since cancellation takes a round of the loop to arrive."""
-        self.network.scheduler.pause()
+        self.execution.scheduler.pause()
         if self.coordinator is not None:
             self.coordinator.halt()
-        self.network.conditions.notify()
+        self.execution.conditions.notify()
         if self._children is not None:
             self._children.cancel_scope.cancel()

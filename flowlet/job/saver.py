@@ -22,21 +22,21 @@ from flowlet.checkpoint.savepoints import (
 from flowlet.core.errors import CheckpointError
 from flowlet.core.threads import run_blocking
 from flowlet.core.times import to_ms, to_seconds
-from flowlet.runtime.network import Network
+from flowlet.runtime.execution import Execution
 from flowlet.state.image import StoreImage
 
 StartChild = Callable[[str, Callable[[], Awaitable[None]]], None]
 
 
-class Saver:
-    def __init__(self, network: Network, coordinator: Coordinator, options: Checkpoints, start: StartChild) -> None:
-        self._network = network
+class SavepointCoordinator:
+    def __init__(self, execution: Execution, coordinator: Coordinator, options: Checkpoints, start: StartChild) -> None:
+        self._execution = execution
         self._coordinator = coordinator
         self._options = options
         self._start = start
         self._running = False
-        self._clock = network.environment.clock
-        self._log = network.environment.log
+        self._clock = execution.environment.clock
+        self._log = execution.environment.log
 
     async def save(self, path: Path) -> bool:
         """Says False if the run ended first. A child of the run does the work, so the store outlives the copying."""
@@ -53,7 +53,7 @@ class Saver:
                 outcome.set_result(result or (path.is_dir() and any(path.iterdir())))
 
         require_free(path)
-        await self._network.conditions.until(lambda: self._running or self._coordinator.halted)
+        await self._execution.conditions.until(lambda: self._running or self._coordinator.halted)
         if self._coordinator.halted:
             return False
         self._start("savepoints", child)
@@ -65,7 +65,7 @@ class Saver:
     async def run(self) -> None:
         """Takes the periodic ones. The period counts from the newest, so that restarts do not put them off."""
         self._running = True
-        self._network.conditions.notify()
+        self._execution.conditions.notify()
         periodic = self._options.savepoints
         if periodic is None:
             return
@@ -98,20 +98,20 @@ class Saver:
 
     async def _image_at_rest(self) -> StoreImage:
         """Ordinary checkpoints go on while the channels empty."""
-        network = self._network
-        assert network.store is not None
-        with ExitStack() as holds:
-            for reader in network.readers.values():
-                reader.hold()
-                holds.callback(reader.release)
+        execution = self._execution
+        assert execution.store is not None
+        with ExitStack() as pauses:
+            for reader in execution.readers.values():
+                reader.pause()
+                pauses.callback(reader.resume)
             while True:
-                await network.conditions.until(lambda: network.settled)
-                network.scheduler.pause()
+                await execution.conditions.until(lambda: execution.settled)
+                execution.scheduler.pause()
                 try:
                     await self._coordinator.checkpoint(unaligned=True)
                 finally:
-                    network.scheduler.resume()
-                image = StoreImage.of(network.store)
+                    execution.scheduler.resume()
+                image = StoreImage.of(execution.store)
                 # A source that was waiting for input may have delivered one more chunk.
                 if at_rest(read_manifest(image)):
                     return image

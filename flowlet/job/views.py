@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar, overload
 from flowlet.agg.reduce import private_copy
 from flowlet.core.errors import FlowError, JobError, StepError, brief
 from flowlet.core.keys import encode_key
-from flowlet.core.pace import SLICE_SECONDS
+from flowlet.core.pace import QUANTUM_SECONDS
 from flowlet.operators.tables.base import same
 from flowlet.operators.tables.watchers import Watcher
 from flowlet.plan.graph import Graph, Node
@@ -85,10 +85,10 @@ class TableView(Generic[K, V]):
         with tables.watchers[self._name].watching(watched) as watcher:
             while True:
                 await tables.changes.until(lambda: tables.working or tables.closed)
-                if tables.failure is not None or tables.network is None:
+                if tables.failure is not None or tables.execution is None:
                     return
-                if followed is not tables.network:  # A new run may have gone back to a checkpoint.
-                    followed = tables.network
+                if followed is not tables.execution:  # A new run may have gone back to a checkpoint.
+                    followed = tables.execution
                     try:
                         await self._read_afresh(watcher, watched, breaks)
                     except JobError:
@@ -142,12 +142,12 @@ class TableView(Generic[K, V]):
 
 
 class _Breaks:
-    """Lets the event loop in once a slice, for a reader whose own code never awaits."""
+    """Lets the event loop in once a quantum, for a reader whose own code never awaits."""
 
     def __init__(self) -> None:
         self._last = perf_counter()
 
     async def take(self) -> None:
-        if perf_counter() - self._last >= SLICE_SECONDS:
+        if perf_counter() - self._last >= QUANTUM_SECONDS:
             await asyncio.sleep(0)
             self._last = perf_counter()

@@ -13,7 +13,7 @@ from flowlet.operators.base import Operator
 from flowlet.operators.outbox import LIMIT_BYTES, Outbox
 from flowlet.plan.planner import Plan, Step
 from flowlet.runtime.channel import Channel
-from flowlet.runtime.network import Environment, Network
+from flowlet.runtime.execution import Environment, Execution
 
 from .metrics import ChannelMetrics, CheckpointMetrics, OutboxMetrics, SplitMetrics, StepMetrics, SubtaskMetrics
 from .state_size import state_size
@@ -30,9 +30,9 @@ _GREATEST = ("longest_hold_seconds", "recent_hold_seconds", "fill", "state_on_di
 class StepReader:
     """For one snapshot."""
 
-    def __init__(self, environment: Environment, network: Network | None, now_ms: int, uptime: float) -> None:
+    def __init__(self, environment: Environment, execution: Execution | None, now_ms: int, uptime: float) -> None:
         self._counters = environment.counters
-        self._network = network
+        self._execution = execution
         self._now_ms = now_ms
         self._uptime = uptime
 
@@ -41,8 +41,8 @@ class StepReader:
         return {name: self._step(step, heads[name]) for name, step in plan.steps.items()}
 
     def _step(self, step: Step, head: str) -> StepMetrics:
-        name, network, connector = step.name, self._network, step.node.connector
-        operators = network.operators[name] if network else []
+        name, execution, connector = step.name, self._execution, step.node.connector
+        operators = execution.operators[name] if execution else []
         width = step.parallelism
         while (name, width) in self._counters:  # Restored records may have needed more subtasks for a while.
             width += 1
@@ -53,7 +53,7 @@ class StepReader:
         totals: dict[str, Any] = {field: sum([getattr(each, field) for each in subtasks]) for field in _SUMMED}
         totals |= {field: max([getattr(each, field) for each in subtasks]) for field in _GREATEST}
         watermark = _finite(min([operator.outputs.watermark for operator in operators], default=START_OF_TIME))
-        reader, shared = (network.readers.get(name), network.shared[name]) if network else (None, None)
+        reader, shared = (execution.readers.get(name), execution.shared[name]) if execution else (None, None)
         backlog = reader.backlog if reader else {}
         outbox = OutboxMetrics(shared.bytes, LIMIT_BYTES, len(shared.shipments)) if isinstance(shared, Outbox) else None
         return StepMetrics(
@@ -73,7 +73,7 @@ class StepReader:
         counters = self._counters.get((step, index)) or Counters()
         backpressured = self._counters.get((head, index), counters).backpressured_seconds
         counters.idle_seconds = max(counters.idle_seconds, self._uptime - counters.busy_seconds - backpressured)
-        task = self._network.task_of[operator] if self._network and operator else None
+        task = self._execution.task_of[operator] if self._execution and operator else None
         channels = task.inputs.channels if task and task.head is operator else []
         keys, size, on_disk = state_size(operator.context.state) if operator else (0, 0, False)
         return SubtaskMetrics(

@@ -16,7 +16,7 @@ from flowlet.core.rejects import Reject, shorten, shorten_error
 from flowlet.core.results import ErrorInfo, describe_error
 from flowlet.core.status import JobStatus
 from flowlet.plan.planner import Plan
-from flowlet.runtime.network import Environment, Network
+from flowlet.runtime.execution import Environment, Execution
 from flowlet.state.lmdb_file import FILE_NAME
 
 from .collect import StepReader, channel_metrics, checkpoint_metrics
@@ -79,7 +79,7 @@ class Observer:
         self.plan = plan
         self.environment = environment
         self.checkpoint_options = options
-        self.network: Network | None = None
+        self.execution: Execution | None = None
         """That of the present run, or of the last."""
         self.history = History()
         self.timeline: deque[Event] = deque(maxlen=_KEPT_EVENTS)
@@ -135,14 +135,14 @@ class Observer:
             self._uptime = now - self._started
             for counters in self.environment.counters.values():
                 counters.book_wait(now)
-        now_ms, network = self.clock.now_ms(), self.network
+        now_ms, execution = self.clock.now_ms(), self.execution
         return JobMetrics(
             name=self.name,
             status=self.status,
             time_ms=now_ms,
             uptime_seconds=self._uptime,
-            steps=StepReader(self.environment, network, now_ms, self._uptime).steps(self.plan),
-            channels=tuple(map(channel_metrics, network.channels.values())) if network and channels else (),
+            steps=StepReader(self.environment, execution, now_ms, self._uptime).steps(self.plan),
+            channels=tuple(map(channel_metrics, execution.channels.values())) if execution and channels else (),
             checkpoints=checkpoint_metrics(self.history, self._store_file),
             restarts=self.history.restarts,
             process=self._process.metrics(),
@@ -178,7 +178,7 @@ class Observer:
         self.environment.rejects.clear()
         self._fine.clear()
         self._coarse.clear()
-        self.network, self.history, self._process, self._retired = None, History(), ProcessWatch(), 0
+        self.execution, self.history, self._process, self._retired = None, History(), ProcessWatch(), 0
         self._started = self.clock.stopwatch()
         self._try_to_sample()
         self._thread = threading.get_ident()

@@ -12,7 +12,7 @@ import anyio
 
 from flowlet.core.errors import FlowError, brief, message_of
 from flowlet.core.options import is_async
-from flowlet.core.pace import run_in_slices
+from flowlet.core.pace import run_paced
 from flowlet.core.status import JobStatus
 from flowlet.core.times import Duration, to_seconds
 from flowlet.operators.asynchronous.caller import being_cancelled
@@ -52,22 +52,22 @@ class Reporting:
             yield
             return
         observer = self._observer
-        couriers = [_Courier(reporter, pause, observer) for reporter, pause in self.reporters]
+        loops = [_ReportLoop(reporter, pause, observer) for reporter, pause in self.reporters]
         last: asyncio.Future[JobMetrics] = asyncio.get_running_loop().create_future()
-        tasks = [asyncio.create_task(each.run(last), name=f"flowlet {observer.name} reporter") for each in couriers]
+        tasks = [asyncio.create_task(each.run(last), name=f"flowlet {observer.name} reporter") for each in loops]
 
         async def report_the_end(status: JobStatus) -> None:
             with suppress(Exception):  # The observer logs a snapshot that fails.
                 last.set_result(replace(observer.metrics(channels=False), status=status))
                 await asyncio.wait(tasks, timeout=_LAST_REPORT_SECONDS)
-            for courier, task in zip(couriers, tasks):
+            for loop, task in zip(loops, tasks):
                 if not task.done():
-                    courier.complain(TimeoutError(f"the job has ended, and waited {_LAST_REPORT_SECONDS:g} s for it"))
+                    loop.complain(TimeoutError(f"the job has ended, and waited {_LAST_REPORT_SECONDS:g} s for it"))
 
         try:
             with ExitStack() as watching:
-                for courier in couriers:
-                    courier.watch(watching)
+                for loop in loops:
+                    loop.watch(watching)
                 try:
                     yield
                 except Exception:
@@ -81,7 +81,7 @@ class Reporting:
                     await asyncio.wait(remaining, timeout=_CLEAN_UP_SECONDS)
 
 
-class _Courier:
+class _ReportLoop:
     """Serves one reporter."""
 
     def __init__(self, reporter: Reporter, pause: float | None, observer: Observer) -> None:
@@ -138,7 +138,7 @@ class _Courier:
                 found.append(reading)
                 yield
 
-        await run_in_slices(flatten(), self._observer.clock)
+        await run_paced(flatten(), self._observer.clock)
         report, call = Report(metrics, found), self._reporter.report
         result = call(report) if is_async(call) else await _on_a_thread(lambda: call(report))
         if isawaitable(result):

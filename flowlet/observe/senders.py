@@ -21,7 +21,7 @@ from .reporting import require_pause
 _DATAGRAM_BYTES = 1432
 # About a millisecond of formatting.
 _PIECE_BYTES = 16 << 10
-_READINGS_PER_SLICE = 200
+_READINGS_PER_QUANTUM = 200
 _PREFIX = re.compile(r"[A-Za-z]\w*(\.\w+)*", re.ASCII)
 
 
@@ -143,7 +143,7 @@ class Logging(Reporter):
             if metric.scope != "status" or value:
                 row = rows.setdefault(tuple([pair for pair in labels.items() if pair[0] != folded]), {})
                 row[name if folded is None else f"{name}.{labels[folded]}"] = value
-            if count % _READINGS_PER_SLICE == 0:
+            if count % _READINGS_PER_QUANTUM == 0:
                 await asyncio.sleep(0)
         for pairs, values in rows.items():
             # As JSON, no character of a name can start a line or pass for a field.

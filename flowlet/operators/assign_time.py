@@ -45,7 +45,7 @@ class Stamp(Operator):
 
 
 class StampIngestionTime(Stamp):
-    def recover(self, memo: Any, held: list[Batch]) -> None:
+    def recover(self, memo: Any, unfinished: list[Batch]) -> None:
         if self.context.watermarks_wanted and self.watermark < END_OF_TIME:
             self.alarm_ms = self.context.clock.now_ms()
 
@@ -80,7 +80,7 @@ class StampEventTime(Stamp):
     def memo(self) -> dict[str, int]:
         return {name: split.watermark for name, split in self.splits.unfinished.items()}
 
-    def recover(self, memo: dict[str, int] | None, held: list[Batch]) -> None:
+    def recover(self, memo: dict[str, int] | None, unfinished: list[Batch]) -> None:
         for name, watermark in (memo or {}).items():
             self.splits.add(name, self.now()).watermark = watermark
         if self._idle_after_ms is not None and self.watermark < END_OF_TIME:

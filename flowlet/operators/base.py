@@ -114,9 +114,9 @@ class Operator:
     def memo(self) -> Any:
         """A small value to store with the subtask, or None. A change of parallelism loses it."""
 
-    def held(self) -> list[Batch]:
+    def unfinished(self) -> list[Batch]:
         """Unfinished work, stored as records in flight. The same Batch object is not encoded twice."""
         return []
 
-    def recover(self, memo: Any, held: list[Batch]) -> None:
+    def recover(self, memo: Any, unfinished: list[Batch]) -> None:
         """Is called at every start, once state and watermarks are in place and before anything else."""

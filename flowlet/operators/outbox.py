@@ -17,7 +17,7 @@ LIMIT_BYTES = 32 << 20
 
 
 @dataclass(slots=True)
-class Parcel:
+class EncodedBatch:
     """One encoded batch, and the blob that stores it once a checkpoint has."""
 
     data: bytes
@@ -26,12 +26,12 @@ class Parcel:
 
 
 @dataclass
-class Shipment:
+class PendingTransaction:
     """The output of one checkpoint, or of several while the target is behind."""
 
     checkpoint: int
     marker: str
-    parcels: list[Parcel] = field(default_factory=list)
+    parcels: list[EncodedBatch] = field(default_factory=list)
     released: bool = False
     may_grow: bool = False
     """False for one that was recovered, which the target may already have."""
@@ -41,7 +41,7 @@ class Outbox:
     """Shared by the subtasks of a sink. The committer takes shipments from its front."""
 
     def __init__(self) -> None:
-        self.shipments: deque[Shipment] = deque()
+        self.shipments: deque[PendingTransaction] = deque()
         self.stagers: list[StageOutput] = []
         self.bytes = 0
         self.on_staged: Callable[[], None] = lambda: None
@@ -66,18 +66,18 @@ class StageOutput(Operator):
         self.outbox: Outbox = context.shared
         self.outbox.stagers.append(self)
         self.staged_bytes = 0
-        self._staged: list[Parcel] = []
+        self._staged: list[EncodedBatch] = []
         self._encode = sink.encode
 
     def process(self, batch: Batch, port: int) -> None:
         _, encoded = self.guard.apply(self._encode, Batch(batch.values))
         if encoded:
             data = codec.encode(encoded, self.context.step, "output")
-            self._staged.append(Parcel(data, len(encoded)))
+            self._staged.append(EncodedBatch(data, len(encoded)))
             self.staged_bytes += len(data)
             self.outbox.resize(len(data))
             self.outbox.on_staged()
 
-    def take_staged(self) -> list[Parcel]:
+    def take_staged(self) -> list[EncodedBatch]:
         staged, self._staged, self.staged_bytes = self._staged, [], 0
         return staged

@@ -22,14 +22,14 @@ class WriteToSink(Operator):
         self._changes = Conditions()
 
     def process(self, batch: Batch, port: int) -> None:
-        self._hold(Batch(batch.values))
+        self._set_unwritten(Batch(batch.values))
 
-    def held(self) -> list[Batch]:
+    def unfinished(self) -> list[Batch]:
         return [] if self._unwritten is None else [self._unwritten]
 
-    def recover(self, memo: Any, held: list[Batch]) -> None:
-        if held:
-            self._hold(held[0])
+    def recover(self, memo: Any, unfinished: list[Batch]) -> None:
+        if unfinished:
+            self._set_unwritten(unfinished[0])
 
     async def run(self) -> None:
         counters, stopwatch = self.context.counters, self.context.clock.stopwatch
@@ -41,8 +41,8 @@ class WriteToSink(Operator):
             except Exception as error:
                 self._error, self.has_work = error, True
             else:
-                counters.records_out += len(self.held()[0].values)
-                self._hold(None)
+                counters.records_out += len(self.unfinished()[0].values)
+                self._set_unwritten(None)
             finally:
                 counters.end_call(stopwatch)
             self.context.host.note_change()
@@ -50,14 +50,14 @@ class WriteToSink(Operator):
 
     def work(self, limit: int) -> None:
         assert self._error is not None
-        self.guard.reject_all(self.held()[0].values, self._error)
+        self.guard.reject_all(self.unfinished()[0].values, self._error)
         self._error, self.has_work = None, False
-        self._hold(None)
+        self._set_unwritten(None)
 
     async def _write(self) -> None:
-        await self._sink.write(self.held()[0].values.copy())
+        await self._sink.write(self.unfinished()[0].values.copy())
 
-    def _hold(self, batch: Batch | None) -> None:
+    def _set_unwritten(self, batch: Batch | None) -> None:
         self._unwritten = batch
         self.busy = batch is not None
         self.accepting = batch is None

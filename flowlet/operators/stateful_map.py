@@ -7,15 +7,15 @@ from typing import Any
 from flowlet.core.batch import Batch
 from flowlet.core.errors import StepError, brief
 from flowlet.core.ttl import TTL
-from flowlet.state.agenda import NEVER
 from flowlet.state.table import StateTable
+from flowlet.state.timer_queue import NEVER
 
 from .base import Context, Operator
 from .guard import last_index
 from .key_by import keys_of
 from .process.aliasing import require_copies
 from .process.handles import Value
-from .process.scope import DEADLINES, Misuse, Scope
+from .process.key_context import DEADLINES, KeyContext, Misuse
 from .process.sweeper import Sweeper
 
 Fn = Callable[[Any, Any], tuple[Any, Any]]
@@ -25,7 +25,7 @@ _TABLE = "state"
 
 def stateful_map_operator(context: Context, fn: Fn, ttl: TTL | None) -> Operator:
     """Deadlines outlast the ttl that gave them, so a step that ever had one keeps looking for them."""
-    if ttl is None and all(name != DEADLINES for name, _ in context.state.home.catalog.tables):
+    if ttl is None and all(name != DEADLINES for name, _ in context.state.scope.catalog.tables):
         return StatefulMap(context, fn)
     return ExpiringStatefulMap(context, fn, ttl)
 
@@ -73,30 +73,30 @@ class ExpiringStatefulMap(StatefulMap):
     def __init__(self, context: Context, fn: Fn, ttl: TTL | None) -> None:
         super().__init__(context, fn)
         self._ttl = ttl
-        self._scope = Scope(context.state.table)
-        self._state = Value(self._scope, _TABLE, ttl, self._table)
+        self._key_context = KeyContext(context.state.table)
+        self._state = Value(self._key_context, _TABLE, ttl, self._table)
         self._sweeper = Sweeper(context.state)
-        self._sweeper.handles[_TABLE] = Value(self._sweeper.scope, _TABLE, None, self._table)
+        self._sweeper.handles[_TABLE] = Value(self._sweeper.key_context, _TABLE, None, self._table)
 
     def owes_output(self) -> bool:
         """No output, but expiry needs the watermark as much."""
-        return self._scope.expiries[True].next_ms < NEVER
+        return self._key_context.expiries[True].next_ms < NEVER
 
-    def recover(self, memo: Any, held: list[Batch]) -> None:
+    def recover(self, memo: Any, unfinished: list[Batch]) -> None:
         self._review()
 
     def process(self, batch: Batch, port: int) -> None:
-        scope, stored, keys = self._scope, self._state, keys_of(batch)
-        scope.start(self.context.clock.now_ms())
-        if self._ttl is None and not scope.expiring:
+        key_context, stored, keys = self._key_context, self._state, keys_of(batch)
+        key_context.start(self.context.clock.now_ms())
+        if self._ttl is None and not key_context.expiring:
             super().process(batch, port)
             return
         self._table.load(keys)
-        scope.deadlines.load((key, (_TABLE, None)) for key in keys)
+        key_context.deadlines.load((key, (_TABLE, None)) for key in keys)
         results: list[Any] = []
         failed: list[int] = []
         columns = zip(batch.values, keys, batch.timestamps or repeat(None), batch.watermarks or repeat(self.watermark))
-        for value, scope.key, scope.timestamp_ms, scope.position_ms in columns:
+        for value, key_context.key, key_context.timestamp_ms, key_context.position_ms in columns:
             try:
                 state, result = self._fn(stored.get(), value)
             except Exception as error:

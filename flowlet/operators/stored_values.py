@@ -30,8 +30,8 @@ def _queue(queue: tuple[Any, ...], convert: Convert) -> tuple[Any, ...]:
     return ends, list(map(convert, parts)), convert(total), front
 
 
-def _sessions(held: tuple[Any, ...], convert: Convert) -> tuple[Any, ...]:
-    start, end, accumulator, earlier = held
+def _sessions(entry: tuple[Any, ...], convert: Convert) -> tuple[Any, ...]:
+    start, end, accumulator, earlier = entry
     return start, end, convert(accumulator), earlier and [(*each[:2], convert(each[2])) for each in earlier]
 
 

@@ -34,7 +34,7 @@ class Tap(NamedTuple):
     # Which of the receiver's logical inputs this is, such as the left or right side of a join.
     side: int = 0
     # False for broadcast and lookup inputs, whose watermarks the receiver ignores.
-    holds_watermark: bool = True
+    gates_watermark: bool = True
 
 
 @dataclass(eq=False)

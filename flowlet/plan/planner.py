@@ -60,7 +60,7 @@ class Step:
             return [frozenset({(self.name, subtask)}) for subtask in range(self.parallelism)]
         found: list[set[tuple[str, int]]] = [set() for _ in range(self.parallelism)]
         for edge in self.inputs:
-            if edge.tap.holds_watermark:
+            if edge.tap.gates_watermark:
                 for subtask, origins in enumerate(edge.sender.time_origins):
                     for target in edge.targets(subtask):
                         found[target] |= origins
@@ -80,7 +80,7 @@ class Edge:
     def carries_watermarks(self) -> bool:
         node = self.receiver.node
         passes_them_on = self.receiver.watermarks_wanted and not node.makes_watermarks
-        return self.tap.holds_watermark and (node.uses_watermarks or passes_them_on)
+        return self.tap.gates_watermark and (node.uses_watermarks or passes_them_on)
 
     def targets(self, subtask: int) -> range:
         """The receiver's subtasks that one of the sender's can reach."""

@@ -28,13 +28,13 @@ def weight(batch: Batch) -> int:
 class Channel:
     """Putting never waits: what exceeds the credit stays as an overdraft, and the sender stops taking input."""
 
-    def __init__(self, name: ChannelId, capacity: int, batch_size: int, holds_watermark: bool = True) -> None:
+    def __init__(self, name: ChannelId, capacity: int, batch_size: int, gates_watermark: bool = True) -> None:
         self.id = name
         self.capacity = capacity
         self.credit = capacity
         self.queued = 0
         self.elements: deque[Element] = deque()
-        self.holds_watermark = holds_watermark
+        self.gates_watermark = gates_watermark
         self.wake_receiver: Callable[[], None] = lambda: None
         self.wake_senders: list[Callable[[], None]] = []
         self._batch_size = batch_size
@@ -52,7 +52,7 @@ class Channel:
         if size <= most:
             self.elements.append(batch)
         else:
-            self.elements.extend(batch.slice(start, start + most) for start in range(0, size, most))
+            self.elements.extend(batch.part(start, start + most) for start in range(0, size, most))
         self._count(weight(batch))
         self.wake_receiver()
 
@@ -75,7 +75,7 @@ class Channel:
             self.elements.popleft()
             records = weight(batch)
         elif records:
-            self.elements[0] = batch.slice(records)
+            self.elements[0] = batch.part(records)
         had_credit = self.credit
         self._count(-records)
         if self.credit and not had_credit:

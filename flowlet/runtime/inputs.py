@@ -78,7 +78,7 @@ class Inputs:
         least = END_OF_TIME
         active: set[Hashable] | None = None
         for channel in self.channels:
-            if channel.watermark < least and channel.holds_watermark and channel is not besides:
+            if channel.watermark < least and channel.gates_watermark and channel is not besides:
                 if channel.idle:
                     if active is None:
                         active = {self._origin(each) for each in self._timed() if not each.idle}
@@ -112,4 +112,4 @@ class Inputs:
         return self.origins.get(channel, channel)
 
     def _timed(self) -> list[Channel]:
-        return [channel for channel in self.channels if channel.holds_watermark]
+        return [channel for channel in self.channels if channel.gates_watermark]

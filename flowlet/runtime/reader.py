@@ -9,7 +9,7 @@ import anyio
 from flowlet.core.batch import Batch, Origin
 from flowlet.core.conditions import Conditions
 from flowlet.core.errors import StepError, brief, type_name
-from flowlet.core.pace import SLICE_SECONDS, Pace
+from flowlet.core.pace import QUANTUM_SECONDS, Pace
 from flowlet.core.results import describe_error
 from flowlet.core.source import Chunk, Source
 from flowlet.core.times import END_OF_TIME, START_OF_TIME
@@ -18,7 +18,7 @@ from flowlet.plan.planner import Step
 
 from .channel import Channel, Signal
 from .demand import Demand
-from .scheduler import Scheduler, Seat
+from .scheduler import Scheduler, Waker
 from .task import Task
 
 
@@ -55,14 +55,14 @@ class Reader:
         self._conditions = conditions
         self._draining = False
         self._added: set[str] = set()
-        self._holds = 0
-        self._seat = Seat(scheduler)
+        self._pauses = 0
+        self._waker = Waker(scheduler)
         self._pace = Pace(self._context.batch_size)
         self._scope = anyio.CancelScope()
         self._suspensions = 0
-        self.channel.wake_senders.append(self._seat.wake)
+        self.channel.wake_senders.append(self._waker.wake)
         for channel in task.outputs:
-            channel.wake_senders.append(self._seat.wake)
+            channel.wake_senders.append(self._waker.wake)
 
     # What the source sees
 
@@ -106,17 +106,17 @@ class Reader:
             for name in self._stamp.splits.unfinished.keys() - self._added - queued:
                 del self._stamp.splits.unfinished[name]
 
-    def hold(self) -> None:
-        """Asks for no further chunk until `release`. One that the source is working on still arrives."""
-        self._holds += 1
+    def pause(self) -> None:
+        """Asks for no further chunk until `resume`. One that the source is working on still arrives."""
+        self._pauses += 1
 
-    def release(self) -> None:
-        self._holds -= 1
-        self._seat.wake()
+    def resume(self) -> None:
+        self._pauses -= 1
+        self._waker.wake()
 
     def stop(self, drain: bool) -> None:
         self._draining = drain
-        self.hold()
+        self.pause()
         self._scope.cancel()
 
     def _end(self) -> None:
@@ -150,13 +150,13 @@ class Reader:
     async def _pull(self, chunks: AsyncIterator[Chunk[Any]]) -> None:
         stopwatch, loop = self._context.clock.stopwatch, asyncio.get_running_loop()
         while True:
-            await self._seat.turn(ready=self._has_credit())
+            await self._waker.turn(ready=self._has_credit())
             if not self._has_credit():
                 continue
             # This callback runs first only if the source waited, and then the stopwatch says nothing of its cost.
             probe, before = loop.call_soon(self._count_suspension), self._suspensions
             turn_started = now = stopwatch()
-            while self._has_credit() and now - turn_started < SLICE_SECONDS / 2 and self._suspensions == before:
+            while self._has_credit() and now - turn_started < QUANTUM_SECONDS / 2 and self._suspensions == before:
                 started = now
                 try:
                     chunk = await anext(chunks)
@@ -172,7 +172,7 @@ class Reader:
         self._suspensions += 1
 
     def _has_credit(self) -> bool:
-        return not self._holds and self.channel.credit > 0 and self._task.credit() > 0
+        return not self._pauses and self.channel.credit > 0 and self._task.credit() > 0
 
     def _check(self, chunk: Chunk[Any]) -> None:
         if not isinstance(chunk, Chunk):

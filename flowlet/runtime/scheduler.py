@@ -60,7 +60,7 @@ class Scheduler:
         return self._queue.popleft()
 
 
-class Seat:
+class Waker:
     """One coroutine's place with the scheduler."""
 
     def __init__(self, scheduler: Scheduler) -> None:

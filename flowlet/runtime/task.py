@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterator
 
 from flowlet.core.batch import Batch, clamp
 from flowlet.core.clock import Alarm, Clock
-from flowlet.core.pace import SLICE_SECONDS, Pace
+from flowlet.core.pace import QUANTUM_SECONDS, Pace
 from flowlet.operators.base import Operator
 
 from .channel import Channel, Signal
 from .inputs import Inputs
-from .scheduler import Scheduler, Seat
+from .scheduler import Scheduler, Waker
 
 
 class Chained:
@@ -52,12 +52,12 @@ class Task:
         # Whether a checkpoint would differ from the last, apart from watermarks and keyed state.
         self.moved = False
         # State is far over its budget, and it waits until some has left memory.
-        self.held = False
+        self.throttled = False
         self.after_turn: Callable[[], None] = lambda: None
         # How much of this turn the chained steps have taken.
         self.chained_seconds = 0.0
-        self._seat = Seat(scheduler)
-        self.wake = self._seat.wake
+        self._waker = Waker(scheduler)
+        self.wake = self._waker.wake
         self._clock = clock
         self._on_rest = on_rest
         self._record_pace = Pace(batch_size)
@@ -86,7 +86,7 @@ class Task:
 
     @property
     def blocked(self) -> bool:
-        return self.at_barrier or self.held or self.head.context.state.unreadable
+        return self.at_barrier or self.throttled or self.head.context.state.unreadable
 
     @property
     def stalled_ms(self) -> int:
@@ -120,14 +120,14 @@ class Task:
         self.wake()
 
     async def run(self) -> None:
-        more, home = True, self.head.context.state.home
+        more, scope = True, self.head.context.state.scope
         try:
             while True:
-                await self._seat.turn(ready=more)
+                await self._waker.turn(ready=more)
                 more = self._take_turn()
                 self.after_turn()
-                if home.litter:
-                    home.sweep()
+                if scope.garbage:
+                    scope.sweep()
                     more = True
                 if not more:
                     self._set_alarm(self.head.alarm_ms)
@@ -137,13 +137,13 @@ class Task:
             self.head.context.counters.set_stalled(False, self._clock.stopwatch())
 
     def _take_turn(self) -> bool:
-        """Works for one slice, and says whether there may be more to do."""
+        """Works for one quantum, and says whether there may be more to do."""
         stopwatch, counters = self._clock.stopwatch, self.head.context.counters
         started, self.chained_seconds = stopwatch(), 0.0
         if counters.stalled:
             counters.set_stalled(False, started)
-        # Steps are sized for a whole slice, so none starts late in one, unless it only passes a watermark on.
-        while (more := self._step()) and (stopwatch() - started < SLICE_SECONDS / 2 or self._only_tidying()):
+        # Steps are sized for a whole quantum, so none starts late in one, unless it only passes a watermark on.
+        while (more := self._step()) and (stopwatch() - started < QUANTUM_SECONDS / 2 or self._only_tidying()):
             pass
         now = stopwatch()
         counters.hold(now - started - self.chained_seconds)
@@ -209,10 +209,10 @@ class Task:
             self.inputs.raise_watermark(channel, batch.watermarks[min(taken, len(batch.values) - 1)])
 
     def _piece(self, batch: Batch, channel: Channel, credit: int) -> Batch:
-        """As much of the batch as fits in a slice, with the watermarks that this task would see record by record."""
+        """As much of the batch as fits in a quantum, with the watermarks that this task would see record by record."""
         size, fitting = len(batch.values), self._record_pace.size
         if size > credit or size > 1.5 * fitting:
-            batch = batch.slice(0, min(credit, fitting))
+            batch = batch.part(0, min(credit, fitting))
         if batch.watermarks is not None:
             watermarks = clamp(batch.watermarks, self.inputs.watermark, self.inputs.least(besides=channel))
             if watermarks is not batch.watermarks:

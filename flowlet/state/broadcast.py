@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from .changes import Changes
-from .home import Home
+from .scope import StateScope
 from .table import StateTable
 
 
@@ -13,8 +13,8 @@ class BroadcastTable(StateTable):
 
     kind = "broadcast"
 
-    def __init__(self, home: Home, table_id: int, time: int = 0) -> None:
-        super().__init__(home, table_id, time)
+    def __init__(self, scope: StateScope, table_id: int, time: int = 0) -> None:
+        super().__init__(scope, table_id, time)
         # `saved` and `changed` as one dict, which is never replaced.
         self.entries: dict[Any, Any] = {}
 
@@ -34,4 +34,4 @@ class BroadcastTable(StateTable):
         return self.save(changes)
 
     def recovered(self) -> Iterator[None]:
-        return self._home.in_pieces(self.saved.items(), self.entries.update)
+        return self._scope.in_pieces(self.saved.items(), self.entries.update)

@@ -17,7 +17,7 @@ class Changes:
         return bool(self.cleared or self.values)
 
     @property
-    def bytes_held(self) -> int:
+    def bytes_pending(self) -> int:
         return self.bytes_put - self._bytes_replaced
 
     def put(self, address: bytes, value: bytes) -> None:
@@ -26,7 +26,7 @@ class Changes:
         self.bytes_put += len(value)
 
     def put_all(self, addresses: list[bytes], values: list[bytes]) -> None:
-        """For addresses that are seldom pending already: what they replace still counts as held."""
+        """For addresses that are seldom pending already: what they replace still counts as pending."""
         self.values.update(zip(addresses, values))
         self.bytes_put += sum(map(len, values))
 

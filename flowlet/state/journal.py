@@ -6,7 +6,7 @@ from typing import Any
 
 from . import codec
 from .changes import Changes
-from .home import Home
+from .scope import StateScope
 from .sizes import extrapolate, footprints
 
 # What a chunk costs to keep and to load, however small, counted as bytes.
@@ -22,9 +22,9 @@ class Journal:
     Its sizes are those of the objects, and not of their pickles.
     """
 
-    def __init__(self, home: Home, prefix: bytes) -> None:
-        self._home = home
-        self._prefix = prefix + bytes([home.groups.start])
+    def __init__(self, scope: StateScope, prefix: bytes) -> None:
+        self._scope = scope
+        self._prefix = prefix + bytes([scope.groups.start])
         self._first = self._next = 0
         self._bytes = self._live_bytes = 0.0
         self._live_entries = 0
@@ -50,13 +50,13 @@ class Journal:
             piece = list(islice(values, len(keys)))
             self._count(self._write(changes, keys, piece), keys, piece, into)
 
-        return self._home.in_pieces(entries, write)
+        return self._scope.in_pieces(entries, write)
 
     def append_deletions(self, changes: Changes, deleted: Iterable[Any]) -> Iterator[None]:
         def write(keys: list[Any]) -> None:
             self._bytes += self._write(changes, keys, None) + _CHUNK_OVERHEAD
 
-        return self._home.in_pieces(deleted, write)
+        return self._scope.in_pieces(deleted, write)
 
     def replay(
         self,
@@ -88,7 +88,7 @@ class Journal:
         self._live_entries = 0
 
     def _write(self, changes: Changes, keys: list[Any], values: list[Any] | None) -> int:
-        data = codec.encode((keys, values), self._home.catalog.step, "state")
+        data = codec.encode((keys, values), self._scope.catalog.step, "state")
         changes.put(self._prefix + self._next.to_bytes(8), data)
         self._next += 1
         return len(data)

@@ -7,13 +7,13 @@ from flowlet.core.keys import subtask_of_group
 
 from . import addresses, codec
 from .addresses import Span
-from .agenda import Agenda, PairAgenda
 from .broadcast import BroadcastTable
 from .changes import Changes
-from .home import Home
-from .nested import NestedTable, PairTable, SteadyTable
+from .nested import NestedTable, PairTable, ValueTable
+from .scope import StateScope
 from .slices import Slices
 from .table import ScanPosition, StateTable
+from .timer_queue import PairTimerQueue, TimerQueue
 from .timers import TimerTable
 
 TableT = TypeVar("TableT", bound=StateTable)
@@ -21,15 +21,15 @@ TableKey = tuple[int, int]
 
 _TABLE_KINDS: dict[str, type[StateTable]] = {
     kind.kind: kind
-    for kind in (StateTable, TimerTable, Agenda, PairAgenda, SteadyTable, PairTable, NestedTable, BroadcastTable)
+    for kind in (StateTable, TimerTable, TimerQueue, PairTimerQueue, ValueTable, PairTable, NestedTable, BroadcastTable)
 }
 
 
 class KeyedState:
     """Hands out tables by name, the same one for the same name and kind."""
 
-    def __init__(self, home: Home) -> None:
-        self.home = home
+    def __init__(self, scope: StateScope) -> None:
+        self.scope = scope
         self.tables: dict[TableKey, StateTable] = {}
         # True from a spill until it is durable. The subtask does not run meanwhile.
         self.unreadable = False
@@ -37,12 +37,12 @@ class KeyedState:
         self._dropped: list[StateTable] = []
 
     def table(self, name: str, kind: type[TableT]) -> TableT:
-        table = self._table_at(self.home.catalog.table_id(name, kind.kind), 0)
+        table = self._table_at(self.scope.catalog.table_id(name, kind.kind), 0)
         assert isinstance(table, kind)
         return table
 
     def slices(self, name: str) -> Slices:
-        return self._slices_of(self.home.catalog.table_id(name, Slices.kind))
+        return self._slices_of(self.scope.catalog.table_id(name, Slices.kind))
 
     @property
     def dirty(self) -> bool:
@@ -75,20 +75,20 @@ class KeyedState:
         table = self.tables.get((table_id, time))
         if table is not None:
             return table
-        _, kind = self.home.catalog.tables[table_id]
+        _, kind = self.scope.catalog.tables[table_id]
         if kind == Slices.kind:
             return self._slices_of(table_id).at(time)
-        return self.tables.setdefault((table_id, 0), _TABLE_KINDS[kind](self.home, table_id))
+        return self.tables.setdefault((table_id, 0), _TABLE_KINDS[kind](self.scope, table_id))
 
     def _slices_of(self, table_id: int) -> Slices:
         def create(time: int) -> StateTable:
-            table = self.tables[table_id, time] = StateTable(self.home, table_id, time)
+            table = self.tables[table_id, time] = StateTable(self.scope, table_id, time)
             return table
 
         def discard(time: int) -> None:
             table = self.tables.pop((table_id, time))
             table.forget()
-            if self.home.store is not None:
+            if self.scope.store is not None:
                 self._dropped.append(table)
 
         if table_id not in self._slices:
@@ -98,7 +98,7 @@ class KeyedState:
 
 def recover_step(subtasks: Sequence[KeyedState], rescaled: bool, changes: Changes) -> Iterator[None]:
     """Loads a step's journals into its subtasks. What has been spilled stays on disk until it is needed."""
-    catalog, store = subtasks[0].home.catalog, subtasks[0].home.disk
+    catalog, store = subtasks[0].scope.catalog, subtasks[0].scope.disk
     yield from _find_spilled(subtasks)
     journals = addresses.span_of(addresses.step(catalog.step_id, addresses.JOURNAL))
     for address, data in store.scan(journals, page_size=4):
@@ -131,7 +131,7 @@ def recover_step(subtasks: Sequence[KeyedState], rescaled: bool, changes: Change
 
 def _find_spilled(subtasks: Sequence[KeyedState]) -> Iterator[None]:
     """One seek for each spilled table, however many entries it has."""
-    catalog, store = subtasks[0].home.catalog, subtasks[0].home.disk
+    catalog, store = subtasks[0].scope.catalog, subtasks[0].scope.disk
     span = addresses.span_of(addresses.step(catalog.step_id, addresses.COLD))
     while page := store.page(span, 1):
         address = page[0][0]

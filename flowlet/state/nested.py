@@ -7,20 +7,20 @@ from flowlet.core.keys import encode_key, key_group
 
 from . import addresses, codec
 from .changes import Changes
-from .home import Home
+from .scope import StateScope
 from .table import StateTable
 
 # A key, and what tells its entries apart.
 Pair = tuple[Any, Any]
 
 
-class SteadyTable(StateTable):
+class ValueTable(StateTable):
     """It can be peeked at even while a spill is being written, since a user's coroutine does not wait for that."""
 
     kind = "steady"
 
-    def __init__(self, home: Home, table_id: int, time: int = 0) -> None:
-        super().__init__(home, table_id, time)
+    def __init__(self, scope: StateScope, table_id: int, time: int = 0) -> None:
+        super().__init__(scope, table_id, time)
         # Where the last spill lies until it is durable.
         self._unwritten = Changes()
 
@@ -36,12 +36,12 @@ class SteadyTable(StateTable):
         unwritten = self._unwritten.values
         if not unwritten:
             return super()._read(keys)
-        wanted = [self._address(key) for key in keys if key not in self._buried]
-        found = map(unwritten.get, wanted, self._home.disk.get_many(wanted))
-        return dict(codec.decode(data, self._home.catalog.step) for data in found if data is not None)
+        wanted = [self._address(key) for key in keys if key not in self._tombstones]
+        found = map(unwritten.get, wanted, self._scope.disk.get_many(wanted))
+        return dict(codec.decode(data, self._scope.catalog.step) for data in found if data is not None)
 
 
-class PairTable(SteadyTable):
+class PairTable(ValueTable):
     """`{(key, subkey): value}`, in the key's group."""
 
     kind = "pairs"
@@ -63,8 +63,8 @@ class NestedTable(PairTable):
     kind = "nested"
     _index_bytes = 60
 
-    def __init__(self, home: Home, table_id: int, time: int = 0) -> None:
-        super().__init__(home, table_id, time)
+    def __init__(self, scope: StateScope, table_id: int, time: int = 0) -> None:
+        super().__init__(scope, table_id, time)
         self._subkeys: dict[Any, set[Any]] = {}
 
     def entries_of(self, key: Any) -> dict[Any, Any]:
@@ -72,7 +72,7 @@ class NestedTable(PairTable):
         entries = {subkey: self.peek((key, subkey)) for subkey in self._subkeys.get(key, ())}
         if self.on_disk:
             prefix = self._cold_at_time + addresses.group_and_key(key)
-            stored: dict[bytes, bytes | None] = dict(self._home.disk.scan(addresses.span_of(prefix)))
+            stored: dict[bytes, bytes | None] = dict(self._scope.disk.scan(addresses.span_of(prefix)))
             stored.update(entry for entry in self._unwritten.values.items() if entry[0].startswith(prefix))
             present = ((address, data) for address, data in stored.items() if data is not None)
             entries.update((pair[1], value) for pair, value in self._visible(present))
@@ -101,7 +101,7 @@ class NestedTable(PairTable):
         self._subkeys = {}
 
     def recovered(self) -> Iterator[None]:
-        return self._home.in_pieces(self.saved, lambda keys: list(map(self._index, keys)))
+        return self._scope.in_pieces(self.saved, lambda keys: list(map(self._index, keys)))
 
     def _left_memory(self, keys: list[Pair]) -> None:
         for key, subkey in keys:

@@ -11,7 +11,7 @@ from flowlet.core.times import END_OF_TIME, START_OF_TIME
 from . import addresses
 from .addresses import Span
 from .changes import Changes
-from .home import Home
+from .scope import StateScope
 from .table import StateTable
 
 # A time and a key.
@@ -33,8 +33,8 @@ class TimerTable(StateTable):
     _index_bytes = 170
     _nearby_bytes = addresses.GROUP_AT - 2  # About a minute.
 
-    def __init__(self, home: Home, table_id: int, time: int = 0) -> None:
-        super().__init__(home, table_id, time)
+    def __init__(self, scope: StateScope, table_id: int, time: int = 0) -> None:
+        super().__init__(scope, table_id, time)
         self._ranks = count()
         self._reset_index()
 
@@ -79,7 +79,7 @@ class TimerTable(StateTable):
             for key in keys:
                 self._index(key)
 
-        return self._home.in_pieces(self.saved, index)
+        return self._scope.in_pieces(self.saved, index)
 
     @staticmethod
     def group_of(key: Due) -> int:
@@ -120,14 +120,14 @@ class TimerTable(StateTable):
                 heappush(self._heap, entry)
 
     def _page_in(self) -> None:
-        page = self._home.disk.page(self._unpaged, _PAGE)
+        page = self._scope.disk.page(self._unpaged, _PAGE)
         if not page:
             self._paged_until = END_OF_TIME + 1
             return
         last = page[-1][0]
         self._unpaged = Span(addresses.after(last), self._unpaged.stop)
         self._paged_until = addresses.table_and_time(last)[1]
-        groups = self._home.groups
+        groups = self._scope.groups
         for key, value in self._visible(entry for entry in page if entry[0][addresses.GROUP_AT] in groups):
             self.put(key, value)
 

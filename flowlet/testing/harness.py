@@ -135,7 +135,7 @@ class Harness:
         while self.job.status in (JobStatus.RUNNING, JobStatus.UNHEALTHY):
             run = self.job._run
             assert run is not None
-            quiet = run.network.scheduler.quiet
+            quiet = run.execution.scheduler.quiet
             if quiet and self._settled(run):
                 return
             rounds = rounds + 1 if quiet else 0
@@ -188,13 +188,13 @@ class Harness:
         await action()
 
     def _settled(self, run: Run) -> bool:
-        network = run.network
-        if network.ended or not network.settled:  # A job whose input has ended is about to finish.
+        execution = run.execution
+        if execution.ended or not execution.settled:  # A job whose input has ended is about to finish.
             return False
-        if any(task.blocked for task in network.tasks):  # It may have an alarm that is due.
+        if any(task.blocked for task in execution.tasks):  # It may have an alarm that is due.
             return False
         published = all(committer.done for committer in run.committers.values() if committer.sink.eager)
-        return published and all(self._has_nothing_to_read(reader) for reader in network.readers.values())
+        return published and all(self._has_nothing_to_read(reader) for reader in execution.readers.values())
 
     def _has_nothing_to_read(self, reader: Reader) -> bool:
         if reader.exited:

@@ -78,7 +78,7 @@ def numbered(source, sink, fn=count_per_key, **options):
 async def at_rest(job):
     """Waits until no task can go on."""
     await until_still(lambda: [counters.records_in for counters in job._environment.counters.values()])
-    await until(lambda: job._run.network.scheduler.quiet)
+    await until(lambda: job._run.execution.scheduler.quiet)
 
 
 def stored(directory):

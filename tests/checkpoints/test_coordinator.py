@@ -192,7 +192,7 @@ async def test_nothing_of_closed_windows_remains_in_memory_or_in_the_store(tmp_p
         source.add(("last", 30))
         await until(lambda: len(sink.items) == keys, timeout=150)
         await job.stop(drain=True)
-        assert not any(window.context.state.tables for window in job._run.network.operators["window-1"])
+        assert not any(window.context.state.tables for window in job._run.execution.operators["window-1"])
     # The manifest, the source's position and its memo.
     assert len(stored(tmp_path)[1]) <= 3
 

@@ -89,7 +89,7 @@ async def test_a_checkpoint_in_the_middle_of_firing_emits_each_result_once(tmp_p
         source.add(*[(key, 2) for key in range(490, 510)])
         source.end()
         await until(lambda: sink.calls)
-        assert any(task.firing for task in job._run.network.tasks)
+        assert any(task.firing for task in job._run.execution.tasks)
         await job.checkpoint()
         await crash(job)
     sink = ListSink()
@@ -126,8 +126,8 @@ async def test_rescaling_fires_windows_that_only_some_subtasks_had_closed(tmp_pa
     source.add(*[(key, 1) for key in range(20)])
     async with job_in(tmp_path, counted(source, sink, parallelism=2)) as job:
         await at_rest(job)
-        network = job._run.network
-        network.task_of[network.operators["window-1"][1]].at_barrier = True  # Its turn has not come yet.
+        execution = job._run.execution
+        execution.task_of[execution.operators["window-1"][1]].at_barrier = True  # Its turn has not come yet.
         source.end()
         await at_rest(job)
         assert (await job.checkpoint()).in_flight_records == 0

@@ -12,10 +12,10 @@ from flowlet.core.clock import Clock
 from flowlet.core.keys import groups_of_subtask, key_group, subtask_of_group
 from flowlet.state.addresses import Span, blob
 from flowlet.state.changes import Changes
-from flowlet.state.home import Catalog, Home
+from flowlet.state.eviction import Eviction
 from flowlet.state.keyed import KeyedState, recover_step
 from flowlet.state.lmdb_file import bytes_in_use
-from flowlet.state.move import Move
+from flowlet.state.scope import Catalog, StateScope
 from flowlet.state.store import FILE_NAME, Store
 from flowlet.state.table import StateTable
 
@@ -51,9 +51,11 @@ class Step:
     def reopen(self, width=None):
         width = width or self.durable_width
         self.model, self.changes = deepcopy(self.durable), Changes()
-        self.move, self.moving, self.written = Move(), iter(()), False
-        homes = [Home(self.catalog, groups_of_subtask(index, width), SlowClock(), self.store) for index in range(width)]
-        self.states = [KeyedState(home) for home in homes]
+        self.eviction, self.moving, self.written = Eviction(), iter(()), False
+        scopes = [
+            StateScope(self.catalog, groups_of_subtask(index, width), SlowClock(), self.store) for index in range(width)
+        ]
+        self.states = [KeyedState(scope) for scope in scopes]
         list(recover_step(self.states, width != self.durable_width, self.changes))
         for state, scans in zip(self.states, self.durable_scans):
             state.resume_scans(scans)
@@ -86,7 +88,7 @@ class Step:
 
     def load(self):
         key, table = self.pick()
-        table.load([key, *(other for other in KEYS if key_group(other) in table._home.groups and self.chance(0.3))])
+        table.load([key, *(other for other in KEYS if key_group(other) in table._scope.groups and self.chance(0.3))])
 
     def chance(self, share):
         return self.random.random() < share
@@ -94,7 +96,7 @@ class Step:
     def plan_move(self):
         table = self.pick()[1]
         self.finish_move()
-        self.moving = chain(*(work(self.move) for work in (table.purge, table.evict) if self.chance(0.8)))
+        self.moving = chain(*(work(self.eviction) for work in (table.purge, table.evict) if self.chance(0.8)))
 
     def advance_move(self):
         """One stage of a transaction, after which the table is used again."""
@@ -105,15 +107,15 @@ class Step:
         elif self.chance(0.6):
             list(islice(self.moving, self.random.randrange(25)))
         elif self.chance(0.1):
-            self.move, self.moving = Move(), iter(())  # The write has failed.
+            self.eviction, self.moving = Eviction(), iter(())  # The write has failed.
         else:
-            self.store._write(self.move.changes)
+            self.store._write(self.eviction.changes)
             self.written = True
 
     def finish_move(self):
-        if self.move.changes and not self.written:
-            self.store._write(self.move.changes)
-        list(self.move.conclude())
+        if self.eviction.changes and not self.written:
+            self.store._write(self.eviction.changes)
+        list(self.eviction.conclude())
         self.written = False
 
     def failed_checkpoint(self, spill=()):
@@ -185,7 +187,7 @@ def test_a_table_whose_keys_have_all_gone_leaves_nothing_on_disk_and_stops_looki
 
     def checkpoint_and(work):
         step.checkpoint()
-        list(work(step.move))
+        list(work(step.eviction))
         step.finish_move()
         step.checkpoint()
 
@@ -205,7 +207,7 @@ def evicted_in_part(store, slices=None):
     for key in KEYS:
         step.model[key] = table.changed[key] = [0]
     step.checkpoint()
-    list(islice(table.evict(step.move), slices))
+    list(islice(table.evict(step.eviction), slices))
     step.finish_move()
     step.checkpoint()
     return step, table
@@ -226,7 +228,7 @@ def test_a_scan_that_begins_in_the_middle_of_an_eviction_goes_on_after_a_restart
 def test_a_deletion_that_no_checkpoint_has_stored_is_not_purged(store):
     step, table = evicted_in_part(store)
     table.delete("text")
-    list(table.purge(step.move))
+    list(table.purge(step.eviction))
     step.finish_move()
     step.reopen()
     assert step.pick()[1].peek("text") == [0]

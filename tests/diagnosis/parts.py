@@ -97,7 +97,7 @@ async def skip(job, seconds=1):
     quiet_rounds = 0
     while quiet_rounds < 5:
         await asyncio.sleep(0)
-        quiet_rounds = quiet_rounds + 1 if job._observer.network.scheduler.quiet else 0
+        quiet_rounds = quiet_rounds + 1 if job._observer.execution.scheduler.quiet else 0
     for _ in range(seconds):
         job._environment.clock.skipped += 1
         job._observer.sample()

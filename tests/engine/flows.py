@@ -47,7 +47,7 @@ class Driver:
         quiet = 0
         while quiet < 12:
             await asyncio.sleep(0)
-            quiet = quiet + 1 if self.job._run.network.scheduler.quiet else 0
+            quiet = quiet + 1 if self.job._run.execution.scheduler.quiet else 0
 
     async def send(self, source, *records, **fields):
         source.add(*records, **fields)

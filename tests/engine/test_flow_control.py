@@ -7,7 +7,7 @@ import pytest
 from flowlet import Job, agg, windows
 from flowlet.connectors.memory import IterableSource
 from flowlet.core.clock import Clock
-from flowlet.runtime.scheduler import Scheduler, Seat
+from flowlet.runtime.scheduler import Scheduler, Waker
 from tests.helpers import Gated, least_when_full, rounds
 
 from .flows import collect, driven, own_time, start
@@ -98,11 +98,11 @@ async def test_slow_code_gets_small_slices(slow):
 
 
 async def test_a_task_that_is_woken_during_its_own_turn_gets_one_more():
-    seat = Seat(Scheduler())
-    await seat.turn(ready=True)
-    seat.wake()
-    await asyncio.wait_for(seat.turn(ready=False), 10)
-    parked = asyncio.create_task(seat.turn(ready=False))
+    waker = Waker(Scheduler())
+    await waker.turn(ready=True)
+    waker.wake()
+    await asyncio.wait_for(waker.turn(ready=False), 10)
+    parked = asyncio.create_task(waker.turn(ready=False))
     await rounds(10)
     assert not parked.done()
     parked.cancel()

@@ -37,9 +37,9 @@ def over(window, **options):
 def stored_entries(job, step="join"):
     """How many entries the step's tables have, in memory and on disk."""
     total = 0
-    for operator in job._run.network.operators[step]:
+    for operator in job._run.execution.operators[step]:
         for table in operator.context.state.tables.values():
             total += sum(1 for _ in table.in_memory())
             if table.on_disk:
-                total += len(table._visible(table._home.disk.page(table._span(), 10**6)))
+                total += len(table._visible(table._scope.disk.page(table._span(), 10**6)))
     return total

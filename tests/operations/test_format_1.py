@@ -4,7 +4,7 @@ import pickletools
 import pytest
 
 from flowlet import Checkpoints
-from flowlet.checkpoint.manifest import held_by, pending_output, read_manifest
+from flowlet.checkpoint.manifest import pending_output, read_manifest, unfinished_in
 from flowlet.state import addresses
 from flowlet.state.image import open_image
 from tests.operations.format_1 import FOLDER, program
@@ -27,7 +27,11 @@ def test_it_has_something_of_everything(directory):
         manifest = read_manifest(image)
         sections = {address[5:6] for address, _ in image.scan() if address.startswith(b"s")}
     assert manifest["format"] == 1
-    assert manifest["channels"] and held_by(manifest["steps"]["async"]) and pending_output(manifest["steps"]["ledger"])
+    assert (
+        manifest["channels"]
+        and unfinished_in(manifest["steps"]["async"])
+        and pending_output(manifest["steps"]["ledger"])
+    )
     assert sections >= {addresses.COLD, addresses.JOURNAL, addresses.MEMO, addresses.POSITION}
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from flowlet import Checkpoints
 from flowlet.checkpoint.inspection import entries
-from flowlet.checkpoint.manifest import batches_in, held_by, read_manifest
+from flowlet.checkpoint.manifest import batches_in, read_manifest, unfinished_in
 from flowlet.state import addresses
 from flowlet.state.image import open_image
 from tests.operations.format_1_killed import AGES, FOLDER, Program
@@ -82,7 +82,7 @@ def test_it_has_records_in_flight_and_parallel_steps(image):
     assert manifest["format"] == 1 and not manifest["finished"]
     receivers = {channel["id"][3] for channel in manifest["channels"] if batches_in(channel)}
     assert receivers == {"visits windows", "visits windows merges", "visits", "drain"}
-    assert held_by(manifest["steps"]["drain"])
+    assert unfinished_in(manifest["steps"]["drain"])
     assert {len(manifest["steps"][name]["subtasks"]) for name in SPILLED} == {1, 2}
 
 
@@ -113,7 +113,9 @@ def test_it_has_deadlines_expiries_timers_and_broadcast_state(image):
 
 
 def test_it_has_pending_async_calls_of_each_kind(image):
-    blobs = [image.require(addresses.blob(each["blob"])) for each in held_by(read_manifest(image)["steps"]["async"])]
+    blobs = [
+        image.require(addresses.blob(each["blob"])) for each in unfinished_in(read_manifest(image)["steps"]["async"])
+    ]
     kinds = {call[0] for blob in blobs for call in pickle.loads(blob)[0]}
     record, broadcast, event_timer, processing_timer = 0, 2, 3, 4
     assert kinds == {record, broadcast, event_timer, processing_timer}

@@ -48,10 +48,10 @@ def emit_timer(timer, ctx):
 def remains(harness):
     """The step's tables that have anything in memory or in the store."""
     found = []
-    for operator in harness.job._run.network.operators["step"]:
+    for operator in harness.job._run.execution.operators["step"]:
         state = operator.context.state
         for (number, _), table in state.tables.items():
             indexed = getattr(table, "_subkeys", None) or getattr(table, "_rank_of", None)
-            if table.changed or table.saved or indexed or state.home.disk.page(table._span(), 1):
-                found.append(state.home.catalog.tables[number])
+            if table.changed or table.saved or indexed or state.scope.disk.page(table._span(), 1):
+                found.append(state.scope.catalog.tables[number])
     return found

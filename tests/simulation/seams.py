@@ -15,14 +15,14 @@ from flowlet.operators import outbox
 from flowlet.operators.joins import timelines
 from flowlet.operators.process import handles
 from flowlet.runtime.scheduler import Scheduler
-from flowlet.state import addresses, journal, move, store, timers
+from flowlet.state import addresses, eviction, journal, store, timers
 
 from .loop import SeededClock
 
 # Limits that a few dozen records would never reach, and values at which they do.
 _SMALL_LIMITS = [
-    [(move, "MOST_ENTRIES", 2)],
-    [(budget, "_SLICES_PER_MOVE", 3)],
+    [(eviction, "MOST_ENTRIES", 2)],
+    [(budget, "_QUANTA_PER_EVICTION", 3)],
     [(budget, "_LEAST_OVERDRAFT_BYTES", 2000)],
     [(budget, "_BETWEEN_DEMANDS_SECONDS", 0.005)],
     [(snapshot, "_MOST_SMALL_PARCELS", 2)],

@@ -30,7 +30,7 @@ def lost_deletion(append, journal, changes, deleted):
 def early_commit(seal, committer, parcels, checkpoint):
     seal(committer, parcels, checkpoint)
     committer.release()
-    committer._network.conditions.notify()
+    committer._execution.conditions.notify()
 
 
 def position_ahead_of_its_batch(cut, snapshot, reader):
@@ -82,7 +82,7 @@ def firing_starts_over_after_a_crash(resume, state, scans):
 
 def deleted_entry_comes_back_from_disk(delete, table, key):
     delete(table, key)
-    table._buried.discard(key)
+    table._tombstones.discard(key)
 
 
 CAUGHT_SOON = [
@@ -94,7 +94,7 @@ CAUGHT_SOON = [
     (Store, "write", changes_forgotten_by_a_failed_write),
     (Acknowledger, "cut", early_acknowledgement),
     (Channel, "consume", lost_wake_up),
-    (MapAsync, "held", running_calls_not_stored),
+    (MapAsync, "unfinished", running_calls_not_stored),
     (MapAsync, "_pass_watermark", watermark_overtakes_calls),
 ]
 CAUGHT_SLOWLY = [

@@ -9,7 +9,7 @@ from flowlet import EventTime, Flow, agg, windows
 from flowlet.checkpoint import budget
 from flowlet.checkpoint.manifest import pending_output
 from flowlet.connectors.memory import ListSink
-from flowlet.state import addresses, move
+from flowlet.state import addresses, eviction
 from flowlet.state.store import Store
 from tests.checkpoints.parts import Marked, at_rest, finish, job_in, numbered, piped, stored
 from tests.helpers import Scripted, crash, until
@@ -20,7 +20,7 @@ SIZES = {"cache_bytes": CACHE_BYTES, "batch_size": 50, "capacity": 100}
 
 @pytest.fixture(autouse=True)
 def small_transactions(monkeypatch):
-    monkeypatch.setattr(move, "MOST_ENTRIES", 50)
+    monkeypatch.setattr(eviction, "MOST_ENTRIES", 50)
     monkeypatch.setattr(budget, "_LEAST_OVERDRAFT_BYTES", 0)
     monkeypatch.setattr(budget, "_BETWEEN_LOOKS_SECONDS", 0)
     monkeypatch.setattr(budget, "_SHARE_OF_LOOKS", float("inf"))

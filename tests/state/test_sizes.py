@@ -5,7 +5,7 @@ import pytest
 
 from flowlet.core.clock import Clock
 from flowlet.state.changes import Changes
-from flowlet.state.home import Catalog, Home
+from flowlet.state.scope import Catalog, StateScope
 from flowlet.state.table import StateTable
 from flowlet.state.timers import TimerTable
 
@@ -29,7 +29,7 @@ VALUES = {
 
 
 def new_table(kind=StateTable):
-    return kind(Home(Catalog("step", 0), range(128), Clock(), None), 0)
+    return kind(StateScope(Catalog("step", 0), range(128), Clock(), None), 0)
 
 
 def allocated_by(fill):
@@ -87,8 +87,8 @@ def test_a_huge_table_is_freed_a_piece_at_a_time():
     entries = table.changed
     entries.update(dict.fromkeys(range(60_000)))
     table.forget()
-    table._home.sweep()
+    table._scope.sweep()
     assert table.empty and 0 < len(entries) < 60_000
-    while table._home.litter:
-        table._home.sweep()
+    while table._scope.garbage:
+        table._scope.sweep()
     assert not entries

@@ -6,15 +6,17 @@ import pytest
 from flowlet.core.clock import Clock
 from flowlet.core.keys import groups_of_subtask, key_group, subtask_of_group
 from flowlet.state.changes import Changes
-from flowlet.state.home import Catalog, Home
+from flowlet.state.eviction import Eviction
 from flowlet.state.keyed import KeyedState, recover_step
-from flowlet.state.move import Move
+from flowlet.state.scope import Catalog, StateScope
 from flowlet.state.store import Store
 from flowlet.state.timers import TimerTable
 
 
 def subtasks(catalog, store, parallelism):
-    return [KeyedState(Home(catalog, groups_of_subtask(n, parallelism), Clock(), store)) for n in range(parallelism)]
+    return [
+        KeyedState(StateScope(catalog, groups_of_subtask(n, parallelism), Clock(), store)) for n in range(parallelism)
+    ]
 
 
 def timers_of(state):
@@ -59,12 +61,12 @@ async def test_timers_come_in_time_order_through_saves_spills_evictions_restarts
         changes.reset()
         durable = dict(model)
         if chance.random() < 0.4:
-            move, timers = Move(), timers_of(chance.choice(states))
-            for _ in chain(timers.purge(move), timers.evict(move)):
+            eviction, timers = Eviction(), timers_of(chance.choice(states))
+            for _ in chain(timers.purge(eviction), timers.evict(eviction)):
                 use(4)
-            await store.write(move.changes)
+            await store.write(eviction.changes)
             use(20)
-            for _ in move.conclude():
+            for _ in eviction.conclude():
                 use(4)
         if chance.random() < 0.4:
             model = durable

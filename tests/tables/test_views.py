@@ -175,7 +175,7 @@ async def test_a_cancelled_listing_lets_the_job_go_on(monkeypatch):
     async with Harness(latest()) as h:
         await h.send("in", *[(n, 1) for n in range(50)])
         listing = asyncio.create_task(contents(h.job, "latest"))
-        while not h.job._run.network.scheduler.paused:
+        while not h.job._run.execution.scheduler.paused:
             await asyncio.sleep(0)
         listing.cancel()
         await h.send("in", (0, 2))
@@ -189,7 +189,7 @@ async def test_rows_can_be_read_while_their_spill_is_being_written(monkeypatch):
         try:
             await h.send("in", ("a", 1), ("b", 2))
             checkpoint = asyncio.create_task(h.job.checkpoint())
-            await until(lambda: h.job._run.network.operators["latest"][0].context.state.unreadable)
+            await until(lambda: h.job._run.execution.operators["latest"][0].context.state.unreadable)
             listing = asyncio.create_task(contents(h.job, "latest"))
             assert await h.job.table("latest").get("a") == 1
         finally:

@@ -20,7 +20,7 @@ class Case:
     def __init__(self, observer: Observer) -> None:
         self.observer = observer
         self.steps = observer.plan.steps
-        self.network = observer.network
+        self.execution = observer.execution
         self.beat = observer.sample_seconds
         self.now = now = observer.metrics(channels=False)
         self.running = now.status in (JobStatus.RUNNING, JobStatus.UNHEALTHY)
@@ -38,7 +38,7 @@ class Case:
         self._readings = sorted(reading for stamp in stamps for reading in stamp.contention.readings())
 
     def operators(self, step: str) -> list[Operator]:
-        return self.network.operators[step] if self.network else []
+        return self.execution.operators[step] if self.execution else []
 
     def last(self, beats: float) -> Span:
         """At least so long, unless the run is younger."""
@@ -58,5 +58,5 @@ class Case:
 
     def time_origins(self, step: str) -> list[str]:
         """The steps that make the watermarks which reach this one."""
-        senders = [edge.sender for edge in self.steps[step].inputs if edge.tap.holds_watermark]
+        senders = [edge.sender for edge in self.steps[step].inputs if edge.tap.gates_watermark]
         return sorted({name for sender in senders for origins in sender.time_origins for name, _ in origins})

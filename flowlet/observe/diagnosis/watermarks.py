@@ -30,9 +30,9 @@ class _Progress(NamedTuple):
 
 
 def held_watermarks(case: Case) -> Iterator[Ranked]:
-    if not case.running or case.network is None or not case.has_run(_FAR_BEATS):
+    if not case.running or case.execution is None or not case.has_run(_FAR_BEATS):
         return
-    if any(reader.preload and not reader.caught_up for reader in case.network.readers.values()):
+    if any(reader.preload and not reader.caught_up for reader in case.execution.readers.values()):
         return
     seen: set[_Part] = set()
     for name, step in case.steps.items():

@@ -13,7 +13,7 @@ FAILED: Final = 2
 class Call:
     """One record, from its arrival until its outcome is emitted."""
 
-    __slots__ = ("held_by_key", "key", "next_of_key", "record", "status", "stored", "timestamp", "watermark")
+    __slots__ = ("behind_its_key", "key", "next_of_key", "record", "status", "stored", "timestamp", "watermark")
 
     def __init__(self, record: Any, stored: Any, timestamp: int | None, key: Any, watermark: int) -> None:
         self.record = record
@@ -23,7 +23,7 @@ class Call:
         self.timestamp = timestamp
         self.key = key
         self.watermark = watermark
-        self.held_by_key = False
+        self.behind_its_key = False
         self.next_of_key: Call | None = None
 
 
@@ -94,11 +94,11 @@ class UnorderedBacklog(Backlog):
         self._calls[call] = None
         if self._by_key:
             if (previous := self._newest_of_key.get(call.key)) is not None:
-                previous.next_of_key, call.held_by_key = call, True
+                previous.next_of_key, call.behind_its_key = call, True
             self._newest_of_key[call.key] = call
 
     def note_finished(self, call: Call) -> None:
-        if not call.held_by_key:
+        if not call.behind_its_key:
             self._finished.append(call)
 
     def take(self, limit: int, watermark: int) -> tuple[list[Call], list[int]]:
@@ -120,7 +120,7 @@ class UnorderedBacklog(Backlog):
         del self._calls[call]
         self._passed_over.discard(call)
         if (successor := call.next_of_key) is not None:
-            call.next_of_key, successor.held_by_key = None, False
+            call.next_of_key, successor.behind_its_key = None, False
             if successor.status != UNFINISHED:
                 self._finished.append(successor)
         elif self._by_key:

@@ -51,7 +51,7 @@ class ForEach(MapAsync):
                 done = last_index(batch.values, remaining)
                 break
         counters.records_out += done - (counters.failed - failed_before)
-        return batch.slice(done)
+        return batch.part(done)
 
     def _hand_over(self, begun: Any) -> None:
         """The first call that a worker takes has been made already, and must not be made twice."""

@@ -38,9 +38,9 @@ class MapAsync(Operator):
         self._backlog = Backlog() if overlap.ordered else UnorderedBacklog(by_key=self._lanes is not None)
         self._workers = Workers(self._serve, overlap.concurrency, context.clock, f"flowlet {context.step} worker")
         self._room = max(context.batch_size, _RECORDS_PER_WORKER * overlap.concurrency)
-        self._checkpointing = context.state.home.store is not None
+        self._checkpointing = context.state.scope.store is not None
         # What the last checkpoint was given, while nothing has changed.
-        self._held: list[Batch] | None = None
+        self._unfinished: list[Batch] | None = None
 
     def process(self, batch: Batch, port: int) -> None:
         self._take(batch, self._encode(batch.values))
@@ -80,16 +80,16 @@ class MapAsync(Operator):
     async def run(self) -> None:
         await self._workers.run()
 
-    def held(self) -> list[Batch]:
-        if self._held is None:
+    def unfinished(self) -> list[Batch]:
+        if self._unfinished is None:
             calls = list(self._backlog)
             rows = [(call.status, call.stored) for call in calls]
             whole, size = self._batch(calls, rows, [call.watermark for call in calls]), self.context.batch_size
-            self._held = [whole.slice(start, start + size) for start in range(0, len(calls), size)]
-        return self._held
+            self._unfinished = [whole.part(start, start + size) for start in range(0, len(calls), size)]
+        return self._unfinished
 
-    def recover(self, memo: Any, held: list[Batch]) -> None:
-        for batch in held:
+    def recover(self, memo: Any, unfinished: list[Batch]) -> None:
+        for batch in unfinished:
             assert batch.watermarks is not None
             if batch.keys is None and self._lanes is not None:
                 step = self.context.step
@@ -135,8 +135,8 @@ class MapAsync(Operator):
         self._backlog.note_finished(call)
         if self._lanes is not None and (successor := self._lanes.leave(call.key)) is not None:
             self._workers.submit(successor)
-        if self._held is not None:
-            self._held = None
+        if self._unfinished is not None:
+            self._unfinished = None
             self.context.host.note_change()
         if not self.has_work and self._backlog.ready:
             self.has_work = True
@@ -153,7 +153,7 @@ class MapAsync(Operator):
         self.outputs.advance(self.watermark if oldest is None else oldest.watermark)
 
     def _update(self) -> None:
-        self._held = None
+        self._unfinished = None
         self.busy = len(self._backlog) > 0
         self.accepting = len(self._backlog) < self._room
         self.has_work = self._backlog.ready

@@ -12,7 +12,7 @@ import anyio
 from flowlet.core.clock import Clock
 from flowlet.core.conditions import Conditions
 from flowlet.core.counters import Counters, current_counters, timed
-from flowlet.core.pace import SLICE_SECONDS
+from flowlet.core.pace import QUANTUM_SECONDS
 
 T = TypeVar("T")
 
@@ -27,7 +27,7 @@ _STRIDE = 61
 class Workers(Generic[T]):
     """Awaits `serve(item)` for the submitted items in order, up to `most` at once, while `run` runs.
 
-    Items start for half a slice in each round of the loop, so calls that never suspend do not hold the loop.
+    Items start for half a quantum in each round of the loop, so calls that never suspend do not hold the loop.
     """
 
     def __init__(self, serve: Callable[[T], Coroutine[Any, Any, None]], most: int, clock: Clock, name: str) -> None:
@@ -126,7 +126,7 @@ class Workers(Generic[T]):
 
     def _has_time(self) -> bool:
         if self._deadline is None:
-            self._deadline = self._stopwatch() + SLICE_SECONDS / 2
+            self._deadline = self._stopwatch() + QUANTUM_SECONDS / 2
             self._end_round_soon()
         elif self._stopwatch() > self._deadline:
             return False

@@ -5,7 +5,7 @@ from typing import Any
 
 from flowlet.core.batch import Batch
 from flowlet.core.times import END_OF_TIME, START_OF_TIME
-from flowlet.state.agenda import NEVER, Agenda
+from flowlet.state.timer_queue import NEVER, TimerQueue
 
 from ..base import Context, Operator
 from ..key_by import keys_of
@@ -27,13 +27,13 @@ class Join(Operator, ABC):
     All that is due is done before the next record is taken, so a checkpoint can fall anywhere.
     """
 
-    def __init__(self, context: Context, agenda: type[Agenda] = Agenda, hold_ms: int = 0) -> None:
+    def __init__(self, context: Context, queue: type[TimerQueue] = TimerQueue, lag_ms: int = 0) -> None:
         super().__init__(context)
         self._step = context.step
         self._sides = Timelines(context.state, "left"), Timelines(context.state, "right")
-        self._agenda = context.state.table("agenda", agenda)
+        self._due = context.state.table("agenda", queue)
         # How far the output's watermark trails the input's.
-        self._hold_ms = hold_ms
+        self._lag_ms = lag_ms
         # How many more records this call may emit or clear.
         self._room = 0
         self._pairs: list[tuple[Any, Any]] = []
@@ -52,22 +52,22 @@ class Join(Operator, ABC):
     def _carry_out(self, key: Any, due: int, note: Any) -> Any:
         """Does at least some of a job. Returns the note to go on from, or None when it is done."""
 
-    def recover(self, memo: Any, held: list[Batch]) -> None:
-        self.has_work = self._agenda.look() <= self.watermark
+    def recover(self, memo: Any, unfinished: list[Batch]) -> None:
+        self.has_work = self._due.look() <= self.watermark
 
     def owes_output(self) -> bool:
-        return self._agenda.next_ms < NEVER
+        return self._due.next_ms < NEVER
 
     def process(self, batch: Batch, port: int) -> int:
         assert batch.timestamps is not None
         size = len(batch.values)
         watermarks = batch.watermarks or [self.watermark] * size
         self._room = _LEAST_ROOM + _ROOM_PER_RECORD * size
-        agenda, is_late, take = self._agenda, self._is_late, self._take
+        queue, is_late, take = self._due, self._is_late, self._take
         late: list[int] = []
         taken = 0
         for record, key, time, watermark in zip(batch.values, keys_of(batch), batch.timestamps, watermarks):
-            if self._room <= 0 or (watermark >= agenda.next_ms and not self._catch_up(watermark)):
+            if self._room <= 0 or (watermark >= queue.next_ms and not self._catch_up(watermark)):
                 break
             if is_late(key, time, watermark):
                 late.append(taken)
@@ -82,7 +82,7 @@ class Join(Operator, ABC):
         self._flush()
         if late:
             missed = [watermarks[index] for index in late]
-            divert_late(self.context, batch.pick(late).with_watermarks(self._held_back(missed)), missed)
+            divert_late(self.context, batch.pick(late).with_watermarks(self._lagging(missed)), missed)
         return taken
 
     def advance(self, watermark: int, limit: int) -> bool:
@@ -92,7 +92,7 @@ class Join(Operator, ABC):
             self.watermark = watermark
         self._flush()
         if done:
-            self.outputs.advance(watermark if watermark == END_OF_TIME else watermark - self._hold_ms)
+            self.outputs.advance(watermark if watermark == END_OF_TIME else watermark - self._lag_ms)
         return done
 
     def work(self, limit: int) -> None:
@@ -100,16 +100,16 @@ class Join(Operator, ABC):
 
     def _catch_up(self, watermark: int) -> bool:
         """Does what is due, as far as there is room, and says whether that was all."""
-        agenda = self._agenda
-        while agenda.next_ms <= watermark and (job := agenda.due_by(watermark)) is not None:
+        queue = self._due
+        while queue.next_ms <= watermark and (job := queue.due_by(watermark)) is not None:
             if self._room <= 0:
                 return False
-            note = self._carry_out(job[1], job[0], agenda.peek(job))
+            note = self._carry_out(job[1], job[0], queue.peek(job))
             self._room -= 1
             if note is None:
-                agenda.delete(job)
+                queue.delete(job)
             else:
-                agenda.put(job, note)
+                queue.put(job, note)
         return True
 
     def _emit(self, pairs: list[tuple[Any, Any]], times: list[int], watermark: int) -> None:
@@ -119,14 +119,14 @@ class Join(Operator, ABC):
         self._room -= len(pairs)
 
     def _flush(self) -> None:
-        self.has_work = self._agenda.next_ms <= self.watermark
+        self.has_work = self._due.next_ms <= self.watermark
         if self._pairs:
-            batch = Batch(self._pairs, self._times, None, self._held_back(self._watermarks))
+            batch = Batch(self._pairs, self._times, None, self._lagging(self._watermarks))
             self._pairs, self._times, self._watermarks = [], [], []
             self.outputs.emit(batch)
 
-    def _held_back(self, watermarks: list[int]) -> list[int] | None:
+    def _lagging(self, watermarks: list[int]) -> list[int] | None:
         if not self.context.watermarks_wanted:
             return None
-        hold_ms = self._hold_ms
-        return [max(watermark - hold_ms, START_OF_TIME) for watermark in watermarks] if hold_ms else watermarks
+        lag_ms = self._lag_ms
+        return [max(watermark - lag_ms, START_OF_TIME) for watermark in watermarks] if lag_ms else watermarks

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from flowlet.state.agenda import PairAgenda
+from flowlet.state.timer_queue import PairTimerQueue
 
 from ..base import Context
 from .base import LEFT, Join
@@ -20,7 +20,7 @@ class IntervalJoin(Join):
         self._outer = outer
         # A pair has a record that is on time. Only a record without a match is emitted after its time has passed.
         waits = [stop - 1 for (_, stop), emitted in zip(self._reach, outer) if emitted]
-        super().__init__(context, PairAgenda, hold_ms=max([0, *waits]))
+        super().__init__(context, PairTimerQueue, lag_ms=max([0, *waits]))
 
     def _is_late(self, key: Any, time: int, watermark: int) -> bool:
         return time < watermark
@@ -35,11 +35,11 @@ class IntervalJoin(Join):
         expiry = time + self._reach[side][1]
         if expiry > watermark:
             self._sides[side].add(key, entry)
-            self._agenda.put((expiry, (key, side)), ())
+            self._due.put((expiry, (key, side)), ())
         elif entry[2]:
             self._emit_unmatched(side, [entry], watermark)
         if position:
-            self._agenda.put((watermark, (key, _MORE_MATCHES)), (side, time, frozen, position))
+            self._due.put((watermark, (key, _MORE_MATCHES)), (side, time, frozen, position))
 
     def _carry_out(self, key: Any, due: int, note: Any) -> Any:
         key, job = key

@@ -65,7 +65,7 @@ class TumblingJoin(WindowJoin):
     def _take(self, side: int, key: object, time: int, frozen: object, watermark: int) -> None:
         if key is not None:
             self._sides[side].add(key, (time, frozen, False))
-            self._agenda.put((self._end, key), (self._start, 0, 0))
+            self._due.put((self._end, key), (self._start, 0, 0))
 
 
 class SlidingJoin(WindowJoin):
@@ -83,7 +83,7 @@ class SlidingJoin(WindowJoin):
         start = self._first_start(max(time, watermark))
         if key is not None and start <= time:
             self._sides[side].add(key, (time, frozen, False))
-            self._agenda.put((start + self._size, key), (start, 0, 0))
+            self._due.put((start + self._size, key), (start, 0, 0))
 
     def _clear(self, key: object, start: int, end: int) -> bool:
         if not self._drop_before(key, start + self._every):
@@ -94,7 +94,7 @@ class SlidingJoin(WindowJoin):
             start = self._last_start(min(earliest))
             if len(earliest) == 2:
                 start = min(start, self._first_start(max(end, *earliest)))
-            self._agenda.put((start + self._size, key), (start, 0, 0))
+            self._due.put((start + self._size, key), (start, 0, 0))
         return True
 
     def _first_start(self, time: int) -> int:
@@ -114,16 +114,16 @@ class SessionJoin(WindowJoin):
 
     def _is_late(self, key: object, time: int, watermark: int) -> bool:
         # All that waits is in an open session, so a record that has a neighbour joins one.
-        return time + self._gap <= watermark and not self._holds_any(key, time - self._gap + 1, time + self._gap)
+        return time + self._gap <= watermark and not self._has_any(key, time - self._gap + 1, time + self._gap)
 
     def _take(self, side: int, key: object, time: int, frozen: object, watermark: int) -> None:
         if key is not None:
             self._sides[side].add(key, (time, frozen, False))
             if time + self._gap > watermark:
-                self._agenda.put((time + self._gap, key), (START_OF_TIME, 0, 0))
+                self._due.put((time + self._gap, key), (START_OF_TIME, 0, 0))
 
     def _carry_out(self, key: object, due: int, note: Note) -> Note | None:
-        return None if self._holds_any(key, due - self._gap + 1, due) else super()._carry_out(key, due, note)
+        return None if self._has_any(key, due - self._gap + 1, due) else super()._carry_out(key, due, note)
 
-    def _holds_any(self, key: object, start: int, stop: int) -> bool:
+    def _has_any(self, key: object, start: int, stop: int) -> bool:
         return any(side.read(key, start, stop, 0, 1)[0] for side in self._sides)

@@ -10,7 +10,7 @@ from typing import Any
 from flowlet.core.errors import type_name
 
 from .handles import UNCHANGING, Handle
-from .scope import Misuse
+from .key_context import Misuse
 
 _COLLECTIONS = (list, set, deque, bytearray)
 _MOST_PARTS = 200

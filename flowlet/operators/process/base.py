@@ -10,13 +10,13 @@ from flowlet.core.errors import StepError
 from flowlet.core.keys import KEY_GROUPS
 from flowlet.core.process import Timer
 from flowlet.operators.base import Context, Operator
-from flowlet.state.agenda import NEVER
 from flowlet.state.broadcast import BroadcastTable
+from flowlet.state.timer_queue import NEVER
 
 from .broadcast import BroadcastState
 from .call import Row
 from .function import Function, refuse_coroutine
-from .scope import Misuse
+from .key_context import Misuse
 from .sweeper import Sweeper
 from .timers import Timers
 
@@ -25,7 +25,7 @@ class ProcessOperator(Operator):
     def __init__(self, context: Context, function: Function, keys_in_use: Container[object] = ()) -> None:
         super().__init__(context)
         self.function = function
-        self._parallel = len(context.state.home.groups) < KEY_GROUPS
+        self._parallel = len(context.state.scope.groups) < KEY_GROUPS
         self.owns_keys = function.keyed or not self._parallel
         self.takes_timers = self.owns_keys and function.on_timer is not None
         self.state_names: set[str] = set()
@@ -37,7 +37,7 @@ class ProcessOperator(Operator):
 
     def owes_output(self) -> bool:
         """Expiry needs the watermark as much as a timer does."""
-        return min(self.timers.event.next_ms, self.sweeper.scope.expiries[True].next_ms) < NEVER
+        return min(self.timers.event.next_ms, self.sweeper.key_context.expiries[True].next_ms) < NEVER
 
     def ignore_last_timer(self) -> None:
         if not self._warned_of_last_timers:

@@ -16,7 +16,7 @@ from flowlet.operators.outputs import MAIN
 
 from .aliasing import require_copies
 from .handles import KINDS, require_key
-from .scope import Misuse, Opener, Scope, needs_event_time
+from .key_context import KeyContext, Misuse, Opener, needs_event_time
 
 if TYPE_CHECKING:
     from .base import ProcessOperator
@@ -38,7 +38,7 @@ def _delay_ms(after: Any) -> int:
     return to_ms(after, "a timer's `after`")
 
 
-class Call(Scope):
+class Call(KeyContext):
     def __init__(self, step: ProcessOperator, open_table: Opener, timers: TimerBook) -> None:
         super().__init__(open_table)
         self.rows: builtins.list[Row] = []

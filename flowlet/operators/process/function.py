@@ -8,7 +8,7 @@ from typing import Any, Literal
 from flowlet.core.errors import FlowError, brief
 from flowlet.core.options import is_async
 
-from .scope import Misuse
+from .key_context import Misuse
 
 Method = Callable[[Any, Any], Any]
 SecondMethod = Literal["on_other", "on_broadcast"]

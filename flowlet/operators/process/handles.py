@@ -1,4 +1,4 @@
-"""What `ctx.value`, `ctx.list` and `ctx.map` return. Each reads its key from the scope, so one serves all keys."""
+"""What `ctx.value`, `ctx.list` and `ctx.map` return. Each reads its key from the context, so one serves all keys."""
 
 from collections.abc import Iterable, Iterator, MutableMapping
 from datetime import date, datetime, timedelta
@@ -10,10 +10,10 @@ from flowlet.core.errors import brief
 from flowlet.core.keys import encode_key
 from flowlet.core.times import START_OF_TIME
 from flowlet.core.ttl import TTL
-from flowlet.state.nested import NestedTable, PairTable, SteadyTable
+from flowlet.state.nested import NestedTable, PairTable, ValueTable
 from flowlet.state.table import ABSENT, StateTable
 
-from .scope import Scope
+from .key_context import KeyContext
 
 # Reading one of these need not mark it as changed.
 UNCHANGING = frozenset({type(None), bool, int, float, str, bytes, date, datetime, timedelta, Decimal, UUID})
@@ -30,8 +30,8 @@ def require_key(key: object) -> None:
 
 
 class Handle:
-    def __init__(self, scope: Scope, name: str, ttl: TTL | None) -> None:
-        self._scope = scope
+    def __init__(self, context: KeyContext, name: str, ttl: TTL | None) -> None:
+        self._context = context
         self._name = name
         self._ttl = ttl
         self._reads_refresh = ttl is not None and ttl.refresh == "read"
@@ -45,63 +45,63 @@ class Handle:
         return ()
 
     def __repr__(self) -> str:
-        return f"<{self._name} of key {brief(self._scope.key)}>"
+        return f"<{self._name} of key {brief(self._context.key)}>"
 
 
 class Value(Handle):
-    def __init__(self, scope: Scope, name: str, ttl: TTL | None, table: StateTable | None = None) -> None:
-        super().__init__(scope, name, ttl)
-        self._table: StateTable = table or scope.open_table(name, SteadyTable)
+    def __init__(self, context: KeyContext, name: str, ttl: TTL | None, table: StateTable | None = None) -> None:
+        super().__init__(context, name, ttl)
+        self._table: StateTable = table or context.open_table(name, ValueTable)
         self._place = (name, None)
 
     def get(self, default: Any = None) -> Any:
-        scope, table = self._scope, self._table
-        if scope.expiring and scope.expired(self._place):
+        context, table = self._context, self._table
+        if context.expiring and context.expired(self._place):
             self.clear()
             return default
-        value = table.changed.get(scope.key, ABSENT)
+        value = table.changed.get(context.key, ABSENT)
         if value is ABSENT:
-            value = table.peek(scope.key, ABSENT)
+            value = table.peek(context.key, ABSENT)
             if value is ABSENT:
                 return default
             if type(value) not in UNCHANGING:
-                value = table.get(scope.key)
+                value = table.get(context.key)
         if self._reads_refresh:
-            scope.refresh(self._place, self._ttl)
+            context.refresh(self._place, self._ttl)
         return value
 
     def set(self, value: Any) -> None:
-        scope = self._scope
-        if scope.expiring or self._ttl is not None:
-            if scope.expired(self._place):
-                scope.release(self._place)
-            scope.refresh(self._place, self._ttl)
-        self._table.changed[scope.key] = value
+        context = self._context
+        if context.expiring or self._ttl is not None:
+            if context.expired(self._place):
+                context.release(self._place)
+            context.refresh(self._place, self._ttl)
+        self._table.changed[context.key] = value
 
     def clear(self) -> None:
-        scope = self._scope
-        self._table.delete(scope.key)
-        if scope.expiring:
-            scope.release(self._place)
+        context = self._context
+        self._table.delete(context.key)
+        if context.expiring:
+            context.release(self._place)
 
     def _remove(self, subkey: None) -> None:
         self.clear()
 
     def _stored(self) -> Iterable[Any]:
-        return (self._table.changed.get(self._scope.key),)
+        return (self._table.changed.get(self._context.key),)
 
 
 class List(Handle):
     """Items keep their positions while the front moves on. No item has a later deadline than the one after it."""
 
-    def __init__(self, scope: Scope, name: str, ttl: TTL | None) -> None:
-        super().__init__(scope, name, ttl)
+    def __init__(self, context: KeyContext, name: str, ttl: TTL | None) -> None:
+        super().__init__(context, name, ttl)
         # {key: (first position, position after the last)} and {(key, position // _CHUNK): items}
-        self._ends: StateTable = scope.open_table(name, SteadyTable)
-        self._chunks: PairTable = scope.open_table(name, PairTable)
+        self._ends: StateTable = context.open_table(name, ValueTable)
+        self._chunks: PairTable = context.open_table(name, PairTable)
 
     def append(self, item: Any) -> None:
-        key = self._scope.key
+        key = self._context.key
         first, stop = self._span()
         if stop % _CHUNK:
             self._chunks.get((key, stop // _CHUNK)).append(item)
@@ -111,7 +111,7 @@ class List(Handle):
         if self._ttl is not None:
             # Items from before the list had a TTL would hold up all that follow them.
             start = stop
-            while start > first and self._scope.deadline((self._name, start - 1)) is None:
+            while start > first and self._context.deadline((self._name, start - 1)) is None:
                 start -= 1
             self._refresh(start, stop + 1)
 
@@ -123,12 +123,12 @@ class List(Handle):
         first, stop = self._span()
         if first == stop:
             raise IndexError(f"popleft from the empty {self._name}")
-        item = self._chunks.get((self._scope.key, first // _CHUNK))[first % _CHUNK]
+        item = self._chunks.get((self._context.key, first // _CHUNK))[first % _CHUNK]
         self._remove(first)
         return item
 
     def clear(self) -> None:
-        if ends := self._ends.peek(self._scope.key):
+        if ends := self._ends.peek(self._context.key):
             self._remove(ends[1] - 1)
 
     def __getitem__(self, index: int) -> Any:
@@ -147,15 +147,15 @@ class List(Handle):
         return stop - first
 
     def _span(self) -> tuple[int, int]:
-        scope = self._scope
-        ends: tuple[int, int] = self._ends.peek(scope.key, (0, 0))
-        if scope.expiring:
+        context = self._context
+        ends: tuple[int, int] = self._ends.peek(context.key, (0, 0))
+        if context.expiring:
             alive = ends[0]
-            while alive < ends[1] and scope.expired((self._name, alive)):
+            while alive < ends[1] and context.expired((self._name, alive)):
                 alive += 1
             if alive > ends[0]:
                 self._remove(alive - 1)
-                ends = self._ends.peek(scope.key, (0, 0))
+                ends = self._ends.peek(context.key, (0, 0))
         return ends
 
     def _read_span(self) -> range:
@@ -165,26 +165,26 @@ class List(Handle):
         return range(first, stop)
 
     def _chunk(self, number: int) -> list[Any]:
-        pair = (self._scope.key, number)
+        pair = (self._context.key, number)
         chunk: list[Any] = self._chunks.peek(pair)
         return chunk if UNCHANGING.issuperset(map(type, chunk)) else self._chunks.get(pair)
 
     def _refresh(self, start: int, stop: int) -> None:
         assert self._ttl is not None
         for position in range(start, stop):
-            before = self._scope.deadline((self._name, position - 1))
+            before = self._context.deadline((self._name, position - 1))
             comparable = before is not None and before[2] == (self._ttl.time == "event")
-            self._scope.refresh(
+            self._context.refresh(
                 (self._name, position), self._ttl, before[0] if before and comparable else START_OF_TIME
             )
 
     def _remove(self, subkey: int) -> None:
         """Removes the items up to and including that position."""
-        scope, key, front = self._scope, self._scope.key, subkey + 1
+        context, key, front = self._context, self._context.key, subkey + 1
         first, stop = self._ends.peek(key)
-        if scope.expiring:
+        if context.expiring:
             for position in range(first, front):
-                scope.release((self._name, position))
+                context.release((self._name, position))
         for number in range(first // _CHUNK, -(-stop // _CHUNK) if front == stop else front // _CHUNK):
             self._chunks.delete((key, number))
         if front == stop:
@@ -198,19 +198,19 @@ class List(Handle):
 class Map(Handle, MutableMapping[Any, Any]):
     """Entries have ranks, so that they come in the order of a dict whether or not they have been on disk."""
 
-    def __init__(self, scope: Scope, name: str, ttl: TTL | None) -> None:
-        super().__init__(scope, name, ttl)
+    def __init__(self, context: KeyContext, name: str, ttl: TTL | None) -> None:
+        super().__init__(context, name, ttl)
         # {key: (entries, next rank)} and {(key, subkey): (rank, value)}
-        self._sizes: StateTable = scope.open_table(name, SteadyTable)
-        self._entries: NestedTable = scope.open_table(name, NestedTable)
+        self._sizes: StateTable = context.open_table(name, ValueTable)
+        self._entries: NestedTable = context.open_table(name, NestedTable)
 
     def get(self, key: Any, default: Any = None) -> Any:
         entry = self._entry(key)
         if entry is None:
             return default
         if self._reads_refresh:
-            self._scope.refresh((self._name, key), self._ttl)
-        return entry[1] if type(entry[1]) in UNCHANGING else self._entries.get((self._scope.key, key))[1]
+            self._context.refresh((self._name, key), self._ttl)
+        return entry[1] if type(entry[1]) in UNCHANGING else self._entries.get((self._context.key, key))[1]
 
     def __getitem__(self, key: Any) -> Any:
         value = self.get(key, ABSENT)
@@ -222,15 +222,15 @@ class Map(Handle, MutableMapping[Any, Any]):
         return self.get(key, ABSENT) is not ABSENT if self._reads_refresh else self._entry(key) is not None
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        scope, entry = self._scope, self._entry(key)
+        context, entry = self._context, self._entry(key)
         if entry is None:
-            size, rank = self._sizes.peek(scope.key, (0, 0))
-            self._sizes.changed[scope.key] = (size + 1, rank + 1)
+            size, rank = self._sizes.peek(context.key, (0, 0))
+            self._sizes.changed[context.key] = (size + 1, rank + 1)
         else:
             rank = entry[0]
-        self._entries.put((scope.key, key), (rank, value))
-        if scope.expiring or self._ttl is not None:
-            scope.refresh((self._name, key), self._ttl)
+        self._entries.put((context.key, key), (rank, value))
+        if context.expiring or self._ttl is not None:
+            context.refresh((self._name, key), self._ttl)
 
     def __delitem__(self, key: Any) -> None:
         if self._entry(key) is None:
@@ -239,51 +239,51 @@ class Map(Handle, MutableMapping[Any, Any]):
 
     def __iter__(self) -> Iterator[Any]:
         """Over the keys as they are now, so the loop may change the map."""
-        scope = self._scope
-        entries = self._entries.entries_of(scope.key) if self._size() else {}
+        context = self._context
+        entries = self._entries.entries_of(context.key) if self._size() else {}
         subkeys = sorted(entries, key=lambda subkey: entries[subkey][0])
-        if scope.may_see_expired():
+        if context.may_see_expired():
             subkeys = [subkey for subkey in subkeys if self._entry(subkey) is not None]
         return iter(subkeys)
 
     def __len__(self) -> int:
-        scope = self._scope
-        if scope.may_see_expired():
-            scope.sweep(self._size())  # No dearer than the count that it may save, and it has to be done anyway.
-        return sum(1 for _ in self) if scope.may_see_expired() else self._size()
+        context = self._context
+        if context.may_see_expired():
+            context.sweep(self._size())  # No dearer than the count that it may save, and it has to be done anyway.
+        return sum(1 for _ in self) if context.may_see_expired() else self._size()
 
     def clear(self) -> None:
         for subkey in self:
             self._remove(subkey)
 
     def _size(self) -> int:
-        size: int = self._sizes.peek(self._scope.key, (0, 0))[0]
+        size: int = self._sizes.peek(self._context.key, (0, 0))[0]
         return size
 
     def _entry(self, subkey: Any) -> tuple[int, Any] | None:
         require_key(subkey)
-        scope = self._scope
-        entry: tuple[int, Any] | None = self._entries.peek((scope.key, subkey))
-        if entry is not None and scope.expiring and scope.expired((self._name, subkey)):
+        context = self._context
+        entry: tuple[int, Any] | None = self._entries.peek((context.key, subkey))
+        if entry is not None and context.expiring and context.expired((self._name, subkey)):
             self._remove(subkey)
             return None
         return entry
 
     def _remove(self, subkey: Any) -> None:
-        scope = self._scope
-        self._entries.delete((scope.key, subkey))
-        if scope.expiring:
-            scope.release((self._name, subkey))
-        size, rank = self._sizes.peek(scope.key)
+        context = self._context
+        self._entries.delete((context.key, subkey))
+        if context.expiring:
+            context.release((self._name, subkey))
+        size, rank = self._sizes.peek(context.key)
         if size > 1:
-            self._sizes.changed[scope.key] = (size - 1, rank)
+            self._sizes.changed[context.key] = (size - 1, rank)
         else:
-            self._sizes.delete(scope.key)
+            self._sizes.delete(context.key)
 
     def _stored(self) -> Iterable[Any]:
         if not 0 < self._size() <= _LARGEST_MAP_SEARCHED:
             return ()
-        return [value for _, value in self._entries.entries_of(self._scope.key).values()]
+        return [value for _, value in self._entries.entries_of(self._context.key).values()]
 
 
 KINDS: dict[str, type[Handle]] = {"value": Value, "list": List, "map": Map}

@@ -13,7 +13,7 @@ from flowlet.core.times import END_OF_TIME
 from flowlet.operators.base import Context
 from flowlet.operators.guard import last_index
 from flowlet.operators.key_by import keys_of
-from flowlet.state.agenda import Agenda
+from flowlet.state.timer_queue import TimerQueue
 
 from .base import ProcessOperator
 from .call import Call
@@ -36,8 +36,8 @@ class Process(ProcessOperator):
         self._call = _DirectCall(self, context.state.table, self.timers)
         self._firings_left = 0
 
-    def recover(self, memo: Any, held: list[Batch]) -> None:
-        if held:
+    def recover(self, memo: Any, unfinished: list[Batch]) -> None:
+        if unfinished:
             raise StateError(
                 f"the checkpoint holds unfinished async calls of step {self.context.step!r}, whose function is no "
                 "longer async. Keep on_record an `async def` until the job has been stopped cleanly"
@@ -78,15 +78,15 @@ class Process(ProcessOperator):
         self._flush()
 
     def _take(self, batch: Batch, port: int) -> int | None:
-        method, call, agenda = self.function.on_input[port], self._call, self.timers.event
+        method, call, queue = self.function.on_input[port], self._call, self.timers.event
         rows, strict, values = call.rows, self.context.strict, iter(batch.values)
         watermarks = batch.watermarks or repeat(self.watermark)
         columns = zip(values, keys_of(batch), batch.timestamps or repeat(None), watermarks)
         for value, key, timestamp, watermark in columns:
-            if watermark >= agenda.next_ms:
+            if watermark >= queue.next_ms:
                 # First the timers that the last record set in its own past.
                 self.watermark = max(self.watermark, call.position_ms)
-                if not self._fire(agenda, watermark):
+                if not self._fire(queue, watermark):
                     return last_index(batch.values, values)
             call.key = key
             call.timestamp_ms = timestamp
@@ -101,19 +101,19 @@ class Process(ProcessOperator):
                 del rows[before:]
                 self._reject(value, error)
         self.watermark = call.position_ms
-        self._fire(agenda, self.watermark)
+        self._fire(queue, self.watermark)
         return None
 
-    def _fire(self, agenda: Agenda, until: int) -> bool:
+    def _fire(self, queue: TimerQueue, until: int) -> bool:
         """Says whether all that is due has fired."""
         call, timers = self._call, self.timers
         while self._firings_left > 0:
-            due = timers.take(agenda, until)
+            due = timers.take(queue, until)
             if due is None:
                 return True
             self._firings_left -= 1
             timer = due[0]
-            if agenda is timers.event and timer.at_ms > self.watermark:
+            if queue is timers.event and timer.at_ms > self.watermark:
                 self.watermark = timer.at_ms
             call.key, call.position_ms = timer.key, self.watermark
             call.timestamp_ms = self._timestamp_of(timer, due[1], self.watermark)
@@ -126,9 +126,9 @@ class Process(ProcessOperator):
             except Exception as error:
                 del call.rows[before:]
                 self._reject(timer, error)
-            if agenda is timers.processing and not call.ending and not self._fire(timers.event, self.watermark):
+            if queue is timers.processing and not call.ending and not self._fire(timers.event, self.watermark):
                 return False
-        return agenda.look() > until
+        return queue.look() > until
 
     def _start(self, firings: int) -> None:
         self._firings_left = firings

@@ -2,43 +2,43 @@
 
 from collections.abc import Container
 
-from flowlet.state.agenda import NEVER
 from flowlet.state.keyed import KeyedState
+from flowlet.state.timer_queue import NEVER
 
 from .handles import KINDS, Handle
-from .scope import Scope
+from .key_context import KeyContext
 
 
 class Sweeper:
     def __init__(self, state: KeyedState, in_use: Container[object] = ()) -> None:
         """The keys `in_use` have calls running, and the sweep waits for them."""
-        self.scope = Scope(state.table)
+        self.key_context = KeyContext(state.table)
         self.handles: dict[str, Handle] = {}
         self._in_use = in_use
 
     def next_ms(self, *, in_event_time: bool) -> int:
         """When there is something to do."""
-        due = self.scope.expiries[in_event_time].due_by(NEVER)
+        due = self.key_context.expiries[in_event_time].due_by(NEVER)
         return NEVER if due is None or due[1][0] in self._in_use else due[0]
 
     def sweep(self, now_ms: int, watermark: int, limit: int) -> None:
-        scope = self.scope
-        scope.start(now_ms)
-        scope.position_ms = watermark
+        key_context = self.key_context
+        key_context.start(now_ms)
+        key_context.position_ms = watermark
         for in_event_time, time in ((False, now_ms), (True, watermark)):
-            agenda = scope.expiries[in_event_time]
-            while (due := agenda.due_by(time)) and limit > 0 and due[1][0] not in self._in_use:
+            queue = key_context.expiries[in_event_time]
+            while (due := queue.due_by(time)) and limit > 0 and due[1][0] not in self._in_use:
                 limit -= 1
-                scope.key, place = due[1]
-                found = scope.deadline(place)
+                key_context.key, place = due[1]
+                found = key_context.deadline(place)
                 assert found is not None
                 if found[0] <= time:
                     self._handle(place[0])._remove(place[1])
                 else:
-                    agenda.delete(due)
-                    scope.file(place, found[0], in_event_time)
+                    queue.delete(due)
+                    key_context.file(place, found[0], in_event_time)
 
     def _handle(self, name: str) -> Handle:
         if name not in self.handles:
-            self.handles[name] = KINDS[name.partition(" ")[0]](self.scope, name, None)
+            self.handles[name] = KINDS[name.partition(" ")[0]](self.key_context, name, None)
         return self.handles[name]

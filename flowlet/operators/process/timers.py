@@ -3,9 +3,9 @@
 from typing import Any
 
 from flowlet.core.process import Timer
-from flowlet.state.agenda import Agenda
 from flowlet.state.keyed import KeyedState
 from flowlet.state.nested import PairTable
+from flowlet.state.timer_queue import TimerQueue
 
 
 class Timers:
@@ -13,8 +13,8 @@ class Timers:
 
     def __init__(self, state: KeyedState) -> None:
         # {(time, key): {tag: the event time of the call that set it}}
-        self.event = state.table("event timers", Agenda)
-        self.processing = state.table("processing timers", Agenda)
+        self.event = state.table("event timers", TimerQueue)
+        self.processing = state.table("processing timers", TimerQueue)
         # {(key, tag): (time, whether in event time)}
         self._tagged = state.table("timer tags", PairTable)
 
@@ -23,33 +23,33 @@ class Timers:
             if (old := self._tagged.peek((key, tag))) is not None:
                 self._remove(key, tag, *old)
             self._tagged.changed[key, tag] = (at_ms, in_event_time)
-        agenda = self.event if in_event_time else self.processing
-        tags = agenda.peek((at_ms, key), {})
+        queue = self.event if in_event_time else self.processing
+        tags = queue.peek((at_ms, key), {})
         tags.setdefault(tag, timestamp_ms)
-        agenda.put((at_ms, key), tags)
+        queue.put((at_ms, key), tags)
 
     def cancel(self, key: Any, tag: Any) -> None:
         if (old := self._tagged.peek((key, tag))) is not None:
             self._remove(key, tag, *old)
             self._tagged.delete((key, tag))
 
-    def take(self, agenda: Agenda, time: int) -> tuple[Timer, int | None] | None:
+    def take(self, queue: TimerQueue, time: int) -> tuple[Timer, int | None] | None:
         """Removes the first timer if it is due at `time`, and gives it with the event time it was set at."""
-        due = agenda.due_by(time)
+        due = queue.due_by(time)
         if due is None:
             return None
-        (at_ms, key), in_event_time = due, agenda is self.event
-        tag, timestamp_ms = next(iter(agenda.peek(due).items()))
+        (at_ms, key), in_event_time = due, queue is self.event
+        tag, timestamp_ms = next(iter(queue.peek(due).items()))
         self._remove(key, tag, at_ms, in_event_time)
         if tag is not None:
             self._tagged.delete((key, tag))
         return Timer(key, at_ms, "event" if in_event_time else "processing", tag), timestamp_ms
 
     def _remove(self, key: Any, tag: Any, at_ms: int, in_event_time: bool) -> None:
-        agenda = self.event if in_event_time else self.processing
-        tags = agenda.peek((at_ms, key))
+        queue = self.event if in_event_time else self.processing
+        tags = queue.peek((at_ms, key))
         if len(tags) == 1:
-            agenda.delete((at_ms, key))
+            queue.delete((at_ms, key))
         else:
             del tags[tag]
-            agenda.put((at_ms, key), tags)
+            queue.put((at_ms, key), tags)

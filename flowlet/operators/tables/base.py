@@ -10,7 +10,7 @@ from typing import Any
 from flowlet.agg.reduce import private_copy
 from flowlet.core.batch import Batch
 from flowlet.core.rows import Change
-from flowlet.state.nested import SteadyTable
+from flowlet.state.nested import ValueTable
 
 from ..base import Context, Operator
 from ..guard import Guard
@@ -31,7 +31,7 @@ def same(old: Any, new: Any) -> bool:
 class TableOperator(Operator):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self.entries = context.state.table("rows", SteadyTable)
+        self.entries = context.state.table("rows", ValueTable)
         # The job puts its own here.
         self.watchers = Watchers()
 
@@ -63,7 +63,7 @@ class TableOperator(Operator):
             self.watchers.note(self.entries, keys_of(batch))
 
 
-def store_rows(table: SteadyTable, keys: list[Any], values: list[Any]) -> list[Any]:
+def store_rows(table: ValueTable, keys: list[Any], values: list[Any]) -> list[Any]:
     """Puts each value, or deletes its key for None. Returns the values that they replace."""
     table.load(keys)
     changed, recent, older = table.changed, table.changed.get, table.saved.get

@@ -2,7 +2,7 @@
 
 from flowlet.agg.reduce import private_copy
 from flowlet.core.batch import Batch
-from flowlet.state.nested import SteadyTable
+from flowlet.state.nested import ValueTable
 
 from ..base import Context, Operator
 from ..key_by import keys_of
@@ -14,7 +14,7 @@ class Lookup(Operator):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._rows = context.state.table("rows", SteadyTable)
+        self._rows = context.state.table("rows", ValueTable)
 
     def process(self, batch: Batch, port: int) -> None:
         keys = keys_of(batch)

@@ -5,8 +5,8 @@ from typing import Any
 from flowlet.core.batch import Batch
 from flowlet.core.results import WindowResult
 from flowlet.core.times import END_OF_TIME
-from flowlet.state.agenda import NEVER, Agenda
 from flowlet.state.table import StateTable
+from flowlet.state.timer_queue import NEVER, TimerQueue
 
 from ..base import Context
 from ..key_by import keys_of
@@ -42,15 +42,15 @@ class ExpiringWindowRows(WindowRows):
     def __init__(self, context: Context, keep_ms: int) -> None:
         super().__init__(context)
         self._keep_ms = keep_ms
-        self._agenda = context.state.table("agenda", Agenda)
+        self._due = context.state.table("agenda", TimerQueue)
         # A session that grows moves its row's expiry.
         self._expiries = context.state.table("expiries", StateTable)
 
-    def recover(self, memo: Any, held: list[Batch]) -> None:
-        self._agenda.look()
+    def recover(self, memo: Any, unfinished: list[Batch]) -> None:
+        self._due.look()
 
     def owes_output(self) -> bool:
-        return self.watermark < END_OF_TIME and self._agenda.next_ms < NEVER
+        return self.watermark < END_OF_TIME and self._due.next_ms < NEVER
 
     def process(self, batch: Batch, port: int) -> int:
         assert batch.timestamps is not None
@@ -62,12 +62,12 @@ class ExpiringWindowRows(WindowRows):
             if not self._expire(watermark, rows, 2 * len(watermarks)):
                 break
             if (former := self._expiries.peek(key)) is not None:
-                self._agenda.delete((former, key))
+                self._due.delete((former, key))
                 self._expiries.delete(key)
             expiry = result.end_ms + self._keep_ms
             kept = result.value is not None and expiry > watermark
             if kept:
-                self._agenda.put((expiry, key), None)
+                self._due.put((expiry, key), None)
                 self._expiries.put(key, expiry)
             rows.append((result.value if kept else None, time, key, watermark))
             taken += 1
@@ -81,11 +81,11 @@ class ExpiringWindowRows(WindowRows):
         return done and super().advance(watermark, limit)
 
     def _expire(self, watermark: int, rows: list[tuple[Any, int, Any, int]], most: int) -> bool:
-        agenda = self._agenda
-        while agenda.next_ms <= watermark < END_OF_TIME and (due := agenda.due_by(watermark)) is not None:
+        queue = self._due
+        while queue.next_ms <= watermark < END_OF_TIME and (due := queue.due_by(watermark)) is not None:
             if len(rows) >= most:
                 return False
-            agenda.delete(due)
+            queue.delete(due)
             self._expiries.delete(due[1])
             rows.append((None, due[0] - 1, due[1], due[0] - 1))
         return True

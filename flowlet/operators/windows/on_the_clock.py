@@ -18,13 +18,13 @@ class OnTheClock(Operator):
         # The clock as last read, except that it never goes back.
         self._now = self.watermark
 
-    def recover(self, memo: Any, held: list[Batch]) -> None:
+    def recover(self, memo: Any, unfinished: list[Batch]) -> None:
         self._windows.watermark = self.outputs.watermark
         self._windows.recover(None, [])
-        self._now = max([self.outputs.watermark, *(batch.values[0] for batch in held)])
+        self._now = max([self.outputs.watermark, *(batch.values[0] for batch in unfinished)])
         self._set_firing(self._now < END_OF_TIME)
 
-    def held(self) -> list[Batch]:
+    def unfinished(self) -> list[Batch]:
         """A firing that is under way is in flight, so that a restart completes it before any change of parallelism."""
         return [Batch([self._now])] if self._windows.next_due() <= self._now else []
 

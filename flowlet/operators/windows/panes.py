@@ -60,7 +60,7 @@ class Panes(WindowOperator):
 
     # What the task calls
 
-    def recover(self, memo: Any, held: list[Batch]) -> None:
+    def recover(self, memo: Any, unfinished: list[Batch]) -> None:
         self._flush()
 
     def next_due(self) -> int:

@@ -41,7 +41,7 @@ class SessionWindows(WindowOperator):
         self._sessions = context.state.table("sessions", StateTable)
         self._expiry = Expiry(context.state.slices("expiry"), max(self._gap // _BUCKETS_PER_GAP, _NARROWEST_BUCKET_MS))
 
-    def recover(self, memo: Any, held: list[Batch]) -> None:
+    def recover(self, memo: Any, unfinished: list[Batch]) -> None:
         self._expiry.recover()
 
     def next_due(self) -> int:
@@ -62,16 +62,16 @@ class SessionWindows(WindowOperator):
             try:
                 for key, time, item, watermark in remaining:
                     reach = time + gap
-                    held = recent(key) or older(key)
+                    entry = recent(key) or older(key)
                     if reach > watermark:
-                        if held is None:
+                        if entry is None:
                             changed[key] = (time, reach, add(create(), item), None)
                             filings[reach // width][key] = reach
                             continue
-                        start, end, accumulator, earlier = held
+                        start, end, accumulator, earlier = entry
                         if time >= end:
                             accumulator, earlier = add(create(), item), earlier or []
-                            earlier.append(held[:3])
+                            earlier.append(entry[:3])
                             changed[key] = (time, reach, accumulator, earlier)
                             continue
                         if watermark < end and (start <= time or (earlier is None and start < reach)):
@@ -93,8 +93,8 @@ class SessionWindows(WindowOperator):
 
     def _place(self, key: Any, time: int, item: Any, watermark: int, filings: Filings) -> bool:
         """Adds a record anywhere among its key's sessions, unless it is late."""
-        held = self._sessions.peek(key)
-        sessions = [] if held is None else [*(held[3] or ()), held[:3]]
+        entry = self._sessions.peek(key)
+        sessions = [] if entry is None else [*(entry[3] or ()), entry[:3]]
         start, end = time, time + self._gap
         first = bisect_right(sessions, max(time, watermark), key=_END)
         last = bisect_left(sessions, end, first, key=_START)
@@ -125,10 +125,10 @@ class SessionWindows(WindowOperator):
             if table.on_disk:
                 table.load(keys)
             for key in keys:
-                held = recent(key) or older(key)
-                if held is None:
+                entry = recent(key) or older(key)
+                if entry is None:
                     continue
-                start, end, accumulator, earlier = held
+                start, end, accumulator, earlier = entry
                 if earlier is not None:
                     start, end, accumulator = earlier[0]
                 if end <= time:
@@ -140,7 +140,7 @@ class SessionWindows(WindowOperator):
                         delete(key)
                         continue
                     del earlier[0]
-                    changed[key] = (held[0], held[1], held[2], earlier or None)
-                    end = earlier[0][1] if earlier else held[1]
+                    changed[key] = (entry[0], entry[1], entry[2], earlier or None)
+                    end = earlier[0][1] if earlier else entry[1]
                 filings[end // width][key] = end
         return results

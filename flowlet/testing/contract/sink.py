@@ -249,7 +249,7 @@ class _SinkCheck:
         supply, run = self._supply, self._trial.job._run
         assert run is not None
         await self._trial.until(
-            lambda: supply.position == supply.available and run.network.settled, "write() did not return"
+            lambda: supply.position == supply.available and run.execution.settled, "write() did not return"
         )
 
     async def _until_delivered(self) -> None:

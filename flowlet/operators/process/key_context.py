@@ -9,8 +9,8 @@ from typing import Any
 from flowlet.core.errors import FlowError
 from flowlet.core.times import START_OF_TIME
 from flowlet.core.ttl import TTL
-from flowlet.state.agenda import PairAgenda
 from flowlet.state.nested import PairTable
+from flowlet.state.timer_queue import PairTimerQueue
 
 # Gives the table of a name and kind, or a draft of it.
 Opener = Callable[[str, Any], Any]
@@ -31,7 +31,7 @@ def needs_event_time(what: str) -> Misuse:
     )
 
 
-class Scope:
+class KeyContext:
     def __init__(self, open_table: Opener) -> None:
         self.key: Any = None
         self.timestamp_ms: int | None = None
@@ -42,9 +42,9 @@ class Scope:
         # {(key, place): (deadline, when the sweeper will look, whether in event time)}
         self.deadlines: PairTable = open_table(DEADLINES, PairTable)
         # Indexed by "in event time". A refresh leaves them alone: the sweeper finds it out when it looks.
-        self.expiries: tuple[PairAgenda, PairAgenda] = (
-            open_table("processing expiries", PairAgenda),
-            open_table("event expiries", PairAgenda),
+        self.expiries: tuple[PairTimerQueue, PairTimerQueue] = (
+            open_table("processing expiries", PairTimerQueue),
+            open_table("event expiries", PairTimerQueue),
         )
         # False while nothing in the step has a deadline, so that state without a TTL does not pay for them.
         self.expiring = False
@@ -58,7 +58,7 @@ class Scope:
         return self.expiring and (processing.next_ms <= self.now_ms or event.next_ms <= self.position_ms)
 
     def sweep(self, limit: int) -> None:
-        """Removes expired state of any key, if this scope may."""
+        """Removes expired state of any key, if this context may."""
 
     def deadline(self, place: Place) -> tuple[int, int, bool] | None:
         found: tuple[int, int, bool] | None = self.deadlines.peek((self.key, place))

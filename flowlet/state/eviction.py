@@ -6,14 +6,14 @@ from itertools import chain
 from typing import Any
 
 from .changes import Changes
-from .home import Home
+from .scope import StateScope
 
 # LMDB holds each page that a transaction changes on the heap, and every entry may lie on a page of its own.
 MOST_ENTRIES = 8192
 MOST_BYTES = 8 << 20
 
 
-class Move:
+class Eviction:
     """It writes only under keys that the stored journals override, so the checkpoint is the same with or without it.
 
     That is true only while every encoded checkpoint is durable.
@@ -37,7 +37,7 @@ class Move:
 
 
 def in_disk_order(
-    home: Home,
+    scope: StateScope,
     keys: list[Any],
     address_of: Callable[[Any], bytes],
     nearby_bytes: int,
@@ -50,7 +50,7 @@ def in_disk_order(
         for address, key in zip(map(address_of, piece), piece):
             neighbours[address[:nearby_bytes]][address] = key
 
-    yield from home.in_pieces(keys, file)
+    yield from scope.in_pieces(keys, file)
     keys.clear()
     groups = (reversed(neighbours.pop(prefix).items()) for prefix in sorted(neighbours, reverse=True))
-    yield from home.in_pieces(chain.from_iterable(groups), work)
+    yield from scope.in_pieces(chain.from_iterable(groups), work)

@@ -11,7 +11,7 @@ from .timers import Due, TimerTable
 NEVER = END_OF_TIME + 1
 
 
-class Agenda(TimerTable):
+class TimerQueue(TimerTable):
     kind = "agenda"
 
     # Nothing is due before this. `look` makes it exact.
@@ -33,7 +33,7 @@ class Agenda(TimerTable):
         TimerTable.put(self, key, value)
 
 
-class PairAgenda(Agenda):
+class PairTimerQueue(TimerQueue):
     """`{(time, (key, subkey)): value}`, in the key's group."""
 
     kind = "pair agenda"

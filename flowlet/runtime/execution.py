@@ -15,8 +15,8 @@ from flowlet.operators.base import Context, Operator
 from flowlet.operators.guard import Guard
 from flowlet.operators.outputs import Outputs
 from flowlet.plan.planner import ChannelId, Edge, Plan, Step, reader_channel_id
-from flowlet.state.home import Catalog, Home
 from flowlet.state.keyed import KeyedState
+from flowlet.state.scope import Catalog, StateScope
 from flowlet.state.store import Store
 
 from .channel import Channel
@@ -46,7 +46,7 @@ class Environment:
     rejects: dict[str, Rejects] = field(default_factory=dict)
 
 
-class Network:
+class Execution:
     def __init__(
         self, plan: Plan, environment: Environment, catalogs: Mapping[str, Catalog], store: Store | None
     ) -> None:
@@ -106,7 +106,7 @@ class Network:
             subtask=subtask,
             outputs=outputs,
             guard=Guard(step.name, step.node.on_error, outputs, counters, rejects, log),
-            state=KeyedState(Home(self.catalogs[step.name], groups, environment.clock, self.store)),
+            state=KeyedState(StateScope(self.catalogs[step.name], groups, environment.clock, self.store)),
             counters=counters,
             clock=environment.clock,
             log=log,
@@ -124,7 +124,7 @@ class Network:
             return
         task = self.task_of[sender]
         channels = [
-            self._add_channel(edge.channel_id(subtask, target), self.environment.capacity, edge.tap.holds_watermark)
+            self._add_channel(edge.channel_id(subtask, target), self.environment.capacity, edge.tap.gates_watermark)
             for target in edge.targets(subtask)
         ]
         for channel in channels:
@@ -134,8 +134,8 @@ class Network:
         task.outputs += channels
         sender.outputs.connect(edge.tap.port, Router(edge, channels, self.environment.random))
 
-    def _add_channel(self, name: ChannelId, capacity: int, holds_watermark: bool = True) -> Channel:
-        channel = self.channels[name] = Channel(name, capacity, self.environment.batch_size, holds_watermark)
+    def _add_channel(self, name: ChannelId, capacity: int, gates_watermark: bool = True) -> Channel:
+        channel = self.channels[name] = Channel(name, capacity, self.environment.batch_size, gates_watermark)
         receiver = self.task_of[self.operators[name.receiver][name.receiver_subtask]]
         receiver.inputs.channels.append(channel)
         channel.wake_receiver = receiver.wake

@@ -29,13 +29,13 @@ class Catalog:
 
 
 @dataclass
-class Home:
+class StateScope:
     catalog: Catalog
     groups: range
     clock: Clock
     store: Store | None
     # What is left to do of `discard`. The task does a piece in each turn.
-    litter: list[Iterator[None]] = field(default_factory=list)
+    garbage: list[Iterator[None]] = field(default_factory=list)
     _paces: dict[str, Pace] = field(default_factory=dict)
 
     @property
@@ -44,7 +44,7 @@ class Home:
         return self.store
 
     def in_pieces(self, items: Iterable[Any], work: Callable[[list[Any]], object]) -> Iterator[None]:
-        """Hands `items` to `work` in pieces that take about a slice each, and yields between them."""
+        """Hands `items` to `work` in pieces that take about a quantum each, and yields between them."""
         pace = self._paces.setdefault(work.__qualname__, Pace(_LARGEST_CHUNK))
         remaining = iter(items)
         while piece := list(islice(remaining, pace.size)):
@@ -63,8 +63,8 @@ class Home:
             for _ in piece:
                 pop()
 
-        self.litter.append(self.in_pieces(repeat(None, len(entries)), free))
+        self.garbage.append(self.in_pieces(repeat(None, len(entries)), free))
 
     def sweep(self) -> None:
-        if next(self.litter[-1], True):
-            self.litter.pop()
+        if next(self.garbage[-1], True):
+            self.garbage.pop()

@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from flowlet.plan.planner import Plan
 from flowlet.state.changes import Changes
-from flowlet.state.home import Catalog
+from flowlet.state.scope import Catalog
 from flowlet.state.store import Store
 
 from .blobs import Blobs
@@ -12,7 +12,7 @@ from .fit import fit_to_plan
 from .manifest import blobs_of, read_manifest
 
 
-class Ledger:
+class CheckpointWriter:
     def __init__(self, store: Store, plan: Plan, drop_state: Collection[str]) -> None:
         self.store = store
         self.changes = Changes()
