@@ -1,9 +1,10 @@
 """Batches in the store: those in flight, and pending output."""
 
 from flowlet.core.batch import Batch, Origin
-from flowlet.state import addresses, codec
-from flowlet.state.changes import Changes
-from flowlet.state.store import Store
+from flowlet.state import codec
+from flowlet.store import addresses
+from flowlet.store.base import Store
+from flowlet.store.changes import Changes
 
 from .manifest import StoredBatch
 

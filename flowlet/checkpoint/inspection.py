@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from flowlet.core.errors import StateError
-from flowlet.state import addresses, codec
-from flowlet.state.image import StoreImage
-from flowlet.state.lmdb_file import RESTORE
+from flowlet.state import codec
 from flowlet.state.slices import Slices
+from flowlet.store import addresses
+from flowlet.store.image import StoreImage
+from flowlet.store.lmdb_file import RESTORE
 
 from .manifest import Manifest, StoredStep, blobs_of
 

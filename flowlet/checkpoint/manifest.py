@@ -7,9 +7,9 @@ from uuid import uuid4
 import orjson
 
 from flowlet.core.errors import StateError
-from flowlet.state import addresses
-from flowlet.state.image import StoreImage
-from flowlet.state.store import Store
+from flowlet.store import addresses
+from flowlet.store.base import Store
+from flowlet.store.image import StoreImage
 
 FORMAT = 1
 

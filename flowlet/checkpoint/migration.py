@@ -14,11 +14,12 @@ from flowlet.core.log import Log
 from flowlet.core.pace import run_paced
 from flowlet.operators.stored_values import Convert, shape_of
 from flowlet.plan.graph import Node
-from flowlet.state import addresses, codec
-from flowlet.state.addresses import Span
-from flowlet.state.changes import Changes
+from flowlet.state import codec
 from flowlet.state.classes import ChangedClassError, for_migration
 from flowlet.state.scope import Catalog
+from flowlet.store import addresses
+from flowlet.store.addresses import Span
+from flowlet.store.changes import Changes
 
 from .manifest import read_manifest
 from .writer import CheckpointWriter

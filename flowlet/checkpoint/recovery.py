@@ -9,8 +9,9 @@ from flowlet.operators.outbox import EncodedBatch, PendingTransaction
 from flowlet.plan.planner import ChannelId
 from flowlet.runtime.execution import Execution
 from flowlet.runtime.reader import Reader
-from flowlet.state import addresses, codec
+from flowlet.state import codec
 from flowlet.state.keyed import recover_step
+from flowlet.store import addresses
 
 from .committer import Committer
 from .manifest import StoredStep, StoredSubtask

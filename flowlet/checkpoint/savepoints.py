@@ -2,23 +2,18 @@
 
 import re
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
-from tempfile import mkdtemp
 
-import lmdb
-
-from flowlet.core.errors import CheckpointError, StateError
+from flowlet.core.errors import CheckpointError
 from flowlet.core.times import epoch_ms, to_datetime
-from flowlet.state.image import StoreImage, open_image
-from flowlet.state.store import FILE_NAME, sync_directory
+from flowlet.store.copies import DRAFT, replace_store, write_copy
+from flowlet.store.image import StoreImage, open_image
+from flowlet.store.lmdb_file import FILE_NAME
 
 from .manifest import at_rest, read_manifest
 
 _PERIODIC_NAME = re.compile(r"savepoint-\d{8}T\d{6}\.\d{6}Z")
-_DRAFT = ".draft-"
 _PERIODIC_FORMAT = "savepoint-%Y%m%dT%H%M%S.%fZ"
 
 
@@ -38,31 +33,8 @@ def write_savepoint(image: StoreImage, path: Path) -> None:
             f"the last checkpoint in {image.path.parent} holds records in flight, which a savepoint may not: "
             "stop the job cleanly first, or have it take the savepoint itself"
         )
-    try:
-        require_free(path)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with _draft_folder(path) as draft:
-            image.copy_to(draft / FILE_NAME)
-            sync_directory(draft)
-            draft.rename(path)
-        sync_directory(path.parent)
-    except (OSError, lmdb.Error) as error:
-        raise CheckpointError(f"cannot write a savepoint to {path}: {error}") from error
-
-
-def replace_store(image: StoreImage, directory: Path) -> None:
-    """Blocks. Makes a copy of the image the store of a directory whose lock the caller holds."""
-    try:
-        with _draft_folder(directory / FILE_NAME) as draft:
-            image.copy_to(draft / FILE_NAME)
-            (draft / FILE_NAME).rename(directory / FILE_NAME)
-        # The table of readers belongs to the old file, which another process may still be reading.
-        if (readers := directory / f"{FILE_NAME}-lock").exists():
-            readers.unlink()
-            readers.touch(0o600)  # It shows that a job has run here: readers enter it, and a lost store is noticed.
-        sync_directory(directory)
-    except (OSError, lmdb.Error) as error:
-        raise StateError(f"cannot copy {image.path} into {directory}: {error}") from error
+    require_free(path)
+    write_copy(image, path)
 
 
 def fill_from_savepoint(directory: Path, savepoint: Path) -> bool:
@@ -88,8 +60,8 @@ def periodic_savepoints(folder: Path) -> list[Path]:
 
 def write_periodic(image: StoreImage, path: Path, keep: int) -> None:
     """Blocks. The new one is kept even if others are dated later, as they are after the clock was set back."""
-    for draft in path.parent.glob(f"{_DRAFT}*"):
-        if _PERIODIC_NAME.match(draft.name.removeprefix(_DRAFT)):  # A kill has cut it short.
+    for draft in path.parent.glob(f"{DRAFT}*"):
+        if _PERIODIC_NAME.match(draft.name.removeprefix(DRAFT)):  # A kill has cut it short.
             shutil.rmtree(draft)
     write_savepoint(image, path)
     others = [other for other in periodic_savepoints(path.parent) if other != path]
@@ -97,20 +69,5 @@ def write_periodic(image: StoreImage, path: Path, keep: int) -> None:
         shutil.rmtree(old)
 
 
-def remove_unfinished_copies(directory: Path) -> None:
-    """Blocks. Removes what a killed `replace_store` has left in a directory whose lock the caller holds."""
-    for draft in directory.glob(f"{_DRAFT}{FILE_NAME}-*"):
-        shutil.rmtree(draft, ignore_errors=True)
-
-
 def taken_at_ms(periodic: Path) -> int:
     return epoch_ms(datetime.strptime(periodic.name, _PERIODIC_FORMAT).replace(tzinfo=UTC))
-
-
-@contextmanager
-def _draft_folder(target: Path) -> Iterator[Path]:
-    draft = Path(mkdtemp(prefix=f"{_DRAFT}{target.name[:50]}-", dir=target.parent))
-    try:
-        yield draft
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)

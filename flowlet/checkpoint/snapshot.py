@@ -10,8 +10,9 @@ from flowlet.runtime.channel import Channel, Signal
 from flowlet.runtime.execution import Execution
 from flowlet.runtime.reader import Reader
 from flowlet.runtime.task import Task
-from flowlet.state import addresses, codec
+from flowlet.state import codec
 from flowlet.state.table import StateTable
+from flowlet.store import addresses
 
 from .committer import Committer
 from .manifest import (

@@ -3,9 +3,9 @@
 from collections.abc import Collection
 
 from flowlet.plan.planner import Plan
-from flowlet.state.changes import Changes
 from flowlet.state.scope import Catalog
-from flowlet.state.store import Store
+from flowlet.store.base import Store
+from flowlet.store.changes import Changes
 
 from .blobs import Blobs
 from .fit import fit_to_plan

@@ -11,14 +11,14 @@ import orjson
 
 from flowlet.checkpoint import inspection
 from flowlet.checkpoint.manifest import Manifest, batches_in, pending_output, read_manifest, unfinished_in
-from flowlet.checkpoint.savepoints import replace_store
 from flowlet.core.errors import FlowletError, StateError, brief
 from flowlet.core.times import to_datetime
 from flowlet.job.directory import save_directory
 from flowlet.plan.planner import ChannelId
-from flowlet.state.image import StoreImage, check_pages, open_image
-from flowlet.state.lmdb_file import FILE_NAME
-from flowlet.state.lock import lock_directory
+from flowlet.store.copies import replace_store
+from flowlet.store.image import StoreImage, check_pages, open_image
+from flowlet.store.lmdb_file import FILE_NAME
+from flowlet.store.lock import lock_directory
 
 from .plain_json import plain
 from .summary import columns, printable

@@ -6,16 +6,18 @@ from pathlib import Path
 
 from flowlet.checkpoint.manifest import encode_manifest, first_manifest, read_manifest
 from flowlet.checkpoint.options import Checkpoints, require_path
-from flowlet.checkpoint.savepoints import fill_from_savepoint, remove_unfinished_copies, write_savepoint
+from flowlet.checkpoint.savepoints import fill_from_savepoint, write_savepoint
 from flowlet.core.errors import StateError
 from flowlet.core.log import Log
 from flowlet.core.threads import run_blocking
 from flowlet.core.times import to_seconds
-from flowlet.state import addresses
-from flowlet.state.image import open_image
-from flowlet.state.lmdb_file import FILE_NAME
-from flowlet.state.lock import lock_directory
-from flowlet.state.store import Store
+from flowlet.store import addresses
+from flowlet.store.base import Store
+from flowlet.store.copies import remove_unfinished_copies
+from flowlet.store.image import open_image
+from flowlet.store.lmdb_file import FILE_NAME
+from flowlet.store.lmdb_store import LmdbStore
+from flowlet.store.lock import lock_directory
 
 
 @asynccontextmanager
@@ -37,7 +39,7 @@ async def open_store(options: Checkpoints, flow: str, savepoint: Path | None, lo
 
             def open_file() -> Store:
                 _warm_journals(directory)
-                store = Store.open(directory, encode_manifest(first_manifest(flow)))
+                store = LmdbStore.open(directory, encode_manifest(first_manifest(flow)))
                 stack.callback(store.close)  # Here, because a cancelled run_blocking returns nothing to close.
                 return store
 

@@ -25,7 +25,7 @@ from flowlet.core.times import Duration, to_seconds
 from flowlet.plan.graph import Described
 from flowlet.plan.planner import make_plan
 from flowlet.runtime.execution import Environment
-from flowlet.state.store import Store
+from flowlet.store.base import Store
 
 from .directory import open_store, save_directory
 from .lifecycle import Lifecycle

@@ -23,7 +23,7 @@ from flowlet.core.errors import CheckpointError
 from flowlet.core.threads import run_blocking
 from flowlet.core.times import to_ms, to_seconds
 from flowlet.runtime.execution import Execution
-from flowlet.state.image import StoreImage
+from flowlet.store.image import StoreImage
 
 StartChild = Callable[[str, Callable[[], Awaitable[None]]], None]
 
@@ -111,7 +111,7 @@ class SavepointCoordinator:
                     await self._coordinator.checkpoint(unaligned=True)
                 finally:
                     execution.scheduler.resume()
-                image = StoreImage.of(execution.store)
+                image = execution.store.image()
                 # A source that was waiting for input may have delivered one more chunk.
                 if at_rest(read_manifest(image)):
                     return image

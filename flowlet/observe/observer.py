@@ -17,7 +17,7 @@ from flowlet.core.results import ErrorInfo, describe_error
 from flowlet.core.status import JobStatus
 from flowlet.plan.planner import Plan
 from flowlet.runtime.execution import Environment, Execution
-from flowlet.state.lmdb_file import FILE_NAME
+from flowlet.store.lmdb_file import FILE_NAME
 
 from .collect import StepReader, channel_metrics, checkpoint_metrics
 from .instruments import Instrument, UserMetric, read_instruments

@@ -17,7 +17,7 @@ from flowlet.operators.outputs import Outputs
 from flowlet.plan.planner import ChannelId, Edge, Plan, Step, reader_channel_id
 from flowlet.state.keyed import KeyedState
 from flowlet.state.scope import Catalog, StateScope
-from flowlet.state.store import Store
+from flowlet.store.base import Store
 
 from .channel import Channel
 from .demand import Demand

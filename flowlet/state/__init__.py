@@ -1,1 +1,1 @@
-"""Keyed state, its encoding, and the LMDB store under it."""
+"""Keyed state: tables that know what has changed, and can outgrow memory."""

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from .changes import Changes
+from flowlet.store.changes import Changes
+
 from .scope import StateScope
 from .table import StateTable
 

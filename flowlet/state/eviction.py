@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterator
 from itertools import chain
 from typing import Any
 
-from .changes import Changes
+from flowlet.store.changes import Changes
+
 from .scope import StateScope
 
 # LMDB holds each page that a transaction changes on the heap, and every entry may lie on a page of its own.

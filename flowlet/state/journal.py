@@ -4,8 +4,9 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any
 
+from flowlet.store.changes import Changes
+
 from . import codec
-from .changes import Changes
 from .scope import StateScope
 from .sizes import extrapolate, footprints
 

@@ -4,11 +4,12 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import TypeVar
 
 from flowlet.core.keys import subtask_of_group
+from flowlet.store import addresses
+from flowlet.store.addresses import Span
+from flowlet.store.changes import Changes
 
-from . import addresses, codec
-from .addresses import Span
+from . import codec
 from .broadcast import BroadcastTable
-from .changes import Changes
 from .nested import NestedTable, PairTable, ValueTable
 from .scope import StateScope
 from .slices import Slices

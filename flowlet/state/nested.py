@@ -4,9 +4,10 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from flowlet.core.keys import encode_key, key_group
+from flowlet.store import addresses
+from flowlet.store.changes import Changes
 
-from . import addresses, codec
-from .changes import Changes
+from . import codec
 from .scope import StateScope
 from .table import StateTable
 

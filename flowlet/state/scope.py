@@ -7,8 +7,7 @@ from typing import Any
 
 from flowlet.core.clock import Clock
 from flowlet.core.pace import Pace
-
-from .store import Store
+from flowlet.store.base import Store
 
 _LARGEST_CHUNK = 16_384
 _MOST_FREED_AT_ONCE = 50_000

@@ -7,10 +7,11 @@ from operator import not_
 from typing import Any, ClassVar
 
 from flowlet.core.keys import key_group
+from flowlet.store import addresses
+from flowlet.store.addresses import Span
+from flowlet.store.changes import Changes
 
-from . import addresses, codec
-from .addresses import Span
-from .changes import Changes
+from . import codec
 from .eviction import Eviction, in_disk_order
 from .journal import Journal
 from .scope import StateScope

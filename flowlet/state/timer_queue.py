@@ -4,8 +4,8 @@ from typing import Any
 
 from flowlet.core.keys import encode_key, key_group
 from flowlet.core.times import END_OF_TIME, START_OF_TIME
+from flowlet.store import addresses
 
-from . import addresses
 from .timers import Due, TimerTable
 
 NEVER = END_OF_TIME + 1

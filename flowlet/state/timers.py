@@ -7,10 +7,10 @@ from typing import Any
 
 from flowlet.core.keys import key_group
 from flowlet.core.times import END_OF_TIME, START_OF_TIME
+from flowlet.store import addresses
+from flowlet.store.addresses import Span
+from flowlet.store.changes import Changes
 
-from . import addresses
-from .addresses import Span
-from .changes import Changes
 from .scope import StateScope
 from .table import StateTable
 

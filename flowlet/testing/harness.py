@@ -23,8 +23,8 @@ from flowlet.job.job import Job
 from flowlet.job.run import Run
 from flowlet.plan.graph import Graph, Node
 from flowlet.runtime.reader import Reader
-from flowlet.state.image import open_image
-from flowlet.state.lmdb_file import FILE_NAME
+from flowlet.store.image import open_image
+from flowlet.store.lmdb_file import FILE_NAME
 
 from .clock import VirtualClock
 from .stand_ins import AtLeastOnceSink, ExactlyOnceSink, ScriptedSource

@@ -4,8 +4,9 @@ import asyncio
 
 from flowlet import Checkpoints, EventTime, Flow, Job, TransactionalSink, agg, windows
 from flowlet.checkpoint.manifest import read_manifest
-from flowlet.state.addresses import Span
-from flowlet.state.store import FILE_NAME, Store
+from flowlet.store.addresses import Span
+from flowlet.store.lmdb_file import FILE_NAME
+from flowlet.store.lmdb_store import LmdbStore
 from tests.helpers import until, until_still
 
 
@@ -83,7 +84,7 @@ async def at_rest(job):
 
 def stored(directory):
     """The manifest and all the addresses of a store that no job has open."""
-    store = Store(directory / FILE_NAME)
+    store = LmdbStore(directory / FILE_NAME)
     try:
         return read_manifest(store), [address for address, _ in store.scan(Span(b"\x00", b"\xff"))]
     finally:

@@ -7,7 +7,7 @@ import pytest
 
 from flowlet import CheckpointError, Checkpoints, FlowError, StepError
 from flowlet.connectors.memory import IterableSource, ListSink
-from flowlet.state.store import Store
+from flowlet.store.lmdb_store import LmdbStore
 from flowlet.testing.clock import VirtualClock
 from tests.checkpoints.parts import Marked, at_rest, counted, finish, job_in, numbered, piped, stored
 from tests.helpers import Gated, Scripted, crash, until
@@ -138,7 +138,7 @@ async def test_a_failed_spill_is_tried_again_and_its_state_is_not_read_meanwhile
     source, sink = Scripted(), ListSink()
     source.add(*range(50))
     async with job_in(tmp_path, numbered(source, sink), cache_bytes=2000) as job:
-        monkeypatch.setattr(Store, "_write", full)
+        monkeypatch.setattr(LmdbStore, "_write", full)
         await at_rest(job)
         with pytest.raises(CheckpointError, match="No space"):
             await job.checkpoint()

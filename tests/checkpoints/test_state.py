@@ -10,21 +10,21 @@ import pytest
 from flowlet import StateError
 from flowlet.core.clock import Clock
 from flowlet.core.keys import groups_of_subtask, key_group, subtask_of_group
-from flowlet.state.addresses import Span, blob
-from flowlet.state.changes import Changes
 from flowlet.state.eviction import Eviction
 from flowlet.state.keyed import KeyedState, recover_step
-from flowlet.state.lmdb_file import bytes_in_use
 from flowlet.state.scope import Catalog, StateScope
-from flowlet.state.store import FILE_NAME, Store
 from flowlet.state.table import StateTable
+from flowlet.store.addresses import Span, blob
+from flowlet.store.changes import Changes
+from flowlet.store.lmdb_file import FILE_NAME, bytes_in_use
+from flowlet.store.lmdb_store import LmdbStore
 
 KEYS = [*range(25), None, "text", b"bytes", ("a", 1.5), "long" * 200, ("long" * 200, 1)]
 
 
 @pytest.fixture
 def store(tmp_path):
-    store = Store.open(tmp_path, b"{}")
+    store = LmdbStore.open(tmp_path, b"{}")
     yield store
     store.close()
 
@@ -276,4 +276,4 @@ def test_a_damaged_store_is_refused(store, tmp_path, damage):
         {"empty": b"", "truncated": data[:-8192], "checksum": data.replace(b"precious", b"previous")}[damage]
     )
     with pytest.raises(StateError, match=f"{damage}.*Restore"):
-        Store(copy).get(b"b")
+        LmdbStore(copy).get(b"b")

@@ -13,8 +13,8 @@ from pathlib import Path
 from flowlet import CheckpointError, Checkpoints, EventTime, Flow, Job, Sink, agg, windows
 from flowlet.checkpoint.committer import Committer
 from flowlet.connectors.files import JsonLinesSink, JsonLinesSource
-from flowlet.state import store
 from flowlet.state.journal import Journal
+from flowlet.store import lmdb_store
 from tests.checkpoints.killing import READY, die, say
 from tests.helpers import until
 
@@ -23,7 +23,7 @@ WINDOW_MS = 2000
 # Each dies on entering the function.
 PHASES = {
     "encoding": (Journal, "_write"),
-    "writing": (store, "sealed"),
+    "writing": (lmdb_store, "sealed"),
     "durable": (Committer, "release"),
     "publishing": (JsonLinesSink, "commit"),
     "published": (JsonLinesSink, "returned"),

@@ -10,7 +10,7 @@ import pytest
 
 from flowlet import CheckpointError, Checkpoints, Chunk, Flow, Job, Restart, StepError
 from flowlet.connectors.memory import IterableSource
-from flowlet.state.store import Store
+from flowlet.store.lmdb_store import LmdbStore
 from tests.helpers import Gated, Scripted, until
 
 from .parts import Discard, burn, finding, hurried, recovery, skip, skipping
@@ -28,7 +28,7 @@ async def test_checkpoints_that_fail_are_reported_with_the_reason_until_one_comp
 
     async with skipping(simple(), checkpoints=Checkpoints(tmp_path, interval=None)) as job:
         with monkeypatch.context() as patch:
-            patch.setattr(Store, "_write", full)
+            patch.setattr(LmdbStore, "_write", full)
             for _ in range(2):
                 with pytest.raises(CheckpointError):
                     await job.checkpoint()
@@ -41,9 +41,9 @@ async def test_checkpoints_that_fail_are_reported_with_the_reason_until_one_comp
 
 
 async def test_a_slow_disk_is_named_while_it_is_slow(tmp_path, monkeypatch):
-    write, disk_is_ready = Store._write, threading.Event()
+    write, disk_is_ready = LmdbStore._write, threading.Event()
     async with skipping(simple(), checkpoints=Checkpoints(tmp_path, interval=None)) as job:
-        monkeypatch.setattr(Store, "_write", lambda *arguments: disk_is_ready.wait(30) and write(*arguments))
+        monkeypatch.setattr(LmdbStore, "_write", lambda *arguments: disk_is_ready.wait(30) and write(*arguments))
         checkpoint = asyncio.create_task(job.checkpoint())
         await until(lambda: (record := job.metrics().checkpoints.under_way) and record.phase == "write")
         findings = await skip(job, 20)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from flowlet import Checkpoints, Flow, Job, agg
 from flowlet.connectors.app import Feed, Inbox, InboxFull
-from flowlet.state.store import Store
+from flowlet.store.lmdb_store import LmdbStore
 from tests.checkpoints.parts import at_rest
 
 
@@ -75,9 +75,9 @@ def failing_on(*records, times=1):
 @contextmanager
 def around_writes(monkeypatch, wrapper):
     """Makes `wrapper(write)` stand in for each write of the real store."""
-    real = Store.write
+    real = LmdbStore.write
     with monkeypatch.context() as patch:
-        patch.setattr(Store, "write", lambda *arguments: wrapper(lambda: real(*arguments)))
+        patch.setattr(LmdbStore, "write", lambda *arguments: wrapper(lambda: real(*arguments)))
         yield
 
 

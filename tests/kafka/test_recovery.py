@@ -9,7 +9,7 @@ import pytest
 from flowlet import CheckpointError, Checkpoints, Flow, Job, Restart, StepError
 from flowlet.connectors.kafka import KafkaSink, KafkaSource
 from flowlet.connectors.kafka.producer import Producer
-from flowlet.state.store import Store
+from flowlet.store.lmdb_store import LmdbStore
 from tests.helpers import crash, until
 from tests.kafka.flows import ON_ONE_BROKER, finish, published, writing
 
@@ -28,7 +28,7 @@ async def test_restarts_around_a_commit_and_failed_checkpoints_lose_and_double_n
     kafka, tmp_path, monkeypatch, mode
 ):
     origin, target = await kafka.topic(), await kafka.topic()
-    end_transaction, write, commits, writes = Producer.end_transaction, Store.write, count(1), count(1)
+    end_transaction, write, commits, writes = Producer.end_transaction, LmdbStore.write, count(1), count(1)
 
     async def failing_commit(producer, *, commit):
         phase = next(commits) % 3 if commit else 0
@@ -47,7 +47,7 @@ async def test_restarts_around_a_commit_and_failed_checkpoints_lose_and_double_n
     producer, sent = kafka.producer(), 0
     async with job:
         with monkeypatch.context() as patch:
-            patch.setattr(Store, "write", failing_write)
+            patch.setattr(LmdbStore, "write", failing_write)
             while job.metrics().restarts < 4:
                 await kafka.write(origin, range(sent, sent := sent + 50), producer=producer)
             await kafka.messages(target, at_least=sent, settled=False)

@@ -11,13 +11,13 @@ from click.testing import CliRunner
 
 from flowlet import StateError
 from flowlet.checkpoint.manifest import read_manifest
-from flowlet.checkpoint.savepoints import replace_store
 from flowlet.cli.state import state
 from flowlet.connectors.memory import ListSink
-from flowlet.state import addresses
-from flowlet.state.changes import Changes
-from flowlet.state.image import open_image
-from flowlet.state.store import Store
+from flowlet.store import addresses
+from flowlet.store.changes import Changes
+from flowlet.store.copies import replace_store
+from flowlet.store.image import open_image
+from flowlet.store.lmdb_store import LmdbStore
 from tests.checkpoints.parts import at_rest, finish, job_in, numbered
 from tests.helpers import Scripted
 
@@ -109,7 +109,7 @@ async def test_a_directory_that_has_lost_its_store_does_not_start_afresh(tmp_pat
 
 async def test_a_newer_format_is_refused(tmp_path):
     await saved(tmp_path)
-    store, changes = Store(tmp_path / "first" / "state.mdb"), Changes()
+    store, changes = LmdbStore(tmp_path / "first" / "state.mdb"), Changes()
     changes.put(addresses.MANIFEST, orjson.dumps({"format": read_manifest(store)["format"] + 1}))
     await store.write(changes)
     store.close()

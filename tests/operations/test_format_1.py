@@ -5,8 +5,8 @@ import pytest
 
 from flowlet import Checkpoints
 from flowlet.checkpoint.manifest import pending_output, read_manifest, unfinished_in
-from flowlet.state import addresses
-from flowlet.state.image import open_image
+from flowlet.store import addresses
+from flowlet.store.image import open_image
 from tests.operations.format_1 import FOLDER, program
 
 

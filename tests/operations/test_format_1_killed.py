@@ -8,8 +8,8 @@ import pytest
 from flowlet import Checkpoints
 from flowlet.checkpoint.inspection import entries
 from flowlet.checkpoint.manifest import batches_in, read_manifest, unfinished_in
-from flowlet.state import addresses
-from flowlet.state.image import open_image
+from flowlet.store import addresses
+from flowlet.store.image import open_image
 from tests.operations.format_1_killed import AGES, FOLDER, Program
 
 EXPECTED = (FOLDER / "expected.txt").read_text().splitlines()

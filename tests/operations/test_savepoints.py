@@ -14,10 +14,11 @@ from flowlet import (
     StateError,
     StepError,
 )
-from flowlet.checkpoint.savepoints import periodic_savepoints, replace_store, write_savepoint
+from flowlet.checkpoint.savepoints import periodic_savepoints, write_savepoint
 from flowlet.connectors.files import JsonLinesSink
 from flowlet.connectors.memory import IterableSource, ListSink
-from flowlet.state.image import StoreImage, open_image
+from flowlet.store.copies import replace_store
+from flowlet.store.image import StoreImage, open_image
 from flowlet.testing.clock import VirtualClock
 from tests.checkpoints.parts import Marked, at_rest, counted, finish, job_in, numbered, piped, stored
 from tests.helpers import Gated, Scripted, crash, read_json_lines, until

@@ -15,7 +15,8 @@ from flowlet.operators import outbox
 from flowlet.operators.joins import timelines
 from flowlet.operators.process import handles
 from flowlet.runtime.scheduler import Scheduler
-from flowlet.state import addresses, eviction, journal, store, timers
+from flowlet.state import eviction, journal, timers
+from flowlet.store import addresses, lmdb_store
 
 from .loop import SeededClock
 
@@ -42,9 +43,9 @@ _WATCHED = {
 
 @contextmanager
 def simulated(world):
-    replacements = [(module, "run_blocking", _thread_of(world)) for module in (store, directory, job, saver)]
+    replacements = [(module, "run_blocking", _thread_of(world)) for module in (lmdb_store, directory, job, saver)]
     replacements += [(owner, name, _watched(world, stage, owner, name)) for stage, (owner, name) in _WATCHED.items()]
-    replacements += [(store.Store, "_commit", _faulty_commit(world)), (CancelScope, "__init__", _init_scope)]
+    replacements += [(lmdb_store.LmdbStore, "_commit", _faulty_commit(world)), (CancelScope, "__init__", _init_scope)]
     replacements += [(saver, "at_rest", _backing_up(world))]
     for limits in _SMALL_LIMITS:
         if world.random.random() < 0.5:
@@ -124,7 +125,7 @@ def _backing_up(world):
 
 
 def _faulty_commit(world):
-    commit = store.Store._commit
+    commit = lmdb_store.LmdbStore._commit
 
     def faulty_commit(self, changes):
         before, after = ("writing", "durable") if addresses.MANIFEST in changes.values else ("evicting", "evicted")

@@ -11,8 +11,8 @@ from flowlet.runtime.channel import Channel
 from flowlet.runtime.inputs import Inputs
 from flowlet.state.journal import Journal
 from flowlet.state.keyed import KeyedState
-from flowlet.state.store import Store
 from flowlet.state.table import StateTable
+from flowlet.store.lmdb_store import LmdbStore
 
 from .simulator import SeedFailed, simulate
 
@@ -91,7 +91,7 @@ CAUGHT_SOON = [
     (Committer, "seal", early_commit),
     (Snapshot, "cut_source", position_ahead_of_its_batch),
     (_Transaction, "is_published", republished_output),
-    (Store, "write", changes_forgotten_by_a_failed_write),
+    (LmdbStore, "write", changes_forgotten_by_a_failed_write),
     (Acknowledger, "cut", early_acknowledgement),
     (Channel, "consume", lost_wake_up),
     (MapAsync, "unfinished", running_calls_not_stored),

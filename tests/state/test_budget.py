@@ -9,8 +9,9 @@ from flowlet import EventTime, Flow, agg, windows
 from flowlet.checkpoint import budget
 from flowlet.checkpoint.manifest import pending_output
 from flowlet.connectors.memory import ListSink
-from flowlet.state import addresses, eviction
-from flowlet.state.store import Store
+from flowlet.state import eviction
+from flowlet.store import addresses
+from flowlet.store.lmdb_store import LmdbStore
 from tests.checkpoints.parts import Marked, at_rest, finish, job_in, numbered, piped, stored
 from tests.helpers import Scripted, crash, until
 
@@ -35,8 +36,8 @@ def is_move(changes):
 
 
 def before_each_write(monkeypatch, action):
-    write = Store._write
-    monkeypatch.setattr(Store, "_write", lambda store, changes: action(changes) or write(store, changes))
+    write = LmdbStore._write
+    monkeypatch.setattr(LmdbStore, "_write", lambda store, changes: action(changes) or write(store, changes))
 
 
 @pytest.mark.parametrize("mode", ["unaligned", "aligned"])

@@ -4,23 +4,22 @@ import subprocess
 import sys
 from contextlib import closing
 
-from flowlet.state import lmdb_file
-from flowlet.state.addresses import MANIFEST
-from flowlet.state.changes import Changes
-from flowlet.state.image import StoreImage
-from flowlet.state.lmdb_file import bytes_in_use
-from flowlet.state.store import Store
+from flowlet.store import lmdb_file
+from flowlet.store.addresses import MANIFEST
+from flowlet.store.changes import Changes
+from flowlet.store.lmdb_file import bytes_in_use
+from flowlet.store.lmdb_store import LmdbStore
 
 DIES_READING = """
 import os, pathlib, signal, sys
-from flowlet.state.image import open_image
+from flowlet.store.image import open_image
 with open_image(pathlib.Path(sys.argv[1])):
     os.kill(os.getpid(), signal.SIGKILL)
 """
 
 
 async def test_space_is_reused_after_a_reader_in_another_process_was_killed(tmp_path):
-    store, changes = Store.open(tmp_path, b"{}"), Changes()
+    store, changes = LmdbStore.open(tmp_path, b"{}"), Changes()
     changes.put(b"b", bytes(100_000))
     assert subprocess.run([sys.executable, "-c", DIES_READING, tmp_path], check=False).returncode == -signal.SIGKILL
     for _ in range(30):
@@ -31,10 +30,10 @@ async def test_space_is_reused_after_a_reader_in_another_process_was_killed(tmp_
 
 async def test_a_small_map_grows_only_when_no_savepoint_is_reading_it(tmp_path, monkeypatch):
     monkeypatch.setattr(lmdb_file, "_MAP_SIZES", (1 << 20, 1 << 20))
-    with closing(Store.open(tmp_path, b"first")) as store:
+    with closing(LmdbStore.open(tmp_path, b"first")) as store:
         changes = Changes()
         changes.put(b"large", bytes(3 << 20))
-        with closing(StoreImage.of(store)) as image:
+        with closing(store.image()) as image:
             writing = asyncio.create_task(store.write(changes))
             await asyncio.wait([writing], timeout=0.1)
             assert image.require(MANIFEST) == b"first"

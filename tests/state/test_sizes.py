@@ -4,10 +4,10 @@ from dataclasses import dataclass
 import pytest
 
 from flowlet.core.clock import Clock
-from flowlet.state.changes import Changes
 from flowlet.state.scope import Catalog, StateScope
 from flowlet.state.table import StateTable
 from flowlet.state.timers import TimerTable
+from flowlet.store.changes import Changes
 
 SHARED = "x" * 100_000
 

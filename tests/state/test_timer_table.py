@@ -5,12 +5,12 @@ import pytest
 
 from flowlet.core.clock import Clock
 from flowlet.core.keys import groups_of_subtask, key_group, subtask_of_group
-from flowlet.state.changes import Changes
 from flowlet.state.eviction import Eviction
 from flowlet.state.keyed import KeyedState, recover_step
 from flowlet.state.scope import Catalog, StateScope
-from flowlet.state.store import Store
 from flowlet.state.timers import TimerTable
+from flowlet.store.changes import Changes
+from flowlet.store.lmdb_store import LmdbStore
 
 
 def subtasks(catalog, store, parallelism):
@@ -26,7 +26,7 @@ def timers_of(state):
 @pytest.mark.parametrize("seed", [*range(5), *(pytest.param(n, marks=pytest.mark.soak) for n in range(5, 100))])
 async def test_timers_come_in_time_order_through_saves_spills_evictions_restarts_and_rescaling(seed, tmp_path):
     chance, model, changes = random.Random(seed), {}, Changes()
-    store, catalog = Store.open(tmp_path, b"{}"), Catalog("step", 0)
+    store, catalog = LmdbStore.open(tmp_path, b"{}"), Catalog("step", 0)
     states = subtasks(catalog, store, 1)
 
     def owner(due):

@@ -7,7 +7,7 @@ import pytest
 from flowlet import Checkpoints, Flow, FlowError, Job, JobError, Restart, StepError, agg
 from flowlet.connectors.memory import IterableSource
 from flowlet.job import live_tables
-from flowlet.state.store import Store
+from flowlet.store.lmdb_store import LmdbStore
 from flowlet.testing import Harness
 from tests.helpers import Scripted, until
 
@@ -183,9 +183,9 @@ async def test_a_cancelled_listing_lets_the_job_go_on(monkeypatch):
 
 
 async def test_rows_can_be_read_while_their_spill_is_being_written(monkeypatch):
-    durable, write = threading.Event(), Store._write
+    durable, write = threading.Event(), LmdbStore._write
     async with Harness(latest(), cache_bytes=1) as h:
-        monkeypatch.setattr(Store, "_write", lambda *args: durable.wait(30) and write(*args))
+        monkeypatch.setattr(LmdbStore, "_write", lambda *args: durable.wait(30) and write(*args))
         try:
             await h.send("in", ("a", 1), ("b", 2))
             checkpoint = asyncio.create_task(h.job.checkpoint())

@@ -4,8 +4,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from flowlet import Checkpoints, Job
-from flowlet.checkpoint.savepoints import replace_store
-from flowlet.state.image import open_image
+from flowlet.store.copies import replace_store
+from flowlet.store.image import open_image
 from tests.checkpoints.parts import at_rest
 from tests.operations.format_1 import FOLDER, program
 

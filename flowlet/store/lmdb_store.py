@@ -2,29 +2,29 @@
 
 import asyncio
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
+from weakref import WeakSet
 
 import lmdb
 
 from flowlet.core.errors import CheckpointError, StateError
 from flowlet.core.threads import run_blocking
 
-from .addresses import MANIFEST, Span, after
+from .addresses import MANIFEST, Span
+from .base import Store
 from .changes import Changes
-from .lmdb_file import FILE_NAME, RESTORE, bytes_in_use, map_file, open_environment, sealed, unsealed
+from .image import StoreImage
+from .lmdb_file import FILE_NAME, bytes_in_use, map_file, open_environment, sealed, sync_directory, unsealed
 
-__all__ = ["FILE_NAME", "Store", "sync_directory"]
-
-_PAGE_OF_SCAN = 256
 _LONGEST_ENTRY_HEAD = 512
 _SPARE_BYTES = 1 << 20
 _LONGEST_KEPT_HOLE = 16 << 20
 _BETWEEN_LOOKS_SECONDS = 0.01
 
 
-class Store:
+class LmdbStore(Store):
     """Reads run on the event loop, each in a short transaction. Writes run on a thread, one at a time."""
 
     def __init__(self, path: Path) -> None:
@@ -32,11 +32,11 @@ class Store:
         self._env = open_environment(path)
         # The file's length with the hole at its end, once this store has made one.
         self._length = 0
-        # Its images that are open. Every other read has ended by the time the event loop runs.
-        self.images: set[object] = set()
+        # Some may still be open. Every other read has ended by the time the event loop runs.
+        self._images: WeakSet[StoreImage] = WeakSet()
 
     @classmethod
-    def open(cls, directory: Path, first_manifest: bytes) -> "Store":
+    def open(cls, directory: Path, first_manifest: bytes) -> "LmdbStore":
         """Opens the directory's store, or creates it. It blocks, and the caller holds the directory's lock."""
         path = directory / FILE_NAME
         if not path.exists():
@@ -53,15 +53,6 @@ class Store:
             self._length = 0
         self._env.close()
 
-    def get(self, address: bytes) -> bytes | None:
-        return self.get_many([address])[0]
-
-    def require(self, address: bytes) -> bytes:
-        value = self.get(address)
-        if value is None:
-            raise StateError(f"{self.path} is damaged: the entry {address.hex()} is missing. {RESTORE}")
-        return value
-
     def get_many(self, addresses: Iterable[bytes]) -> list[bytes | None]:
         wanted, path = list(addresses), self.path
         try:
@@ -77,7 +68,6 @@ class Store:
         return [None if stored is None else unsealed(path, address, stored) for address, stored in zip(wanted, found)]
 
     def page(self, span: Span, limit: int) -> list[tuple[bytes, bytes]]:
-        """The first entries of a span, in order."""
         entries: list[tuple[bytes, bytes]] = []
         try:
             with self._env.begin() as transaction:
@@ -93,20 +83,19 @@ class Store:
             raise self._unreadable(error) from error
         return entries
 
-    def scan(self, span: Span, page_size: int = _PAGE_OF_SCAN) -> Iterator[tuple[bytes, bytes]]:
-        """All entries of a span. No transaction is open while the caller runs: it would make the file grow."""
-        while entries := self.page(span, page_size):
-            yield from entries
-            span = Span(after(entries[-1][0]), span.stop)
+    def image(self) -> StoreImage:
+        image = StoreImage(self.path, self._env)
+        self._images.add(image)
+        return image
 
     async def write(self, changes: Changes) -> None:
-        """Applies the changes as one durable transaction, or not at all."""
         try:
             while True:
                 try:
                     return await run_blocking(self._write, changes)
                 except lmdb.MapFullError:
-                    while self.images:  # Resizing would pull the map from under a savepoint's copy.
+                    # Resizing would pull the map from under a savepoint's copy.
+                    while not all(image.closed for image in self._images):
                         await asyncio.sleep(_BETWEEN_LOOKS_SECONDS)
                     self._env.set_mapsize(2 * self._env.info()["map_size"])
         except (OSError, lmdb.Error) as error:
@@ -177,11 +166,3 @@ def _create(path: Path, manifest: bytes) -> None:
     draft.rename(path)
     sync_directory(path.parent)
     sync_directory(path.parent.parent)
-
-
-def sync_directory(directory: Path) -> None:
-    descriptor = os.open(directory, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

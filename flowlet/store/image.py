@@ -10,8 +10,7 @@ import lmdb
 from flowlet.core.errors import StateError
 
 from .addresses import Span
-from .lmdb_file import FILE_NAME, RESTORE, open_environment, unsealed
-from .store import Store
+from .lmdb_file import FILE_NAME, RESTORE, missing, open_environment, unsealed
 
 EVERYTHING = Span(b"\x00", b"\xff")
 
@@ -23,23 +22,16 @@ class StoreImage:
         self.path = path
         self._environment = environment
         self._transaction = environment.begin()
-        self._among: set[object] = set()
-
-    @classmethod
-    def of(cls, store: Store) -> "StoreImage":
-        image = cls(store.path, store._env)
-        image._among = store.images
-        store.images.add(image)
-        return image
+        self.closed = False
 
     def close(self) -> None:
         self._transaction.abort()
-        self._among.discard(self)
+        self.closed = True
 
     def require(self, address: bytes) -> bytes:
         stored = self._transaction.get(address)
         if stored is None:
-            raise StateError(f"{self.path} is damaged: the entry {address.hex()} is missing. {RESTORE}")
+            raise missing(self.path, address)
         return unsealed(self.path, address, stored)
 
     def scan(self, span: Span = EVERYTHING) -> Iterator[tuple[bytes, bytes]]:

@@ -88,3 +88,15 @@ def unsealed(path: Path, address: bytes, stored: bytes) -> bytes:
     if stored[:4] != crc32(value, crc32(address)).to_bytes(4):
         raise StateError(f"{path} is damaged: the entry {address.hex()} fails its checksum. {RESTORE}")
     return value
+
+
+def sync_directory(directory: Path) -> None:
+    descriptor = os.open(directory, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def missing(path: Path, address: bytes) -> StateError:
+    return StateError(f"{path} is damaged: the entry {address.hex()} is missing. {RESTORE}")

@@ -1,0 +1,1 @@
+"""Bytes under addresses, kept durably. Only this package knows LMDB, files and locks."""
