@@ -75,7 +75,7 @@ class Budget:
     def tables_to_spill(self) -> set[StateTable]:
         """Those that the checkpoint being cut should move to disk."""
         # Tables with nothing but deletions in memory lose nothing by it.
-        emptied = [t for t in self._movable() if t.tombstone_count and t.tombstone_count == t.resident_entries]
+        emptied = [t for t in self._movable() if t.tombstones and len(t.tombstones) == t.resident_entries]
         entries, size = eviction.MOST_ENTRIES, float(eviction.MOST_BYTES)
         chosen: set[StateTable] = set()
         for table in chain(self._largest_tables(), emptied):
@@ -104,8 +104,8 @@ class Budget:
                 state.unreadable = False
                 task.wake()
         if self._evicting is None:
-            work = [table.purge(self._eviction) for table in self._tables() if table.tombstone_count]
-            work += [table.evict(self._eviction) for table in self._largest_tables() if table.saved]
+            work = [self._eviction.purge(table) for table in self._tables() if table.tombstones]
+            work += [self._eviction.evict(table) for table in self._largest_tables() if table.saved]
             self._evicting = chain.from_iterable(work) if work else None
         self._next_demand = self._clock.stopwatch() + _BETWEEN_DEMANDS_SECONDS
         self._look()

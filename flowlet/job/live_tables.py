@@ -104,15 +104,18 @@ class LiveTables:
                     return pieces[::-1], any(table.on_disk for table in tables)
 
     async def _keys_on_disk(self, name: str, place: bytes) -> tuple[bytes, list[Any]] | None:
-        """Of all subtasks at once, since a new run may have others."""
+        """Deleted keys too. Places rise with the subtask, so one serves all, and a new run may have others."""
         await asyncio.sleep(0)
         await self.ready()
         while self.working and any(operator.context.state.unreadable for operator in self.operators(name)):
             await asyncio.sleep(_SPILL_POLL_SECONDS)
             await self.ready()
         self._require_the_disk(name)
-        pages = (operator.entries.keys_on_disk(place, _PAGE) for operator in self.operators(name))
-        return next((page for page in pages if page[1]), None)
+        for disk in (operator.entries.disk for operator in self.operators(name)):
+            last, page = disk.page_after(place, _PAGE)
+            if page:
+                return last, [key for key, _ in disk.decode(page)]
+        return None
 
     def _require_the_disk(self, name: str) -> None:
         if not self.working:

@@ -8,7 +8,7 @@ from flowlet.core.batch import Batch
 from flowlet.core.errors import StepError, brief
 from flowlet.core.ttl import TTL
 from flowlet.state.table import StateTable
-from flowlet.state.timer_queue import NEVER
+from flowlet.state.timers import NEVER
 
 from .base import Context, Operator
 from .guard import last_index

@@ -14,8 +14,7 @@ from .nested import NestedTable, PairTable, ValueTable
 from .scope import StateScope
 from .slices import Slices
 from .table import ScanPosition, StateTable
-from .timer_queue import PairTimerQueue, TimerQueue
-from .timers import TimerTable
+from .timers import PairTimerQueue, TimerQueue, TimerTable
 
 TableT = TypeVar("TableT", bound=StateTable)
 TableKey = tuple[int, int]
@@ -38,7 +37,7 @@ class KeyedState:
         self._dropped: list[StateTable] = []
 
     def table(self, name: str, kind: type[TableT]) -> TableT:
-        table = self._table_at(self.scope.catalog.table_id(name, kind.kind), 0)
+        table = self.table_at(self.scope.catalog.table_id(name, kind.kind), 0)
         assert isinstance(table, kind)
         return table
 
@@ -58,7 +57,7 @@ class KeyedState:
 
     def resume_scans(self, positions: dict[TableKey, ScanPosition]) -> None:
         for key, position in positions.items():
-            self._table_at(*key).scan_position = position
+            self.table_at(*key).scan_position = position
 
     def save(self, changes: Changes, spill: Collection[StateTable] = ()) -> Iterator[None]:
         for table in self._dropped:
@@ -72,7 +71,7 @@ class KeyedState:
             elif table.dirty:
                 yield from table.save(changes)
 
-    def _table_at(self, table_id: int, time: int) -> StateTable:
+    def table_at(self, table_id: int, time: int) -> StateTable:
         table = self.tables.get((table_id, time))
         if table is not None:
             return table
@@ -107,20 +106,20 @@ def recover_step(subtasks: Sequence[KeyedState], rescaled: bool, changes: Change
         keys, values = codec.decode(data, catalog.step)
         if rescaled and catalog.tables[table_key[0]][1] == BroadcastTable.kind:
             for state in subtasks if address[addresses.GROUP_AT] == 0 else ():
-                state._table_at(*table_key).replay(None, len(data), *codec.decode(data, catalog.step))
+                state.table_at(*table_key).replay(None, len(data), *codec.decode(data, catalog.step))
                 yield
         elif rescaled:
-            group_of = _TABLE_KINDS.get(catalog.tables[table_key[0]][1], StateTable).group_of
+            group_of = _TABLE_KINDS.get(catalog.tables[table_key[0]][1], StateTable).layout.group_of
             shares: dict[int, list[int]] = {}
             for index, key in enumerate(keys):
                 shares.setdefault(subtask_of_group(group_of(key), len(subtasks)), []).append(index)
             for subtask, share in shares.items():
                 own_values = None if values is None else [values[index] for index in share]
-                table = subtasks[subtask]._table_at(*table_key)
+                table = subtasks[subtask].table_at(*table_key)
                 table.replay(None, len(data) * len(share) // len(keys), [keys[i] for i in share], own_values)
         else:
             owner = subtasks[subtask_of_group(address[addresses.GROUP_AT], len(subtasks))]
-            owner._table_at(*table_key).replay(address, len(data), keys, values)
+            owner.table_at(*table_key).replay(address, len(data), keys, values)
         yield
     if rescaled:
         # The next checkpoint writes them anew, for the new subtasks.
@@ -138,7 +137,7 @@ def _find_spilled(subtasks: Sequence[KeyedState]) -> Iterator[None]:
         address = page[0][0]
         table_id, time = addresses.table_and_time(address)
         for state in subtasks:
-            state._table_at(table_id, time).find_on_disk()
+            state.table_at(table_id, time).find_on_disk()
         sliced = catalog.tables[table_id][1] == Slices.kind
         span = Span(addresses.span_of(address[: addresses.GROUP_AT if sliced else addresses.TIME_AT]).stop, span.stop)
         yield

@@ -3,11 +3,10 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from flowlet.core.keys import encode_key, key_group
 from flowlet.store import addresses
 from flowlet.store.changes import Changes
 
-from . import codec
+from .disk import PairsOnDisk
 from .scope import StateScope
 from .table import StateTable
 
@@ -16,43 +15,16 @@ Pair = tuple[Any, Any]
 
 
 class ValueTable(StateTable):
-    """It can be peeked at even while a spill is being written, since a user's coroutine does not wait for that."""
+    """One entry for each key, of `process` or a table. Only its stored kind sets it apart."""
 
     kind = "steady"
 
-    def __init__(self, scope: StateScope, table_id: int, time: int = 0) -> None:
-        super().__init__(scope, table_id, time)
-        # Where the last spill lies until it is durable.
-        self._unwritten = Changes()
 
-    def spill(self, changes: Changes) -> Iterator[None]:
-        self._unwritten = changes
-        return super().spill(changes)
-
-    def find_on_disk(self) -> None:
-        self._unwritten = Changes()
-        super().find_on_disk()
-
-    def _read(self, keys: Iterable[Any]) -> dict[Any, Any]:
-        unwritten = self._unwritten.values
-        if not unwritten:
-            return super()._read(keys)
-        wanted = [self._address(key) for key in keys if key not in self._tombstones]
-        found = map(unwritten.get, wanted, self._scope.disk.get_many(wanted))
-        return dict(codec.decode(data, self._scope.catalog.step) for data in found if data is not None)
-
-
-class PairTable(ValueTable):
+class PairTable(StateTable):
     """`{(key, subkey): value}`, in the key's group."""
 
     kind = "pairs"
-
-    @staticmethod
-    def group_of(key: Pair) -> int:
-        return key_group(key[0])
-
-    def _address(self, key: Pair) -> bytes:
-        return self._cold_at_time + addresses.group_and_key(key[0]) + addresses.fit(encode_key(key[1]))
+    layout = PairsOnDisk
 
 
 class NestedTable(PairTable):
@@ -72,10 +44,10 @@ class NestedTable(PairTable):
         """By subkey, in no particular order, for a caller that will not change them in place."""
         entries = {subkey: self.peek((key, subkey)) for subkey in self._subkeys.get(key, ())}
         if self.on_disk:
-            prefix = self._cold_at_time + addresses.group_and_key(key)
+            prefix = self.disk.prefix + addresses.group_and_key(key)
             stored: dict[bytes, bytes | None] = dict(self._scope.disk.scan(addresses.span_of(prefix)))
-            stored.update(entry for entry in self._unwritten.values.items() if entry[0].startswith(prefix))
-            present = ((address, data) for address, data in stored.items() if data is not None)
+            stored.update(entry for entry in self.disk.unwritten.values.items() if entry[0].startswith(prefix))
+            present = [(address, data) for address, data in stored.items() if data is not None]
             entries.update((pair[1], value) for pair, value in self._visible(present))
         return entries
 

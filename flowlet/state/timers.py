@@ -5,17 +5,19 @@ from heapq import heappop, heappush
 from itertools import count
 from typing import Any
 
-from flowlet.core.keys import key_group
 from flowlet.core.times import END_OF_TIME, START_OF_TIME
 from flowlet.store import addresses
 from flowlet.store.addresses import Span
 from flowlet.store.changes import Changes
 
+from .disk import PairTimersOnDisk, TimersOnDisk
 from .scope import StateScope
 from .table import StateTable
 
 # A time and a key.
 Due = tuple[int, Any]
+
+NEVER = END_OF_TIME + 1
 
 _PAGE = 256
 _TOLERATED_STALE = 1024
@@ -31,7 +33,7 @@ class TimerTable(StateTable):
 
     kind = "timers"
     _index_bytes = 170
-    _nearby_bytes = addresses.GROUP_AT - 2  # About a minute.
+    layout = TimersOnDisk
 
     def __init__(self, scope: StateScope, table_id: int, time: int = 0) -> None:
         super().__init__(scope, table_id, time)
@@ -46,7 +48,7 @@ class TimerTable(StateTable):
                 heap = self._sifting
             if heap and self._rank_of.get(heap[0][2]) != heap[0][1]:
                 heappop(heap)
-            elif self.on_disk and self._paged_until < (heap[0][0] if heap else END_OF_TIME + 1):
+            elif self.on_disk and self._paged_until < (heap[0][0] if heap else NEVER):
                 self._page_in()
             else:
                 return heap[0][2] if heap else None
@@ -75,15 +77,7 @@ class TimerTable(StateTable):
         self._reset_index()
 
     def recovered(self) -> Iterator[None]:
-        def index(keys: list[Due]) -> None:
-            for key in keys:
-                self._index(key)
-
-        return self._scope.in_pieces(self.saved, index)
-
-    @staticmethod
-    def group_of(key: Due) -> int:
-        return key_group(key[1])
+        return self._scope.in_pieces(self.saved, lambda keys: list(map(self._index, keys)))
 
     def _index(self, key: Due) -> None:
         rank = self._rank_of[key] = next(self._ranks)
@@ -100,14 +94,15 @@ class TimerTable(StateTable):
         self._sifting: list[tuple[int, int, Due]] = []
         # The one heap entry that is alive for each timer in memory.
         self._rank_of: dict[Due, int] = {}
-        self._unpaged: Span = self._span()
+        self._unpaged: Span = self.disk.span()
         self._paged_until: int = START_OF_TIME - 1
 
     def _left_memory(self, keys: list[Due]) -> None:
         for key in keys:
             self._unindex(key)
         earliest = min(key[0] for key in keys)
-        self._unpaged = Span(min(self._unpaged.start, self._cold + addresses.time(earliest)), self._unpaged.stop)
+        start = self.disk.table_prefix + addresses.time(earliest)
+        self._unpaged = Span(min(self._unpaged.start, start), self._unpaged.stop)
         self._paged_until = min(self._paged_until, earliest - 1)
 
     def _sift(self) -> None:
@@ -122,17 +117,42 @@ class TimerTable(StateTable):
     def _page_in(self) -> None:
         page = self._scope.disk.page(self._unpaged, _PAGE)
         if not page:
-            self._paged_until = END_OF_TIME + 1
+            self._paged_until = NEVER
             return
         last = page[-1][0]
         self._unpaged = Span(addresses.after(last), self._unpaged.stop)
         self._paged_until = addresses.table_and_time(last)[1]
         groups = self._scope.groups
-        for key, value in self._visible(entry for entry in page if entry[0][addresses.GROUP_AT] in groups):
+        for key, value in self._visible([entry for entry in page if entry[0][addresses.GROUP_AT] in groups]):
             self.put(key, value)
 
-    def _address(self, key: Due) -> bytes:
-        return self._cold + addresses.time(key[0]) + addresses.group_and_key(key[1])
 
-    def _span(self) -> Span:
-        return addresses.span_of(self._cold)
+class TimerQueue(TimerTable):
+    """A TimerTable that a loop can consult for every record."""
+
+    kind = "agenda"
+
+    # Nothing is due before this. `look` makes it exact.
+    next_ms = START_OF_TIME
+
+    def look(self) -> int:
+        self.due_by(START_OF_TIME)
+        return self.next_ms
+
+    def due_by(self, time: int) -> Due | None:
+        """The earliest entry, if it is due at `time`."""
+        due = self.first()
+        self.next_ms = NEVER if due is None else due[0]
+        return due if self.next_ms <= time else None
+
+    def put(self, key: Due, value: Any) -> None:
+        if key[0] < self.next_ms:
+            self.next_ms = key[0]
+        TimerTable.put(self, key, value)
+
+
+class PairTimerQueue(TimerQueue):
+    """`{(time, (key, subkey)): value}`, in the key's group."""
+
+    kind = "pair agenda"
+    layout = PairTimersOnDisk

@@ -96,7 +96,7 @@ class Step:
     def plan_move(self):
         table = self.pick()[1]
         self.finish_move()
-        self.moving = chain(*(work(self.eviction) for work in (table.purge, table.evict) if self.chance(0.8)))
+        self.moving = chain(*(work(table) for work in (self.eviction.purge, self.eviction.evict) if self.chance(0.8)))
 
     def advance_move(self):
         """One stage of a transaction, after which the table is used again."""
@@ -187,17 +187,17 @@ def test_a_table_whose_keys_have_all_gone_leaves_nothing_on_disk_and_stops_looki
 
     def checkpoint_and(work):
         step.checkpoint()
-        list(work(step.eviction))
+        list(work(table))
         step.finish_move()
         step.checkpoint()
 
     for key in KEYS:
         table.put(key, 1)
-    checkpoint_and(table.evict)
+    checkpoint_and(step.eviction.evict)
     assert table.on_disk and table.resident_bytes == 0 and len(list(store.scan(Span(b"s", b"t")))) == len(KEYS)
     for key in KEYS:
         table.delete(key)
-    checkpoint_and(table.purge)
+    checkpoint_and(step.eviction.purge)
     assert table.empty and table.resident_bytes == 0 and store.page(Span(b"s", b"t"), 1) == []
 
 
@@ -207,7 +207,7 @@ def evicted_in_part(store, slices=None):
     for key in KEYS:
         step.model[key] = table.changed[key] = [0]
     step.checkpoint()
-    list(islice(table.evict(step.eviction), slices))
+    list(islice(step.eviction.evict(table), slices))
     step.finish_move()
     step.checkpoint()
     return step, table
@@ -228,7 +228,7 @@ def test_a_scan_that_begins_in_the_middle_of_an_eviction_goes_on_after_a_restart
 def test_a_deletion_that_no_checkpoint_has_stored_is_not_purged(store):
     step, table = evicted_in_part(store)
     table.delete("text")
-    list(table.purge(step.eviction))
+    list(step.eviction.purge(table))
     step.finish_move()
     step.reopen()
     assert step.pick()[1].peek("text") == [0]

@@ -52,6 +52,6 @@ def remains(harness):
         state = operator.context.state
         for (number, _), table in state.tables.items():
             indexed = getattr(table, "_subkeys", None) or getattr(table, "_rank_of", None)
-            if table.changed or table.saved or indexed or state.scope.disk.page(table._span(), 1):
+            if table.changed or table.saved or indexed or state.scope.disk.page(table.disk.span(), 1):
                 found.append(state.scope.catalog.tables[number])
     return found

@@ -82,7 +82,7 @@ def firing_starts_over_after_a_crash(resume, state, scans):
 
 def deleted_entry_comes_back_from_disk(delete, table, key):
     delete(table, key)
-    table._tombstones.discard(key)
+    table.tombstones.discard(key)
 
 
 CAUGHT_SOON = [

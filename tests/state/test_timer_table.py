@@ -62,7 +62,7 @@ async def test_timers_come_in_time_order_through_saves_spills_evictions_restarts
         durable = dict(model)
         if chance.random() < 0.4:
             eviction, timers = Eviction(), timers_of(chance.choice(states))
-            for _ in chain(timers.purge(eviction), timers.evict(eviction)):
+            for _ in chain(eviction.purge(timers), eviction.evict(timers)):
                 use(4)
             await store.write(eviction.changes)
             use(20)

@@ -5,7 +5,7 @@ from typing import Any
 
 from flowlet.core.batch import Batch
 from flowlet.core.times import END_OF_TIME, START_OF_TIME
-from flowlet.state.timer_queue import NEVER, TimerQueue
+from flowlet.state.timers import NEVER, TimerQueue
 
 from ..base import Context, Operator
 from ..key_by import keys_of

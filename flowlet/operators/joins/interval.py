@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from flowlet.state.timer_queue import PairTimerQueue
+from flowlet.state.timers import PairTimerQueue
 
 from ..base import Context
 from .base import LEFT, Join

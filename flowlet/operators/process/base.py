@@ -11,7 +11,7 @@ from flowlet.core.keys import KEY_GROUPS
 from flowlet.core.process import Timer
 from flowlet.operators.base import Context, Operator
 from flowlet.state.broadcast import BroadcastTable
-from flowlet.state.timer_queue import NEVER
+from flowlet.state.timers import NEVER
 
 from .broadcast import BroadcastState
 from .call import Row

@@ -20,7 +20,7 @@ from flowlet.operators.base import Context
 from flowlet.operators.key_by import keys_of
 from flowlet.state import codec
 from flowlet.state.broadcast import BroadcastTable
-from flowlet.state.timer_queue import TimerQueue
+from flowlet.state.timers import TimerQueue
 
 from .base import ProcessOperator
 from .broadcast import BroadcastState

@@ -10,7 +10,7 @@ from flowlet.core.errors import FlowError
 from flowlet.core.times import START_OF_TIME
 from flowlet.core.ttl import TTL
 from flowlet.state.nested import PairTable
-from flowlet.state.timer_queue import PairTimerQueue
+from flowlet.state.timers import PairTimerQueue
 
 # Gives the table of a name and kind, or a draft of it.
 Opener = Callable[[str, Any], Any]

@@ -13,7 +13,7 @@ from flowlet.core.times import END_OF_TIME
 from flowlet.operators.base import Context
 from flowlet.operators.guard import last_index
 from flowlet.operators.key_by import keys_of
-from flowlet.state.timer_queue import TimerQueue
+from flowlet.state.timers import TimerQueue
 
 from .base import ProcessOperator
 from .call import Call

@@ -3,7 +3,7 @@
 from collections.abc import Container
 
 from flowlet.state.keyed import KeyedState
-from flowlet.state.timer_queue import NEVER
+from flowlet.state.timers import NEVER
 
 from .handles import KINDS, Handle
 from .key_context import KeyContext

@@ -5,7 +5,7 @@ from typing import Any
 from flowlet.core.process import Timer
 from flowlet.state.keyed import KeyedState
 from flowlet.state.nested import PairTable
-from flowlet.state.timer_queue import TimerQueue
+from flowlet.state.timers import TimerQueue
 
 
 class Timers:

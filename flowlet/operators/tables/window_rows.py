@@ -6,7 +6,7 @@ from flowlet.core.batch import Batch
 from flowlet.core.results import WindowResult
 from flowlet.core.times import END_OF_TIME
 from flowlet.state.table import StateTable
-from flowlet.state.timer_queue import NEVER, TimerQueue
+from flowlet.state.timers import NEVER, TimerQueue
 
 from ..base import Context
 from ..key_by import keys_of

@@ -7,12 +7,10 @@ from flowlet.agg import Aggregator
 from flowlet.agg.reduce import private_copy
 from flowlet.core.batch import Batch
 from flowlet.core.results import WindowResult
-from flowlet.core.times import END_OF_TIME
+from flowlet.state.timers import NEVER
 
 from ..base import Context, Operator
 from ..late import divert_late
-
-NEVER = END_OF_TIME + 1
 
 
 class WindowOperator(Operator):

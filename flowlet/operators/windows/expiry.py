@@ -6,8 +6,7 @@ from heapq import heappop, heappush
 from typing import Any
 
 from flowlet.state.slices import Slices
-
-from .base import NEVER
+from flowlet.state.timers import NEVER
 
 # `{bucket number: {key: time}}`
 Filings = defaultdict[int, dict[Any, int]]

@@ -5,10 +5,11 @@ from typing import Any
 
 from flowlet.core.batch import Batch
 from flowlet.core.times import END_OF_TIME
+from flowlet.state.timers import NEVER
 
 from ..assign_time import TICK_MS
 from ..base import Context, Operator
-from .base import NEVER, WindowOperator
+from .base import WindowOperator
 
 
 class OnTheClock(Operator):

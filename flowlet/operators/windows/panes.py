@@ -9,13 +9,13 @@ from flowlet.agg.reduce import private_copy
 from flowlet.core.batch import Batch
 from flowlet.core.results import Timing, WindowResult
 from flowlet.core.times import EARLIEST_MS, LATEST_MS
-from flowlet.state.timers import TimerTable
+from flowlet.state.timers import NEVER, TimerTable
 from flowlet.triggers import Count, Every, Repeating
 from flowlet.windows import ALL_TIME
 
 from ..base import Context
 from ..key_by import keys_of
-from .base import NEVER, WindowOperator, repeatable_result
+from .base import WindowOperator, repeatable_result
 from .firing import Firing
 
 # Its start; its accumulator; how many of its records it has not shown; when its Every trigger is due, or None;

@@ -7,11 +7,12 @@ from typing import Any
 from flowlet.agg import Aggregator
 from flowlet.core.batch import Batch
 from flowlet.state.slices import Slices
+from flowlet.state.timers import NEVER
 from flowlet.windows import Sliding
 
 from ..base import Context
 from ..key_by import keys_of
-from .base import NEVER, repeatable_result
+from .base import repeatable_result
 from .queues import Queue, queues_for
 from .sliced import SlicedWindows
 

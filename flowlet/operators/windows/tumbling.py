@@ -4,10 +4,10 @@ from typing import Any
 
 from flowlet.agg import Aggregator
 from flowlet.core.batch import Batch
+from flowlet.state.timers import NEVER
 from flowlet.windows import Tumbling
 
 from ..base import Context
-from .base import NEVER
 from .sliced import SlicedWindows
 
 

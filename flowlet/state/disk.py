@@ -1,0 +1,98 @@
+"""The part of a table that has left memory, and where each kind of table files it."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from flowlet.core.keys import encode_key, key_group
+from flowlet.store import addresses
+from flowlet.store.addresses import Span
+from flowlet.store.changes import Changes
+
+from . import codec
+from .scope import StateScope
+
+Page = list[tuple[bytes, bytes]]
+
+
+class DiskEntries:
+    """One entry of the store for each key. It may be outdated: the table's memory has the last word."""
+
+    # Addresses that share this many bytes lie near each other.
+    nearby_bytes = addresses.GROUP_AT + 1
+
+    def __init__(self, scope: StateScope, table_id: int, time: int) -> None:
+        self.scope = scope
+        self.table_prefix = addresses.table(scope.catalog.step_id, addresses.COLD, table_id)
+        self.prefix = self.table_prefix + addresses.time(time)
+        # Where a spill lies until it is durable. A user's coroutine reads meanwhile, although its task waits.
+        self.unwritten = Changes()
+
+    @staticmethod
+    def group_of(key: Any) -> int:
+        return key_group(key)
+
+    def address(self, key: Any) -> bytes:
+        return self.prefix + addresses.group_and_key(key)
+
+    def span(self) -> Span:
+        groups = self.scope.groups
+        return Span(self.prefix + bytes([groups.start]), self.prefix + bytes([groups.stop]))
+
+    def read(self, keys: Iterable[Any]) -> dict[Any, Any]:
+        wanted, step = list(map(self.address, keys)), self.scope.catalog.step
+        found = self.scope.disk.get_many(wanted)
+        if self.unwritten.values:
+            found = list(map(self.unwritten.values.get, wanted, found))
+        return dict([codec.decode(data, step) for data in found if data is not None])
+
+    def page_after(self, place: bytes, limit: int) -> tuple[bytes, Page]:
+        """Also gives the place of the last entry. A place is an address without the prefix, which migrations change."""
+        prefix, span = self.prefix, self.span()
+        page = self.scope.disk.page(Span(max(span.start, addresses.after(prefix + place)), span.stop), limit)
+        return page[-1][0].removeprefix(prefix) if page else place, page
+
+    def encode(self, entries: Iterable[tuple[Any, Any]]) -> list[bytes]:
+        step = self.scope.catalog.step
+        return [codec.encode(entry, step, "state") for entry in entries]
+
+    def decode(self, page: Page) -> list[tuple[Any, Any]]:
+        step = self.scope.catalog.step
+        return [codec.decode(data, step) for _, data in page]
+
+
+class PairsOnDisk(DiskEntries):
+    """For `(key, subkey)`, in the key's group."""
+
+    @staticmethod
+    def group_of(key: Any) -> int:
+        return key_group(key[0])
+
+    def address(self, key: Any) -> bytes:
+        return self.prefix + addresses.group_and_key(key[0]) + addresses.fit(encode_key(key[1]))
+
+
+class TimersOnDisk(DiskEntries):
+    """For `(time, key)`, in time order."""
+
+    nearby_bytes = addresses.GROUP_AT - 2  # About a minute.
+
+    @staticmethod
+    def group_of(key: Any) -> int:
+        return key_group(key[1])
+
+    def address(self, key: Any) -> bytes:
+        return self.table_prefix + addresses.time(key[0]) + addresses.group_and_key(key[1])
+
+    def span(self) -> Span:
+        return addresses.span_of(self.table_prefix)
+
+
+class PairTimersOnDisk(TimersOnDisk):
+    """For `(time, (key, subkey))`, in time order and in the key's group."""
+
+    @staticmethod
+    def group_of(key: Any) -> int:
+        return key_group(key[1][0])
+
+    def address(self, key: Any) -> bytes:
+        return super().address((key[0], key[1][0])) + addresses.fit(encode_key(key[1][1]))
