@@ -69,7 +69,7 @@ def bare(workload, path):
         return made
 
     def receive(chained, batch):
-        chained._counters.records_in += len(batch.values)
+        chained._counters.records_in += len(batch)
         chained._operator.process(batch, 0)
 
     with ExitStack() as stack:

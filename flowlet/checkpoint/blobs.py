@@ -1,6 +1,6 @@
 """Batches in the store: those in flight, and pending output."""
 
-from flowlet.core.batch import Batch, Origin
+from flowlet.core.batch import Batch
 from flowlet.state import codec
 from flowlet.store import addresses
 from flowlet.store.base import Store
@@ -31,14 +31,11 @@ class Blobs:
     def put_batch(self, batch: Batch, step: str) -> StoredBatch:
         """A batch that has not moved since the last checkpoint is not encoded again."""
         if id(batch) not in self._unmoved:
-            origin = None if batch.origin is None else tuple(batch.origin)
-            columns = (batch.values, batch.timestamps, batch.keys, batch.watermarks, origin)
-            self._unmoved[id(batch)] = batch, self.put(codec.encode(columns, step, "records"))
-        return StoredBatch(blob=self._unmoved[id(batch)][1], records=len(batch.values))
+            self._unmoved[id(batch)] = batch, self.put(codec.encode(batch.to_stored(), step, "records"))
+        return StoredBatch(blob=self._unmoved[id(batch)][1], records=len(batch))
 
     def get_batch(self, stored: StoredBatch, step: str) -> Batch:
-        values, timestamps, keys, watermarks, origin = codec.decode(self.get(stored["blob"]), step)
-        batch = Batch(values, timestamps, keys, watermarks, None if origin is None else Origin(*origin))
+        batch = Batch.from_stored(codec.decode(self.get(stored["blob"]), step))
         self._unmoved[id(batch)] = batch, stored["blob"]
         return batch
 

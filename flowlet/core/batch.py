@@ -1,8 +1,10 @@
 """The unit that moves between steps: parallel lists, with no wrapper object per record."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import reduce
 from itertools import compress
+from operator import iadd
 from typing import Any, NamedTuple
 
 from .results import ErrorInfo
@@ -42,6 +44,28 @@ class Batch:
         self.watermarks = watermarks
         self.origin = origin
         self.bounds = bounds
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    @property
+    def weight(self) -> int:
+        """The credit that it takes. Even without records it takes some, or a source of failures would have no bound."""
+        return len(self.values) or (self.origin is not None and len(self.origin.failures)) or 1
+
+    @staticmethod
+    def join(batches: Iterable["Batch"]) -> "Batch":
+        """Their records alone, without the other columns."""
+        return Batch(reduce(iadd, [batch.values for batch in batches], []))
+
+    def to_stored(self) -> tuple[Any, ...]:
+        """Built-in values, since a stored pickle may name no private class."""
+        return self.values, self.timestamps, self.keys, self.watermarks, self.origin and tuple(self.origin)
+
+    @staticmethod
+    def from_stored(stored: tuple[Any, ...]) -> "Batch":
+        values, timestamps, keys, watermarks, origin = stored
+        return Batch(values, timestamps, keys, watermarks, origin and Origin(*origin))
 
     def with_values(self, values: list[Any]) -> "Batch":
         return Batch(values, self.timestamps, self.keys, self.watermarks, None, self.bounds)

@@ -52,7 +52,7 @@ class StampIngestionTime(Stamp):
     def _stamp(self, batch: Batch, origin: Origin) -> None:
         self.outputs.advance(self.context.clock.now_ms())
         # The watermark, since the wall clock can be set back.
-        self.outputs.emit(Batch(batch.values, [self.outputs.watermark] * len(batch.values), batch.keys))
+        self.outputs.emit(Batch(batch.values, [self.outputs.watermark] * len(batch), batch.keys))
 
     def work(self, limit: int) -> None:
         now = self.context.clock.now_ms()

@@ -14,7 +14,7 @@ from .key_by import keys_of
 def inputs_of(aggregator: Aggregator[Any, Any, Any], batch: Batch, guard: Guard) -> tuple[Batch, list[Any]]:
     """The records that could be read, and what the aggregator's `_adder` takes of each."""
     if aggregator._orders_by_time:
-        return batch, list(zip(batch.values, batch.timestamps or [0] * len(batch.values)))
+        return batch, list(zip(batch.values, batch.timestamps or [0] * len(batch)))
     if isinstance(aggregator, OfValues) and aggregator._input is not None:
         return guard.select(aggregator._input, batch)
     return batch, batch.values

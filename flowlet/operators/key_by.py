@@ -32,4 +32,4 @@ class KeyBy(Operator):
 
 def keys_of(batch: Batch) -> list[Any]:
     """A stream that was never keyed has the one key None."""
-    return [None] * len(batch.values) if batch.keys is None else batch.keys
+    return [None] * len(batch) if batch.keys is None else batch.keys

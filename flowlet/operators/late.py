@@ -9,7 +9,7 @@ from .outputs import LATE
 
 def divert_late(context: Context, late: Batch, watermarks: list[int], port: str = LATE) -> None:
     """`watermarks` has the input's watermark as it stood before each record."""
-    if not late.values:
+    if not late:
         return
     if not context.counters.late and late.timestamps:
         fate = "went to .late" if context.outputs.consumed(port) else "was dropped, as nothing consumes .late"
@@ -21,5 +21,5 @@ def divert_late(context: Context, late: Batch, watermarks: list[int], port: str 
         )
     if late.timestamps:
         context.lateness.note(late.timestamps, watermarks, context.clock.now_ms() / 1000)
-    context.counters.late += len(late.values)
+    context.counters.late += len(late)
     context.outputs.emit(late, port)

@@ -33,10 +33,10 @@ class Outputs:
         return port in self._receivers
 
     def emit(self, batch: Batch, port: str = MAIN) -> None:
-        if not batch.values:
+        if not batch:
             return
         if port not in (LATE, DEAD_LETTERS):
-            self._counters.records_out += len(batch.values)
+            self._counters.records_out += len(batch)
         for receiver in self._receivers.get(port, ()):
             receiver.receive(batch)
 

@@ -41,7 +41,7 @@ class WriteToSink(Operator):
             except Exception as error:
                 self._error, self.has_work = error, True
             else:
-                counters.records_out += len(self.unfinished()[0].values)
+                counters.records_out += len(self.unfinished()[0])
                 self._set_unwritten(None)
             finally:
                 counters.end_call(stopwatch)

@@ -88,9 +88,9 @@ class MapBatch(Operator):
     def process(self, batch: Batch, port: int) -> None:
         try:
             results = list(self._fn(batch.values.copy()))
-            if len(results) != len(batch.values):
+            if len(results) != len(batch):
                 raise ValueError(
-                    f"map_batch's function returned {len(results)} results for {len(batch.values)} records: "
+                    f"map_batch's function returned {len(results)} results for {len(batch)} records: "
                     "return one for each, and use filter or flat_map to change their number"
                 )
         except Exception as error:

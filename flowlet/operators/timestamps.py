@@ -34,7 +34,7 @@ class TimestampReader:
         if self._time._selector is not None:
             batch, column = self._guard.select(self._time._selector, batch)
         else:
-            column = batch.timestamps or [None] * len(batch.values)
+            column = batch.timestamps or [None] * len(batch)
         if self._unit is not None and column and all_ints(column):
             unit = self._unit
             times = column if unit == _MILLISECOND else [number * unit // _MILLISECOND for number in column]

@@ -20,11 +20,6 @@ class Signal(Enum):
 Element = Batch | int | Signal
 
 
-def weight(batch: Batch) -> int:
-    """A batch without records still takes room, or a source of nothing but failures would have no bound."""
-    return len(batch.values) or (batch.origin is not None and len(batch.origin.failures)) or 1
-
-
 class Channel:
     """Putting never waits: what exceeds the credit stays as an overdraft, and the sender stops taking input."""
 
@@ -48,12 +43,12 @@ class Channel:
         self.delivered_barrier = False
 
     def put(self, batch: Batch) -> None:
-        size, most = len(batch.values), self._batch_size
+        size, most = len(batch), self._batch_size
         if size <= most:
             self.elements.append(batch)
         else:
             self.elements.extend(batch.part(start, start + most) for start in range(0, size, most))
-        self._count(weight(batch))
+        self._count(batch.weight)
         self.wake_receiver()
 
     def put_watermark(self, watermark: int) -> None:
@@ -71,9 +66,9 @@ class Channel:
 
     def consume(self, batch: Batch, records: int) -> None:
         """Removes the first records of the batch at the head."""
-        if records >= len(batch.values):
+        if records >= len(batch):
             self.elements.popleft()
-            records = weight(batch)
+            records = batch.weight
         elif records:
             self.elements[0] = batch.part(records)
         had_credit = self.credit

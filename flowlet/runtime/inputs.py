@@ -89,16 +89,16 @@ class Inputs:
 
     def gather(self, first: Channel, most: int) -> Batch:
         """Joins the values of the batches at the heads of the channels, up to `most`."""
-        values: list[object] = []
+        parts: list[Batch] = []
         channel: Channel | None = first
-        while channel is not None and len(values) < most and isinstance(batch := channel.elements[0], Batch):
-            room = most - len(values)
-            if values and len(batch.values) > room:
+        room = most
+        while channel is not None and room > 0 and isinstance(batch := channel.elements[0], Batch):
+            if parts and len(batch) > room:
                 break
-            values += batch.values[:room]
+            parts.append(batch if len(batch) <= room else batch.part(0, room))
             channel.consume(batch, room)
-            channel = self.next_ready()
-        return Batch(values)
+            channel, room = self.next_ready(), room - len(batch)
+        return Batch.join(parts)
 
     def _furthest_idle(self) -> int:
         """Idle origins have not ended. Each follows the clock, and the furthest leads."""

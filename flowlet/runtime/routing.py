@@ -59,7 +59,7 @@ class Router:
                 channel.put_watermark(watermark)
 
     def _targets(self, batch: Batch) -> list[int]:
-        size, width = len(batch.values), len(self._channels)
+        size, width = len(batch), len(self._channels)
         if self._routing in ("key", "partition"):
             owners = self._owners
             return [owners[key] for key in keys_of(batch)]

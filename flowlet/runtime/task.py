@@ -26,7 +26,7 @@ class Chained:
 
     def receive(self, batch: Batch) -> None:
         task, counters = self._task, self._counters
-        counters.records_in += len(batch.values)
+        counters.records_in += len(batch)
         before, started = task.chained_seconds, self._stopwatch()
         self._operator.process(batch, 0)
         after = before + self._stopwatch() - started
@@ -193,7 +193,7 @@ class Task:
         self.moved = True
         if head.gathers:
             batch = self.inputs.gather(channel, head.gathers)
-            head.context.counters.records_in += len(batch.values)
+            head.context.counters.records_in += len(batch)
             head.process(batch, 0)
             return
         self._announce_idleness(active=True)
@@ -201,16 +201,16 @@ class Task:
         started = self._clock.stopwatch()
         taken = head.process(piece, channel.id.side)
         if taken is None:
-            taken = len(piece.values)
+            taken = len(piece)
         self._record_pace.record(taken, self._clock.stopwatch() - started)
         head.context.counters.records_in += taken
         channel.consume(batch, taken)
         if batch.watermarks is not None:
-            self.inputs.raise_watermark(channel, batch.watermarks[min(taken, len(batch.values) - 1)])
+            self.inputs.raise_watermark(channel, batch.watermarks[min(taken, len(batch) - 1)])
 
     def _piece(self, batch: Batch, channel: Channel, credit: int) -> Batch:
         """As much of the batch as fits in a quantum, with the watermarks that this task would see record by record."""
-        size, fitting = len(batch.values), self._record_pace.size
+        size, fitting = len(batch), self._record_pace.size
         if size > credit or size > 1.5 * fitting:
             batch = batch.part(0, min(credit, fitting))
         if batch.watermarks is not None:

@@ -31,15 +31,15 @@ class ForEach(MapAsync):
             return
         encoded = [] if self._known_plain else self._encode(batch.values)
         rest = self._call_inline(batch)
-        if rest.values:
-            self._take(rest, encoded[-len(rest.values) :] or self._encode(rest.values))
+        if rest:
+            self._take(rest, encoded[-len(rest) :] or self._encode(rest.values))
         else:
             self._known_plain = self.context.counters.records_out > 0
 
     def _call_inline(self, batch: Batch) -> Batch:
         """Returns the records that are left for the workers."""
         fn, counters, remaining = self._caller.fn, self.context.counters, iter(batch.values)
-        failed_before, done = counters.failed, len(batch.values)
+        failed_before, done = counters.failed, len(batch)
         for record in remaining:
             try:
                 result = fn(record)

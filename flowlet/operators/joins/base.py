@@ -60,7 +60,7 @@ class Join(Operator, ABC):
 
     def process(self, batch: Batch, port: int) -> int:
         assert batch.timestamps is not None
-        size = len(batch.values)
+        size = len(batch)
         watermarks = batch.watermarks or [self.watermark] * size
         self._room = _LEAST_ROOM + _ROOM_PER_RECORD * size
         queue, is_late, take = self._due, self._is_late, self._take

@@ -71,7 +71,7 @@ class AsyncProcess(ProcessOperator):
         watermarks = batch.watermarks if batch.watermarks and kind != BROADCAST else repeat(self._horizon_ms)
         columns = zip(keys_of(batch), batch.timestamps or repeat(None), watermarks)
         # A burst of timers is left to `work`, which takes it a few at a time.
-        queue, most_requests = self.timers.event, len(self._requests) + 2 * len(batch.values)
+        queue, most_requests = self.timers.event, len(self._requests) + 2 * len(batch)
         for index, (key, timestamp, watermark) in enumerate(columns):
             if watermark > self._horizon_ms:
                 self.watermark = self._horizon_ms = watermark

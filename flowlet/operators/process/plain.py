@@ -54,7 +54,7 @@ class Process(ProcessOperator):
         if port and self.function.broadcast:
             self._take_broadcast(batch.values)
             return None
-        self._start(len(batch.values) + _SPARE_FIRINGS)
+        self._start(len(batch) + _SPARE_FIRINGS)
         taken = self._take(batch, port)
         self._flush()
         return taken

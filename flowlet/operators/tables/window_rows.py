@@ -54,7 +54,7 @@ class ExpiringWindowRows(WindowRows):
 
     def process(self, batch: Batch, port: int) -> int:
         assert batch.timestamps is not None
-        watermarks = batch.watermarks or [self.watermark] * len(batch.values)
+        watermarks = batch.watermarks or [self.watermark] * len(batch)
         # The value, time, key and watermark of each.
         rows: list[tuple[Any, int, Any, int]] = []
         taken = 0

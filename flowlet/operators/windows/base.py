@@ -33,7 +33,7 @@ class WindowOperator(Operator):
         self.outputs.emit(Batch(results, times, None, times if self.context.watermarks_wanted else None))
 
     def _watermarks_of(self, batch: Batch) -> list[int]:
-        return batch.watermarks or [self.watermark] * len(batch.values)
+        return batch.watermarks or [self.watermark] * len(batch)
 
     def _divert(self, late: Batch) -> None:
         divert_late(self.context, late, self._watermarks_of(late))

@@ -34,7 +34,7 @@ class OnTheClock(Operator):
 
     def process(self, batch: Batch, port: int) -> int | None:
         self._now = max(self._now, self.context.clock.now_ms())
-        times = [self._now] * len(batch.values)
+        times = [self._now] * len(batch)
         self._set_firing(True)
         return self._windows.process(Batch(batch.values, times, batch.keys, times), port)
 

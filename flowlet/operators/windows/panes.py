@@ -70,7 +70,7 @@ class Panes(WindowOperator):
         return self.next_due() <= (NEVER - 1 if self._bounded else LATEST_MS)
 
     def process(self, batch: Batch, port: int) -> int | None:
-        times = batch.timestamps or [0] * len(batch.values)
+        times = batch.timestamps or [0] * len(batch)
         late: list[int] = []
         limit, taken = self.context.batch_size, None
         for index, (key, record, time, watermark) in enumerate(
