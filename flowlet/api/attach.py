@@ -6,8 +6,9 @@ from typing import Any
 from flowlet.core.errors import FlowError, brief
 from flowlet.core.sink import Sink, TransactionalSink
 from flowlet.core.source import Source
+from flowlet.delivery.outbox import Outbox
+from flowlet.delivery.stage import StageOutput
 from flowlet.operators.assign_time import stamp_operator
-from flowlet.operators.outbox import Outbox, StageOutput
 from flowlet.operators.sink import WriteToSink
 from flowlet.plan.graph import Node
 

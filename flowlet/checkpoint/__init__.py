@@ -1,1 +1,1 @@
-"""Taking checkpoints, recovering from them, and publishing the output they hold."""
+"""Taking checkpoints, and recovering from them."""

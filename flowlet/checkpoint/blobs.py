@@ -1,6 +1,9 @@
 """Batches in the store: those in flight, and pending output."""
 
+from weakref import WeakKeyDictionary
+
 from flowlet.core.batch import Batch
+from flowlet.delivery.outbox import EncodedBatch
 from flowlet.state import codec
 from flowlet.store import addresses
 from flowlet.store.base import Store
@@ -10,37 +13,36 @@ from .manifest import StoredBatch
 
 
 class Blobs:
+    """Numbers the stored batches. One that is still the same object as at the last checkpoint is not stored again."""
+
     def __init__(self, store: Store, changes: Changes, existing: set[int], next_number: int) -> None:
         self.next_number = next_number
         self._store = store
         self._changes = changes
         self._existing = existing
-        # By id(). Holding the batch keeps its id from being reused.
-        self._unmoved: dict[int, tuple[Batch, int]] = {}
+        self._numbers: WeakKeyDictionary[Batch | EncodedBatch, int] = WeakKeyDictionary()
 
-    def put(self, data: bytes) -> int:
-        number = self.next_number
-        self.next_number += 1
-        self._existing.add(number)
-        self._changes.put(addresses.blob(number), data)
-        return number
-
-    def get(self, number: int) -> bytes:
-        return self._store.require(addresses.blob(number))
-
-    def put_batch(self, batch: Batch, step: str) -> StoredBatch:
-        """A batch that has not moved since the last checkpoint is not encoded again."""
-        if id(batch) not in self._unmoved:
-            self._unmoved[id(batch)] = batch, self.put(codec.encode(batch.to_stored(), step, "records"))
-        return StoredBatch(blob=self._unmoved[id(batch)][1], records=len(batch))
+    def put(self, batch: Batch | EncodedBatch, step: str) -> StoredBatch:
+        if batch not in self._numbers:
+            data = codec.encode(batch.to_stored(), step, "records") if isinstance(batch, Batch) else batch.data
+            self._changes.put(addresses.blob(self.next_number), data)
+            self._existing.add(self.next_number)
+            self._numbers[batch] = self.next_number
+            self.next_number += 1
+        return StoredBatch(blob=self._numbers[batch], records=len(batch) if isinstance(batch, Batch) else batch.records)
 
     def get_batch(self, stored: StoredBatch, step: str) -> Batch:
-        batch = Batch.from_stored(codec.decode(self.get(stored["blob"]), step))
-        self._unmoved[id(batch)] = batch, stored["blob"]
+        batch = Batch.from_stored(codec.decode(self._store.require(addresses.blob(stored["blob"])), step))
+        self._numbers[batch] = stored["blob"]
+        return batch
+
+    def get_output(self, stored: StoredBatch) -> EncodedBatch:
+        batch = EncodedBatch(self._store.require(addresses.blob(stored["blob"])), stored["records"])
+        self._numbers[batch] = stored["blob"]
         return batch
 
     def keep_only(self, numbers: set[int]) -> None:
         for number in self._existing - numbers:
             self._changes.delete(addresses.blob(number))
         self._existing = numbers
-        self._unmoved = {key: entry for key, entry in self._unmoved.items() if entry[1] in numbers}
+        self._numbers = WeakKeyDictionary({batch: kept for batch, kept in self._numbers.items() if kept in numbers})

@@ -57,12 +57,11 @@ class Budget:
         self._writing = False
         self._next_look = -inf
         self._next_demand: float | None = None
-        self._spilled: set[StateTable] = set()
         self._eviction = eviction.Eviction()
         self._evicting: Iterator[None] | None = None
         self._failures_in_a_row = 0
         for task in execution.tasks:
-            task.after_turn = self._look_if_due
+            task.call_after_turns(self._look_if_due)
 
     @property
     def evicting(self) -> bool:
@@ -70,7 +69,7 @@ class Budget:
 
     @property
     def waits_for_checkpoint(self) -> bool:
-        return self._throttling or self.evicting or bool(self._spilled)
+        return self._throttling or self.evicting or any(task.state.unreadable for task in self._execution.tasks)
 
     def tables_to_spill(self) -> set[StateTable]:
         """Those that the checkpoint being cut should move to disk."""
@@ -82,7 +81,6 @@ class Budget:
             if table not in chosen and table.resident_entries <= entries and table.resident_bytes <= size:
                 chosen.add(table)
                 entries, size = entries - table.resident_entries, size - table.resident_bytes
-        self._spilled |= chosen
         return chosen
 
     @contextmanager
@@ -95,14 +93,8 @@ class Budget:
             self._writing = False
 
     def after_checkpoint(self) -> None:
-        for table in self._spilled:
-            table.find_on_disk()
-        self._spilled = set()
         for task in self._execution.tasks:
-            state = task.head.context.state
-            if state.unreadable or state.scope.garbage:
-                state.unreadable = False
-                task.wake()
+            task.on_durable()
         if self._evicting is None:
             work = [self._eviction.purge(table) for table in self._tables() if table.tombstones]
             work += [self._eviction.evict(table) for table in self._largest_tables() if table.saved]
@@ -172,12 +164,10 @@ class Budget:
         if throttling or self._throttling:
             self._throttling = throttling
             for task in self._execution.tasks:
-                task.throttled = throttling and bool(task.head.context.state.tables)
-                if not throttling:
-                    task.wake()
+                task.throttle(throttling)
 
     def _tables(self) -> list[StateTable]:
-        return [table for task in self._execution.tasks for table in task.head.context.state.tables.values()]
+        return [table for task in self._execution.tasks for table in task.state.tables.values()]
 
     def _movable(self) -> list[StateTable]:
         """A table in the middle of a scan must keep its order."""

@@ -1,43 +1,39 @@
 """Takes a job's checkpoints, one at a time."""
 
 import asyncio
-from collections.abc import Mapping
-from itertools import chain
 
 from flowlet.core.clock import Alarm
 from flowlet.core.errors import CheckpointError
 from flowlet.core.pace import run_paced
 from flowlet.core.times import to_ms
-from flowlet.runtime.channel import Signal
+from flowlet.delivery.delivery import Delivery
 from flowlet.runtime.execution import Execution
 from flowlet.runtime.task import Task
 
-from .acknowledger import Acknowledger
 from .budget import Budget, retry_pause
-from .committer import Committer
 from .history import Attempt, CheckpointInfo, History
 from .manifest import in_flight
 from .options import Checkpoints
-from .snapshot import Snapshot
+from .pending import PendingCheckpoint
 from .writer import CheckpointWriter
 
 Waiter = asyncio.Future[CheckpointInfo]
 
 
 class Coordinator:
+    """Decides when a checkpoint is taken and of which kind, and answers those who wait for it.
+
+    One is under way at a time. Its output is released only after its write is durable, and nothing is written once
+    the run has been halted.
+    """
+
     def __init__(
-        self,
-        execution: Execution,
-        committers: Mapping[str, Committer],
-        writer: CheckpointWriter,
-        options: Checkpoints,
-        history: History,
+        self, execution: Execution, delivery: Delivery, writer: CheckpointWriter, options: Checkpoints, history: History
     ) -> None:
-        self.acknowledgers = [Acknowledger(reader, execution.conditions) for reader in execution.readers.values()]
         self.budget = Budget(execution, writer, options.cache_bytes, history)
         self.halted = False
         self._execution = execution
-        self._committers = committers
+        self._delivery = delivery
         self._writer = writer
         self._options = options
         self._history = history
@@ -55,13 +51,9 @@ class Coordinator:
 
     @property
     def needed(self) -> bool:
-        """Whether anything but an idle watermark has moved since the last checkpoint."""
-        execution = self._execution
-        return (
-            bool(self._writer.changes)
-            or any(task.moved or task.head.context.state.dirty for task in execution.tasks)
-            or any(reader.moved_splits for reader in execution.readers.values())
-            or any(committer.moved for committer in self._committers.values())
+        """A failed attempt counts: its snapshots have cleared the marks of what had changed."""
+        return bool(
+            self._failures_in_a_row or self._writer.changes or self._execution.changed or self._delivery.changed
         )
 
     async def checkpoint(self, *, unaligned: bool = False) -> CheckpointInfo:
@@ -117,15 +109,15 @@ class Coordinator:
         deadline = self._clock.call_at(self._clock.now_ms() + to_ms(self._options.timeout, "timeout"), self._time_out)
         try:
             async with self.budget.turn_at_store:
-                snapshot = None
-                # A job that is ending has paused its tasks for good, and they would pass no barrier on.
-                if self._options.mode != "unaligned" and not demanded and not execution.scheduler.paused:
-                    snapshot = await self._cut_behind_barriers(attempt)
-                if snapshot is None:
+                pending = None
+                # Tasks that have been stopped would pass no barrier on.
+                if self._options.mode != "unaligned" and not demanded and not execution.scheduler.stopped:
+                    pending = await self._cut_behind_barriers(attempt)
+                if pending is None:
                     demanded |= execution.demand.made
                     attempt.enter("encode")
-                    snapshot = await self._cut_at_once()
-                await self._write(snapshot, attempt)
+                    pending = await self._cut_at_once()
+                await self._write(pending, attempt)
         except CheckpointError as error:
             deadline.cancel()
             self._history.note_failed(attempt, str(error))
@@ -133,44 +125,33 @@ class Coordinator:
         finally:
             deadline.cancel()
 
-    def _begin(self) -> Snapshot:
+    def _begin(self) -> PendingCheckpoint:
         self._served += self._waiting
         self._waiting = []
-        snapshot = Snapshot(self._execution, self._committers, self._writer)
-        for acknowledger in self.acknowledgers:
-            snapshot.cut_source(acknowledger.reader)
-            acknowledger.cut()
-        return snapshot
+        return PendingCheckpoint(self._execution, self._delivery, self._writer)
 
-    async def _cut_at_once(self) -> Snapshot:
+    async def _cut_at_once(self) -> PendingCheckpoint:
         """On one event loop an unaligned barrier reaches every task in the same instant."""
         execution = self._execution
-        execution.demand.made = False
+        execution.demand.meet()
         execution.scheduler.pause()
         self._uncut = []
-        snapshot = self._begin()
-        snapshot.finished |= execution.ended
-        spill = self.budget.tables_to_spill()
-        encodings = [snapshot.cut_task(task, with_channels=True, spill=spill) for task in execution.tasks]
-        await run_paced(chain.from_iterable(encodings), self._clock)
+        pending = self._begin()
+        await run_paced(pending.cut_all(self.budget.tables_to_spill()), self._clock)
         execution.scheduler.resume()
-        return snapshot
+        return pending
 
-    async def _cut_behind_barriers(self, attempt: Attempt) -> Snapshot | None:
+    async def _cut_behind_barriers(self, attempt: Attempt) -> PendingCheckpoint | None:
         """Returns None if a demand, which cannot wait for the barriers, takes their place."""
         execution = self._execution
-        snapshot = self._begin()
+        pending = self._begin()
         uncut = self._uncut = list(execution.tasks)
-        for task in uncut:
-            task.inputs.aligning = self._options.mode == "aligned"
-            task.at_barrier = not task.inputs.channels
-        for reader in execution.readers.values():
-            reader.channel.put_signal(Signal.BARRIER)
+        execution.inject_barriers(aligned=self._options.mode == "aligned")
         while uncut:
             attempt.enter("align")
             attempt.barriers, attempt.waits_for = True, uncut[0].head.context.step
             await execution.conditions.until(
-                lambda: self._timed_out or execution.demand.made or any(task.at_barrier for task in uncut)
+                lambda: self._timed_out or execution.demand.made or any(task.at_cut for task in uncut)
             )
             if self._timed_out or execution.demand.made:
                 for task in execution.tasks:
@@ -180,31 +161,27 @@ class Coordinator:
                 attempt.barriers = False
                 return None
             attempt.enter("encode")
-            task = next(task for task in uncut if task.at_barrier)
-            await run_paced(snapshot.cut_task(task, with_channels=False), self._clock)
+            task = next(task for task in uncut if task.at_cut)
+            await run_paced(pending.cut_task(task, with_channels=False), self._clock)
             uncut.remove(task)
             task.pass_barrier()
-        return snapshot
+        return pending
 
-    async def _write(self, snapshot: Snapshot, attempt: Attempt) -> None:
-        writer, history = self._writer, self._history
+    async def _write(self, pending: PendingCheckpoint, attempt: Attempt) -> None:
+        history = self._history
+        self._delivery.seal(pending.id, pending.sources)
         with self.budget.writing_checkpoint():
-            await run_paced(snapshot.store_output(), self._clock)
+            await run_paced(self._delivery.compact(), self._clock)
             if self.halted:
                 return
-            manifest = snapshot.complete()
+            manifest = pending.complete()
             attempt.enter("write")
-            await writer.store.write(writer.changes)
-        writer.changes.reset()
-        writer.manifest = manifest
-        for committer in self._committers.values():
-            committer.release()
-        for acknowledger in self.acknowledgers:
-            acknowledger.release()
+            await self._writer.write(manifest)
+        self._delivery.release(up_to=pending.id)
         self.budget.after_checkpoint()
         records = sum(batch["records"] for batch in in_flight(manifest))
         attempt.enter()
-        info = CheckpointInfo(snapshot.id, attempt.duration, snapshot.state_bytes, records, snapshot.in_flight_bytes)
+        info = CheckpointInfo(pending.id, attempt.duration, pending.state_bytes, records, pending.in_flight_bytes)
         history.note_completed(attempt, info)
         history.problem = self.budget.problem
         self._failures_in_a_row = 0
@@ -218,8 +195,6 @@ class Coordinator:
             self._log.error("a checkpoint failed, and will be tried again: %s", error)
         self._history.problem = str(error)
         self._answer(error)
-        # Cuts have cleared the tasks' marks, though what they took may not have reached the changes.
-        self._execution.tasks[0].moved = True
         if demanded or self.budget.waits_for_checkpoint:
             await self._clock.sleep(retry_pause(self._failures_in_a_row))
             self._execution.demand.make()

@@ -100,6 +100,10 @@ class History:
     recent: deque[CheckpointRecord] = field(default_factory=lambda: deque(maxlen=_KEPT))
     last_record: CheckpointRecord | None = None
 
+    def note_resumed(self, checkpoint: int, records: int) -> None:
+        if self.resumed_from is None:
+            self.resumed_from, self.restored_records = checkpoint, records
+
     def note_completed(self, attempt: Attempt, info: CheckpointInfo) -> None:
         self.completed += 1
         self.attempt, self.last, self.last_record = None, info, attempt.record(info)

@@ -26,15 +26,14 @@ class StoredChannel(TypedDict):
 
 
 class StoredSubtask(TypedDict):
-    # The watermark that has reached it, that it has dealt with, and that it has passed on.
     input_watermark: int
     watermark: int
     output_watermark: int
     has_state: bool
-    held: list[StoredBatch]
+    held: list[StoredBatch]  # Its unfinished work
 
 
-class StoredShipment(TypedDict):
+class StoredTransaction(TypedDict):
     checkpoint: int
     marker: str
     batches: list[StoredBatch]
@@ -42,7 +41,7 @@ class StoredShipment(TypedDict):
 
 class StoredOutbox(TypedDict):
     confirmed_marker: str | None
-    shipments: list[StoredShipment]
+    shipments: list[StoredTransaction]
 
 
 class StoredStep(TypedDict):
@@ -114,8 +113,8 @@ def unfinished_in(step: StoredStep) -> list[StoredBatch]:
 
 
 def pending_output(step: StoredStep) -> list[StoredBatch]:
-    shipments = step["outbox"]["shipments"] if step["outbox"] else []
-    return [batch for shipment in shipments for batch in shipment["batches"]]
+    transactions = step["outbox"]["shipments"] if step["outbox"] else []
+    return [batch for transaction in transactions for batch in transaction["batches"]]
 
 
 def in_flight(manifest: Manifest) -> Iterator[StoredBatch]:

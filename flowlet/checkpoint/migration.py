@@ -115,7 +115,8 @@ async def _migrate_step(writer: CheckpointWriter, node: Node, done: Done, clock:
             break
         await writer.store.write(changes)
     writer.manifest["next_step_id"] += 1
-    writer.manifest["steps"][node.name]["id"] = catalog.step_id = new_id
+    writer.manifest["steps"][node.name]["id"] = new_id
+    writer.catalogs[node.name] = Catalog(node.name, new_id, catalog.tables)
     writer.changes.clear(addresses.span_of(old_prefix))
 
 

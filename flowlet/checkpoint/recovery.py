@@ -1,124 +1,111 @@
-"""Puts a checkpoint back into a network whose tasks have not started."""
+"""Turns the stored checkpoint back into snapshots, and restores a run whose tasks have not started."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 from flowlet.core.batch import Batch
-from flowlet.operators.base import Operator
-from flowlet.operators.outbox import EncodedBatch, PendingTransaction
+from flowlet.core.log import Log
+from flowlet.delivery.delivery import Delivery
+from flowlet.delivery.outbox import Outbox, OutboxSnapshot, PendingTransaction
+from flowlet.operators.base import Operator, OperatorSnapshot
 from flowlet.plan.planner import ChannelId
+from flowlet.runtime.channel import Channel, ChannelSnapshot
 from flowlet.runtime.execution import Execution
-from flowlet.runtime.reader import Reader
+from flowlet.runtime.reader import Reader, SourceSnapshot
 from flowlet.state import codec
 from flowlet.state.keyed import recover_step
 from flowlet.store import addresses
 
-from .committer import Committer
-from .manifest import StoredStep, StoredSubtask
+from .manifest import StoredChannel, StoredStep, StoredSubtask
 from .writer import CheckpointWriter
 
+Snapshots = dict[Operator, OperatorSnapshot]
 
-def recover(
-    execution: Execution, committers: Mapping[str, Committer], writer: CheckpointWriter | None
-) -> Iterator[None]:
-    stored_steps = writer.manifest["steps"] if writer else {}
-    for name, operators in execution.operators.items():
-        if writer is None or name not in stored_steps:
-            for operator in operators:
-                operator.recover(None, [])
-            continue
-        stored = stored_steps[name]
-        yield from _recover_subtasks(execution, writer, name, stored)
-        if name in execution.readers:
-            yield from _recover_source(execution.readers[name], writer, stored)
-        if name in committers:
-            yield from _recover_outbox(committers[name], writer, stored)
+
+def recover(execution: Execution, delivery: Delivery, writer: CheckpointWriter | None) -> Iterator[None]:
+    """Without a writer, every part starts from nothing."""
+    snapshots: Snapshots = {}
     if writer is not None:
-        yield from _refill_channels(execution, writer)
-        # Watermarks that nothing followed are not stored in the channels, so each step sends its own again.
-        for operator in execution.task_of:
-            operator.outputs.announce()
+        for name, operators in execution.operators.items():
+            if stored := writer.manifest["steps"].get(name):
+                yield from _load_subtasks(operators, writer, stored, snapshots)
+                if name in execution.readers:
+                    yield from _restore_source(execution.readers[name], writer, stored)
+                if name in delivery.outboxes:
+                    yield from _restore_outbox(delivery.outboxes[name], name, writer, stored)
+        for each in writer.manifest["channels"]:
+            channel = execution.channels[ChannelId(*each["id"])]
+            yield from _restore_channel(channel, writer, each, execution.environment.log)
+    for task in execution.tasks:
+        task.restore(snapshots)
 
 
-def _recover_subtasks(execution: Execution, writer: CheckpointWriter, name: str, stored: StoredStep) -> Iterator[None]:
-    operators = execution.operators[name]
+def _load_subtasks(
+    operators: list[Operator], writer: CheckpointWriter, stored: StoredStep, into: Snapshots
+) -> Iterator[None]:
     rescaled = len(operators) != len(stored["subtasks"])
     yield from recover_step([operator.context.state for operator in operators], rescaled, writer.changes)
     if rescaled:
         writer.changes.clear(addresses.span_of(addresses.step(stored["id"], addresses.MEMO)))
-    for index, operator in enumerate(operators):
-        subtask = _merged(stored["subtasks"]) if rescaled else stored["subtasks"][index]
-        _recover_watermarks(execution, operator, subtask)
-        memo: Any = None
-        held: list[Batch] = []
-        if not rescaled:
-            if data := writer.get_small(addresses.memo(stored["id"], index)):
-                memo, scans = codec.decode(data, name)
-                operator.context.state.resume_scans(scans)
-            for batch in subtask["held"]:
-                held.append(writer.blobs.get_batch(batch, name))
-                yield
-        operator.recover(memo, held)
+        into |= dict.fromkeys(operators, _merged(stored["subtasks"]))
+        return
+    for operator, subtask in zip(operators, stored["subtasks"]):
+        context, memo, unfinished = operator.context, None, []
+        if data := writer.get_small(addresses.memo(stored["id"], context.subtask)):
+            memo, scans = codec.decode(data, context.step)
+            context.state.resume_scans(scans)
+        for batch in subtask["held"]:
+            unfinished.append(writer.blobs.get_batch(batch, context.step))
+            yield
+        watermarks = subtask["input_watermark"], subtask["watermark"], subtask["output_watermark"]
+        into[operator] = OperatorSnapshot(*watermarks, memo, unfinished)
 
 
-def _merged(subtasks: list[StoredSubtask]) -> StoredSubtask:
+def _merged(subtasks: list[StoredSubtask]) -> OperatorSnapshot:
     """Starts where the slowest stood and fires up to the furthest, before it takes any input.
 
     So what any subtask has closed stays closed, and what another had yet to fire is not skipped.
     """
-    slowest = min(subtasks, key=lambda subtask: subtask["watermark"])
-    return slowest | {
-        "input_watermark": max(subtask["input_watermark"] for subtask in subtasks),
-        "output_watermark": min(subtask["output_watermark"] for subtask in subtasks),
-    }
+    return OperatorSnapshot(
+        input_watermark=max(subtask["input_watermark"] for subtask in subtasks),
+        watermark=min(subtask["watermark"] for subtask in subtasks),
+        output_watermark=min(subtask["output_watermark"] for subtask in subtasks),
+    )
 
 
-def _recover_watermarks(execution: Execution, operator: Operator, subtask: StoredSubtask) -> None:
-    operator.watermark = subtask["watermark"]
-    operator.outputs.watermark = subtask["output_watermark"]
-    task = execution.task_of[operator]
-    if operator is task.head:
-        task.inputs.watermark = subtask["input_watermark"]
-
-
-def _recover_source(reader: Reader, writer: CheckpointWriter, stored: StoredStep) -> Iterator[None]:
-    reader.ended = stored["ended"]
+def _restore_source(reader: Reader, writer: CheckpointWriter, stored: StoredStep) -> Iterator[None]:
+    positions: dict[str, Any] = {}
     for _, data in writer.store.scan(addresses.span_of(addresses.step(stored["id"], addresses.POSITION))):
-        split, position = codec.decode(data, reader.name)
-        reader.positions[split] = position
+        positions.update([codec.decode(data, reader.name)])
         yield
+    reader.restore(SourceSnapshot(positions, stored["ended"]))
 
 
-def _recover_outbox(committer: Committer, writer: CheckpointWriter, stored: StoredStep) -> Iterator[None]:
+def _restore_outbox(outbox: Outbox, step: str, writer: CheckpointWriter, stored: StoredStep) -> Iterator[None]:
     assert stored["outbox"] is not None
-    committer.confirmed_marker = stored["outbox"]["confirmed_marker"]
-    if data := writer.get_small(addresses.step(stored["id"], addresses.SINK_POSITION)):
-        committer.position = codec.decode(data, committer.step)
+    data = writer.get_small(addresses.step(stored["id"], addresses.SINK_POSITION))
+    snapshot = OutboxSnapshot(codec.decode(data, step) if data else None, stored["outbox"]["confirmed_marker"], [])
     for each in stored["outbox"]["shipments"]:
-        shipment = PendingTransaction(each["checkpoint"], each["marker"], released=True)
-        committer.outbox.shipments.append(shipment)
+        snapshot.transactions.append(transaction := PendingTransaction(each["checkpoint"], each["marker"], []))
         for batch in each["batches"]:
-            shipment.parcels.append(EncodedBatch(writer.blobs.get(batch["blob"]), batch["records"], batch["blob"]))
-            committer.outbox.resize(len(shipment.parcels[-1].data))
+            transaction.batches.append(writer.blobs.get_output(batch))
             yield
+    outbox.restore(snapshot)
 
 
-def _refill_channels(execution: Execution, writer: CheckpointWriter) -> Iterator[None]:
-    """Whatever their credit: a channel that is over it only holds its sender back for longer."""
-    for stored in writer.manifest["channels"]:
-        channel = execution.channels[ChannelId(*stored["id"])]
-        channel.watermark = stored["watermark"]
-        for element in stored["elements"]:
-            if isinstance(element, int):
-                channel.put_watermark(element)
-                continue
-            step = channel.id.receiver
-            try:
-                channel.put(writer.blobs.get_batch(element, step))
-            except codec.UnloadableError:
-                # A step's queue outlives `drop_state`, except for what can no longer be loaded.
-                if step not in writer.manifest["dropped"]:
-                    raise
-                log = execution.environment.log.for_step(step)
-                log.warning("gave up %d records in flight that cannot be loaded", element["records"])
-            yield
+def _restore_channel(channel: Channel, writer: CheckpointWriter, stored: StoredChannel, log: Log) -> Iterator[None]:
+    step = channel.id.receiver
+    elements: list[Batch | int] = []
+    for element in stored["elements"]:
+        if isinstance(element, int):
+            elements.append(element)
+            continue
+        try:
+            elements.append(writer.blobs.get_batch(element, step))
+        except codec.UnloadableError:
+            # A step's queue outlives `drop_state`, except for what can no longer be loaded.
+            if step not in writer.manifest["dropped"]:
+                raise
+            log.for_step(step).warning("gave up %d records in flight that cannot be loaded", element["records"])
+        yield
+    channel.restore(ChannelSnapshot(stored["watermark"], elements))

@@ -9,10 +9,15 @@ from flowlet.store.changes import Changes
 
 from .blobs import Blobs
 from .fit import fit_to_plan
-from .manifest import blobs_of, read_manifest
+from .manifest import Manifest, blobs_of, read_manifest
 
 
 class CheckpointWriter:
+    """Owns the last durable manifest, and the changes encoded since. They stay until a write succeeds.
+
+    Making one fits the stored checkpoint to the plan, and raises StateError if it does not.
+    """
+
     def __init__(self, store: Store, plan: Plan, drop_state: Collection[str]) -> None:
         self.store = store
         self.changes = Changes()
@@ -30,8 +35,13 @@ class CheckpointWriter:
     def put_small(self, address: bytes, value: bytes | None) -> None:
         if value != self._small_values.get(address):
             self._small_values[address] = value
-            self.changes.values[address] = value
-            self.changes.bytes_put += len(value or b"")
+            self.changes.delete(address) if value is None else self.changes.put(address, value)
+
+    async def write(self, manifest: Manifest) -> None:
+        """Makes the changes and their manifest durable, in one transaction."""
+        await self.store.write(self.changes)
+        self.changes.reset()
+        self.manifest = manifest
 
     def _catalog(self, name: str) -> Catalog:
         stored = self.manifest["steps"].get(name)

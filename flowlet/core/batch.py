@@ -27,7 +27,7 @@ class Batch:
     where those are known.
     """
 
-    __slots__ = ("bounds", "keys", "origin", "timestamps", "values", "watermarks")
+    __slots__ = ("__weakref__", "bounds", "keys", "origin", "timestamps", "values", "watermarks")
 
     def __init__(
         self,

@@ -6,8 +6,8 @@ from contextlib import AsyncExitStack, contextmanager
 
 import anyio
 
-from flowlet.checkpoint.committer import Committer
 from flowlet.core.errors import StateError, StepError
+from flowlet.delivery.committer import Committer
 from flowlet.runtime.execution import Execution
 
 from .stop import StopRequest

@@ -8,7 +8,6 @@ from typing import Any
 import anyio
 from anyio.abc import TaskGroup
 
-from flowlet.checkpoint.committer import Committer
 from flowlet.checkpoint.coordinator import Coordinator
 from flowlet.checkpoint.history import History
 from flowlet.checkpoint.manifest import in_flight
@@ -18,7 +17,7 @@ from flowlet.checkpoint.writer import CheckpointWriter
 from flowlet.core.counters import timed
 from flowlet.core.errors import CheckpointError, JobError
 from flowlet.core.pace import run_paced
-from flowlet.core.sink import TransactionalSink
+from flowlet.delivery.delivery import Delivery
 from flowlet.plan.planner import Plan
 from flowlet.runtime.execution import Environment, Execution
 from flowlet.state.scope import Catalog
@@ -47,12 +46,8 @@ class Run:
         )
         # It has the layout that restored records need, and ends when they are through.
         self.temporary = execution.plan is not plan
-        self.committers = {
-            step.name: Committer(step, execution, writer.manifest["store_id"] if writer else "")
-            for step in execution.plan.steps.values()
-            if isinstance(step.node.connector, TransactionalSink)
-        }
-        self.coordinator = Coordinator(execution, self.committers, *storage, history) if storage else None
+        self.delivery = Delivery(execution, writer.manifest["store_id"] if writer else "")
+        self.coordinator = Coordinator(execution, self.delivery, *storage, history) if storage else None
         self.saver = (
             SavepointCoordinator(execution, self.coordinator, storage[1], self._start)
             if self.coordinator and storage
@@ -74,7 +69,7 @@ class Run:
 
     async def execute(self, on_started: Callable[[], None]) -> None:
         try:
-            await run_paced(recover(self.execution, self.committers, self._writer), self.execution.environment.clock)
+            await run_paced(recover(self.execution, self.delivery, self._writer), self.execution.environment.clock)
             self._report_recovery()
             # Around the resources, since one may hold a task group, and scopes must nest.
             with anyio.CancelScope() as scope:
@@ -102,7 +97,7 @@ class Run:
             raise self._failure
 
     async def _connect_and_work(self, on_started: Callable[[], None]) -> None:
-        connectors = Connectors(self.execution, self.committers, self._stop, self._fail)
+        connectors = Connectors(self.execution, self.delivery.committers, self._stop, self._fail)
         async with AsyncExitStack() as stack:
             try:
                 with self._opening:
@@ -131,15 +126,15 @@ class Run:
 
     def _start_children(self) -> None:
         execution = self.execution
-        for committer in self.committers.values():
+        for committer in self.delivery.committers.values():
             self._start_timed(committer.step, 0, committer.run)
         if self.coordinator is not None:
             self._start("checkpoints", self.coordinator.run)
             self._start("checkpoints", self.coordinator.budget.run)
-            for acknowledger in self.coordinator.acknowledgers:
-                self._start(acknowledger.reader.name, acknowledger.run)
+        for step, acknowledger in self.delivery.acknowledgers.items():
+            self._start(step, acknowledger.run)
         if self._finished_before:
-            execution.scheduler.pause()
+            execution.scheduler.stop()
             return
         for task in execution.tasks:
             self._start(task.head.context.step, task.run)
@@ -175,10 +170,10 @@ class Run:
 
     async def _release_after_preload(self) -> None:
         readers = self.execution.readers.values()
-        preloaded = [reader for reader in readers if reader.preload]
-        await self._until(lambda: all(reader.caught_up for reader in preloaded))
-        for reader in preloaded:
-            reader.pause()
+        await self._until(lambda: not self.execution.preloading)
+        for reader in readers:
+            if reader.preload:
+                reader.pause()
         await self._until(lambda: self.execution.settled)
         for reader in readers:
             reader.resume()
@@ -190,7 +185,7 @@ class Run:
             stopping = stop.made
             if stopping:
                 await self._empty_the_channels()
-            execution.scheduler.pause()
+            execution.scheduler.stop()
             if self.coordinator is not None:
                 await self.coordinator.checkpoint(unaligned=True)
             self.superseded = self.temporary and not (stopping or execution.ended)
@@ -213,18 +208,14 @@ class Run:
             self._log.warning("the stop timed out with records in flight: %s", fate)
 
     async def _publish(self) -> bool:
-        waiting = [*self.committers.values(), *(self.coordinator.acknowledgers if self.coordinator else ())]
-
-        def done() -> bool:
-            return all(each.done for each in waiting)
-
+        delivery = self.delivery
         with anyio.move_on_after(_GRACE_SECONDS):
-            await self._until(done)
-        await self._until(lambda: self._stop.overdue or done())
-        if self.coordinator is not None and any(committer.moved for committer in self.committers.values()):
+            await self._until(lambda: delivery.done)
+        await self._until(lambda: self._stop.overdue or delivery.done)
+        if self.coordinator is not None and delivery.changed:
             with suppress(CheckpointError):  # It only confirms, and the next start can do that again.
                 await self.coordinator.checkpoint(unaligned=True)
-        unpublished = [committer.step for committer in self.committers.values() if not committer.done]
+        unpublished = [step for step, committer in delivery.committers.items() if not committer.done]
         for step in unpublished:
             fate = "the next start will publish it" if self.coordinator else "without checkpoints it is lost"
             self._log.for_step(step).warning("the stop timed out with output unpublished: %s", fate)
@@ -233,10 +224,9 @@ class Run:
     def _report_recovery(self) -> None:
         if self._writer is None or not self._writer.manifest["checkpoint"]:
             return
-        manifest, history = self._writer.manifest, self._history
+        manifest = self._writer.manifest
         records = sum(batch["records"] for batch in in_flight(manifest))
-        if history.resumed_from is None:
-            history.resumed_from, history.restored_records = manifest["checkpoint"], records
+        self._history.note_resumed(manifest["checkpoint"], records)
         if self._finished_before:
             self._log.info("has already finished. To run it again, give it an empty state directory")
         else:
@@ -251,7 +241,7 @@ class Run:
 
     def _halt(self) -> None:
         """At once, since cancellation takes a round of the loop to arrive."""
-        self.execution.scheduler.pause()
+        self.execution.scheduler.stop()
         if self.coordinator is not None:
             self.coordinator.halt()
         self.execution.conditions.notify()

@@ -8,9 +8,9 @@ from typing import Any
 from flowlet.checkpoint.history import History
 from flowlet.core.counters import Counters
 from flowlet.core.times import END_OF_TIME, START_OF_TIME
+from flowlet.delivery.outbox import LIMIT_BYTES, Outbox
 from flowlet.operators.assign_time import StampEventTime
 from flowlet.operators.base import Operator
-from flowlet.operators.outbox import LIMIT_BYTES, Outbox
 from flowlet.plan.planner import Plan, Step
 from flowlet.runtime.channel import Channel
 from flowlet.runtime.execution import Environment, Execution
@@ -54,8 +54,10 @@ class StepReader:
         totals |= {field: max([getattr(each, field) for each in subtasks]) for field in _GREATEST}
         watermark = _finite(min([operator.outputs.watermark for operator in operators], default=START_OF_TIME))
         reader, shared = (execution.readers.get(name), execution.shared[name]) if execution else (None, None)
-        backlog = reader.backlog if reader else {}
-        outbox = OutboxMetrics(shared.bytes, LIMIT_BYTES, len(shared.shipments)) if isinstance(shared, Outbox) else None
+        backlog = reader.progress.backlog if reader else {}
+        outbox = (
+            OutboxMetrics(shared.bytes, LIMIT_BYTES, len(shared.transactions)) if isinstance(shared, Outbox) else None
+        )
         return StepMetrics(
             **totals,
             watermark_ms=watermark,

@@ -1,8 +1,8 @@
 """What a task asks of the operators in its chain."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from flowlet.core.batch import Batch
 from flowlet.core.clock import Clock
@@ -54,6 +54,17 @@ class Context:
     # Whether to look for mistakes that cost too much to look for outside a test.
     strict: bool
     lateness: Lateness = field(default_factory=Lateness)
+
+
+class OperatorSnapshot(NamedTuple):
+    """All that a checkpoint keeps of one subtask of a step, apart from its keyed state."""
+
+    # The watermark that has reached it, that it has dealt with, and that it has passed on.
+    input_watermark: int = START_OF_TIME
+    watermark: int = START_OF_TIME
+    output_watermark: int = START_OF_TIME
+    memo: Any = None
+    unfinished: Sequence[Batch] = ()
 
 
 class Operator:
@@ -111,6 +122,9 @@ class Operator:
     async def run(self) -> None:
         """Does the waiting, as a child task for the life of the job. It never emits or touches keyed state."""
 
+    def on_barrier(self) -> None:
+        """What it takes from now on belongs to a later checkpoint."""
+
     def memo(self) -> Any:
         """A small value to store with the subtask, or None. A change of parallelism loses it."""
 
@@ -120,3 +134,18 @@ class Operator:
 
     def recover(self, memo: Any, unfinished: list[Batch]) -> None:
         """Is called at every start, once state and watermarks are in place and before anything else."""
+
+    # The same for all operators
+
+    def cancel_alarm(self) -> None:
+        self.alarm_ms = None
+
+    def snapshot(self, input_watermark: int | None) -> OperatorSnapshot:
+        """Only the head of a chain has an input watermark that can be ahead of its own."""
+        self.on_barrier()
+        reached = self.watermark if input_watermark is None else input_watermark
+        return OperatorSnapshot(reached, self.watermark, self.outputs.watermark, self.memo(), self.unfinished())
+
+    def restore(self, snapshot: OperatorSnapshot) -> None:
+        self.watermark, self.outputs.watermark = snapshot.watermark, snapshot.output_watermark
+        self.recover(snapshot.memo, list(snapshot.unfinished))

@@ -49,6 +49,9 @@ class Splits:
                 split.backlog = amount
                 split.reported_ms = now.wall_ms
 
+    def keep_only(self, names: Collection[str]) -> None:
+        self.unfinished = {name: split for name, split in self.unfinished.items() if name in names}
+
     def least(self, besides: Split | None = None) -> int:
         """The least watermark among the active splits, or END_OF_TIME if there is none."""
         least = END_OF_TIME

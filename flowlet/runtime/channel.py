@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable
 from enum import Enum
+from typing import NamedTuple
 
 from flowlet.core.batch import Batch
 from flowlet.core.times import START_OF_TIME
@@ -20,8 +21,16 @@ class Signal(Enum):
 Element = Batch | int | Signal
 
 
+class ChannelSnapshot(NamedTuple):
+    watermark: int
+    elements: list[Batch | int]
+
+
 class Channel:
-    """Putting never waits: what exceeds the credit stays as an overdraft, and the sender stops taking input."""
+    """Owns the batches, watermarks and signals on their way to one task, in order, and the sender's credit.
+
+    Putting never waits: what exceeds the credit stays as an overdraft, and the sender stops taking input.
+    """
 
     def __init__(self, name: ChannelId, capacity: int, batch_size: int, gates_watermark: bool = True) -> None:
         self.id = name
@@ -40,7 +49,6 @@ class Channel:
         self.watermark = START_OF_TIME
         self.idle = False
         self.ended = False
-        self.delivered_barrier = False
 
     def put(self, batch: Batch) -> None:
         size, most = len(batch), self._batch_size
@@ -78,9 +86,18 @@ class Channel:
                 wake()
 
     def withdraw_barrier(self) -> None:
-        self.delivered_barrier = False
         if Signal.BARRIER in self.elements:
             self.elements.remove(Signal.BARRIER)
+
+    def snapshot(self) -> ChannelSnapshot:
+        """Signals are left out: after a restart their senders give them again."""
+        return ChannelSnapshot(self.watermark, [each for each in self.elements if not isinstance(each, Signal)])
+
+    def restore(self, snapshot: ChannelSnapshot) -> None:
+        """Whatever its credit: a channel that is over it only keeps its sender waiting for longer."""
+        self.watermark = snapshot.watermark
+        for element in snapshot.elements:
+            self.put_watermark(element) if isinstance(element, int) else self.put(element)
 
     def _count(self, records: int) -> None:
         self.queued += records

@@ -14,3 +14,7 @@ class Demand:
         if not self.made:
             self.made = True
             self._conditions.notify()
+
+    def meet(self) -> None:
+        """A checkpoint is being cut, and serves all who have asked so far."""
+        self.made = False

@@ -19,11 +19,12 @@ from flowlet.state.keyed import KeyedState
 from flowlet.state.scope import Catalog, StateScope
 from flowlet.store.base import Store
 
-from .channel import Channel
+from .channel import Channel, Signal
 from .demand import Demand
 from .reader import Reader
 from .routing import Router
 from .scheduler import Scheduler
+from .source_context import SourceProgress
 from .task import Chained, Task
 
 # A reader may run this many batches ahead of its task.
@@ -47,6 +48,8 @@ class Environment:
 
 
 class Execution:
+    """Owns the tasks, channels and readers of one run, wired as the plan says. It starts none of them."""
+
     def __init__(
         self, plan: Plan, environment: Environment, catalogs: Mapping[str, Catalog], store: Store | None
     ) -> None:
@@ -83,6 +86,23 @@ class Execution:
     @property
     def ended(self) -> bool:
         return all(task.ended for task in self.tasks)
+
+    @property
+    def changed(self) -> bool:
+        """Whether anything but an idle watermark has moved since the last snapshots."""
+        readers = self.readers.values()
+        return any(task.changed for task in self.tasks) or any(reader.progress.moved_splits for reader in readers)
+
+    @property
+    def preloading(self) -> bool:
+        return any(reader.preload and not reader.progress.caught_up for reader in self.readers.values())
+
+    def inject_barriers(self, *, aligned: bool) -> None:
+        """Behind all that the sources have read so far."""
+        for task in self.tasks:
+            task.inputs.barriers.expect(task.inputs.channels, aligned=aligned)
+        for reader in self.readers.values():
+            reader.channel.put_signal(Signal.BARRIER)
 
     def _add_task(self, head: Step, subtask: int) -> None:
         environment = self.environment
@@ -146,6 +166,5 @@ class Execution:
         capacity = min(environment.capacity, _READ_AHEAD_BATCHES * environment.batch_size)
         self._add_channel(reader_channel_id(step.name), capacity)
         task = self.task_of[self.operators[step.name][0]]
-        self.readers[step.name] = Reader(
-            step, task, self.scheduler, self.store is not None, self.conditions, self.demand
-        )
+        progress = SourceProgress(task, self.store is not None, self.demand.make, self.conditions.notify)
+        self.readers[step.name] = Reader(step, task, self.scheduler, progress, self.conditions)

@@ -1,4 +1,4 @@
-"""The receiving end of a task's channels: whose turn it is, their common watermark, and barrier alignment."""
+"""The receiving end of a task's channels: whose turn it is, and their common watermark."""
 
 from collections.abc import Hashable
 from operator import attrgetter
@@ -6,13 +6,16 @@ from operator import attrgetter
 from flowlet.core.batch import Batch
 from flowlet.core.times import END_OF_TIME, START_OF_TIME
 
+from .barriers import BarrierAligner
 from .channel import Channel, Signal
 
-# These are asked several times for each batch, and a generator would cost three calls.
-_ENDED, _DELIVERED_BARRIER = attrgetter("ended"), attrgetter("delivered_barrier")
+# It is asked several times for each batch, and a generator would cost three calls.
+_ENDED = attrgetter("ended")
 
 
 class Inputs:
+    """Owns the order in which a task reads its channels, and the watermark and barriers that they deliver."""
+
     def __init__(self) -> None:
         self.channels: list[Channel] = []
         # What makes each channel's watermarks. Channels with one origin are idle only together: after a quiet
@@ -20,9 +23,8 @@ class Inputs:
         self.origins: dict[Channel, Hashable] = {}
         # The least of the channels' watermarks. It never goes back, even when an idle channel returns.
         self.watermark = START_OF_TIME
-        # Whether a channel that has delivered its barrier is paused until all have.
-        self.aligning = True
-        self._turn = 0
+        self.barriers = BarrierAligner()
+        self._next = 0
 
     @property
     def ended(self) -> bool:
@@ -37,17 +39,13 @@ class Inputs:
     def empty(self) -> bool:
         return not any(channel.elements for channel in self.channels)
 
-    @property
-    def barrier_complete(self) -> bool:
-        return all(map(_DELIVERED_BARRIER, self.channels))
-
     def next_ready(self, *, barriers_only: bool = False) -> Channel | None:
         """Takes the channels in turn, so that none can starve another."""
         channels = self.channels
         for _ in channels:
-            self._turn = (self._turn + 1) % len(channels)
-            channel = channels[self._turn]
-            if not channel.elements or (channel.delivered_barrier and self.aligning):
+            self._next = (self._next + 1) % len(channels)
+            channel = channels[self._next]
+            if not channel.elements or channel in self.barriers.paused:
                 continue
             if not barriers_only or channel.elements[0] is Signal.BARRIER:
                 return channel
@@ -57,7 +55,7 @@ class Inputs:
         """Takes the watermark or signal at the head of a channel."""
         element = channel.elements.popleft()
         if element is Signal.BARRIER:
-            channel.delivered_barrier = True
+            self.barriers.arrive(channel)
         elif element is Signal.END:
             channel.ended = True
             self.raise_watermark(channel, END_OF_TIME)

@@ -1,110 +1,72 @@
-"""The child task that pulls chunks from a source, and the context that the source sees."""
+"""The child task that pulls chunks from a source."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Coroutine, Mapping
-from typing import Any
+from collections.abc import AsyncGenerator, AsyncIterator, Collection, Coroutine
+from typing import Any, NamedTuple
 
 import anyio
 
 from flowlet.core.batch import Batch, Origin
 from flowlet.core.conditions import Conditions
 from flowlet.core.errors import StepError, brief, type_name
-from flowlet.core.pace import QUANTUM_SECONDS, Pace
+from flowlet.core.pace import QUANTUM_SECONDS
 from flowlet.core.results import describe_error
 from flowlet.core.source import Chunk, Source
-from flowlet.core.times import END_OF_TIME, START_OF_TIME
-from flowlet.operators.assign_time import StampEventTime
+from flowlet.core.times import END_OF_TIME
 from flowlet.plan.planner import Step
 
 from .channel import Channel, Signal
-from .demand import Demand
 from .scheduler import Scheduler, Waker
+from .source_context import SourceProgress
 from .task import Task
 
 
+class SourceSnapshot(NamedTuple):
+    positions: dict[str, Any]
+    ended: bool
+    # The splits whose position has changed or gone since the last snapshot.
+    moved: Collection[str] = ()
+
+
 class Reader:
-    """A chunk enters the channel and its position is recorded in one step, so every cut sees both or neither."""
+    """Pulls a source's chunks into the channel before its task, for as long as there is credit.
+
+    A chunk enters the channel and its position is recorded in one step, so every cut sees both or neither.
+    """
 
     def __init__(
-        self,
-        step: Step,
-        task: Task,
-        scheduler: Scheduler,
-        checkpointing: bool,
-        conditions: Conditions,
-        demand: Demand,
+        self, step: Step, task: Task, scheduler: Scheduler, progress: SourceProgress, conditions: Conditions
     ) -> None:
         assert isinstance(step.node.connector, Source)
         self.name = step.name
         self.source: Source[Any] = step.node.connector
         self.preload = step.node.preload
-        self.checkpointing = checkpointing
-        self.positions: dict[str, Any] = {}
-        self.moved_splits: set[str] = set()
-        self.backlog: dict[str, int] = {}
-        self.ended = False
-        self.caught_up = False
-        self.opened = False
-        self.exited = False
-        self.request_checkpoint = demand.make
+        self.progress = progress
+        self.opened = self.ended = self.exited = False
         self.channel: Channel = task.inputs.channels[0]
         self._task = task
         self._context = task.head.context
-        self._stamp = task.head if isinstance(task.head, StampEventTime) else None
         self._deals_by_split = step.node.deals_to is not None
         self._conditions = conditions
         self._draining = False
-        self._added: set[str] = set()
         self._pauses = 0
         self._waker = Waker(scheduler)
-        self._pace = Pace(self._context.batch_size)
         self._scope = anyio.CancelScope()
         self._suspensions = 0
-        self.channel.wake_senders.append(self._waker.wake)
-        for channel in task.outputs:
+        for channel in (self.channel, *task.outputs):
             channel.wake_senders.append(self._waker.wake)
 
-    # What the source sees
+    def snapshot(self) -> SourceSnapshot:
+        moved, self.progress.moved_splits = self.progress.moved_splits, set()
+        return SourceSnapshot(dict(self.progress.positions), self.ended, moved)
 
-    @property
-    def limit(self) -> int:
-        return max(1, min(self._pace.size, self._task.credit()))
-
-    def add_split(self, split: str) -> None:
-        self._added.add(split)
-        if self._stamp is not None:
-            self._stamp.splits.add(split, self._stamp.now())
-
-    def set_position(self, split: str, position: Any) -> None:
-        self.positions[split] = position
-        self.moved_splits.add(split)
-
-    def forget_split(self, split: str) -> None:
-        self.positions.pop(split, None)
-        self.moved_splits.add(split)
-
-    def report_backlog(self, backlog: Mapping[str, int]) -> None:
-        self.backlog.update(backlog)
-        if self._stamp is not None:
-            self._stamp.splits.report(backlog, self._stamp.now())
-        if self.preload and not self.caught_up and not any(self.backlog.values()):
-            self.caught_up = True
-            self._conditions.notify()
-
-    def watermark_ms(self, split: str) -> int | None:
-        known = None if self._stamp is None else self._stamp.splits.unfinished.get(split)
-        return None if known is None or known.watermark == START_OF_TIME else known.watermark
-
-    # What the job does
+    def restore(self, snapshot: SourceSnapshot) -> None:
+        self.progress.positions, self.ended = snapshot.positions, snapshot.ended
 
     async def open(self) -> None:
-        await self.source.open(self)
+        await self.source.open(self.progress)
         self.opened = True
-        if self._stamp is not None and self._added:
-            # A stored split that the source no longer has would hold the watermark back for ever.
-            queued = {batch.origin.split for batch in self._task.waiting() if batch.origin}
-            for name in self._stamp.splits.unfinished.keys() - self._added - queued:
-                del self._stamp.splits.unfinished[name]
+        self.progress.drop_vanished_splits()
 
     def pause(self) -> None:
         """Asks for no further chunk until `resume`. One that the source is working on still arrives."""
@@ -120,7 +82,8 @@ class Reader:
         self._scope.cancel()
 
     def _end(self) -> None:
-        self.ended = self.caught_up = self._task.moved = True
+        self.ended = self.progress.caught_up = True
+        self._task.note_change()
         self.channel.put_watermark(END_OF_TIME)
         self.channel.put_signal(Signal.END)
 
@@ -133,7 +96,7 @@ class Reader:
         self._conditions.notify()
 
     async def _read(self) -> None:
-        chunks = self.source.read(self)
+        chunks = self.source.read(self.progress)
         if not isinstance(chunks, AsyncIterator):
             if isinstance(chunks, Coroutine):
                 chunks.close()
@@ -164,7 +127,7 @@ class Reader:
                     return
                 self._admit(chunk)
                 now = stopwatch()
-                self._pace.record(len(chunk.records), now - started if self._suspensions == before else 0)
+                self.progress.pace.record(len(chunk.records), now - started if self._suspensions == before else 0)
                 del chunk  # The next records can then reuse memory that is still in the CPU's cache.
             probe.cancel()
 
@@ -200,8 +163,7 @@ class Reader:
         if chunk.failures or chunk.finished or chunk.watermark_ms is not None:
             failures = [(record, describe_error(error)) for record, error in chunk.failures]
             self.channel.put(Batch([], origin=Origin(split, chunk.watermark_ms, chunk.finished, failures)))
-        if chunk.position is not None and (records or chunk.position != self.positions.get(split)):
-            self.positions[split] = chunk.position
-            self.moved_splits.add(split)
+        if chunk.position is not None and (records or chunk.position != self.progress.positions.get(split)):
+            self.progress.set_position(split, chunk.position)
         if chunk.finished:
-            self.backlog.pop(split, None)
+            self.progress.backlog.pop(split, None)

@@ -9,7 +9,10 @@ Ticket = asyncio.Future[None]
 
 
 class Scheduler:
+    """Owns the order of a run's turns. While it is paused no turn starts, so every task is consistent."""
+
     def __init__(self) -> None:
+        self.stopped = False
         self._queue: deque[Ticket] = deque()
         # Whether a ticket has been called whose holder has not yet run.
         self._called = False
@@ -19,9 +22,10 @@ class Scheduler:
     def quiet(self) -> bool:
         return not self._called and not self._queue
 
-    @property
-    def paused(self) -> bool:
-        return self._pauses > 0
+    def stop(self) -> None:
+        """No turn starts ever again: the run is ending."""
+        self.stopped = True
+        self.pause()
 
     def pause(self) -> None:
         """No turn starts until as many calls of `resume` have come."""

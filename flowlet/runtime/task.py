@@ -1,15 +1,13 @@
-"""The coroutine that runs one chain of operators.
+"""The coroutine that runs one chain of operators."""
 
-Its one rule: whenever it is suspended, its state and its channels are consistent.
-"""
-
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 from flowlet.core.batch import Batch, clamp
 from flowlet.core.clock import Alarm, Clock
 from flowlet.core.pace import QUANTUM_SECONDS, Pace
-from flowlet.operators.base import Operator
+from flowlet.operators.base import Operator, OperatorSnapshot
 
+from .barriers import BarrierState
 from .channel import Channel, Signal
 from .inputs import Inputs
 from .scheduler import Scheduler, Waker
@@ -39,6 +37,12 @@ class Chained:
 
 
 class Task:
+    """Owns one subtask of a chain: its operators, its inputs, and the pace at which it works.
+
+    Its one rule: whenever it is suspended, its state and its channels are consistent. So a snapshot can be taken
+    between any two turns. It takes no input while it lacks credit, or while a watermark has something left to fire.
+    """
+
     head: Operator
 
     def __init__(self, scheduler: Scheduler, clock: Clock, batch_size: int, on_rest: Callable[[], None]) -> None:
@@ -47,13 +51,11 @@ class Task:
         self.outputs: list[Channel] = []
         # It has passed on the end of its input. It lives on, for the job's last checkpoints.
         self.ended = False
-        # Its barriers are complete, and it waits until its state has been encoded.
-        self.at_barrier = False
-        # Whether a checkpoint would differ from the last, apart from watermarks and keyed state.
-        self.moved = False
+        # Whether a snapshot would differ from the last, apart from watermarks and keyed state.
+        self._moved = False
         # State is far over its budget, and it waits until some has left memory.
-        self.throttled = False
-        self.after_turn: Callable[[], None] = lambda: None
+        self._throttled = False
+        self._after_turn: Callable[[], None] = lambda: None
         # How much of this turn the chained steps have taken.
         self.chained_seconds = 0.0
         self._waker = Waker(scheduler)
@@ -73,6 +75,7 @@ class Task:
     def add(self, operator: Operator) -> None:
         self.operators.append(operator)
         self.head = self.operators[0]
+        self.state = self.head.context.state
 
     @property
     def firing(self) -> bool:
@@ -85,8 +88,17 @@ class Task:
         return self.inputs.empty and not (self.firing or self.head.busy or self.head.has_work or unfinished)
 
     @property
+    def changed(self) -> bool:
+        """Whether anything but an idle watermark has moved since the last snapshot."""
+        return self._moved or self.state.dirty
+
+    @property
+    def at_cut(self) -> bool:
+        return self.inputs.barriers.state is BarrierState.AT_CUT
+
+    @property
     def blocked(self) -> bool:
-        return self.at_barrier or self.throttled or self.head.context.state.unreadable
+        return self.at_cut or self._throttled or self.state.unreadable
 
     @property
     def stalled_ms(self) -> int:
@@ -104,28 +116,58 @@ class Task:
         return (e for channel in self.inputs.channels for e in channel.elements if isinstance(e, Batch))
 
     def note_change(self) -> None:
-        self.moved = True
+        self._moved = True
+
+    # Checkpoints
+
+    def snapshot(self) -> dict[Operator, OperatorSnapshot]:
+        """It shares objects with the task, which must not run until they and its state have been encoded."""
+        self._moved = False
+        return {each: each.snapshot(self.inputs.watermark if each is self.head else None) for each in self.operators}
+
+    def restore(self, snapshots: Mapping[Operator, OperatorSnapshot]) -> None:
+        """Is called at every start, once state and all channels are restored. A new step has no snapshot."""
+        own = [(operator, snapshots.get(operator, OperatorSnapshot())) for operator in self.operators]
+        self.inputs.watermark = own[0][1].input_watermark
+        for operator, snapshot in reversed(own):  # One that is restored may pass a watermark down its chain.
+            operator.restore(snapshot)
+        # Watermarks that nothing followed are not stored in the channels, so each step sends its own again.
+        for operator in self.operators:
+            operator.outputs.announce()
 
     def pass_barrier(self) -> None:
-        for channel in self.inputs.channels:
-            channel.delivered_barrier = False
+        self.inputs.barriers.reset()
         self._signal(Signal.BARRIER)
-        self.at_barrier = False
         self.wake()
 
     def withdraw_barrier(self) -> None:
+        self.inputs.barriers.reset()
         for channel in self.inputs.channels:
             channel.withdraw_barrier()
-        self.at_barrier = False
         self.wake()
 
+    def on_durable(self) -> None:
+        if self.state.unreadable or self.state.scope.garbage:
+            self.state.on_durable()
+            self.wake()
+
+    def throttle(self, throttled: bool) -> None:
+        self._throttled = throttled and bool(self.state.tables)
+        if not throttled:
+            self.wake()
+
+    def call_after_turns(self, callback: Callable[[], None]) -> None:
+        self._after_turn = callback
+
+    # The loop
+
     async def run(self) -> None:
-        more, scope = True, self.head.context.state.scope
+        more, scope = True, self.state.scope
         try:
             while True:
                 await self._waker.turn(ready=more)
                 more = self._take_turn()
-                self.after_turn()
+                self._after_turn()
                 if scope.garbage:
                     scope.sweep()
                     more = True
@@ -156,7 +198,7 @@ class Task:
         if self.head.has_work or self.head.alarm_ms is not None or self.inputs.ended:
             return False
         if self.firing:
-            return not self.head.context.state.tables
+            return not self.state.tables
         return not any(isinstance(c.elements[0], Batch) for c in self.inputs.channels if c.elements)
 
     def _step(self) -> bool:
@@ -175,8 +217,7 @@ class Task:
                 return True
         self._worked_last = False
         if head.accepting and not firing:
-            if self.inputs.channels and self.inputs.barrier_complete:
-                self.at_barrier = True
+            if self.inputs.barriers.reach_cut():
                 return False
             channel = self.inputs.next_ready(barriers_only=credit <= 0)
             if channel is not None:
@@ -190,7 +231,7 @@ class Task:
             self.inputs.take_control(channel)
             self._announce_idleness()
             return
-        self.moved = True
+        self._moved = True
         if head.gathers:
             batch = self.inputs.gather(channel, head.gathers)
             head.context.counters.records_in += len(batch)
@@ -247,7 +288,7 @@ class Task:
         if not self.head.finish(limit):
             self._firing_pace.record(limit, self._clock.stopwatch() - started)
         elif not self.head.busy:
-            self.head.alarm_ms = None
+            self.head.cancel_alarm()
             self.ended = True
             self._signal(Signal.END)
         return True

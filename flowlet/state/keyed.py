@@ -35,6 +35,7 @@ class KeyedState:
         self.unreadable = False
         self._slices: dict[int, Slices] = {}
         self._dropped: list[StateTable] = []
+        self._spilled: list[StateTable] = []
 
     def table(self, name: str, kind: type[TableT]) -> TableT:
         table = self.table_at(self.scope.catalog.table_id(name, kind.kind), 0)
@@ -67,9 +68,16 @@ class KeyedState:
         for table in list(self.tables.values()):
             if table in spill:
                 self.unreadable = True
+                self._spilled.append(table)
                 yield from table.spill(changes)
             elif table.dirty:
                 yield from table.save(changes)
+
+    def on_durable(self) -> None:
+        """All that `save` has encoded is in the store."""
+        for table in self._spilled:
+            table.find_on_disk()
+        self.unreadable, self._spilled = False, []
 
     def table_at(self, table_id: int, time: int) -> StateTable:
         table = self.tables.get((table_id, time))

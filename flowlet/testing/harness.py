@@ -193,13 +193,17 @@ class Harness:
             return False
         if any(task.blocked for task in execution.tasks):  # It may have an alarm that is due.
             return False
-        published = all(committer.done for committer in run.committers.values() if committer.sink.eager)
+        published = all(committer.done for committer in run.delivery.committers.values() if committer.sink.eager)
         return published and all(self._has_nothing_to_read(reader) for reader in execution.readers.values())
 
     def _has_nothing_to_read(self, reader: Reader) -> bool:
         if reader.exited:
             return True
-        return self._sources[reader.name].drained if reader.name in self._sources else not any(reader.backlog.values())
+        return (
+            self._sources[reader.name].drained
+            if reader.name in self._sources
+            else not any(reader.progress.backlog.values())
+        )
 
     def _rewire(self, flow: Flow) -> _Rewired:
         graph = flow._graph.copy()

@@ -6,7 +6,7 @@ import pytest
 
 from flowlet import MarkerError, Retry, StepError
 from flowlet.connectors.memory import IterableSource
-from flowlet.operators.outbox import FORCES_CHECKPOINT_BYTES, LIMIT_BYTES
+from flowlet.delivery.outbox import FORCES_CHECKPOINT_BYTES, LIMIT_BYTES
 from tests.checkpoints.parts import Marked, at_rest, finish, job_in, piped
 from tests.helpers import Scripted, crash, until
 

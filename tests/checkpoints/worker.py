@@ -11,8 +11,8 @@ from itertools import count
 from pathlib import Path
 
 from flowlet import CheckpointError, Checkpoints, EventTime, Flow, Job, Sink, agg, windows
-from flowlet.checkpoint.committer import Committer
 from flowlet.connectors.files import JsonLinesSink, JsonLinesSource
+from flowlet.delivery.delivery import Delivery
 from flowlet.state.journal import Journal
 from flowlet.store import lmdb_store
 from tests.checkpoints.killing import READY, die, say
@@ -24,7 +24,7 @@ WINDOW_MS = 2000
 PHASES = {
     "encoding": (Journal, "_write"),
     "writing": (lmdb_store, "sealed"),
-    "durable": (Committer, "release"),
+    "durable": (Delivery, "release"),
     "publishing": (JsonLinesSink, "commit"),
     "published": (JsonLinesSink, "returned"),
     "recovering": (Journal, "replay"),
@@ -77,10 +77,10 @@ def doom(phase, nth):
     owner, name = PHASES[phase]
     original, calls = getattr(owner, name), count(1)
 
-    def doomed(*arguments):
+    def doomed(*arguments, **options):
         if next(calls) == nth:
             die(phase)
-        return original(*arguments)
+        return original(*arguments, **options)
 
     setattr(owner, name, doomed)
 
@@ -100,7 +100,7 @@ async def fill_the_disk(job):
         limit_files(limit)
 
     await job.checkpoint()
-    await until(lambda: not any(each.outbox.shipments for each in job._run.committers.values()))
+    await until(lambda: not any(each.outbox.transactions for each in job._run.delivery.committers.values()))
     os.truncate = make_hole
     limit_files(1)
     for _ in range(3):

@@ -9,9 +9,9 @@ from unittest.mock import patch
 import anyio
 from anyio._backends._asyncio import CancelScope
 
-from flowlet.checkpoint import budget, committer, snapshot
+from flowlet.checkpoint import budget, pending
+from flowlet.delivery import outbox
 from flowlet.job import directory, job, saver
-from flowlet.operators import outbox
 from flowlet.operators.joins import timelines
 from flowlet.operators.process import handles
 from flowlet.runtime.scheduler import Scheduler
@@ -26,16 +26,16 @@ _SMALL_LIMITS = [
     [(budget, "_QUANTA_PER_EVICTION", 3)],
     [(budget, "_LEAST_OVERDRAFT_BYTES", 2000)],
     [(budget, "_BETWEEN_DEMANDS_SECONDS", 0.005)],
-    [(snapshot, "_MOST_SMALL_PARCELS", 2)],
-    [(committer, "FORCES_CHECKPOINT_BYTES", 200), (committer, "LIMIT_BYTES", 400), (outbox, "LIMIT_BYTES", 400)],
+    [(outbox, "_MOST_SMALL_BATCHES", 2)],
+    [(outbox, "FORCES_CHECKPOINT_BYTES", 200), (outbox, "LIMIT_BYTES", 400)],
     [(timers, "_PAGE", 2), (timers, "_TOLERATED_STALE", 2)],
     [(timelines, "_PAGE_SIZE", 4)],
     [(handles, "_CHUNK", 2)],
 ]
 
 _WATCHED = {
-    "cutting": (snapshot.Snapshot, "cut_task"),
-    "encoded": (snapshot.Snapshot, "complete"),
+    "cutting": (pending.PendingCheckpoint, "cut_task"),
+    "encoded": (pending.PendingCheckpoint, "complete"),
     "reported": (budget.Budget, "after_checkpoint"),
     "recovering": (journal.Journal, "replay"),
 }

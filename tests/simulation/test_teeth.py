@@ -3,12 +3,13 @@
 import pytest
 
 from flowlet import CheckpointError
-from flowlet.checkpoint.acknowledger import Acknowledger
-from flowlet.checkpoint.committer import Committer, _Transaction
-from flowlet.checkpoint.snapshot import Snapshot
+from flowlet.checkpoint.pending import PendingCheckpoint
+from flowlet.delivery.acknowledger import Acknowledger
+from flowlet.delivery.committer import Committer, _Transaction
 from flowlet.operators.asynchronous.map_async import MapAsync
+from flowlet.runtime.barriers import BarrierAligner
 from flowlet.runtime.channel import Channel
-from flowlet.runtime.inputs import Inputs
+from flowlet.runtime.reader import Reader
 from flowlet.state.journal import Journal
 from flowlet.state.keyed import KeyedState
 from flowlet.state.table import StateTable
@@ -19,25 +20,23 @@ from .simulator import SeedFailed, simulate
 # Each is given the method that it replaces, and then that method's arguments.
 
 
-def dropped_in_flight_batch(encode, snapshot, channel, watermark, elements):
-    return encode(snapshot, channel, watermark, elements[1:])
+def dropped_in_flight_batch(encode, pending, name, channel):
+    return encode(pending, name, channel._replace(elements=channel.elements[1:]))
 
 
 def lost_deletion(append, journal, changes, deleted):
     return iter(())
 
 
-def early_commit(seal, committer, parcels, checkpoint):
-    seal(committer, parcels, checkpoint)
-    committer.release()
+def early_commit(seal, committer, checkpoint):
+    seal(committer, checkpoint)
+    committer.outbox.release(checkpoint)
     committer._execution.conditions.notify()
 
 
-def position_ahead_of_its_batch(cut, snapshot, reader):
-    positions = reader.positions
-    reader.positions = {split: position + 1 for split, position in positions.items()}
-    cut(snapshot, reader)
-    reader.positions = positions
+def position_ahead_of_its_batch(snapshot, reader):
+    taken = snapshot(reader)
+    return taken._replace(positions={split: position + 1 for split, position in taken.positions.items()})
 
 
 def republished_output(is_published, transaction, marker):
@@ -52,9 +51,9 @@ async def changes_forgotten_by_a_failed_write(write, store, changes):
         raise
 
 
-def early_acknowledgement(cut, acknowledger):
-    cut(acknowledger)
-    acknowledger.release()
+def early_acknowledgement(seal, acknowledger, checkpoint, positions):
+    seal(acknowledger, checkpoint, positions)
+    acknowledger.release(checkpoint)
     acknowledger._conditions.notify()
 
 
@@ -71,9 +70,8 @@ def watermark_overtakes_calls(pass_watermark, operator):
     operator.outputs.advance(operator.watermark)
 
 
-def barriers_not_aligned(next_ready, inputs, **options):
-    inputs.aligning = False
-    return next_ready(inputs, **options)
+def barriers_not_aligned(expect, aligner, inputs, aligned):
+    expect(aligner, inputs, aligned=False)
 
 
 def firing_starts_over_after_a_crash(resume, state, scans):
@@ -86,19 +84,19 @@ def deleted_entry_comes_back_from_disk(delete, table, key):
 
 
 CAUGHT_SOON = [
-    (Snapshot, "_encode_channel", dropped_in_flight_batch),
+    (PendingCheckpoint, "_encode_channel", dropped_in_flight_batch),
     (Journal, "append_deletions", lost_deletion),
     (Committer, "seal", early_commit),
-    (Snapshot, "cut_source", position_ahead_of_its_batch),
+    (Reader, "snapshot", position_ahead_of_its_batch),
     (_Transaction, "is_published", republished_output),
     (LmdbStore, "write", changes_forgotten_by_a_failed_write),
-    (Acknowledger, "cut", early_acknowledgement),
+    (Acknowledger, "seal", early_acknowledgement),
     (Channel, "consume", lost_wake_up),
     (MapAsync, "unfinished", running_calls_not_stored),
     (MapAsync, "_pass_watermark", watermark_overtakes_calls),
 ]
 CAUGHT_SLOWLY = [
-    (Inputs, "next_ready", barriers_not_aligned),
+    (BarrierAligner, "expect", barriers_not_aligned),
     (KeyedState, "resume_scans", firing_starts_over_after_a_crash),
     (StateTable, "delete", deleted_entry_comes_back_from_disk),
 ]

@@ -175,7 +175,7 @@ async def test_a_cancelled_listing_lets_the_job_go_on(monkeypatch):
     async with Harness(latest()) as h:
         await h.send("in", *[(n, 1) for n in range(50)])
         listing = asyncio.create_task(contents(h.job, "latest"))
-        while not h.job._run.execution.scheduler.paused:
+        while not h.job._run.execution.scheduler._pauses:
             await asyncio.sleep(0)
         listing.cancel()
         await h.send("in", (0, 2))

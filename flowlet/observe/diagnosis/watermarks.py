@@ -32,7 +32,7 @@ class _Progress(NamedTuple):
 def held_watermarks(case: Case) -> Iterator[Ranked]:
     if not case.running or case.execution is None or not case.has_run(_FAR_BEATS):
         return
-    if any(reader.preload and not reader.caught_up for reader in case.execution.readers.values()):
+    if case.execution.preloading:
         return
     seen: set[_Part] = set()
     for name, step in case.steps.items():

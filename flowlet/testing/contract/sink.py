@@ -256,4 +256,6 @@ class _SinkCheck:
         await self._until_taken()
         run = self._trial.job._run
         assert run is not None
-        await self._trial.until(lambda: all(each.done for each in run.committers.values()), "commit() did not return")
+        await self._trial.until(
+            lambda: all(each.done for each in run.delivery.committers.values()), "commit() did not return"
+        )

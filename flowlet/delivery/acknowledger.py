@@ -7,22 +7,25 @@ from flowlet.runtime.reader import Reader
 
 
 class Acknowledger:
+    """Keeps a source's positions by checkpoint, and passes on the newest that are durable."""
+
     def __init__(self, reader: Reader, conditions: Conditions) -> None:
         self.reader = reader
         self._conditions = conditions
-        self._at_cut: dict[str, Any] | None = None
+        self._sealed: dict[int, dict[str, Any]] = {}
         self._durable: dict[str, Any] | None = None
 
     @property
     def done(self) -> bool:
         return self._durable is None
 
-    def cut(self) -> None:
+    def seal(self, checkpoint: int, positions: dict[str, Any]) -> None:
         if self.reader.opened:
-            self._at_cut = dict(self.reader.positions)
+            self._sealed[checkpoint] = positions
 
-    def release(self) -> None:
-        self._durable = self._at_cut
+    def release(self, up_to: int) -> None:
+        for checkpoint in [number for number in self._sealed if number <= up_to]:
+            self._durable = self._sealed.pop(checkpoint)
 
     async def run(self) -> None:
         while True:

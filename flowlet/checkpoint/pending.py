@@ -1,0 +1,154 @@
+"""Turns the snapshots of a run's parts into changes to the store, and a manifest. recovery.py does the reverse."""
+
+from collections.abc import Collection, Iterator
+
+from flowlet.core.batch import Batch
+from flowlet.delivery.delivery import Delivery
+from flowlet.delivery.outbox import OutboxSnapshot
+from flowlet.operators.base import Operator, OperatorSnapshot
+from flowlet.plan.planner import ChannelId, Step
+from flowlet.runtime.channel import ChannelSnapshot
+from flowlet.runtime.execution import Execution
+from flowlet.runtime.reader import SourceSnapshot
+from flowlet.runtime.task import Task
+from flowlet.state import codec
+from flowlet.state.table import StateTable
+from flowlet.store import addresses
+
+from .manifest import (
+    FORMAT,
+    Manifest,
+    StoredBatch,
+    StoredChannel,
+    StoredOutbox,
+    StoredStep,
+    StoredSubtask,
+    blobs_of,
+    encode_manifest,
+)
+from .writer import CheckpointWriter
+
+
+class PendingCheckpoint:
+    """One attempt at a checkpoint. Making it cuts the sources. Then each task is cut once, and it is completed.
+
+    If it is given up, its changes stay in the writer and the next attempt builds on them.
+    """
+
+    def __init__(self, execution: Execution, delivery: Delivery, writer: CheckpointWriter) -> None:
+        self.id = writer.manifest["checkpoint"] + 1
+        self.state_bytes = self.in_flight_bytes = 0
+        self._finished = writer.manifest["finished"]
+        self._execution = execution
+        self._delivery = delivery
+        self._writer = writer
+        self._subtasks: dict[Operator, StoredSubtask] = {}
+        self._channels: list[StoredChannel] = []
+        self.sources = {name: reader.snapshot() for name, reader in execution.readers.items()}
+        for name, source in self.sources.items():
+            self._encode_source(name, source)
+
+    def cut_all(self, spill: Collection[StateTable]) -> Iterator[None]:
+        """Cuts every task and channel in this instant, and returns the encoding still to be done."""
+        self._finished |= self._execution.ended
+        encodings = [self.cut_task(task, with_channels=True, spill=spill) for task in self._execution.tasks]
+        return (pause for encoding in encodings for pause in encoding)
+
+    def cut_task(self, task: Task, *, with_channels: bool, spill: Collection[StateTable] = ()) -> Iterator[None]:
+        """Cuts at once, and returns the encoding still to be done. The task must not run until that is over."""
+        operators = task.snapshot()
+        channels = {channel.id: channel.snapshot() for channel in task.inputs.channels if with_channels}
+        for operator, snapshot in operators.items():
+            self._encode_operator(operator, snapshot)
+
+        def encode() -> Iterator[None]:
+            for name, channel in channels.items():
+                yield from self._encode_channel(name, channel)
+            for operator, snapshot in operators.items():
+                for batch in snapshot.unfinished:
+                    self._subtasks[operator]["held"].append(self._encode_batch(batch, operator.context.step))
+                    yield
+                before = self._writer.changes.bytes_put
+                yield from operator.context.state.save(self._writer.changes, spill)
+                self.state_bytes += self._writer.changes.bytes_put - before
+
+        return encode()
+
+    def complete(self) -> Manifest:
+        """Adds the sealed output and the manifest to the changes, last of all."""
+        writer, execution = self._writer, self._execution
+        steps = {name: self._describe(step) for name, step in execution.plan.steps.items()}
+        manifest = writer.manifest | {
+            "format": FORMAT,
+            "flow": execution.plan.graph.name,
+            "checkpoint": self.id,
+            "time_ms": execution.environment.clock.now_ms(),
+            "finished": self._finished,
+            "next_blob": writer.blobs.next_number,
+            "steps": steps,
+            "channels": self._channels,
+        }
+        writer.blobs.keep_only(blobs_of(manifest))
+        writer.changes.put(addresses.MANIFEST, encode_manifest(manifest))
+        return manifest
+
+    def _encode_source(self, step: str, source: SourceSnapshot) -> None:
+        for split in source.moved:
+            address = addresses.position(self._writer.catalogs[step].step_id, split)
+            if split in source.positions:
+                self._writer.changes.put(address, codec.encode((split, source.positions[split]), step, "position"))
+            else:
+                self._writer.changes.delete(address)
+
+    def _encode_operator(self, operator: Operator, snapshot: OperatorSnapshot) -> None:
+        context = operator.context
+        self._subtasks[operator] = StoredSubtask(
+            input_watermark=snapshot.input_watermark,
+            watermark=snapshot.watermark,
+            output_watermark=snapshot.output_watermark,
+            has_state=not context.state.empty,
+            held=[],
+        )
+        memo, scans = snapshot.memo, context.state.scan_positions()
+        data = codec.encode((memo, scans), context.step, "state") if memo is not None or scans else None
+        self._writer.put_small(addresses.memo(self._writer.catalogs[context.step].step_id, context.subtask), data)
+
+    def _encode_channel(self, name: ChannelId, channel: ChannelSnapshot) -> Iterator[None]:
+        if not any(isinstance(element, Batch) for element in channel.elements):
+            return
+        stored = StoredChannel(id=list(name), watermark=channel.watermark, elements=[])
+        self._channels.append(stored)
+        maker = name.sender or name.receiver
+        for element in channel.elements:
+            stored["elements"].append(element if isinstance(element, int) else self._encode_batch(element, maker))
+            yield
+
+    def _encode_batch(self, batch: Batch, step: str) -> StoredBatch:
+        before = self._writer.changes.bytes_put
+        stored = self._writer.blobs.put(batch, step)
+        self.in_flight_bytes += self._writer.changes.bytes_put - before
+        return stored
+
+    def _describe(self, step: Step) -> StoredStep:
+        catalog, outbox = self._writer.catalogs[step.name], self._delivery.outboxes.get(step.name)
+        source = self.sources.get(step.name, SourceSnapshot({}, ended=False))
+        return StoredStep(
+            id=catalog.step_id,
+            kind=step.node.kind,
+            definition=step.node.definition,
+            heads_chain=step.heads_chain,
+            tables=list(catalog.tables),
+            subtasks=[self._subtasks[operator] for operator in self._execution.operators[step.name]],
+            has_position=bool(source.positions) if outbox is None else outbox.position is not None,
+            ended=source.ended,
+            outbox=None if outbox is None else self._encode_outbox(step.name, outbox.snapshot()),
+        )
+
+    def _encode_outbox(self, step: str, outbox: OutboxSnapshot) -> StoredOutbox:
+        writer, stored = self._writer, StoredOutbox(confirmed_marker=outbox.confirmed_marker, shipments=[])
+        position = None if outbox.position is None else codec.encode(outbox.position, step, "position")
+        writer.put_small(addresses.step(writer.catalogs[step].step_id, addresses.SINK_POSITION), position)
+        for each in outbox.transactions:
+            batches = [writer.blobs.put(batch, step) for batch in each.batches]
+            stored["shipments"].append({"checkpoint": each.checkpoint, "marker": each.marker, "batches": batches})
+        return stored

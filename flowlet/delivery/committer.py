@@ -1,0 +1,123 @@
+"""Publishes a transactional sink's output, in order, once a checkpoint has made it durable."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+from uuid import uuid4
+
+import anyio
+
+from flowlet.core.errors import MarkerError, brief
+from flowlet.core.retry import call_with_retry
+from flowlet.core.sink import TransactionalSink
+from flowlet.plan.planner import Step
+from flowlet.runtime.execution import Execution
+from flowlet.state import codec
+
+from .outbox import Outbox, PendingTransaction
+
+
+class Committer:
+    """Hands its outbox's released transactions to the sink, one at a time, and is the sink's context.
+
+    It makes the markers and judges the target's. It never delays a checkpoint: each one carries what is unconfirmed.
+    """
+
+    def __init__(self, step: Step, execution: Execution, store_id: str) -> None:
+        assert isinstance(step.node.connector, TransactionalSink)
+        self.step = step.name
+        self.name = f"{execution.plan.graph.name}/{step.name}"
+        self.sink: TransactionalSink[Any] = step.node.connector
+        self.outbox: Outbox = execution.shared[step.name]
+        self.checkpointing = execution.store is not None
+        self._retry = step.node.retry
+        self._execution = execution
+        self._store_id = store_id
+        self._eager = self.sink.eager or not self.checkpointing
+        self.outbox.on_staged = execution.conditions.notify if self._eager else self._demand_checkpoint_if_needed
+
+    @property
+    def position(self) -> Any:
+        return self.outbox.position
+
+    @property
+    def done(self) -> bool:
+        return not self.outbox.bytes
+
+    async def open(self) -> None:
+        self.outbox.start_at(await self.sink.open(self))
+
+    def seal(self, checkpoint: int) -> None:
+        # The last part tells apart two copies of one store that have each gone on alone.
+        self.outbox.seal(checkpoint, f"{self._store_id}:{checkpoint}:{uuid4().hex[:12]}")
+        if self._eager:
+            self.outbox.release(checkpoint)
+
+    async def run(self) -> None:
+        outbox, conditions, environment = self.outbox, self._execution.conditions, self._execution.environment
+        counters, clock = environment.counters[self.step, 0], environment.clock
+        while True:
+            await conditions.until(lambda: outbox.due or (self._eager and outbox.bytes))
+            if not outbox.due:
+                outbox.cut()
+                self.seal(0)
+            pending = outbox.transactions[0]
+            commit = partial(self.sink.commit, _Transaction(pending, self, outbox.position))
+            counters.begin_call(clock.stopwatch)
+            try:
+                position = await call_with_retry(commit, self._retry, clock)
+            finally:
+                counters.end_call(clock.stopwatch)
+            outbox.confirm(position)
+            counters.records_out += sum(batch.records for batch in pending.batches)
+            conditions.notify()
+            await anyio.lowlevel.checkpoint()
+
+    def check_marker(self, marker: str | None) -> None:
+        confirmed = self.outbox.confirmed_marker
+        if marker == confirmed or any(marker == each.marker for each in self.outbox.transactions):
+            return
+        if marker is None:
+            problem = "the target has no marker, though this job has published to it: was the target wiped?"
+        elif not marker.startswith(f"{self._store_id}:"):
+            problem = (
+                f"the target's marker {brief(marker)} is from another state directory: "
+                "was the state wiped, or does another job have the same flow and step names?"
+            )
+        elif _checkpoint_of(marker) < _checkpoint_of(confirmed):
+            problem = f"the target's marker {brief(marker)} is behind the job's state: was the target restored?"
+        else:
+            problem = (
+                f"the target's marker {brief(marker)} is ahead of the job's state: "
+                "was an older copy of the state restored, or has a copy of the job been running?"
+            )
+        raise MarkerError(problem)
+
+    def _demand_checkpoint_if_needed(self) -> None:
+        if self.outbox.needs_checkpoint:
+            self._execution.demand.make()
+
+
+def _checkpoint_of(marker: str | None) -> int:
+    number = "" if marker is None else marker.split(":")[1]
+    return int(number) if number.isdecimal() else 0
+
+
+@dataclass
+class _Transaction:
+    _pending: PendingTransaction
+    _committer: Committer
+    position: Any
+
+    @property
+    def marker(self) -> str:
+        return self._pending.marker
+
+    def batches(self) -> Iterator[list[Any]]:
+        return (codec.decode(batch.data, self._committer.step) for batch in self._pending.batches)
+
+    def is_published(self, marker: str | None) -> bool:
+        self._committer.check_marker(marker)
+        # This is the oldest unconfirmed transaction, so every other marker that fits is its own or a later one.
+        return marker != self._committer.outbox.confirmed_marker

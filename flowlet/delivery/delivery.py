@@ -1,0 +1,51 @@
+"""The one door between checkpoints and the outside world."""
+
+from collections.abc import Iterator, Mapping
+
+from flowlet.core.sink import TransactionalSink
+from flowlet.runtime.execution import Execution
+from flowlet.runtime.reader import SourceSnapshot
+
+from .acknowledger import Acknowledger
+from .committer import Committer
+
+
+class Delivery:
+    """Owns a run's committers and acknowledgers, by step.
+
+    A checkpoint seals what its cuts cover. Nothing that is sealed reaches a target or a source until the checkpoint
+    is released, except the output of an eager sink.
+    """
+
+    def __init__(self, execution: Execution, store_id: str) -> None:
+        sinks = (step for step in execution.plan.steps.values() if isinstance(step.node.connector, TransactionalSink))
+        self.committers = {step.name: Committer(step, execution, store_id) for step in sinks}
+        self.outboxes = {name: committer.outbox for name, committer in self.committers.items()}
+        readers = execution.readers.values() if execution.store else ()
+        self.acknowledgers = {reader.name: Acknowledger(reader, execution.conditions) for reader in readers}
+
+    @property
+    def changed(self) -> bool:
+        return any(outbox.changed for outbox in self.outboxes.values())
+
+    @property
+    def done(self) -> bool:
+        return all(each.done for group in (self.committers, self.acknowledgers) for each in group.values())
+
+    def seal(self, checkpoint: int, sources: Mapping[str, SourceSnapshot]) -> None:
+        """Is called when every task has been cut. An attempt that fails leaves its number to the next."""
+        for committer in self.committers.values():
+            committer.seal(checkpoint)
+        for name, acknowledger in self.acknowledgers.items():
+            acknowledger.seal(checkpoint, sources[name].positions)
+
+    def compact(self) -> Iterator[None]:
+        for step, outbox in self.outboxes.items():
+            yield from outbox.compact(step)
+
+    def release(self, up_to: int) -> None:
+        """The checkpoints up to this one are durable."""
+        for outbox in self.outboxes.values():
+            outbox.release(up_to)
+        for acknowledger in self.acknowledgers.values():
+            acknowledger.release(up_to)
