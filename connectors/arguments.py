@@ -1,33 +1,60 @@
 """Checks of the arguments that several connectors take."""
 
+import difflib
 import inspect
-import math
-from collections.abc import Collection
-from datetime import timedelta
-from typing import Literal, get_args
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, Literal, get_args
 
-from flowlet import FlowError
+from flowlet import FlowError, FlowletError
+from flowlet.core import options
+from flowlet.core.options import require_count as require_count
+from flowlet.core.times import to_seconds as to_seconds
 
 Guarantee = Literal["exactly_once", "at_least_once"]
 
-
-def to_seconds(duration: timedelta | float, what: str) -> float:
-    seconds = duration.total_seconds() if isinstance(duration, timedelta) else duration
-    if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not seconds >= 0:
-        raise FlowError(f"{what} must be a timedelta or a number of seconds, and not negative, but is {duration!r}")
-    return seconds
+# A client's options have None, numbers and False among their choices.
+require_choice = partial(options.require_choice, kind=object)
 
 
-def require_count(value: object, what: str, most: float = math.inf, *, least: int = 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, int) or not least <= value <= most:
-        span = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
-        raise FlowError(f"{what} must be a whole number {span}, not {value!r}")
+class _MissingExtra(FlowletError, ImportError):
+    pass
+
+
+@contextmanager
+def needs_extra(extra: str, user: str, package: str = "", kind: type[Exception] = _MissingExtra) -> Iterator[None]:
+    """For the imports of an extra. Without `package`, the error names the module that is missing."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise kind(f"{user} needs {package or error.name}: pip install 'flowlet-dataflow[{extra}]'") from error
+
+
+def require_text(value: object, what: str, wanted: str, fits: Callable[[str], object] = bool) -> str:
+    """By default any text fits that is not empty. The error shows the value, so this is not for secrets."""
+    if not isinstance(value, str) or not fits(value):
+        raise FlowError(f"{what} must be {wanted}, not {value!r}")
     return value
 
 
-def require_choice(value: object, what: str, choices: Collection[object]) -> None:
-    if value not in choices:
-        raise FlowError(f"{what} must be {' or '.join(map(repr, choices))}, not {value!r}")
+def require_option(name: object, what: str, known: Collection[str], wanted: str = "an option") -> None:
+    if name not in known:
+        similar = difflib.get_close_matches(str(name), known, 1)
+        raise FlowError(f"{what} is not {wanted}" + "".join(f": did you mean {each!r}?" for each in similar))
+
+
+def require_topics(topics: object, what: str, wanted: str, fits: Callable[[str], object]) -> list[str]:
+    """One name or several, as a list that has each once."""
+    names: list[Any] = (
+        list(topics) if isinstance(topics, Iterable) and not isinstance(topics, str | bytes) else [topics]
+    )
+    if not names:
+        raise FlowError(f"{what} needs at least one topic")
+    for name in names:
+        if not isinstance(name, str) or not fits(name):
+            raise FlowError(f"{what}: {name!r} is not {wanted}")
+    return list(dict.fromkeys(names))
 
 
 def require_guarantee(guarantee: object, take_over: object, sink: str) -> None:
@@ -37,6 +64,7 @@ def require_guarantee(guarantee: object, take_over: object, sink: str) -> None:
 
 
 def require_function(fn: object, what: str) -> None:
+    """It takes more than a step does: also an async generator function, or an object whose `__call__` is async."""
     if not callable(fn) or inspect.iscoroutinefunction(fn):
         raise FlowError(f"{what} needs a plain function, not {fn!r}")
 

@@ -7,9 +7,9 @@ from contextlib import suppress
 from typing import Any, Generic, Literal, Self, TypeVar, get_args
 from weakref import WeakSet
 
-from flowlet import FlowError, JobStatus, Sink
+from flowlet import JobStatus, Sink
 
-from ..arguments import require_count
+from ..arguments import require_choice, require_count
 from .errors import FeedOverflow
 
 T = TypeVar("T")
@@ -172,6 +172,5 @@ class Subscription(Generic[T]):
 
 def _checked(buffer: int, when_full: WhenFull) -> tuple[int, WhenFull]:
     require_count(buffer, "a feed's buffer")
-    if when_full not in get_args(WhenFull):
-        raise FlowError(f"when_full must be one of {', '.join(map(repr, get_args(WhenFull)))}, not {when_full!r}")
+    require_choice(when_full, "when_full", get_args(WhenFull))
     return buffer, when_full

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from flowlet import ConnectorError, FlowError
 
-from ..arguments import name_of, require_count
+from ..arguments import name_of, require_choice, require_count
 from .content import not_in_encoding
 from .csv_header import ENDS_IN_A_QUOTE, Header, HeaderSearch, reader_of
 from .csv_layout import BadRow, Layout
@@ -52,8 +52,7 @@ class CsvSource(FileSource[Record]):
         types = {} if types is None else types
         if not isinstance(types, Mapping) or not all(isinstance(n, str) and callable(t) for n, t in types.items()):
             raise FlowError(f"types must give a type or a function by column name, as {{'n': int}} does, not {types!r}")
-        if decimal not in (None, ".", ","):
-            raise FlowError(f"decimal must be '.' or ',', not {decimal!r}")
+        require_choice(decimal, "decimal", (None, ".", ","))
         self._types = dict(types)
         self._decimal = decimal
         self._columns = None if columns is None else require_columns(columns)

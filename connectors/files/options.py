@@ -5,6 +5,8 @@ from collections.abc import Sequence
 
 from flowlet import FlowError
 
+from ..arguments import require_text
+
 
 def require_encoding(encoding: str) -> str:
     """Returns the codec's own name."""
@@ -16,9 +18,8 @@ def require_encoding(encoding: str) -> str:
 
 
 def require_separator(separator: object) -> str:
-    if not isinstance(separator, str) or len(separator) != 1 or separator in '"\r\n':
-        raise FlowError(f"separator must be one character, such as ';' or '\\t', not {separator!r}")
-    return separator
+    wanted = "one character, such as ';' or '\\t'"
+    return require_text(separator, "separator", wanted, lambda text: len(text) == 1 and text not in '"\r\n')
 
 
 def require_columns(columns: Sequence[str]) -> tuple[str, ...]:

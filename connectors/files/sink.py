@@ -8,7 +8,7 @@ from typing import Any, BinaryIO, Literal, TypeVar, get_args
 
 from flowlet import ConnectorError, FlowError, SinkContext, Transaction, TransactionalSink, run_blocking
 
-from ..arguments import require_count
+from ..arguments import require_choice, require_count
 from .content import is_gzip
 from .fingerprint import fingerprint, read_before
 from .part import CollectedPart, Part, changed, claim, in_use, sync_folder
@@ -27,8 +27,7 @@ class FileSink(TransactionalSink[T]):
     """
 
     def __init__(self, path: str | Path, if_exists: IfExists = "fail", *, max_bytes: int | None = None) -> None:
-        if if_exists not in get_args(IfExists):
-            raise FlowError(f"if_exists must be 'fail', 'append' or 'replace', not {if_exists!r}")
+        require_choice(if_exists, "if_exists", get_args(IfExists))
         self._path = Path(path).expanduser()
         if is_gzip(self._path):
             raise FlowError(f"{path} would not be compressed: drop the .gz, and compress the parts of max_bytes= later")

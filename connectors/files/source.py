@@ -7,7 +7,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
-from flowlet import Chunk, ConnectorError, FlowError, Source, SourceContext, run_blocking
+from flowlet import Chunk, ConnectorError, Source, SourceContext, run_blocking
 
 from ..arguments import require_count, to_seconds
 from .content import Changed
@@ -40,12 +40,10 @@ class FileSource(Source[T]):
         max_line_bytes: int = MAX_LINE_BYTES,
         poll_interval: float | timedelta = POLL_SECONDS,
     ) -> None:
-        if not (seconds := to_seconds(poll_interval, "poll_interval")):
-            raise FlowError("poll_interval must be more than zero")
+        self._poll_seconds = to_seconds(poll_interval, "poll_interval", zero=False)
         encoding = require_encoding(encoding).removesuffix("-sig")  # A BOM is dropped in any case.
         self._reading = Reading(encoding, follow, require_count(max_line_bytes, "max_line_bytes"), self._CR_ENDS_LINES)
         self._path = Path(path).expanduser()
-        self._poll_seconds = seconds
         self._due: dict[str, LineFile] = {}
         self._gone: dict[str, Followed] = {}
         self._follower: Follower | None = None

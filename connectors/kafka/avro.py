@@ -9,25 +9,19 @@ from functools import partial
 from io import BytesIO
 from typing import Any, Literal
 
-from flowlet import ConnectorError, FlowError, FlowletError
+from flowlet import ConnectorError, FlowError
 
+from ..arguments import needs_extra, require_text
 from ..outages import Health
 from ..payloads import Pick, reader_of
 from .record import KafkaRecord
 from .remote import RemoteDecoder, RemoteEncoder
 
-
-class _MissingExtra(FlowletError, ImportError):
-    pass
-
-
-try:
+with needs_extra("avro", "Avro"):
     import fastavro
 
     from .avro_schemas import Schema, as_text, parse, parse_option, reader_for
     from .schema_registry import Reference, SchemaRegistry, Session
-except ModuleNotFoundError as error:
-    raise _MissingExtra(f"Avro needs {error.name}: pip install 'flowlet-dataflow[avro]'") from error
 
 __all__ = ["AvroDecoder", "AvroEncoder", "SchemaRegistry"]
 
@@ -125,8 +119,8 @@ class AvroEncoder(RemoteEncoder):
         value: Pick | None = None,
     ) -> None:
         self._registry = registry if isinstance(registry, SchemaRegistry) else SchemaRegistry(registry)
-        if subject is not None and (not isinstance(subject, str) or not subject.strip(".")):
-            raise FlowError(f"AvroEncoder's subject must be a name, not {subject!r}")
+        if subject is not None:
+            require_text(subject, "AvroEncoder's subject", "a name", lambda text: text.strip("."))
         try:
             self._references = [Reference(name, where, int(at)) for name, (where, at) in (references or {}).items()]
         except (TypeError, ValueError, AttributeError):

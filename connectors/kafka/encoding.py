@@ -101,7 +101,7 @@ class Encoder:
 
     def _rules_for_new(self, topic: object) -> TopicRules:
         if not isinstance(topic, str) or not TOPIC_NAME.fullmatch(topic):
-            raise ConnectorError(f"{topic!r} is not a topic's name, which has {TOPIC_NAME_RULE}")
+            raise ConnectorError(f"{topic!r} is not {TOPIC_NAME_RULE}")
         if self.other_topics is None:
             raise ConnectorError(f"the topic {topic!r} is not one of the sink's topics")
         return self.other_topics

@@ -1,6 +1,5 @@
 """The arguments that the source and the sink share, checked before anything connects."""
 
-import difflib
 import inspect
 import re
 from collections.abc import Iterable, Mapping
@@ -12,12 +11,12 @@ from aiokafka.conn import collect_hosts
 
 from flowlet import FlowError
 
-from ..arguments import require_choice, require_count
+from ..arguments import require_choice, require_count, require_option, require_topics
 
 Address = tuple[str, int]
 
 TOPIC_NAME = re.compile(r"(?!\.\.?$)[A-Za-z0-9._-]{1,249}")
-TOPIC_NAME_RULE = "1 to 249 letters, digits, dots, underscores and hyphens"
+TOPIC_NAME_RULE = "a topic's name, which has 1 to 249 letters, digits, dots, underscores and hyphens"
 # A codec's place is its number on the wire.
 CODECS = (None, "gzip", "snappy", "lz4", "zstd")
 
@@ -86,24 +85,14 @@ def make_config(brokers: str | Iterable[str], options: Mapping[str, Any] | None)
 
 
 def topic_names(topics: object, what: str, hint: str = "") -> list[str]:
-    names: list[Any] = (
-        list(topics) if isinstance(topics, Iterable) and not isinstance(topics, str | bytes) else [topics]
-    )
-    if not names:
-        raise FlowError(f"{what} needs at least one topic")
-    for name in names:
-        if not isinstance(name, str) or not TOPIC_NAME.fullmatch(name):
-            raise FlowError(f"{what}: {name!r} is not a topic's name, which has {TOPIC_NAME_RULE}{hint}")
-    return list(dict.fromkeys(names))
+    return require_topics(topics, what, TOPIC_NAME_RULE + hint, TOPIC_NAME.fullmatch)
 
 
 def _check_option(name: str, value: object) -> None:
     what = f"Kafka's config[{name!r}]"
     if name in _INSTEAD:
         raise FlowError(f"{what} is not allowed: use {_INSTEAD[name]}")
-    if name not in _AIOKAFKA_OPTIONS:
-        similar = difflib.get_close_matches(str(name), _AIOKAFKA_OPTIONS, 1)
-        raise FlowError(f"{what} is not an option of aiokafka" + "".join(f": did you mean {n!r}?" for n in similar))
+    require_option(name, what, _AIOKAFKA_OPTIONS, "an option of aiokafka")
     if name in _CHOICES:
         require_choice(value, what, _CHOICES[name])
     elif type(_DEFAULTS.get(name)) is int:

@@ -12,7 +12,7 @@ import orjson
 
 from flowlet import Chunk, FlowError, Source, SourceContext, connector_log
 
-from ..arguments import name_of, require_choice, require_function
+from ..arguments import name_of, require_choice, require_function, require_text
 from .assignment import Assignment, Subscription
 from .cluster import Cluster
 from .decoding import Decoder
@@ -95,8 +95,8 @@ class KafkaSource(Source[T]):
         decode = decode._decode if isinstance(decode, RemoteDecoder) else decode
         require_function(decode, "KafkaSource's decode")
         require_choice(on_data_loss, "KafkaSource's on_data_loss", ("fail", "skip"))
-        if (group is not None or start == "group") and not (isinstance(group, str) and group):
-            raise FlowError(f"KafkaSource's group must be the name of a consumer group, not {group!r}")
+        if group is not None or start == "group":
+            require_text(group, "KafkaSource's group", "the name of a consumer group")
         if not isinstance(topics, re.Pattern):
             topics = topic_names(topics, "KafkaSource", ". For a pattern, pass re.compile(...)")
         self._config = make_config(brokers, config)

@@ -1,10 +1,9 @@
 """Checks the options that a source and a sink share."""
 
-import difflib
 import inspect
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -12,7 +11,7 @@ import pulsar
 
 from flowlet import FlowError
 
-from ..arguments import require_count
+from ..arguments import require_choice, require_count, require_option, require_text, require_topics
 
 _URL = re.compile(r"pulsar(\+ssl)?://[^\s/@]+/?")
 _ADMIN_URL = re.compile(r"https?://[^\s/@]+(/\S*)?")
@@ -45,10 +44,9 @@ class Tuning:
 
 class Config:
     def __init__(self, url: str, admin_url: str | None, given: Mapping[str, Any] | None) -> None:
-        if not isinstance(url, str) or not _URL.fullmatch(url):
-            raise FlowError(f"Pulsar's url must be like 'pulsar://host:6650' or 'pulsar+ssl://host:6651', not {url!r}")
-        if admin_url is not None and not (isinstance(admin_url, str) and _ADMIN_URL.fullmatch(admin_url)):
-            raise FlowError(f"Pulsar's admin_url must be like 'http://host:8080', not {admin_url!r}")
+        require_text(url, "Pulsar's url", "like 'pulsar://host:6650' or 'pulsar+ssl://host:6651'", _URL.fullmatch)
+        if admin_url is not None:
+            require_text(admin_url, "Pulsar's admin_url", "like 'http://host:8080'", _ADMIN_URL.fullmatch)
         self.url, self.admin_url, self._given = url, admin_url, dict(given or {})
         for name, value in self._given.items():
             _check_option(name, value)
@@ -64,34 +62,22 @@ class Config:
 
 def topic_names(topics: object, what: str) -> list[str]:
     """In full, as the broker spells them."""
-    names = list(topics) if isinstance(topics, Iterable) and not isinstance(topics, str | bytes) else [topics]
-    if not names:
-        raise FlowError(f"{what} needs at least one topic")
-    return list(dict.fromkeys(_full_name(name, what) for name in names))
-
-
-def _full_name(name: object, what: str) -> str:
-    if not isinstance(name, str) or not (parts := _TOPIC.fullmatch(name)):
-        raise FlowError(
-            f"{what}: {name!r} is not the name of a persistent topic, "
-            "such as 'orders' or 'persistent://tenant/namespace/orders'"
-        )
-    return f"persistent://{parts[1] or 'public/default'}/{parts[2]}"
+    wanted = "the name of a persistent topic, such as 'orders' or 'persistent://tenant/namespace/orders'"
+    matches = filter(None, map(_TOPIC.fullmatch, require_topics(topics, what, wanted, _TOPIC.fullmatch)))
+    return list(dict.fromkeys(f"persistent://{parts[1] or 'public/default'}/{parts[2]}" for parts in matches))
 
 
 def _check_option(name: str, value: object) -> None:
-    what, known = f"Pulsar's config[{name!r}]", _CLIENT_OPTIONS | {each.name for each in fields(Tuning)}
-    if name not in known:
-        similar = difflib.get_close_matches(str(name), known, 1)
-        raise FlowError(f"{what} is not an option" + "".join(f": did you mean {each!r}?" for each in similar))
+    what = f"Pulsar's config[{name!r}]"
+    require_option(name, what, _CLIENT_OPTIONS | {each.name for each in fields(Tuning)})
     if name.endswith(("_size", "_messages", "_ms", "timeout_seconds")):
         require_count(value, what, 2**31 - 1)
     elif name == "expect_chunks" and not isinstance(value, bool):
         raise FlowError(f"{what} must be True or False, not {value!r}")
-    elif name == "compression_type" and value not in list(COMPRESSIONS):
-        raise FlowError(f"{what} must be {' or '.join(map(repr, COMPRESSIONS))}, not {value!r}")
-    elif name == "producer_name" and not (isinstance(value, str) and value):
-        raise FlowError(f"{what} must be a name, not {value!r}")
+    elif name == "compression_type":
+        require_choice(value, what, list(COMPRESSIONS))
+    elif name == "producer_name":
+        require_text(value, what, "a name")
     elif name == "admin_headers" and not isinstance(value, Mapping):
         raise FlowError(f"{what} must be a dict of HTTP headers")
     elif name == "logger" and not isinstance(value, pulsar.FileLogger | pulsar.ConsoleLogger):

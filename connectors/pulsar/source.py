@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any, Literal, NotRequired, TypedDict, TypeVar,
 
 import orjson
 
-from flowlet import Chunk, FlowError, Source, SourceContext
+from flowlet import Chunk, Source, SourceContext
 
-from ..arguments import name_of, require_choice, require_function
+from ..arguments import name_of, require_choice, require_function, require_text
 from .assignment import Assignment
 from .decoding import Decoder
 from .link import Link
@@ -90,8 +90,7 @@ class PulsarSource(Source[T]):
         require_function(decode, "PulsarSource's decode")
         require_choice(start, "PulsarSource's start", ("earliest", "latest"))
         require_choice(on_data_loss, "PulsarSource's on_data_loss", ("fail", "skip"))
-        if not (isinstance(subscription, str) and subscription):
-            raise FlowError(f"PulsarSource's subscription must be a name of this job's own, not {subscription!r}")
+        require_text(subscription, "PulsarSource's subscription", "a name of this job's own")
         names = topic_names(topics, "PulsarSource")
         self._config = Config(url, admin_url, config)
         self._subscription = Subscription(

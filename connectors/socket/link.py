@@ -13,7 +13,7 @@ from anyio.streams.tls import TLSStream
 
 from flowlet import ConnectorError, FlowError, connector_log, run_blocking
 
-from ..arguments import require_count, to_seconds
+from ..arguments import require_count, require_text, to_seconds
 
 # What `receive` and `send` raise when the connection is over.
 DISCONNECTS = (anyio.EndOfStream, anyio.BrokenResourceError, anyio.ClosedResourceError, OSError)
@@ -33,15 +33,13 @@ class Link:
         connect_timeout: timedelta | float,
         backoff: timedelta | float,
     ) -> None:
-        if not isinstance(host, str) or not host or "/" in host or host.count(":") == 1:
-            raise FlowError(f"{owner}'s host must be a name or an address, with no scheme and no port, not {host!r}")
+        wanted = "a name or an address, with no scheme and no port"
+        require_text(host, f"{owner}'s host", wanted, lambda text: text and "/" not in text and text.count(":") != 1)
         if not isinstance(tls, bool | ssl.SSLContext):
             raise FlowError(f"{owner}'s tls must be True, False or an ssl.SSLContext, not {tls!r}")
         self._host, self._port, self._tls = host, require_count(port, f"{owner}'s port", 65535), tls
-        self._connect_timeout = to_seconds(connect_timeout, f"{owner}'s connect_timeout")
-        self._backoff = self._pause = to_seconds(backoff, f"{owner}'s backoff")
-        if not (self._connect_timeout and self._backoff):
-            raise FlowError(f"{owner}'s connect_timeout and backoff must be more than zero")
+        self._connect_timeout = to_seconds(connect_timeout, f"{owner}'s connect_timeout", zero=False)
+        self._backoff = self._pause = to_seconds(backoff, f"{owner}'s backoff", zero=False)
         self.address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
         self.problem: str | None = None
         self._stream: ByteStream | None = None

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from flowlet import FlowError
 
-from ..arguments import Guarantee
+from ..arguments import Guarantee, needs_extra, require_option
 from .database import Database
 from .sink import MARKER_TABLE, SqlSink, require_name
 
@@ -44,10 +44,8 @@ class PostgresSink(SqlSink[T]):
         take_over: bool | str = False,
         config: Mapping[str, Any] | None = None,
     ) -> None:
-        try:
+        with needs_extra("postgres", "PostgresSink", "asyncpg", FlowError):
             import asyncpg
-        except ModuleNotFoundError as error:
-            raise FlowError("PostgresSink needs asyncpg: pip install 'flowlet-dataflow[postgres]'") from error
         super().__init__(table, key, columns, guarantee, marker_table, refused_table, take_over)
         if not (parsed := isinstance(dsn, str) and _DSN.fullmatch(dsn)):
             raise FlowError(
@@ -57,8 +55,9 @@ class PostgresSink(SqlSink[T]):
         self._dsn, self._place = dsn, parsed["place"]
         self._schema = None if schema is None else require_name(schema, "PostgresSink's schema")
         self._config = dict(config or {})
-        if unknown := self._config.keys() - (inspect.signature(asyncpg.connect).parameters.keys() - {"dsn"}):
-            raise FlowError(f"PostgresSink's config[{unknown.pop()!r}] is not an option of asyncpg.connect")
+        known = inspect.signature(asyncpg.connect).parameters.keys() - {"dsn"}
+        for name in self._config:
+            require_option(name, f"PostgresSink's config[{name!r}]", known, "an option of asyncpg.connect")
 
     def describe(self) -> Mapping[str, object]:
         return {"dsn": self._dsn, "schema": self._schema, **super().describe(), "config": self._config}

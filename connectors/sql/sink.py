@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from flowlet import ConnectorError, FlowError, MarkerError, SinkContext, Transaction, TransactionalSink, connector_log
 
-from ..arguments import Guarantee, require_guarantee
+from ..arguments import Guarantee, require_guarantee, require_text
 from ..outages import Outage
 from .database import Busy, Database, Work
 from .publisher import Publisher
@@ -153,9 +153,8 @@ class SqlSink(TransactionalSink[T]):
 
 
 def require_name(name: object, what: str) -> str:
-    if not isinstance(name, str) or not name or "\0" in name:
-        raise FlowError(f"{what} must be a name, as it is spelled in the database and without quotes, not {name!r}")
-    return name
+    wanted = "a name, as it is spelled in the database and without quotes"
+    return require_text(name, what, wanted, lambda text: text and "\0" not in text)
 
 
 def _names(names: object, what: str) -> Names:

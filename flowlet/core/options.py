@@ -6,17 +6,18 @@ from collections.abc import Collection
 from .errors import FlowError, brief
 
 
-def require_count(value: object, what: str, most: int | None = None) -> int:
-    if isinstance(value, bool) or not isinstance(value, int) or value < 1:
-        raise FlowError(f"{what} must be a whole number of at least 1, not {brief(value)}")
+def require_count(value: object, what: str, most: int | None = None, *, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, int) or value < least:
+        raise FlowError(f"{what} must be a whole number of at least {least}, not {brief(value)}")
     if most is not None and value > most:
         raise FlowError(f"{what} can be at most {most}, not {value}")
     return value
 
 
-def require_choice(value: object, what: str, choices: Collection[str]) -> None:
-    if not isinstance(value, str) or value not in choices:
-        raise FlowError(f"{what} must be one of {', '.join(map(repr, choices))}, not {brief(value)}")
+def require_choice(value: object, what: str, choices: Collection[object], *, kind: type = str) -> None:
+    if not isinstance(value, kind) or value not in choices:
+        listed = ", ".join(map(repr, choices))
+        raise FlowError(f"{what} must be {'one of ' if len(choices) > 1 else ''}{listed}, not {brief(value)}")
 
 
 def is_async(fn: object) -> bool:

@@ -15,12 +15,14 @@ _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MILLISECOND = timedelta(milliseconds=1)
 
 
-def to_seconds(duration: Duration, what: str, *, signed: bool = False) -> float:
+def to_seconds(duration: Duration, what: str, *, signed: bool = False, zero: bool = True) -> float:
     seconds = duration.total_seconds() if isinstance(duration, timedelta) else duration
     if isinstance(seconds, bool) or not isinstance(seconds, int | float) or math.isnan(seconds):
         raise FlowError(f"{what} must be a timedelta or a number of seconds, not {brief(duration)}")
     if seconds < 0 and not signed:
         raise FlowError(f"{what} must not be negative, but is {seconds} s")
+    if seconds == 0 and not zero:
+        raise FlowError(f"{what} must be more than zero, but is {seconds} s")
     return seconds
 
 

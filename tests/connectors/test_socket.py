@@ -272,7 +272,8 @@ async def test_a_server_that_does_not_answer_tls_fails_the_start_in_time(server)
     ("arguments", "options", "message"),
     [
         ((f"{HOST}:9", 9), {}, "no scheme and no port"),
-        ((HOST, "9"), {}, "port must be a whole number from 1 to 65535"),
+        ((HOST, "9"), {}, "port must be a whole number of at least 1"),
+        ((HOST, 65536), {}, "port can be at most 65535"),
         ((HOST, 9), {"tls": "ca.pem"}, "ssl.SSLContext"),
         ((HOST, 9), {"backoff": 0}, "more than zero"),
         ((HOST, 9), {"max_line_bytes": 0}, "max_line_bytes"),

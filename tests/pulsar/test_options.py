@@ -25,7 +25,7 @@ URL = "pulsar://127.0.0.1:6650"
         ({"topics": "non-persistent://a/b/c"}, "not the name of a persistent topic"),
         ({"topics": "a/b"}, "not the name of a persistent topic"),
         ({"subscription": ""}, "must be a name"),
-        ({"start": "group"}, "'earliest' or 'latest'"),
+        ({"start": "group"}, "one of 'earliest', 'latest'"),
         ({"decode": "json"}, "plain function"),
         ({"config": {"receiver_queue": 5}}, "did you mean 'receiver_queue_size'"),
         ({"config": {"receiver_queue_size": 0}}, "whole number"),
