@@ -9,21 +9,40 @@ from contextlib import contextmanager
 from typing import TypeVar
 
 from flowlet import ConnectorError, connector_log
+from flowlet.core.retry import backoff_seconds as backoff_seconds
 
 R = TypeVar("R")
 
 _FIRST_PAUSE_SECONDS = 0.05
 
 
+async def sleep_up_to(seconds: float) -> None:
+    """The pause varies, so that two jobs that fence each other, or have lost the same server, fall out of step."""
+    await asyncio.sleep(seconds * random.uniform(0.5, 1))
+
+
 class Outage(ConnectorError):
-    """It may pass."""
+    """It may pass. `code` is the client's or the server's, if there is one."""
 
     longest_pause_seconds = 2.0
 
+    def __init__(self, message: str, code: object = None) -> None:
+        super().__init__(message)
+        self.code = code
+
     async def back_off(self, failures: int) -> None:
-        """The pause doubles, and varies so that two jobs that fence each other fall out of step."""
-        pause = min(_FIRST_PAUSE_SECONDS * 2 ** min(failures - 1, 16), self.longest_pause_seconds)
-        await asyncio.sleep(pause * random.uniform(0.5, 1))
+        await sleep_up_to(backoff_seconds(_FIRST_PAUSE_SECONDS, failures, self.longest_pause_seconds))
+
+
+async def repeat(attempt: Callable[[], Awaitable[R]], on_outage: Callable[[Outage], None]) -> R:
+    """Makes a call until it raises no Outage. `on_outage` comes before each pause, and raises to give up."""
+    failures = 0
+    while True:
+        try:
+            return await attempt()
+        except Outage as outage:
+            on_outage(outage)
+            await outage.back_off(failures := failures + 1)
 
 
 class Health:
@@ -42,24 +61,22 @@ class Health:
 
     async def persist(self, server: str, attempt: Callable[[], Awaitable[R]], patience: float = math.inf) -> R:
         """Repeats a call until it raises no Outage, or has done so for `patience` seconds."""
-        this, deadline, failures = object(), time.monotonic() + patience, 0
+        this, deadline = object(), time.monotonic() + patience
+
+        def on_outage(outage: Outage) -> None:
+            if time.monotonic() >= deadline:
+                raise outage
+            if patience == math.inf:
+                if server not in self._waiting_for.values():
+                    connector_log.warning("%s. Trying again until it works", outage)
+                self._waiting_for[this] = server
+            self._note(this, str(outage))
+
         try:
-            while True:
-                try:
-                    result = await attempt()
-                except Outage as outage:
-                    if time.monotonic() >= deadline:
-                        raise
-                    if patience == math.inf:
-                        if server not in self._waiting_for.values():
-                            connector_log.warning("%s. Trying again until it works", outage)
-                        self._waiting_for[this] = server
-                    self._note(this, str(outage))
-                    await outage.back_off(failures := failures + 1)
-                else:
-                    if self._waiting_for.pop(this, None) and server not in self._waiting_for.values():
-                        connector_log.info("%s works again", server)
-                    return result
+            result = await repeat(attempt, on_outage)
+            if self._waiting_for.pop(this, None) and server not in self._waiting_for.values():
+                connector_log.info("%s works again", server)
+            return result
         finally:
             self._waiting_for.pop(this, None)
             self._note(this, None)

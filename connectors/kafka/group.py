@@ -2,16 +2,16 @@
 
 import asyncio
 from contextlib import suppress
-from itertools import count
 
 from aiokafka.errors import UnknownMemberIdError
 from aiokafka.protocol.commit import OffsetCommitRequest, OffsetFetchRequest
 
 from flowlet import ConnectorError, connector_log
 
+from ..outages import Outage, repeat
 from .cluster import Cluster, TopicPartition, by_partition, by_topic
 from .options import Address
-from .trouble import Trouble, check
+from .trouble import check
 
 _NOT_A_MEMBER = (-1, "")
 _DEFAULT_RETENTION = -1
@@ -57,7 +57,7 @@ class Group:
         while True:
             await self._has_news.wait()
             try:
-                await self._commit_newest()
+                await repeat(self._commit_newest, self._forget_coordinator)
             except ConnectorError as error:
                 if not warned:
                     connector_log.warning("%s. The job goes on, but lag tools will not see it", error)
@@ -65,17 +65,12 @@ class Group:
             if not self._has_news.is_set():
                 self._settled.set()
 
-    async def _commit_newest(self) -> None:
-        for failures in count(1):
-            self._has_news.clear()
-            try:
-                await self._commit({p: o for p, o in self._offered.items() if p.topic in self._cluster.topics})
-                return
-            except Trouble as trouble:
-                self._coordinator = None
-                await trouble.back_off(failures)
+    def _forget_coordinator(self, outage: Outage) -> None:
+        self._coordinator = None
 
-    async def _commit(self, offsets: dict[TopicPartition, int]) -> None:
+    async def _commit_newest(self) -> None:
+        self._has_news.clear()
+        offsets = {place: offset for place, offset in self._offered.items() if place.topic in self._cluster.topics}
         if self._coordinator is None:
             self._coordinator = await self._cluster.coordinator(self._name, of_transaction=False)
         topics = by_topic((place, offset, "") for place, offset in offsets.items())

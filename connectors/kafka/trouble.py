@@ -27,10 +27,6 @@ _HOPELESS = (errors.InvalidTransactionTimeout, errors.UnsupportedVersionError, e
 class Trouble(Outage):
     """It may pass. `code` is Kafka's, if Kafka answered."""
 
-    def __init__(self, message: str, code: int | None = None) -> None:
-        super().__init__(message)
-        self.code = code
-
 
 class Refusal(Trouble):
     """It passes only when someone changes a setting, and each try leaves aborted messages in the log."""

@@ -44,11 +44,7 @@ _ADVICE = {
 
 
 class Trouble(Outage):
-    """It may pass."""
-
-    def __init__(self, message: str, result: Any = None) -> None:
-        super().__init__(message)
-        self.result = result
+    """It may pass. `code` is the client's `Result`, if the client gave one."""
 
 
 class Link:
@@ -102,9 +98,9 @@ class Link:
             try:
                 return await attempt()
             except Trouble as trouble:
-                if trouble.result in _ENDS_A_START or time.monotonic() > deadline:
+                if trouble.code in _ENDS_A_START or time.monotonic() > deadline:
                     # The client takes a refused login or handshake for a failure to connect.
-                    advice = ". Check the url, and authentication in config" if trouble.result in _UNREACHABLE else ""
+                    advice = ". Check the url, and authentication in config" if trouble.code in _UNREACHABLE else ""
                     raise ConnectorError(f"{trouble}{advice}") from None
             await self.close()
             await asyncio.sleep(_BUSY_PAUSE_SECONDS)

@@ -48,7 +48,7 @@ class Partition:
         """The consumer may have dropped a message in chunks. Nothing more is taken until another is attached."""
         self.from_latest = False
         self.reported_finished = False
-        self.poll_at = self.poll_pause = 0.0
+        self.poll_at, self.empty_polls = 0.0, 0
         self._subscription = subscription
         self._proven = self._replaying = False
         self._held: list[Any] = []

@@ -12,6 +12,7 @@ import orjson
 from flowlet import Chunk, Source, SourceContext
 
 from ..arguments import name_of, require_choice, require_function, require_text
+from ..outages import backoff_seconds
 from .assignment import Assignment
 from .decoding import Decoder
 from .link import Link
@@ -159,6 +160,7 @@ def _turn(context: SourceContext, partition: Partition) -> tuple[float, float]:
 def _poll(partition: Partition, limit: int, partitions: int) -> list[Any]:
     messages = partition.take(limit) if partition.readable and not partition.finished else None
     longest = max(_LONGEST_PAUSE_SECONDS, partitions * _SHORTEST_PAUSE_SECONDS)
-    partition.poll_pause = min(2 * partition.poll_pause or _SHORTEST_PAUSE_SECONDS, longest) if messages is None else 0
-    partition.poll_at = time.monotonic() + partition.poll_pause
+    partition.empty_polls = partition.empty_polls + 1 if messages is None else 0
+    pause = backoff_seconds(_SHORTEST_PAUSE_SECONDS, partition.empty_polls, longest) if messages is None else 0
+    partition.poll_at = time.monotonic() + pause
     return messages or []

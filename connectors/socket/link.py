@@ -1,7 +1,5 @@
 """A connection to one TCP server, which is made again when it breaks."""
 
-import asyncio
-import random
 import socket
 import ssl
 import time
@@ -14,6 +12,7 @@ from anyio.streams.tls import TLSStream
 from flowlet import ConnectorError, FlowError, connector_log, run_blocking
 
 from ..arguments import require_count, require_text, to_seconds
+from ..outages import backoff_seconds, sleep_up_to
 
 # What `receive` and `send` raise when the connection is over.
 DISCONNECTS = (anyio.EndOfStream, anyio.BrokenResourceError, anyio.ClosedResourceError, OSError)
@@ -39,11 +38,12 @@ class Link:
             raise FlowError(f"{owner}'s tls must be True, False or an ssl.SSLContext, not {tls!r}")
         self._host, self._port, self._tls = host, require_count(port, f"{owner}'s port", 65535), tls
         self._connect_timeout = to_seconds(connect_timeout, f"{owner}'s connect_timeout", zero=False)
-        self._backoff = self._pause = to_seconds(backoff, f"{owner}'s backoff", zero=False)
+        self._backoff = to_seconds(backoff, f"{owner}'s backoff", zero=False)
         self.address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
         self.problem: str | None = None
         self._stream: ByteStream | None = None
         self._connected_at = 0.0
+        self._tries = 0
 
     @property
     def stream(self) -> ByteStream:
@@ -76,12 +76,11 @@ class Link:
         self.problem = f"lost the connection to {self.address}: {explain(error)}"
         connector_log.warning("%s. Connecting again", self.problem)
         await self.disconnect()
-        longest = max(self._backoff, _LONGEST_PAUSE_SECONDS)
-        if time.monotonic() - self._connected_at > self._pause:
-            self._pause = self._backoff
+        if time.monotonic() - self._connected_at > self._next_pause():
+            self._tries = 0
         while self._stream is None:
-            await asyncio.sleep(self._pause * random.uniform(0.5, 1))
-            self._pause = min(2 * self._pause, longest)
+            await sleep_up_to(self._next_pause())
+            self._tries += 1
             try:
                 await self.connect()
             except ConnectorError as failure:
@@ -99,8 +98,11 @@ class Link:
             await stream.aclose()
 
     async def close(self) -> None:
-        self.problem, self._pause = None, self._backoff
+        self.problem, self._tries = None, 0
         await self.disconnect()
+
+    def _next_pause(self) -> float:
+        return backoff_seconds(self._backoff, self._tries + 1, _LONGEST_PAUSE_SECONDS)
 
     async def _dial(self) -> ByteStream:
         plain = await anyio.connect_tcp(self._host, self._port)

@@ -5,13 +5,12 @@ import time
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping
 from functools import partial
-from itertools import count
 from typing import TypeVar
 
 from flowlet import ConnectorError, FlowError, MarkerError, SinkContext, Transaction, TransactionalSink, connector_log
 
 from ..arguments import Guarantee, require_guarantee, require_text
-from ..outages import Outage
+from ..outages import Outage, repeat
 from .database import Busy, Database, Work
 from .publisher import Publisher
 from .rows import RowEncoder
@@ -131,20 +130,19 @@ class SqlSink(TransactionalSink[T]):
         database, began, reported = self._database, time.monotonic(), False
         if database is None:
             raise ConnectorError(f"{self._kind} is not open")
+
+        def on_outage(outage: Outage) -> None:
+            nonlocal reported
+            waited, busy = time.monotonic() - began, isinstance(outage, Busy)
+            if waited >= (math.inf if not starting else _START_PATIENCE_SECONDS if busy else 0):
+                raise outage
+            if not busy or waited >= _NORMAL_WAIT_SECONDS:
+                if not reported:
+                    connector_log.warning("%s. Trying again until it works", outage)
+                self.problem, reported = str(outage), True
+
         try:
-            for failures in count(1):
-                try:
-                    result = await database.run(work)
-                    break
-                except Outage as outage:
-                    waited, busy = time.monotonic() - began, isinstance(outage, Busy)
-                    if waited >= (math.inf if not starting else _START_PATIENCE_SECONDS if busy else 0):
-                        raise
-                    if not busy or waited >= _NORMAL_WAIT_SECONDS:
-                        if not reported:
-                            connector_log.warning("%s. Trying again until it works", outage)
-                        self.problem, reported = str(outage), True
-                    await outage.back_off(failures)
+            result = await repeat(partial(database.run, work), on_outage)
         finally:
             self.problem = None
         if reported:

@@ -10,12 +10,10 @@ from .times import Duration, to_seconds
 
 R = TypeVar("R")
 
-_LONGEST_PAUSE_SECONDS = 60.0
 
-
-def backoff_seconds(first: float, failures: int) -> float:
-    """The pause after so many failures in a row. It doubles, up to a minute."""
-    return min(first * 2.0 ** min(failures - 1, 32), max(first, _LONGEST_PAUSE_SECONDS))
+def backoff_seconds(first: float, failures: int, longest: float = 60.0) -> float:
+    """The pause after so many failures in a row. It doubles up to `longest`, but is never shorter than `first`."""
+    return min(first * 2.0 ** min(failures - 1, 32), max(first, longest))
 
 
 class Retry:

@@ -12,8 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from flowlet import Checkpoints, Chunk, Flow, FlowError, Job, StepError
+from flowlet.connectors import outages
 from flowlet.connectors.memory import IterableSource, ListSink
-from flowlet.connectors.socket import SocketSink, SocketSource, link
+from flowlet.connectors.socket import SocketSink, SocketSource
 from flowlet.connectors.socket.lines import LineCutter
 from flowlet.testing import check_sink, check_source
 from tests.connectors.line_server import HOST, LineServer, reset
@@ -133,7 +134,7 @@ async def test_pauses_double_up_to_a_limit_and_a_stop_ends_them(server, monkeypa
             pauses.append(seconds)
             await asyncio.sleep(0)
 
-    monkeypatch.setattr(link, "asyncio", Hurried)
+    monkeypatch.setattr(outages, "asyncio", Hurried)
     job, _, _ = reading(server.port)
     async with job:
         first = await server.connection(0)
