@@ -10,6 +10,7 @@ from typing import Any, Literal, get_args
 from flowlet import FlowError, FlowletError
 from flowlet.core import options
 from flowlet.core.options import require_count as require_count
+from flowlet.core.times import epoch_ms as epoch_ms
 from flowlet.core.times import to_seconds as to_seconds
 
 Guarantee = Literal["exactly_once", "at_least_once"]

@@ -4,7 +4,7 @@ import asyncio
 import math
 import random
 import time
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
@@ -98,13 +98,3 @@ class Health:
         elif self._troubles.pop(activity, None) is None:
             return
         self._report(next(iter(self._troubles.values()), None))
-
-
-async def together(calls: Iterable[Awaitable[R]]) -> list[R]:
-    """Like `gather`, but no call is still running when it raises."""
-    results: list[R] = []
-    for outcome in await asyncio.gather(*calls, return_exceptions=True):
-        if isinstance(outcome, BaseException):
-            raise outcome
-        results.append(outcome)
-    return results

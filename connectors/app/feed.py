@@ -3,13 +3,13 @@
 import asyncio
 from collections import deque
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any, Generic, Literal, Self, TypeVar, get_args
 from weakref import WeakSet
 
 from flowlet import JobStatus, Sink
 
 from ..arguments import require_choice, require_count
+from ..waiting import wait_for
 from .errors import FeedOverflow
 
 T = TypeVar("T")
@@ -75,9 +75,7 @@ class Feed(Sink[T]):
     async def write(self, records: list[T]) -> None:
         while any(subscription._blocks for subscription in self._subscriptions):
             self._room.clear()
-            with suppress(TimeoutError):
-                async with asyncio.timeout(_ABANDONED_CHECK_SECONDS):
-                    await self._room.wait()
+            await wait_for(self._room, _ABANDONED_CHECK_SECONDS)
         per_slice = max(1, _DELIVERIES_PER_SLICE // (len(records) + _COST_OF_A_SUBSCRIBER))
         for served, subscription in enumerate(list(self._subscriptions), 1):
             subscription._deliver(records)

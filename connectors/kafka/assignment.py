@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from flowlet import ConnectorError, SourceContext, connector_log
+from flowlet import SourceContext
 
+from ..brokers import report_loss
 from .cluster import EARLIEST, LATEST, Cluster, TopicPartition
 from .group import Group
 from .markers import MARKER_TOPIC
@@ -165,9 +166,7 @@ class Assignment:
         return min(max(offset, first), last)
 
     def _lose(self, place: TopicPartition, what: str) -> None:
-        if not self._subscription.skip_lost:
-            raise ConnectorError(f'{place} {what}. To go on with what it has now, pass on_data_loss="skip"')
-        connector_log.warning("%s %s. Going on with what it has now", place, what)
+        report_loss(place, what, self._subscription.skip_lost)
 
 
 def _differ(one_id: int, other_id: int) -> bool:

@@ -15,7 +15,8 @@ from aiokafka.protocol.offset import OffsetRequest
 
 from flowlet import ConnectorError
 
-from ..outages import Health, together
+from ..outages import Health
+from ..waiting import together
 from .connections import Connections
 from .metadata import MetadataRequest
 from .options import Address, Config

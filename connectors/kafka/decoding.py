@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from flowlet import Chunk, ConnectorError
+from flowlet import Chunk
 
+from ..brokers import undecodable
 from .partition import Partition
 from .record import KafkaRecord
 
@@ -48,11 +49,7 @@ class Decoder:
                 errors[len(values) + len(errors)] = error
 
     def _failure(self, partition: Partition, message: Any, cause: Exception) -> tuple[Any, Exception]:
-        error = ConnectorError(
-            f"the message at {partition.place}, offset {message.offset} cannot be decoded: "
-            f"{type(cause).__name__}: {cause}"
-        )
-        error.__cause__ = cause
+        error = undecodable(f"at {partition.place}, offset {message.offset}", cause)
         if self._as_records:
             return _records(partition, [message], [message.value], [message.timestamp])[0], error
         return message.value, error

@@ -4,7 +4,6 @@ import asyncio
 import math
 import time
 from collections.abc import Coroutine
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -12,6 +11,7 @@ from aiokafka.errors import OffsetOutOfRangeError
 
 from flowlet import SourceContext
 
+from ..waiting import cancel_all, wait_for
 from .assignment import Assignment
 from .cluster import Cluster
 from .log_slice import fetch
@@ -51,9 +51,7 @@ class Fetcher:
         self._tasks[-1].add_done_callback(self._note_failure)
 
     async def stop(self) -> None:
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await cancel_all(self._tasks)
 
     def turns(self) -> list[Partition]:
         """The partitions that should now give one chunk each.
@@ -73,7 +71,7 @@ class Fetcher:
     async def wait(self) -> None:
         """Until `turns` may have changed. Watermarks move without notice, hence the timeout while one is held."""
         held = any(each.buffer for each in self._partitions.values())
-        await _wait(self._news, _PEEK_SECONDS if held else None)
+        await wait_for(self._news, _PEEK_SECONDS if held else None)
 
     def take(self, partition: Partition, limit: int) -> list[Any]:
         before = partition.buffered_bytes
@@ -129,7 +127,7 @@ class Fetcher:
         if not wanted or (len(wanted) < len(own) and not any(each.has_unfetched for each in wanted)):
             # A long poll for the quiet partitions would keep the full ones waiting when they have room again.
             self._room.clear()
-            if await _wait(self._room, _PEEK_SECONDS) or not wanted:
+            if await wait_for(self._room, _PEEK_SECONDS) or not wanted:
                 return
             wait_ms = 0
         offsets = {each.place: each.fetch_offset for each in wanted}
@@ -149,10 +147,3 @@ class Fetcher:
                 self._news.set()
             elif fetched.error_code:
                 check(fetched.error_code, f"read {partition.place}")
-
-
-async def _wait(event: asyncio.Event, seconds: float | None) -> bool:
-    with suppress(TimeoutError):
-        async with asyncio.timeout(seconds):
-            return await event.wait()
-    return False

@@ -1,7 +1,6 @@
 """A consumer group's offsets. They serve lag tools and `start="group"`; recovery goes by the checkpoint."""
 
 import asyncio
-from contextlib import suppress
 
 from aiokafka.errors import UnknownMemberIdError
 from aiokafka.protocol.commit import OffsetCommitRequest, OffsetFetchRequest
@@ -9,6 +8,7 @@ from aiokafka.protocol.commit import OffsetCommitRequest, OffsetFetchRequest
 from flowlet import ConnectorError, connector_log
 
 from ..outages import Outage, repeat
+from ..waiting import wait_for
 from .cluster import Cluster, TopicPartition, by_partition, by_topic
 from .options import Address
 from .trouble import check
@@ -47,9 +47,7 @@ class Group:
     async def settle(self) -> None:
         """Waits a little for what was offered to be committed."""
         if not self._cluster.health.troubled:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(_COMMIT_SECONDS):
-                    await self._settled.wait()
+            await wait_for(self._settled, _COMMIT_SECONDS)
 
     async def run(self) -> None:
         """Commits the newest offsets. A failure costs only a lag figure, so it never fails the job."""

@@ -6,9 +6,10 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
-from flowlet import ConnectorError, FlowError, MarkerError, SinkContext, Transaction, TransactionalSink, connector_log
+from flowlet import ConnectorError, FlowError, MarkerError, SinkContext, Transaction, TransactionalSink
 
 from ..arguments import Guarantee, name_of, require_function, require_guarantee
+from ..markers import NO_MARKER, check_marker
 from .cluster import Cluster
 from .encoding import Encoder, Message
 from .lanes import Lanes, Partitioner
@@ -24,7 +25,6 @@ T = TypeVar("T")
 Field = str | int
 Persist = Callable[[Callable[[], Awaitable[None]]], Awaitable[None]]
 
-_NO_MARKER = "none"
 _MESSAGES_AT_ONCE = 20_000
 _ABORT_SECONDS = 0.5
 
@@ -109,7 +109,8 @@ class KafkaSink(TransactionalSink[T]):
             await cluster.persist(self._markers.prepare, START_PATIENCE_SECONDS)
         await cluster.persist(self._start, START_PATIENCE_SECONDS)
         if self._markers is not None:
-            self._check_marker(context)
+            words = {"name": context.name, "sink": "KafkaSink", "action": "publish", "output": "results"}
+            self._taken_over = check_marker(context, self._marker, self._take_over, **words)
 
     async def commit(self, transaction: Transaction) -> str:
         """The position is the last marker that this state has written to Kafka."""
@@ -123,7 +124,7 @@ class KafkaSink(TransactionalSink[T]):
             # If the step has a `retry`, other messages must not go out under sequence numbers that are in doubt.
             self._producer.identity = None
             raise
-        return transaction.position or _NO_MARKER
+        return transaction.position or NO_MARKER
 
     async def close(self) -> None:
         try:
@@ -154,20 +155,6 @@ class KafkaSink(TransactionalSink[T]):
         await self._producer.start()
         if self._markers is not None:
             self._marker = await self._markers.read()
-
-    def _check_marker(self, context: SinkContext) -> None:
-        try:
-            context.check_marker(self._marker)
-        except MarkerError as error:
-            found = self._marker or _NO_MARKER
-            # The marker is the position, and yet does not fit, if at-least-once runs have followed it.
-            if self._take_over not in (True, found) and context.position != found:
-                raise MarkerError(
-                    f"{error} To publish from this state all the same, which can repeat or leave out results, "
-                    f"pass take_over={found!r} to KafkaSink"
-                ) from None
-            connector_log.warning("%s takes over from the marker %r", context.name, found)
-            self._taken_over.add(self._marker)
 
     async def _persist(self, attempt: Callable[[], Awaitable[None]]) -> None:
         assert self._cluster is not None

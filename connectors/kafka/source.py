@@ -4,15 +4,16 @@ import asyncio
 import re
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import AsyncExitStack
-from datetime import UTC, datetime, timedelta
+from datetime import datetime
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, TypedDict, TypeVar, Unpack, overload
+from typing import Any, Literal, TypedDict, TypeVar, Unpack, overload
 
 import orjson
 
 from flowlet import Chunk, FlowError, Source, SourceContext, connector_log
 
-from ..arguments import name_of, require_choice, require_function, require_text
+from ..arguments import epoch_ms, name_of, require_choice, require_function, require_text
+from ..brokers import V
 from .assignment import Assignment, Subscription
 from .cluster import Cluster
 from .decoding import Decoder
@@ -24,19 +25,11 @@ from .remote import RemoteDecoder
 from .trouble import START_PATIENCE_SECONDS
 
 T = TypeVar("T")
-if TYPE_CHECKING:
-    import typing_extensions
-
-    # Without `decode`, a value is whatever its JSON holds.
-    V = typing_extensions.TypeVar("V", default=Any)
-else:
-    V = TypeVar("V")
 
 Brokers = str | Iterable[str]
 Topics = str | Iterable[str] | re.Pattern[str]
 Start = Literal["earliest", "latest", "group"] | datetime
 
-_EPOCH = datetime.fromtimestamp(0, UTC)
 _COMMIT_INTERVAL_SECONDS = 1.0
 
 
@@ -198,4 +191,4 @@ def _start(start: Start) -> Literal["earliest", "latest", "group"] | int:
         return start
     if start.utcoffset() is None:
         raise FlowError(f"KafkaSource's start {start} has no time zone: give it one, such as tzinfo=UTC")
-    return max(0, (start - _EPOCH) // timedelta(milliseconds=1))
+    return max(0, epoch_ms(start))

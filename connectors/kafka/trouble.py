@@ -9,6 +9,7 @@ from aiokafka import errors
 from flowlet import ConnectorError
 
 from ..outages import Outage
+from ..waiting import cancel_all
 
 R = TypeVar("R")
 
@@ -58,9 +59,7 @@ async def first(calls: Iterable[Awaitable[R]]) -> R:
                 troubles.append(trouble)
         raise combined(troubles) from troubles[0]
     finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await cancel_all(tasks)
 
 
 def combined(troubles: list[Trouble]) -> Trouble:

@@ -5,7 +5,7 @@ import time
 
 from flowlet import SourceContext
 
-from ..outages import together
+from ..waiting import together
 from .admin import require_topic
 from .link import Link, Trouble
 from .partition import Partition, Subscription

@@ -4,8 +4,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from flowlet import Chunk, ConnectorError
+from flowlet import Chunk
 
+from ..brokers import undecodable
 from .partition import Partition, spell
 from .record import PulsarRecord
 
@@ -37,11 +38,7 @@ class Decoder:
         )
 
     def _failure(self, partition: Partition, message: Any, cause: Exception) -> tuple[Any, Exception]:
-        error = ConnectorError(
-            f"the message {spell(message.message_id())} of {partition.split} cannot be decoded: "
-            f"{type(cause).__name__}: {cause}"
-        )
-        error.__cause__ = cause
+        error = undecodable(f"{spell(message.message_id())} of {partition.split}", cause)
         if self._as_records:
             with suppress(UnicodeDecodeError):  # The key or a property may be what is at fault.
                 return _record(partition, message, message.data()), error

@@ -2,7 +2,7 @@
 
 import struct
 from collections.abc import Callable, Mapping
-from datetime import UTC, datetime, timedelta
+from datetime import datetime
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ import orjson
 
 from flowlet import ConnectorError
 
-from ..arguments import require_function
+from ..arguments import epoch_ms, require_function
 from ..payloads import Pick, as_json, key_bytes, reader_of, to_bytes
 from .record import PulsarRecord
 
@@ -18,8 +18,6 @@ from .record import PulsarRecord
 BATCH_FRAMING_BYTES = 256
 _MESSAGE_FRAMING_BYTES = 48
 _PROPERTY_FRAMING_BYTES = 16
-
-_EPOCH = datetime.fromtimestamp(0, UTC)
 
 
 class Origin(NamedTuple):
@@ -126,7 +124,7 @@ def _size_of(properties: object) -> int:
 
 def _milliseconds(timestamp: object) -> int:
     if isinstance(timestamp, datetime) and timestamp.utcoffset() is not None:
-        timestamp = (timestamp - _EPOCH) // timedelta(milliseconds=1)
+        timestamp = epoch_ms(timestamp)
     if type(timestamp) is not int or not 0 < timestamp < 2**63:  # Pulsar reads 0 as "none".
         raise ConnectorError(f"timestamp_ms must be epoch milliseconds above 0 or an aware datetime, not {timestamp!r}")
     return timestamp

@@ -8,8 +8,7 @@ from typing import Any
 import _pulsar
 from _pulsar import MessageId
 
-from flowlet import ConnectorError, connector_log
-
+from ..brokers import report_loss
 from .gaps import Gaps, Intake, StoredGaps, resume_from
 from .link import Link
 
@@ -224,8 +223,7 @@ class Partition:
     def _lose(self, what: str) -> None:
         if not self._subscription.skip_lost:
             self.suspect = True  # If the watcher meets the loss, the job must not read past it before it fails.
-            raise ConnectorError(f'{self.split} {what}. To go on with what it has now, pass on_data_loss="skip"')
-        connector_log.warning("%s %s. Going on with what it has now", self.split, what)
+        report_loss(self.split, what, self._subscription.skip_lost)
 
     async def _subscribe(self, link: Link, queue_size: int) -> Any:
         settings = _pulsar.ConsumerConfiguration()

@@ -10,7 +10,7 @@ from uuid import uuid4
 from flowlet import FlowError, SinkContext, Transaction, TransactionalSink
 
 from ..arguments import Guarantee, require_guarantee
-from ..outages import together
+from ..waiting import together
 from .admin import message_limit, require_deduplication, require_topic
 from .encoding import BATCH_FRAMING_BYTES, Encoder, Message, Origin
 from .lane import Lane, create_producer

@@ -5,14 +5,16 @@ import math
 import time
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, NotRequired, TypedDict, TypeVar, Unpack, overload
+from typing import Any, Literal, NotRequired, TypedDict, TypeVar, Unpack, overload
 
 import orjson
 
 from flowlet import Chunk, Source, SourceContext
 
 from ..arguments import name_of, require_choice, require_function, require_text
+from ..brokers import V
 from ..outages import backoff_seconds
+from ..waiting import cancel_all
 from .assignment import Assignment
 from .decoding import Decoder
 from .link import Link
@@ -21,13 +23,6 @@ from .partition import Partition, Subscription
 from .record import PulsarRecord
 
 T = TypeVar("T")
-if TYPE_CHECKING:
-    import typing_extensions
-
-    # Without `decode`, a value is whatever its JSON holds.
-    V = typing_extensions.TypeVar("V", default=Any)
-else:
-    V = TypeVar("V")
 
 # Looking into an empty queue takes about a tenth of the shortest pause, so many partitions are looked at less often.
 _SHORTEST_PAUSE_SECONDS = 0.001
@@ -143,8 +138,7 @@ class PulsarSource(Source[T]):
         link, watcher, self._link, self._watcher = self._link, self._watcher, None, None
         try:
             if watcher is not None:
-                watcher.cancel()
-                await asyncio.gather(watcher, return_exceptions=True)
+                await cancel_all([watcher])
                 self._assignment.release_all_read()
         finally:
             if link is not None:

@@ -3,6 +3,7 @@
 import socket
 import ssl
 import time
+from collections.abc import Callable
 from datetime import timedelta
 
 import anyio
@@ -31,6 +32,7 @@ class Link:
         tls: bool | ssl.SSLContext,
         connect_timeout: timedelta | float,
         backoff: timedelta | float,
+        report: Callable[[str | None], None],
     ) -> None:
         wanted = "a name or an address, with no scheme and no port"
         require_text(host, f"{owner}'s host", wanted, lambda text: text and "/" not in text and text.count(":") != 1)
@@ -40,7 +42,7 @@ class Link:
         self._connect_timeout = to_seconds(connect_timeout, f"{owner}'s connect_timeout", zero=False)
         self._backoff = to_seconds(backoff, f"{owner}'s backoff", zero=False)
         self.address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-        self.problem: str | None = None
+        self._report = report
         self._stream: ByteStream | None = None
         self._connected_at = 0.0
         self._tries = 0
@@ -73,8 +75,9 @@ class Link:
 
     async def reconnect(self, error: BaseException) -> None:
         """Tries until it works. The pause doubles, also while a server accepts connections only to drop them."""
-        self.problem = f"lost the connection to {self.address}: {explain(error)}"
-        connector_log.warning("%s. Connecting again", self.problem)
+        problem = f"lost the connection to {self.address}: {explain(error)}"
+        self._report(problem)
+        connector_log.warning("%s. Connecting again", problem)
         await self.disconnect()
         if time.monotonic() - self._connected_at > self._next_pause():
             self._tries = 0
@@ -84,8 +87,8 @@ class Link:
             try:
                 await self.connect()
             except ConnectorError as failure:
-                self.problem = str(failure)
-        self.problem = None
+                self._report(str(failure))
+        self._report(None)
         connector_log.info("connected to %s again", self.address)
 
     async def end_output(self) -> None:
@@ -98,7 +101,8 @@ class Link:
             await stream.aclose()
 
     async def close(self) -> None:
-        self.problem, self._tries = None, 0
+        self._report(None)
+        self._tries = 0
         await self.disconnect()
 
     def _next_pause(self) -> float:

@@ -5,6 +5,7 @@ import ssl
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from datetime import timedelta
+from functools import partial
 from typing import Any, TypeVar
 
 import orjson
@@ -48,13 +49,9 @@ class SocketSink(TransactionalSink[T]):
     ) -> None:
         self._encode: Callable[[T], str | bytes] = _text_or_json if encode is None else encode
         require_function(self._encode, "SocketSink's encode")
-        self._link = Link("SocketSink", host, port, tls, connect_timeout, backoff)
+        self._link = Link("SocketSink", host, port, tls, connect_timeout, backoff, partial(setattr, self, "problem"))
         self._keeper: asyncio.Task[None] | None = None
         self._closing = False
-
-    @property
-    def problem(self) -> str | None:  # type: ignore[override]
-        return self._link.problem
 
     def describe(self) -> Mapping[str, object]:
         return self._link.describe() | {"encode": None if self._encode is _text_or_json else name_of(self._encode)}

@@ -3,6 +3,7 @@
 import ssl
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from datetime import timedelta
+from functools import partial
 from typing import Any, TypedDict, TypeVar, Unpack, overload
 
 import anyio
@@ -50,14 +51,10 @@ class SocketSource(Source[T]):
         backoff: timedelta | float = 0.1,
     ) -> None:
         require_function(decode, "SocketSource's decode")
-        self._link = Link("SocketSource", host, port, tls, connect_timeout, backoff)
+        self._link = Link("SocketSource", host, port, tls, connect_timeout, backoff, partial(setattr, self, "problem"))
         self._decode = decode
         self._reconnect = reconnect
         self._max_line_bytes = require_count(max_line_bytes, "SocketSource's max_line_bytes")
-
-    @property
-    def problem(self) -> str | None:  # type: ignore[override]
-        return self._link.problem
 
     def describe(self) -> Mapping[str, object]:
         own = {"decode": name_of(self._decode), "reconnect": self._reconnect, "max_line_bytes": self._max_line_bytes}

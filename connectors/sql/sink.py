@@ -10,6 +10,7 @@ from typing import TypeVar
 from flowlet import ConnectorError, FlowError, MarkerError, SinkContext, Transaction, TransactionalSink, connector_log
 
 from ..arguments import Guarantee, require_guarantee, require_text
+from ..markers import NO_MARKER, check_marker
 from ..outages import Outage, repeat
 from .database import Busy, Database, Work
 from .publisher import Publisher
@@ -21,7 +22,6 @@ R = TypeVar("R")
 
 MARKER_TABLE = "flowlet_markers"
 
-_NO_MARKER = "none"
 _START_PATIENCE_SECONDS = 10.0
 # How long a lock may be in the way before the job counts as unhealthy.
 _NORMAL_WAIT_SECONDS = 3.0
@@ -78,7 +78,8 @@ class SqlSink(TransactionalSink[T]):
         self._marker = await self._persist(self._publisher.prepare, starting=True)
         self._taken_over: set[str | None] = set()
         if self._checked:
-            self._check_marker(context)
+            words = {"name": self._name, "sink": self._kind, "action": f"write to {self._table!r}", "output": "rows"}
+            self._taken_over = check_marker(context, self._marker, self._take_over, **words)
 
     def encode(self, record: T) -> StoredRow:
         return self._encoder.encode(record)
@@ -96,26 +97,12 @@ class SqlSink(TransactionalSink[T]):
                 message = "%s put %d refused row(s) in the table %r. The first: %s"
                 connector_log.warning(message, self._name, len(refused), self._refused_table, refused[0])
         self._taken_over.clear()
-        return transaction.marker if self._checked else transaction.position or _NO_MARKER
+        return transaction.marker if self._checked else transaction.position or NO_MARKER
 
     async def close(self) -> None:
         database, self._database, self.problem = self._database, None, None
         if database is not None:
             await database.close()
-
-    def _check_marker(self, context: SinkContext) -> None:
-        try:
-            context.check_marker(self._marker)
-        except MarkerError as error:
-            found = self._marker or _NO_MARKER
-            # After at-least-once runs, the job's own marker is only in its position.
-            if found != context.position and self._take_over not in (True, found):
-                raise MarkerError(
-                    f"{error} To write to {self._table!r} from this state all the same, which can repeat or leave "
-                    f"out rows, pass take_over={found!r} to {self._kind}"
-                ) from None
-            connector_log.warning("%s takes over from the marker %r", self._name, found)
-            self._taken_over.add(self._marker)
 
     def _is_published(self, transaction: Transaction) -> bool:
         if not self._checked or self._marker in self._taken_over:
