@@ -17,7 +17,7 @@ T = TypeVar("T")
 WhenFull = Literal["drop_oldest", "disconnect", "block"]
 
 # About half a millisecond of work, counted in records. Reaching a subscriber costs as much as copying some.
-_DELIVERIES_PER_SLICE = 50_000
+_DELIVERIES_PER_QUANTUM = 50_000
 _COST_OF_A_SUBSCRIBER = 200
 # A subscription that is dropped without `close` tells no one, so a blocked write looks again this often.
 _ABANDONED_CHECK_SECONDS = 0.25
@@ -76,10 +76,10 @@ class Feed(Sink[T]):
         while any(subscription._blocks for subscription in self._subscriptions):
             self._room.clear()
             await wait_for(self._room, _ABANDONED_CHECK_SECONDS)
-        per_slice = max(1, _DELIVERIES_PER_SLICE // (len(records) + _COST_OF_A_SUBSCRIBER))
+        per_quantum = max(1, _DELIVERIES_PER_QUANTUM // (len(records) + _COST_OF_A_SUBSCRIBER))
         for served, subscription in enumerate(list(self._subscriptions), 1):
             subscription._deliver(records)
-            if served % per_slice == 0:
+            if served % per_quantum == 0:
                 await asyncio.sleep(0)
 
 

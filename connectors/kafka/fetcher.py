@@ -14,9 +14,9 @@ from flowlet import SourceContext
 from ..waiting import cancel_all, wait_for
 from .assignment import Assignment
 from .cluster import Cluster
-from .log_slice import fetch
 from .options import Address
 from .partition import Partition
+from .partition_data import fetch
 from .trouble import check
 
 # Shared among the partitions. One that has its share is not fetched, so at most twice this is buffered.
@@ -131,10 +131,10 @@ class Fetcher:
                 return
             wait_ms = 0
         offsets = {each.place: each.fetch_offset for each in wanted}
-        slices = await fetch(cluster, leader, offsets, share, wait_ms, cluster.config.read_committed)
+        answers = await fetch(cluster, leader, offsets, share, wait_ms, cluster.config.read_committed)
         # Another task can have moved or replaced a partition meanwhile.
         current = [p for p in wanted if self._partitions.get(p.place) is p and p.fetch_offset == offsets[p.place]]
-        answered = [(each, slices[each.place]) for each in current if each.place in slices]
+        answered = [(each, answers[each.place]) for each in current if each.place in answers]
         for partition, fetched in answered:
             if not fetched.error_code:
                 partition.add(fetched, cluster.config.check_crcs)

@@ -15,7 +15,7 @@ _MOST_CACHED_KEYS = 100_000
 _LONGEST_CACHED_KEY = 128
 # Hashing this many new keys, or packing four times as many messages, takes under a millisecond.
 _STRIDE = 128
-_SLICE_SECONDS = 0.001
+_QUANTUM_SECONDS = 0.001
 
 
 class Partitioner:
@@ -57,7 +57,7 @@ class Lanes:
         self.waiting: dict[TopicPartition, list[Message]] = {}
         self.size = 0
         self._now_ms = time.time_ns() // 1_000_000
-        self._breathe_at = time.perf_counter() + _SLICE_SECONDS
+        self._breathe_at = time.perf_counter() + _QUANTUM_SECONDS
 
     def add(self, place: TopicPartition, messages: list[Message]) -> None:
         self.waiting.setdefault(place, []).extend(messages)
@@ -82,4 +82,4 @@ class Lanes:
     async def breathe(self) -> None:
         if time.perf_counter() >= self._breathe_at:
             await asyncio.sleep(0)
-            self._breathe_at = time.perf_counter() + _SLICE_SECONDS
+            self._breathe_at = time.perf_counter() + _QUANTUM_SECONDS

@@ -9,7 +9,7 @@ from flowlet import ConnectorError
 
 from .cluster import EARLIEST, LATEST, Cluster, TopicPartition
 from .encoding import Message
-from .log_slice import fetch
+from .partition_data import fetch
 from .topic_rules import read_rules
 from .trouble import START_PATIENCE_SECONDS, Trouble, check
 

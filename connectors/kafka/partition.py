@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from flowlet import ConnectorError
 
 from .cluster import TopicPartition
-from .log_slice import LogSlice
+from .partition_data import PartitionData
 
 
 def split_of(place: TopicPartition) -> str:
@@ -57,7 +57,7 @@ class Partition:
     def finished(self) -> bool:
         return self.stop is not None and self.offset >= self.stop
 
-    def add(self, fetched: LogSlice, check_crcs: bool) -> None:
+    def add(self, fetched: PartitionData, check_crcs: bool) -> None:
         self.end, self.from_earliest = max(self.end, fetched.end), False
         if fetched.batches and (next_offset := fetched.batches[-1].next_offset) > self.fetch_offset:
             first = self.fetch_offset

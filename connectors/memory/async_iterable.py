@@ -12,7 +12,7 @@ from ..arguments import name_of
 T = TypeVar("T")
 
 # An iterator that never waits holds the event loop for this long at most.
-_SLICE_SECONDS = 0.0005
+_QUANTUM_SECONDS = 0.0005
 
 
 class AsyncIterableSource(Source[T]):
@@ -113,14 +113,14 @@ class _Pump(Generic[T]):
 
     async def _run(self) -> None:
         items, ready, now = self._items, self.ready, time.perf_counter
-        slice_ends = 0.0
+        quantum_ends = 0.0
         try:
             async for item in items:
                 ready.append(item)
                 if len(ready) == 1:
                     self._news.set()
-                    slice_ends = now() + _SLICE_SECONDS
-                if len(ready) >= self._room or now() > slice_ends:
+                    quantum_ends = now() + _QUANTUM_SECONDS
+                if len(ready) >= self._room or now() > quantum_ends:
                     self._wanted.clear()
                     await self._wanted.wait()
         finally:

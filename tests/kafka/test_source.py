@@ -9,7 +9,7 @@ import pytest
 
 from flowlet import Flow, StepError
 from flowlet.connectors.kafka import KafkaRecord, KafkaSource, fetcher
-from flowlet.connectors.kafka.log_slice import LogSlice
+from flowlet.connectors.kafka.partition_data import PartitionData
 from flowlet.connectors.memory import ListSink
 from tests.helpers import Gated, crash, until, until_still
 from tests.kafka.flows import ON_ONE_BROKER, WATCHFUL, finish, read_all, reading
@@ -79,13 +79,13 @@ async def test_gaps_and_emptied_markers_after_compaction_do_not_stall(kafka, mon
     # Kafka empties the abort marker of a fenced producer, but keeps its batch for the sake of the epoch.
     await kafka.transactional_producer(name)
     await kafka.write(topic, ["b", "c", "a", "b", "d"], key=str)
-    emptied, visible_batches = [], LogSlice.visible_batches
+    emptied, visible_batches = [], PartitionData.visible_batches
 
     def watched(fetched, check_crcs):
         yield from visible_batches(fetched, check_crcs)
         emptied.extend(batch for batch in fetched.batches if batch.is_control_batch and not list(batch))
 
-    monkeypatch.setattr(LogSlice, "visible_batches", watched)
+    monkeypatch.setattr(PartitionData, "visible_batches", watched)
     records = []
     while not emptied or records[0].offset < 5:
         await kafka.write(topic, ["last"], key=str)  # It closes a segment, which starts another cleaning.

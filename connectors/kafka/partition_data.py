@@ -1,4 +1,4 @@
-"""A stretch of one partition's log, as a fetch returns it."""
+"""A stretch of one partition's log, which Kafka's answer to a fetch calls PartitionData."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from .options import Address
 
 
 @dataclass(slots=True)
-class LogSlice:
+class PartitionData:
     error_code: int
     end: int
     """Where the partition ends for this reader."""
@@ -46,14 +46,16 @@ async def fetch(
     each_bytes: int,
     wait_ms: int,
     committed: bool,
-) -> dict[TopicPartition, LogSlice]:
+) -> dict[TopicPartition, PartitionData]:
     """Only the first partition with data is sure to get a batch that is larger than `each_bytes`."""
     config = cluster.config
     topics = by_topic((place, offset, each_bytes) for place, offset in offsets.items())
     request = FetchRequest(wait_ms, config.fetch_min_bytes, config.fetch_max_bytes, committed, topics)
     response = await cluster.request(leader, request, wait_ms)
-    slices = {}
+    answers = {}
     for place, code, highwater, stable, _, aborted, *_, data in by_partition(response.topics):
         batches: list[Any] = list(iter(MemoryRecords(data).next_batch, None)) if data else []
-        slices[place] = LogSlice(code, stable if committed else highwater, len(data or b""), batches, aborted or [])
-    return slices
+        answers[place] = PartitionData(
+            code, stable if committed else highwater, len(data or b""), batches, aborted or []
+        )
+    return answers
