@@ -119,7 +119,8 @@ def _flattened(key: object) -> Iterator[object]:
 @cache
 def _field_names(kind: type) -> Names | None:
     if dataclasses.is_dataclass(kind):
-        return tuple(field.name for field in dataclasses.fields(kind) if (kind, field.name) != (WindowResult, "_tz"))
+        names = (field.name for field in dataclasses.fields(kind))
+        return tuple(name for name in names if not (kind is WindowResult and name.startswith("_")))
     return getattr(kind, "_fields", None) if issubclass(kind, tuple) else None
 
 
