@@ -65,7 +65,7 @@ class Unsampled(Clock):
 def bare(workload, path):
     def job(*arguments, **options):
         made = Job(*arguments, **options)
-        made._environment.clock = Unsampled()
+        made._supervisor.environment.clock = Unsampled()
         return made
 
     def receive(chained, batch):

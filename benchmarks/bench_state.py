@@ -196,7 +196,7 @@ async def checkpoint_seconds(directory, keys):
     async with counting.job as job:
         for offset in range(CHECKPOINTS_PER_ROUND):
             await counting.feed(range(offset, offset + stride * CHANGED_KEYS, stride))
-            while job._run.coordinator.budget.evicting:
+            while job._supervisor.run.coordinator.budget.evicting:
                 await asyncio.sleep(0.01)
             durations.append((await job.checkpoint()).duration)
     return statistics.median(durations)

@@ -96,4 +96,4 @@ class Gated(Sink):
 
 async def crash(job):
     """Ends a running job with no stop and no checkpoint."""
-    await job._abort_and_join()
+    await job._supervisor.abort_and_join()

@@ -40,6 +40,8 @@ def parse(text):
 
 def compatible(pinned, present):
     """Whether every call that fits the pinned description still means the same."""
+    if pinned == "property" and present.startswith("attribute"):  # It reads the same.
+        return True
     (head, is_call, old), (present_head, still_is, new) = pinned.partition("("), present.partition("(")
     if not (is_call and still_is and head == present_head and head.endswith(("def", "class"))):
         return pinned == present

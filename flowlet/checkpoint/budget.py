@@ -13,7 +13,7 @@ from flowlet.runtime.execution import Execution
 from flowlet.state import eviction
 from flowlet.state.table import StateTable
 
-from .history import History
+from .history import CheckpointHistory
 from .writer import CheckpointWriter
 
 # A look costs as much as there are tables, and may take this share of the time.
@@ -40,7 +40,9 @@ class Budget:
     tasks go on; if they are faster than that, or the store fails, they are throttled.
     """
 
-    def __init__(self, execution: Execution, writer: CheckpointWriter, cache_bytes: int, history: History) -> None:
+    def __init__(
+        self, execution: Execution, writer: CheckpointWriter, cache_bytes: int, history: CheckpointHistory
+    ) -> None:
         # Checkpoints and evictions alternate.
         self.turn_at_store = asyncio.Lock()
         # Why the latest eviction failed, if it did.

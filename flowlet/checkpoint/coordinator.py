@@ -11,7 +11,7 @@ from flowlet.runtime.execution import Execution
 from flowlet.runtime.task import Task
 
 from .budget import Budget, retry_pause
-from .history import Attempt, CheckpointInfo, History
+from .history import Attempt, CheckpointHistory, CheckpointInfo
 from .manifest import in_flight
 from .options import Checkpoints
 from .pending import PendingCheckpoint
@@ -28,7 +28,12 @@ class Coordinator:
     """
 
     def __init__(
-        self, execution: Execution, delivery: Delivery, writer: CheckpointWriter, options: Checkpoints, history: History
+        self,
+        execution: Execution,
+        delivery: Delivery,
+        writer: CheckpointWriter,
+        options: Checkpoints,
+        history: CheckpointHistory,
     ) -> None:
         self.budget = Budget(execution, writer, options.cache_bytes, history)
         self.halted = False

@@ -85,7 +85,7 @@ class Attempt:
 
 
 @dataclass
-class History:
+class CheckpointHistory:
     completed: int = 0
     failed: int = 0
     last: CheckpointInfo | None = None

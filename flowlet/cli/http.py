@@ -13,7 +13,7 @@ import click
 
 from flowlet.core.errors import FlowError
 from flowlet.core.log import Log
-from flowlet.job.job import Job
+from flowlet.job.control import JobControl
 from flowlet.web.actions import Actions
 from flowlet.web.app import make_app
 from flowlet.web.security import Guard, LoopbackOnly, is_loopback
@@ -46,7 +46,7 @@ class Http:
         self._actions = Actions(savepoints, stop_timeout, may_start=False)
 
     @asynccontextmanager
-    async def serve(self, job: Job, handler: logging.Handler) -> AsyncIterator[None]:
+    async def serve(self, job: JobControl, handler: logging.Handler) -> AsyncIterator[None]:
         app = make_app([job], self._guard, self._actions)
         server_log, log = logging.getLogger("uvicorn.error"), Log(job.name)
         server_log.setLevel(logging.ERROR)  # Its warnings are about clients' bad requests.

@@ -9,6 +9,7 @@ import click
 
 from flowlet.core.errors import FlowError
 from flowlet.operators.outputs import MAIN
+from flowlet.plan.graph import graph_of
 from flowlet.plan.planner import Edge, Plan, Step, make_plan
 
 from .summary import printable
@@ -27,7 +28,7 @@ def plan(target: str, form: str, chaining: bool) -> None:
     with redirect_stdout(sys.stderr):  # What the file prints as it loads is no part of the graph.
         flow = load_flow(target)
     try:
-        planned = make_plan(flow._graph, chaining=chaining)
+        planned = make_plan(graph_of(flow), chaining=chaining)
     except FlowError as error:
         raise click.ClickException(str(error)) from error
     click.echo("\n".join(_as_text(planned) if form == "text" else _as_mermaid(planned)))

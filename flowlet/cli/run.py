@@ -15,7 +15,7 @@ from flowlet.core.errors import FlowError
 from flowlet.core.log import Log
 from flowlet.core.masking import mask_text
 from flowlet.core.times import to_seconds
-from flowlet.job.job import Job
+from flowlet.job.job import Job, supervisor_of
 from flowlet.job.restart import Restart
 
 from .logs import WorkerLog
@@ -159,7 +159,7 @@ def run(
     except click.ClickException as error:  # It may quote the flow's source.
         raise type(error)(mask_text(error.message)) from error
     Log(job.name).info("starting %s", f"with state in {state}" if state else "without --state: nothing is recovered")
-    beside = nullcontext() if server is None else server.serve(job, handler)
+    beside = nullcontext() if server is None else server.serve(supervisor_of(job), handler)
     if not asyncio.run(work(job, handler, beside, stop_timeout=stop_timeout, drain=drain, progress=progress)):
         raise SystemExit(1)
 

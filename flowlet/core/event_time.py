@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from datetime import datetime
-from typing import Generic, Literal, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 from .options import require_choice
 from .selectors import Field, Selector
@@ -11,6 +11,16 @@ from .times import Duration, to_ms
 T_contra = TypeVar("T_contra", contravariant=True)
 
 NANOSECONDS = {"s": 1_000_000_000, "ms": 1_000_000, "us": 1_000, "ns": 1}
+
+
+class TimeRules(NamedTuple):
+    """An EventTime as the engine reads it."""
+
+    selector: Selector | None
+    unit: str | None
+    delay_ms: int
+    idle_after_ms: int | None
+    max_future_ms: int | None
 
 
 class EventTime(Generic[T_contra]):
@@ -33,11 +43,17 @@ class EventTime(Generic[T_contra]):
     ) -> None:
         if unit is not None:
             require_choice(unit, "EventTime's unit", NANOSECONDS)
-        self._selector = None if fn is None else Selector(fn, "EventTime")
-        self._unit = "ms" if fn is None else unit
-        self._delay_ms = to_ms(delay, "EventTime's delay")
-        self._idle_after_ms = None if idle_after is None else to_ms(idle_after, "EventTime's idle_after")
-        self._max_future_ms = None if max_future is None else to_ms(max_future, "EventTime's max_future")
+        self._rules = TimeRules(
+            None if fn is None else Selector(fn, "EventTime"),
+            "ms" if fn is None else unit,
+            to_ms(delay, "EventTime's delay"),
+            None if idle_after is None else to_ms(idle_after, "EventTime's idle_after"),
+            None if max_future is None else to_ms(max_future, "EventTime's max_future"),
+        )
+
+
+def rules_of(time: EventTime[Any]) -> TimeRules:
+    return time._rules
 
 
 class IngestionTime:

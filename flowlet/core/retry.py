@@ -35,6 +35,10 @@ class Retry:
             raise FlowError(f"Retry's `on` needs an exception class or a tuple of them, not {brief(on)}")
 
 
+def policy_of(retry: Retry) -> dict[str, float]:
+    return {"attempts": retry._attempts, "backoff": retry._backoff}
+
+
 def require_retry(retry: Retry | None) -> Retry | None:
     if not isinstance(retry, Retry | None):
         raise FlowError(f"retry must be Retry(attempts), not {brief(retry)}")

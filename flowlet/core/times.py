@@ -1,6 +1,5 @@
 """Durations and instants. Inside the engine both are integer milliseconds."""
 
-import math
 from datetime import UTC, datetime, timedelta, tzinfo
 
 from .errors import FlowError, brief
@@ -17,7 +16,7 @@ _MILLISECOND = timedelta(milliseconds=1)
 
 def to_seconds(duration: Duration, what: str, *, signed: bool = False, zero: bool = True) -> float:
     seconds = duration.total_seconds() if isinstance(duration, timedelta) else duration
-    if isinstance(seconds, bool) or not isinstance(seconds, int | float) or math.isnan(seconds):
+    if isinstance(seconds, bool) or not isinstance(seconds, int | float) or seconds != seconds:
         raise FlowError(f"{what} must be a timedelta or a number of seconds, not {brief(duration)}")
     if seconds < 0 and not signed:
         raise FlowError(f"{what} must not be negative, but is {seconds} s")

@@ -5,7 +5,7 @@ from contextlib import ExitStack, asynccontextmanager
 from pathlib import Path
 
 from flowlet.checkpoint.manifest import encode_manifest, first_manifest, read_manifest
-from flowlet.checkpoint.options import Checkpoints, require_path
+from flowlet.checkpoint.options import require_path
 from flowlet.checkpoint.savepoints import fill_from_savepoint, write_savepoint
 from flowlet.core.errors import StateError
 from flowlet.core.log import Log
@@ -19,9 +19,13 @@ from flowlet.store.lmdb_file import FILE_NAME
 from flowlet.store.lmdb_store import LmdbStore
 from flowlet.store.lock import lock_directory
 
+from .options import JobSettings
+
 
 @asynccontextmanager
-async def open_store(options: Checkpoints, flow: str, savepoint: Path | None, log: Log) -> AsyncIterator[Store]:
+async def open_store(flow: str, settings: JobSettings, log: Log) -> AsyncIterator[Store]:
+    options, savepoint = settings.checkpoints, settings.from_savepoint
+    assert options is not None
     directory = require_path(options.directory, "Checkpoints")
     async with lock_directory(directory, to_seconds(options.lock_timeout, "lock_timeout"), log):
         if (directory / f"{FILE_NAME}-lock").exists() and not (directory / FILE_NAME).exists():
@@ -31,7 +35,7 @@ async def open_store(options: Checkpoints, flow: str, savepoint: Path | None, lo
             )
         await run_blocking(remove_unfinished_copies, directory)
         if savepoint is not None:
-            if await run_blocking(fill_from_savepoint, directory, savepoint):
+            if await run_blocking(fill_from_savepoint, directory, Path(savepoint)):
                 log.info("filled %s from the savepoint %s", directory, savepoint)
             else:
                 log.warning("did not use the savepoint %s, because %s has a checkpoint already", savepoint, directory)

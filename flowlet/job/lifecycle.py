@@ -1,19 +1,15 @@
 """A job's status, and the connectors that follow it."""
 
-from typing import TYPE_CHECKING
-
 from flowlet.core.connector import Connector
 from flowlet.core.errors import StepError
 from flowlet.core.log import Log
 from flowlet.core.status import JobStatus
+from flowlet.observe.observer import Observer
 from flowlet.plan.planner import Plan
-
-if TYPE_CHECKING:
-    from flowlet.observe.observer import Observer
 
 
 class Lifecycle:
-    def __init__(self, plan: Plan, log: Log, observer: "Observer") -> None:
+    def __init__(self, plan: Plan, log: Log, observer: Observer) -> None:
         self.status = JobStatus.CREATED
         self._plan = plan
         self._log = log

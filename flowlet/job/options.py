@@ -1,13 +1,15 @@
 """A job's options, and the mistakes that can be made with them."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, TypedDict
 
-from flowlet.checkpoint.options import Checkpoints
+from flowlet.checkpoint.options import Checkpoints, require_path
 from flowlet.core.errors import FlowError, brief
+from flowlet.core.options import require_count
 
-from .restart import Restart
+from .restart import Restart, policy_of
 
 if TYPE_CHECKING:
     from flowlet.observe.reporter import Reporter
@@ -24,13 +26,37 @@ class JobOptions(TypedDict, total=False):
     reporters: "Sequence[Reporter]"
 
 
-def check_recovery_options(checkpoints: object, restart: object, from_savepoint: object, drop_state: object) -> None:
-    if not isinstance(checkpoints, Checkpoints | None):
-        raise FlowError(f"checkpoints must be Checkpoints(directory), not {brief(checkpoints)}")
-    if not isinstance(restart, Restart | None):
-        raise FlowError(f"restart must be Restart(attempts), not {brief(restart)}")
-    if checkpoints is None and (restart is not None or from_savepoint is not None):
-        option = "restart" if restart is not None else "from_savepoint"
-        raise FlowError(f"{option} needs somewhere to keep state: add checkpoints=Checkpoints(directory)")
-    if isinstance(drop_state, str):
-        raise FlowError(f"drop_state is a list of step names: write drop_state=[{drop_state!r}]")
+@dataclass
+class JobSettings:
+    """The options that a job runs with, checked."""
+
+    batch_size: int
+    capacity: int
+    chaining: bool
+    checkpoints: Checkpoints | None
+    restart: Restart | None
+    from_savepoint: str | Path | None
+    drop_state: Collection[str]
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.checkpoints, Checkpoints | None):
+            raise FlowError(f"checkpoints must be Checkpoints(directory), not {brief(self.checkpoints)}")
+        if not isinstance(self.restart, Restart | None):
+            raise FlowError(f"restart must be Restart(attempts), not {brief(self.restart)}")
+        if self.checkpoints is None and (self.restart is not None or self.from_savepoint is not None):
+            option = "restart" if self.restart is not None else "from_savepoint"
+            raise FlowError(f"{option} needs somewhere to keep state: add checkpoints=Checkpoints(directory)")
+        if isinstance(self.drop_state, str):
+            raise FlowError(f"drop_state is a list of step names: write drop_state=[{self.drop_state!r}]")
+        if self.from_savepoint is not None:
+            self.from_savepoint = require_path(self.from_savepoint, "from_savepoint")
+        self.drop_state = tuple(self.drop_state)
+        require_count(self.batch_size, "batch_size")
+        require_count(self.capacity, "capacity")
+
+    def describe(self) -> dict[str, object]:
+        checkpoints, restart = self.checkpoints, self.restart
+        return vars(self) | {
+            "checkpoints": checkpoints and asdict(checkpoints),
+            "restart": restart and policy_of(restart),
+        }

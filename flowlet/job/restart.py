@@ -22,6 +22,10 @@ class Restart:
         self._reset_after = to_seconds(reset_after, "Restart's reset_after")
 
 
+def policy_of(restart: Restart) -> dict[str, float]:
+    return {"attempts": restart._attempts, "backoff": restart._backoff, "reset_after": restart._reset_after}
+
+
 class Restarts:
     """The failures in a row of one job."""
 

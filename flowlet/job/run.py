@@ -9,7 +9,7 @@ import anyio
 from anyio.abc import TaskGroup
 
 from flowlet.checkpoint.coordinator import Coordinator
-from flowlet.checkpoint.history import History
+from flowlet.checkpoint.history import CheckpointHistory
 from flowlet.checkpoint.manifest import in_flight
 from flowlet.checkpoint.options import Checkpoints
 from flowlet.checkpoint.recovery import recover
@@ -36,7 +36,7 @@ class Run:
         plan: Plan,
         environment: Environment,
         storage: tuple[CheckpointWriter, Checkpoints] | None,
-        history: History,
+        history: CheckpointHistory,
         stop: StopRequest,
     ) -> None:
         self._writer = writer = storage[0] if storage else None

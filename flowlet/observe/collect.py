@@ -5,7 +5,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from flowlet.checkpoint.history import History
+from flowlet.checkpoint.history import CheckpointHistory
 from flowlet.core.counters import Counters
 from flowlet.core.times import END_OF_TIME, START_OF_TIME
 from flowlet.delivery.outbox import LIMIT_BYTES, Outbox
@@ -129,7 +129,7 @@ def channel_metrics(channel: Channel) -> ChannelMetrics:
     )
 
 
-def checkpoint_metrics(history: History, store_file: Path | None) -> CheckpointMetrics:
+def checkpoint_metrics(history: CheckpointHistory, store_file: Path | None) -> CheckpointMetrics:
     last, attempt = history.last_record, history.attempt
     if attempt is not None:
         attempt.enter()

@@ -4,11 +4,12 @@ import asyncio
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
-from flowlet.checkpoint.history import CheckpointRecord, History
+from flowlet.checkpoint.history import CheckpointHistory, CheckpointRecord
 from flowlet.checkpoint.options import Checkpoints
 from flowlet.core.clock import Clock
 from flowlet.core.errors import StepError, message_of
@@ -20,7 +21,7 @@ from flowlet.runtime.execution import Environment, Execution
 from flowlet.store.lmdb_file import FILE_NAME
 
 from .collect import StepReader, channel_metrics, checkpoint_metrics
-from .instruments import Instrument, UserMetric, read_instruments
+from .instruments import UserMetric, read_instruments
 from .metrics import JobMetrics
 from .process import ProcessWatch
 
@@ -60,20 +61,27 @@ class Incident:
     restarted: bool
 
 
+class JobHistory(NamedTuple):
+    """What has happened to a job. Each list has the oldest first."""
+
+    samples: list[JobMetrics]
+    checkpoints: list[CheckpointRecord]
+    """The attempts that completed or failed."""
+    timeline: list[Event]
+    exceptions: list[Incident]
+    dead_letters: list[Reject]
+    """Up to 20 of each step's latest dead letters or skipped records."""
+
+
 class Observer:
-    """Use it on the job's event loop. Only `metrics` may be called from another thread.
+    """Use it on the job's event loop. Only `metrics` and `history` may be called from another thread.
 
     It samples by itself only on the real clock, so a test that replaces time sees no timer of its own, and
-    calls `sample` when it wants one. Entering the job again starts afresh, but for `timeline` and `exceptions`.
+    calls `sample` when it wants one. Entering the job again starts afresh, but for timeline and exceptions.
     """
 
     def __init__(
-        self,
-        plan: Plan,
-        environment: Environment,
-        options: Checkpoints | None,
-        status: Callable[[], JobStatus],
-        instruments: Sequence[Instrument] = (),
+        self, plan: Plan, environment: Environment, options: Checkpoints | None, status: Callable[[], JobStatus]
     ) -> None:
         self.name = plan.graph.name
         self.plan = plan
@@ -81,13 +89,13 @@ class Observer:
         self.checkpoint_options = options
         self.execution: Execution | None = None
         """That of the present run, or of the last."""
-        self.history = History()
-        self.timeline: deque[Event] = deque(maxlen=_KEPT_EVENTS)
-        self.exceptions: deque[Incident] = deque(maxlen=_KEPT_EXCEPTIONS)
+        self.checkpoints = CheckpointHistory()
+        self.restarts = 0
+        self._timeline: deque[Event] = deque(maxlen=_KEPT_EVENTS)
+        self._exceptions: deque[Incident] = deque(maxlen=_KEPT_EXCEPTIONS)
         self.sample_seconds = 1.0
         """Tests may shorten it before the job starts."""
         self._status = status
-        self._instruments = instruments
         affordable = max(_FEWEST_SAMPLES, _MOST_KEPT_SUBTASKS // sum(step.parallelism for step in plan.steps.values()))
         self._most_fine = min(_FINE_SAMPLES, affordable)
         self._store_file = None if options is None else Path(options.directory) / FILE_NAME
@@ -115,16 +123,12 @@ class Observer:
         """Oldest first: a coarse tail, then one a second. The first is taken at the start, and one at the end."""
         return [*self._coarse, *self._fine]
 
-    @property
-    def checkpoints(self) -> list[CheckpointRecord]:
-        """The attempts that completed or failed, oldest first."""
-        return list(self.history.recent)
-
-    @property
-    def dead_letters(self) -> list[Reject]:
-        """Up to 20 of each step's latest dead letters or skipped records, oldest first."""
-        kept = [reject for rejects in self.environment.rejects.values() for reject in rejects.kept]
-        return sorted(kept, key=lambda reject: reject.time_ms)
+    def history(self) -> JobHistory:
+        kept = [reject for rejects in list(self.environment.rejects.values()) for reject in list(rejects.kept)]
+        kept.sort(key=lambda reject: reject.time_ms)
+        return JobHistory(
+            self.samples, list(self.checkpoints.recent), list(self._timeline), list(self._exceptions), kept
+        )
 
     def metrics(self, *, channels: bool = True) -> JobMetrics:
         """The figures now. Another thread gets the latest sample, since the job changes under its feet."""
@@ -143,19 +147,15 @@ class Observer:
             uptime_seconds=self._uptime,
             steps=StepReader(self.environment, execution, now_ms, self._uptime).steps(self.plan),
             channels=tuple(map(channel_metrics, execution.channels.values())) if execution and channels else (),
-            checkpoints=checkpoint_metrics(self.history, self._store_file),
-            restarts=self.history.restarts,
+            checkpoints=checkpoint_metrics(self.checkpoints, self._store_file),
+            restarts=self.restarts,
             process=self._process.metrics(),
             user=self.user_metrics(),
         )
 
     def user_metrics(self) -> tuple[UserMetric, ...]:
-        return read_instruments(self._instruments, self.clock.stopwatch()) if self._instruments else ()
-
-    def sample_before(self, seconds: float, now: JobMetrics) -> JobMetrics:
-        """For `rates`: the newest sample at least so much older than `now`, or else the oldest, or else `now`."""
-        samples = self.samples or [now]
-        return next((s for s in reversed(samples) if now.uptime_seconds - s.uptime_seconds >= seconds), samples[0])
+        instruments = self.plan.graph.instruments
+        return read_instruments(instruments, self.clock.stopwatch()) if instruments else ()
 
     def sample(self) -> JobMetrics:
         """Adds a snapshot to `samples`, and begins the next one's "recent"."""
@@ -178,7 +178,8 @@ class Observer:
         self.environment.rejects.clear()
         self._fine.clear()
         self._coarse.clear()
-        self.execution, self.history, self._process, self._retired = None, History(), ProcessWatch(), 0
+        self.execution, self.checkpoints, self._process = None, CheckpointHistory(), ProcessWatch()
+        self._retired = self.restarts = 0
         self._started = self.clock.stopwatch()
         self._try_to_sample()
         self._thread = threading.get_ident()
@@ -187,9 +188,15 @@ class Observer:
             self._next_sample = time.perf_counter() + self.sample_seconds
             self._set_probe()
 
+    def follow(self, execution: Execution) -> None:
+        self.execution = execution
+
+    def note_restart(self) -> None:
+        self.restarts += 1
+
     def note_status(self, status: JobStatus, failure: BaseException | None) -> None:
         now_ms = self.clock.now_ms()
-        self.timeline.append(Event(now_ms, status, None if failure is None else shorten(message_of(failure))))
+        self._timeline.append(Event(now_ms, status, None if failure is None else shorten(message_of(failure))))
         if failure is not None:
             step, error = None, describe_error(failure)
             if isinstance(failure, StepError):
@@ -197,7 +204,7 @@ class Observer:
                     failure.step,
                     ErrorInfo(type(failure.__cause__ or failure).__name__, error.message, error.traceback),
                 )
-            self.exceptions.append(Incident(now_ms, step, shorten_error(error), status is JobStatus.RESTARTING))
+            self._exceptions.append(Incident(now_ms, step, shorten_error(error), status is JobStatus.RESTARTING))
 
     def end(self) -> None:
         if self._probe is not None:

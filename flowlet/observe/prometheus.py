@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from typing import Protocol
 from weakref import WeakKeyDictionary
 
 from flowlet.core.errors import FlowError, FlowletError, brief
@@ -23,10 +24,14 @@ except ImportError as error:
     raise MissingClient("Prometheus metrics need an extra: pip install 'flowlet-dataflow[prometheus]'") from error
 
 
+class Measured(Protocol):
+    def metrics(self, *, channels: bool = True) -> JobMetrics: ...
+
+
 class JobCollector:
     """A collector of any number of jobs, for any thread. Of those that share a name, the last counts."""
 
-    def __init__(self, *jobs: Observer) -> None:
+    def __init__(self, *jobs: Measured) -> None:
         self.jobs = list(jobs)
         # The last figures of jobs that it has let go of.
         self.ended: dict[str, JobMetrics] = {}
@@ -37,7 +42,8 @@ class JobCollector:
 
     def collect(self) -> Iterable[Metric]:
         families: dict[str, Metric] = {}
-        for metrics in (self.ended | {job.name: job.metrics(channels=False) for job in self.jobs.copy()}).values():
+        present = [job.metrics(channels=False) for job in self.jobs.copy()]
+        for metrics in (self.ended | {each.name: each for each in present}).values():
             for name, labels, value, metric, _ in readings(metrics):
                 family_name, name = f"flowlet_{metric.name}", f"flowlet_{name}"
                 if metric.kind == "counter":

@@ -55,3 +55,9 @@ def _rates(before: Figures, after: Figures, per_second: float) -> Rates:
         backpressured,
         min(1.0, (after.loop_seconds - before.loop_seconds) * per_second),
     )
+
+
+def sample_before(seconds: float, now: JobMetrics, samples: list[JobMetrics]) -> JobMetrics:
+    """The newest sample at least so much older than `now`, or else the oldest, or else `now`."""
+    older = (sample for sample in reversed(samples) if now.uptime_seconds - sample.uptime_seconds >= seconds)
+    return next(older, samples[0] if samples else now)

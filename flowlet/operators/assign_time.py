@@ -3,7 +3,7 @@
 from typing import Any
 
 from flowlet.core.batch import Batch, Origin, clamp
-from flowlet.core.event_time import EventTime, IngestionTime
+from flowlet.core.event_time import EventTime, IngestionTime, TimeRules, rules_of
 from flowlet.core.source import Source
 from flowlet.core.times import END_OF_TIME, START_OF_TIME
 
@@ -61,12 +61,12 @@ class StampIngestionTime(Stamp):
 
 
 class StampEventTime(Stamp):
-    def __init__(self, context: Context, time: EventTime[Any], source: Source[Any] | None) -> None:
+    def __init__(self, context: Context, time: TimeRules, source: Source[Any] | None) -> None:
         super().__init__(context)
         self.splits = Splits()
         self._timestamps = TimestampReader(time, context.guard, context.clock)
-        self._delay_ms = time._delay_ms
-        self._idle_after_ms = time._idle_after_ms
+        self._delay_ms = time.delay_ms
+        self._idle_after_ms = time.idle_after_ms
         self._source = source
         self._own_watermarks = source is not None and source.own_watermarks
         self._last_active = self.now()
@@ -149,9 +149,9 @@ def stamp_operator(
     context: Context, time: EventTime[Any] | IngestionTime | None, source: Source[Any] | None = None
 ) -> Operator:
     if isinstance(time, EventTime):
-        return StampEventTime(context, time, source)
+        return StampEventTime(context, rules_of(time), source)
     return Stamp(context) if time is None else StampIngestionTime(context)
 
 
 def needs_alarms(time: EventTime[Any] | IngestionTime) -> bool:
-    return not isinstance(time, EventTime) or time._idle_after_ms is not None
+    return not isinstance(time, EventTime) or rules_of(time).idle_after_ms is not None

@@ -9,7 +9,7 @@ from typing import Any
 from flowlet.core.batch import Batch
 from flowlet.core.clock import Clock
 from flowlet.core.errors import brief, type_name
-from flowlet.core.event_time import NANOSECONDS, EventTime
+from flowlet.core.event_time import NANOSECONDS, TimeRules
 from flowlet.core.keys import all_ints
 from flowlet.core.times import EARLIEST_MS, LATEST_MS, epoch_ms, to_datetime
 
@@ -19,20 +19,20 @@ _MILLISECOND = NANOSECONDS["ms"]
 
 
 class TimestampReader:
-    def __init__(self, time: EventTime[Any], guard: Guard, clock: Clock) -> None:
+    def __init__(self, time: TimeRules, guard: Guard, clock: Clock) -> None:
         self._time = time
-        self._unit = None if time._unit is None else NANOSECONDS[time._unit]
+        self._unit = None if time.unit is None else NANOSECONDS[time.unit]
         self._guard = guard
         self._clock = clock
         self._latest = LATEST_MS
 
     def read(self, batch: Batch) -> Batch:
         """The records that have a usable time, with their times and, unless there are none, the bounds of those."""
-        if self._time._max_future_ms is not None:
-            self._latest = min(LATEST_MS, self._clock.now_ms() + self._time._max_future_ms)
+        if self._time.max_future_ms is not None:
+            self._latest = min(LATEST_MS, self._clock.now_ms() + self._time.max_future_ms)
         column: list[Any]
-        if self._time._selector is not None:
-            batch, column = self._guard.select(self._time._selector, batch)
+        if self._time.selector is not None:
+            batch, column = self._guard.select(self._time.selector, batch)
         else:
             column = batch.timestamps or [None] * len(batch)
         if self._unit is not None and column and all_ints(column):
@@ -71,7 +71,7 @@ class TimestampReader:
                 )
             return epoch_ms(time)
         if time is None:
-            fix = "give EventTime a field or function" if self._time._selector is None else "filter it out first"
+            fix = "give EventTime a field or function" if self._time.selector is None else "filter it out first"
             raise ValueError(f"the record has no timestamp: {fix}, or set on_error")
         if isinstance(time, bool) or not isinstance(time, Real | Decimal):
             raise TypeError(f"a timestamp is an aware datetime, an ISO 8601 string or a number, not {type_name(time)}")

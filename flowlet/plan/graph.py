@@ -111,3 +111,7 @@ class Described(Protocol):
     """A Flow, as the layers below it know it."""
 
     _graph: Graph
+
+
+def graph_of(flow: Described) -> Graph:
+    return flow._graph

@@ -46,6 +46,9 @@ class Environment:
     counters: dict[tuple[str, int], Counters] = field(default_factory=dict)
     rejects: dict[str, Rejects] = field(default_factory=dict)
 
+    def put_under_test(self, clock: Clock) -> None:
+        self.clock, self.strict = clock, True
+
 
 class Execution:
     """Owns the tasks, channels and readers of one run, wired as the plan says. It starts none of them."""

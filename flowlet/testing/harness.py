@@ -19,9 +19,9 @@ from flowlet.core.sink import TransactionalSink
 from flowlet.core.source import Chunk
 from flowlet.core.status import JobStatus
 from flowlet.core.times import Duration, epoch_ms, to_ms
-from flowlet.job.job import Job
+from flowlet.job.job import Job, supervisor_of
 from flowlet.job.run import Run
-from flowlet.plan.graph import Graph, Node
+from flowlet.plan.graph import Graph, Node, graph_of
 from flowlet.runtime.reader import Reader
 from flowlet.store.image import open_image
 from flowlet.store.lmdb_file import FILE_NAME
@@ -58,7 +58,7 @@ class Harness:
         **options: Any,
     ) -> None:
         require_choice(watermarks, "watermarks", ("auto", "manual"))
-        connectors = {node.name: node for node in flow._graph.nodes if node.connector is not None}
+        connectors = {node.name: node for node in graph_of(flow).nodes if node.connector is not None}
         for name in keep:
             _find(connectors, name, "source or sink")
         self._manual = watermarks == "manual"
@@ -112,7 +112,7 @@ class Harness:
         self._script = []
         for sink in self._sinks.values():
             sink.checkpointed = len(sink.records)
-        await self.job._abort_and_join()
+        await supervisor_of(self.job).abort_and_join()
         self._options |= options
         if flow is not None:
             self._flow = self._rewire(flow)
@@ -120,7 +120,7 @@ class Harness:
 
     async def crash(self) -> None:
         """Crashes with no checkpoint, and replays what was sent since the last `restart`."""
-        await self.job._abort_and_join()
+        await supervisor_of(self.job).abort_and_join()
         await self._start()
         for action in self._script:
             await action()
@@ -133,7 +133,7 @@ class Harness:
         """Waits until nothing more happens without input or time, and raises the job's failure."""
         rounds = 0
         while self.job.status in (JobStatus.RUNNING, JobStatus.UNHEALTHY):
-            run = self.job._run
+            run = supervisor_of(self.job).run
             assert run is not None
             quiet = run.execution.scheduler.quiet
             if quiet and self._settled(run):
@@ -153,14 +153,14 @@ class Harness:
 
     async def __aexit__(self, *exception: object) -> None:
         if self._job is not None:
-            await self._job._abort_and_join()
+            await supervisor_of(self._job).abort_and_join()
         self._directory.cleanup()
 
     async def _start(self) -> None:
         checkpoints = Checkpoints(self._directory.name, interval=None, cache_bytes=self._cache_bytes)
         self._job = Job(self._flow, checkpoints=checkpoints, **self._options)
-        self._job._environment.clock = self._clock = VirtualClock(self._time_of_checkpoint())
-        self._job._environment.strict = True
+        self._clock = VirtualClock(self._time_of_checkpoint())
+        supervisor_of(self._job).environment.put_under_test(self._clock)
         await self._job.__aenter__()
         await self.settle()
 
@@ -206,7 +206,7 @@ class Harness:
         )
 
     def _rewire(self, flow: Flow) -> _Rewired:
-        graph = flow._graph.copy()
+        graph = graph_of(flow).copy()
         for node in graph.nodes:
             if node.connector is not None and node.name not in self._keep:
                 self._replace_connector(node)

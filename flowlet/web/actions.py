@@ -15,7 +15,7 @@ from starlette.exceptions import HTTPException
 from flowlet.core.errors import FlowletError, brief
 from flowlet.core.log import Log
 from flowlet.core.status import JobStatus
-from flowlet.job.job import Job
+from flowlet.job.control import JobControl
 
 from .ids import to_id
 
@@ -35,13 +35,13 @@ class Actions:
         self._savepoints = savepoints
         self._stop_timeout = stop_timeout
         self._may_start = may_start
-        self._started: set[Job] = set()
+        self._started: set[JobControl] = set()
         self._under_way: set[asyncio.Task[Any]] = set()
 
-    def possible(self, job: Job) -> list[str]:
+    def possible(self, job: JobControl) -> list[str]:
         return [action for action in FIELDS if self._obstacle(job, action) is None]
 
-    async def take(self, job: Job, action: str, body: bytes) -> dict[str, Any]:
+    async def take(self, job: JobControl, action: str, body: bytes) -> dict[str, Any]:
         arguments = _arguments(action, body)
         if obstacle := self._obstacle(job, action):
             raise HTTPException(409, obstacle)
@@ -57,8 +57,8 @@ class Actions:
             with suppress(FlowletError):  # The job has logged it.
                 await job.stop()
 
-    def _obstacle(self, job: Job, action: str) -> str | None:
-        if action in ("checkpoint", "savepoint") and job._checkpoints is None:
+    def _obstacle(self, job: JobControl, action: str) -> str | None:
+        if action in ("checkpoint", "savepoint") and job.settings.checkpoints is None:
             return f"the job {job.name!r} has no checkpoints: give it checkpoints=Checkpoints(directory), or --state"
         if action == "savepoint" and self._savepoints is None:
             return "the dashboard has no folder for savepoints: give it savepoints=, or --http-savepoints"
@@ -72,10 +72,10 @@ class Actions:
         }
         return None if fits[action] else f"a {action} is not possible while the status of {job.name!r} is {job.status}"
 
-    async def _checkpoint(self, job: Job) -> dict[str, Any]:
+    async def _checkpoint(self, job: JobControl) -> dict[str, Any]:
         return asdict(await job.checkpoint())
 
-    async def _savepoint(self, job: Job, name: str | None = None) -> dict[str, Any]:
+    async def _savepoint(self, job: JobControl, name: str | None = None) -> dict[str, Any]:
         assert self._savepoints is not None
         if name is None:
             name = f"{to_id(job.name)[:64]}-{datetime.now(UTC):%Y%m%d-%H%M%S-%f}".lstrip("-")
@@ -88,13 +88,13 @@ class Actions:
         await job.savepoint(path)
         return {"name": name, "path": str(path)}
 
-    async def _stop(self, job: Job, drain: bool = False, timeout: float | None = None) -> dict[str, Any]:
+    async def _stop(self, job: JobControl, drain: bool = False, timeout: float | None = None) -> dict[str, Any]:
         await job.stop(drain, self._stop_timeout if timeout is None else timeout)
         return {"status": job.status}
 
-    async def _start(self, job: Job) -> dict[str, Any]:
+    async def _start(self, job: JobControl) -> dict[str, Any]:
         self._started.add(job)
-        await job.__aenter__()
+        await job.start()
         return {"status": job.status}
 
 

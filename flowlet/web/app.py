@@ -17,7 +17,8 @@ from starlette.staticfiles import StaticFiles
 from flowlet.checkpoint.options import require_path
 from flowlet.core.errors import FlowError, FlowletError, JobError, brief, type_name
 from flowlet.core.status import JobStatus
-from flowlet.job.job import Job
+from flowlet.job.control import JobControl
+from flowlet.job.job import Job, supervisor_of
 from flowlet.observe.prometheus import JobCollector
 
 from . import records, series
@@ -41,10 +42,13 @@ def dashboard(*jobs: Job, token: str | None = None, savepoints: str | Path | Non
     `savepoints` is the folder under which the savepoint action writes.
     """
     folder = None if savepoints is None else require_path(savepoints, "the dashboard's savepoints")
-    return make_app(jobs, Guard(token), Actions(folder))
+    for job in jobs:
+        if not isinstance(job, Job):
+            raise FlowError(f"dashboard takes jobs, as in dashboard(Job(flow), other), not a {type_name(job)}")
+    return make_app([supervisor_of(job) for job in jobs], Guard(token), Actions(folder))
 
 
-def make_app(jobs: Sequence[Job], guard: Guard, actions: Actions) -> Starlette:
+def make_app(jobs: Sequence[JobControl], guard: Guard, actions: Actions) -> Starlette:
     api = _Api(jobs, guard, actions)
 
     @asynccontextmanager
@@ -69,10 +73,7 @@ def make_app(jobs: Sequence[Job], guard: Guard, actions: Actions) -> Starlette:
 class _Api:
     """Every handler is a coroutine, so that it reads a job on the job's own loop."""
 
-    def __init__(self, jobs: Sequence[Job], guard: Guard, actions: Actions) -> None:
-        for job in jobs:
-            if not isinstance(job, Job):
-                raise FlowError(f"dashboard takes jobs, as in dashboard(Job(flow), other), not a {type_name(job)}")
+    def __init__(self, jobs: Sequence[JobControl], guard: Guard, actions: Actions) -> None:
         for name, count in Counter(job.name for job in jobs).items():
             if count > 1:
                 raise FlowError(f"the dashboard has {count} jobs named {name!r}: give each flow a name of its own")
@@ -81,7 +82,7 @@ class _Api:
         self._jobs = {to_id(job.name): job for job in jobs}
         self._guard = guard
         self._actions = actions
-        self._collector = JobCollector(*(job._observer for job in jobs))
+        self._collector = JobCollector(*jobs)
 
     def routes(self) -> list[Route]:
         return [
@@ -112,7 +113,7 @@ class _Api:
 
         return Route(path, endpoint)
 
-    def _of_a_job(self, path: str, view: Callable[[Job], Json]) -> Route:
+    def _of_a_job(self, path: str, view: Callable[[JobControl], Json]) -> Route:
         async def read(request: Request) -> Json:
             return view(self._job(request))
 
@@ -141,17 +142,17 @@ class _Api:
         jobs = [Present(job).summary() | {"actions": self._possible(job)} for job in self._jobs.values()]
         return {"jobs": jobs, "read_only": self._guard.read_only}
 
-    def _job_in_full(self, job: Job) -> Json:
+    def _job_in_full(self, job: JobControl) -> Json:
         present = Present(job)
         return present.summary() | {"actions": self._possible(job)} | present.graph()
 
     async def _step_in_full(self, request: Request) -> Json:
         return Present(self._job(request)).step_in_full(self._step(request))
 
-    def _possible(self, job: Job) -> list[str]:
+    def _possible(self, job: JobControl) -> list[str]:
         return [] if self._guard.read_only else self._actions.possible(job)
 
-    def _job(self, request: Request) -> Job:
+    def _job(self, request: Request) -> JobControl:
         wanted = request.path_params["job"]
         if wanted not in self._jobs:
             raise HTTPException(404, f"no job has the id {brief(wanted)}")
@@ -159,7 +160,7 @@ class _Api:
 
     def _step(self, request: Request) -> str:
         job, wanted = self._job(request), request.path_params["step"]
-        for name in job._plan.steps:
+        for name in job.plan.steps:
             if to_id(name) == wanted:
                 return name
         raise HTTPException(404, f"no step of {job.name!r} has the id {brief(wanted)}")

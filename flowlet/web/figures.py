@@ -4,9 +4,9 @@ from dataclasses import asdict
 from typing import Any
 
 from flowlet.core.status import JobStatus
-from flowlet.job.job import Job
+from flowlet.job.control import JobControl
 from flowlet.observe.metrics import CheckpointMetrics, JobMetrics
-from flowlet.observe.rates import Rates, rates
+from flowlet.observe.rates import Rates, rates, sample_before
 from flowlet.operators.outputs import MAIN
 from flowlet.plan.planner import Edge, Plan
 
@@ -31,31 +31,32 @@ def pick(source: object, *names: str) -> Json:
 class Present:
     """One snapshot of a job, with the rates that led up to it."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: JobControl) -> None:
         self._job = job
-        self._now = now = job._observer.metrics(channels=False)
-        self._earlier = job._observer.sample_before(RATE_SECONDS, now)
+        self._now = now = job.metrics(channels=False)
+        self._history = job.history()
+        self._earlier = sample_before(RATE_SECONDS, now, self._history.samples)
         self._rates = rates(self._earlier, now) if now.status in LIVE else None
 
     def summary(self) -> Json:
         job, now = self._job, self._now
-        steps, timeline = now.steps.values(), job._observer.timeline
+        steps, timeline = now.steps.values(), self._history.timeline
         return {
             "id": to_id(job.name),
             **pick(now, "name", "status", "time_ms", "uptime_seconds", "restarts"),
             "status_since_ms": timeline[-1].time_ms if timeline else None,
             "findings": [pick(finding, "step", "problem", "evidence", "advice") for finding in job.diagnose()],
-            **throughput(job._plan, now),
+            **throughput(job.plan, now),
             "late": sum(step.late for step in steps),
             "failed": sum(step.failed for step in steps),
             "state_bytes": sum(step.state_bytes for step in steps),
             "watermark_lag_seconds": greatest_lag(now),
             "rates": self._job_rates(),
-            "checkpoints": None if job._checkpoints is None else _checkpoints(now.checkpoints),
+            "checkpoints": None if job.settings.checkpoints is None else _checkpoints(now.checkpoints),
         }
 
     def graph(self) -> Json:
-        steps = self._job._plan.steps
+        steps = self._job.plan.steps
         edges = [_edge(edge) for step in steps.values() for edge in step.inputs]
         return {"steps": [self._step(name) for name in steps], "edges": edges}
 
@@ -84,13 +85,13 @@ class Present:
             "id": to_id(name),
             "name": name,
             "task": to_id(step.chain),
-            "parallelism": self._job._plan.steps[name].parallelism,
+            "parallelism": self._job.plan.steps[name].parallelism,
             **pick(step, "kind", *_FIGURES, "watermark_lag_seconds", "backlog", "problem"),
             "rates": _rates(self._rates[name] if self._rates else None),
         }
 
     def _job_rates(self) -> Json | None:
-        return self._rates and job_rates(self._job._plan, self._earlier, self._now)
+        return self._rates and job_rates(self._job.plan, self._earlier, self._now)
 
 
 def throughput(plan: Plan, sample: JobMetrics) -> dict[str, int]:

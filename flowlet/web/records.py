@@ -2,7 +2,7 @@
 
 from flowlet.checkpoint.history import CheckpointRecord
 from flowlet.core.results import ErrorInfo
-from flowlet.job.job import Job
+from flowlet.job.control import JobControl
 
 from .figures import Json, pick
 
@@ -10,26 +10,26 @@ _MOST_DEAD_LETTERS = 50
 _SIZES = ("state_bytes", "in_flight_records", "in_flight_bytes")
 
 
-def checkpoints(job: Job) -> Json:
-    attempts = job._observer.checkpoints
-    if under_way := job._observer.metrics(channels=False).checkpoints.under_way:
+def checkpoints(job: JobControl) -> Json:
+    attempts = job.history().checkpoints
+    if under_way := job.metrics(channels=False).checkpoints.under_way:
         attempts.append(under_way)
     return {"checkpoints": [_attempt(attempt) for attempt in reversed(attempts)]}
 
 
-def timeline(job: Job) -> Json:
-    return {"events": [pick(event, "time_ms", "status", "reason") for event in reversed(job._observer.timeline)]}
+def timeline(job: JobControl) -> Json:
+    return {"events": [pick(event, "time_ms", "status", "reason") for event in reversed(job.history().timeline)]}
 
 
-def errors(job: Job) -> Json:
+def errors(job: JobControl) -> Json:
+    history = job.history()
     return {
         "exceptions": [
-            pick(each, "time_ms", "step", "restarted") | _error(each.error)
-            for each in reversed(job._observer.exceptions)
+            pick(each, "time_ms", "step", "restarted") | _error(each.error) for each in reversed(history.exceptions)
         ],
         "dead_letters": [
             pick(each, "time_ms", "step", "record") | {"skipped": not each.dead_lettered, **_error(each.error)}
-            for each in job._observer.dead_letters[::-1][:_MOST_DEAD_LETTERS]
+            for each in history.dead_letters[::-1][:_MOST_DEAD_LETTERS]
         ],
     }
 

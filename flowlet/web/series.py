@@ -11,7 +11,7 @@ from importlib.metadata import version
 from itertools import pairwise
 from typing import Any
 
-from flowlet.job.job import Job
+from flowlet.job.control import JobControl
 from flowlet.observe.metrics import JobMetrics
 from flowlet.observe.rates import rates
 
@@ -21,14 +21,14 @@ _POINTS_AT_A_STRETCH = 20
 _VERSION = version("flowlet-dataflow")
 
 
-async def job_series(job: Job, seconds: float) -> Json:
+async def job_series(job: JobControl, seconds: float) -> Json:
     def point(earlier: JobMetrics, later: JobMetrics) -> Json:
-        return job_rates(job._plan, earlier, later) | {"watermark_lag_seconds": greatest_lag(later)}
+        return job_rates(job.plan, earlier, later) | {"watermark_lag_seconds": greatest_lag(later)}
 
     return await _columns(job, seconds, point)
 
 
-async def step_series(job: Job, name: str, seconds: float) -> Json:
+async def step_series(job: JobControl, name: str, seconds: float) -> Json:
     def point(earlier: JobMetrics, later: JobMetrics) -> Json:
         step = later.steps[name]
         between = rates(earlier, replace(later, steps={name: step}))[name]
@@ -40,7 +40,7 @@ async def step_series(job: Job, name: str, seconds: float) -> Json:
     return await _columns(job, seconds, point)
 
 
-async def process(jobs: Iterable[Job], seconds: float) -> Json:
+async def process(jobs: Iterable[JobControl], seconds: float) -> Json:
     """Jobs do the sampling, so the series is that of the one that has been running longest."""
 
     def point(earlier: JobMetrics, later: JobMetrics) -> Json:
@@ -52,7 +52,7 @@ async def process(jobs: Iterable[Job], seconds: float) -> Json:
         }
 
     running = [job for job in jobs if job.status in LIVE]
-    longest = max(running, key=lambda job: len(job._observer.samples), default=None)
+    longest = max(running, key=lambda job: len(job.history().samples), default=None)
     return {
         "pid": os.getpid(),
         "python": platform.python_version(),
@@ -63,8 +63,8 @@ async def process(jobs: Iterable[Job], seconds: float) -> Json:
     }
 
 
-async def _columns(job: Job, seconds: float, point: Callable[[JobMetrics, JobMetrics], Json]) -> Json:
-    samples = job._observer.samples
+async def _columns(job: JobControl, seconds: float, point: Callable[[JobMetrics, JobMetrics], Json]) -> Json:
+    samples = job.history().samples
     wanted = [pair for pair in pairwise(samples) if samples[-1].uptime_seconds - pair[1].uptime_seconds <= seconds]
     columns: defaultdict[str, list[Any]] = defaultdict(list, time_ms=[])
     for number, (earlier, later) in enumerate(wanted, 1):

@@ -96,7 +96,7 @@ async def test_a_retry_doubles_its_pause_up_to_a_minute_and_reports_the_last_err
         raise OSError(f"attempt {len(pauses) + 1}")
 
     pauses, job = [], Job(mapped([1], call, retry=Retry(5, backoff=10))[0])
-    job._environment.clock = Hurried()
+    job._supervisor.environment.clock = Hurried()
     with pytest.raises(StepError, match="attempt 5"):
         async with job:
             await job.wait()

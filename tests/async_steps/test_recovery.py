@@ -64,7 +64,7 @@ async def test_a_call_that_ends_between_two_checkpoints_is_stored_as_ended(tmp_p
         await service.has_running(0, 1)
         await job.checkpoint()
         await service.answer(1)
-        await until(lambda: not job._run.coordinator.needed)
+        await until(lambda: not job._supervisor.run.coordinator.needed)
         await crash(job)
     service = answering()
     flow, results, _ = mapped(range(2), service)

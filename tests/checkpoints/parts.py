@@ -78,8 +78,8 @@ def numbered(source, sink, fn=count_per_key, **options):
 
 async def at_rest(job):
     """Waits until no task can go on."""
-    await until_still(lambda: [counters.records_in for counters in job._environment.counters.values()])
-    await until(lambda: job._run.execution.scheduler.quiet)
+    await until_still(lambda: [counters.records_in for counters in job._supervisor.environment.counters.values()])
+    await until(lambda: job._supervisor.run.execution.scheduler.quiet)
 
 
 def stored(directory):

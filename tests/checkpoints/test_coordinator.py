@@ -17,12 +17,12 @@ MODES = ["unaligned", "aligned", "at_least_once"]
 
 def on_virtual_time(job):
     """Returns a function that moves the job's clock, and tells how many checkpoints it has then completed."""
-    clock = job._environment.clock = VirtualClock()
+    clock = job._supervisor.environment.clock = VirtualClock()
 
     async def advance(ms):
         await clock.advance(ms, lambda: at_rest(job))
-        await until(lambda: not job._run.coordinator._due)
-        return job._history.completed
+        await until(lambda: not job._supervisor.run.coordinator._due)
+        return job._supervisor.observer.checkpoints.completed
 
     return advance
 
@@ -123,7 +123,7 @@ async def test_state_beyond_the_budget_forces_a_checkpoint_that_moves_it_to_disk
     source, sink = Scripted(), ListSink()
     source.add(*range(1000))
     async with job_in(tmp_path, numbered(source, sink), mode=mode, cache_bytes=10_000) as job:
-        await until(lambda: source.add("more") or job._history.completed, timeout=20)
+        await until(lambda: source.add("more") or job._supervisor.observer.checkpoints.completed, timeout=20)
         source.add(*range(1000))
         source.end()
         await job.wait()
@@ -192,7 +192,7 @@ async def test_nothing_of_closed_windows_remains_in_memory_or_in_the_store(tmp_p
         source.add(("last", 30))
         await until(lambda: len(sink.items) == keys, timeout=150)
         await job.stop(drain=True)
-        assert not any(window.context.state.tables for window in job._run.execution.operators["window-1"])
+        assert not any(window.context.state.tables for window in job._supervisor.run.execution.operators["window-1"])
     # The manifest, the source's position and its memo.
     assert len(stored(tmp_path)[1]) <= 3
 

@@ -42,7 +42,7 @@ async def test_a_sink_that_never_returns_stops_reading_but_no_checkpoint(tmp_pat
 
     sink = ListSink()
     job = await finish(job_in(tmp_path, piped(IterableSource(range(1000)), sink)))
-    assert job._history.restored_records == len(read)
+    assert job._supervisor.observer.checkpoints.restored_records == len(read)
     assert sink.items == list(range(1000))
     assert not [address for address in stored(tmp_path)[1] if address.startswith(b"b")]
 
@@ -89,7 +89,7 @@ async def test_a_checkpoint_in_the_middle_of_firing_emits_each_result_once(tmp_p
         source.add(*[(key, 2) for key in range(490, 510)])
         source.end()
         await until(lambda: sink.calls)
-        assert any(task.firing for task in job._run.execution.tasks)
+        assert any(task.firing for task in job._supervisor.run.execution.tasks)
         await job.checkpoint()
         await crash(job)
     sink = ListSink()
@@ -126,7 +126,7 @@ async def test_rescaling_fires_windows_that_only_some_subtasks_had_closed(tmp_pa
     source.add(*[(key, 1) for key in range(20)])
     async with job_in(tmp_path, counted(source, sink, parallelism=2)) as job:
         await at_rest(job)
-        execution = job._run.execution
+        execution = job._supervisor.run.execution
         execution.task_of[execution.operators["window-1"][1]].throttle(True)  # Its turn has not come yet.
         source.end()
         await at_rest(job)
@@ -168,7 +168,7 @@ async def test_calls_are_served_while_the_job_changes_its_layout(tmp_path, call)
             assert job.status == "finished"
         else:
             sink.stuck = True
-            await until(lambda: not job._run.temporary)
+            await until(lambda: not job._supervisor.run.temporary)
             await job.stop(timeout=0.01)
             assert job.status == "stopped"
     assert len(sink.items) == 200

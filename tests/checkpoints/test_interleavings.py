@@ -54,7 +54,7 @@ async def test_output_is_exact_through_crashes_stops_and_changes_of_layout(tmp_p
             chaining=random.random() < 0.7,
             cache_bytes=random.choice([1, 1 << 30]),
         )
-        job._environment.scheduler = Shuffled
+        job._supervisor.environment.scheduler = Shuffled
         async with job:
             for _ in range(3):
                 for _ in range(random.randrange(40)):

@@ -72,7 +72,7 @@ async def test_a_stop_empties_the_channels(tmp_path):
         await at_rest(job)
         asyncio.get_running_loop().call_soon(sink.gate.set)
         await job.stop(timeout=100)
-    assert job._history.last.in_flight_records == 0
+    assert job._supervisor.observer.checkpoints.last.in_flight_records == 0
     assert len(sink.items) >= least_when_full(20, 10) and sink.items == list(range(len(sink.items)))
 
 
@@ -95,7 +95,7 @@ async def test_a_second_stop_brings_the_deadline_forward_and_the_next_start_publ
     sink = Marked()
     sink.before.clear()
     async with job_in(tmp_path, piped(IterableSource([1]), sink)) as job:
-        await until(lambda: job._history.completed)
+        await until(lambda: job._supervisor.observer.checkpoints.completed)
         await asyncio.gather(job.stop(timeout=1000), job.stop(timeout=0))
     assert job.status == "stopped"
     sink.before.set()
@@ -207,7 +207,7 @@ async def test_a_failure_that_wait_has_raised_is_not_raised_again(tmp_path):
 
 async def test_a_job_whose_task_is_cancelled_from_outside_says_so(tmp_path):
     async with job_in(tmp_path, piped(Scripted(), ListSink())) as job:
-        job._task.cancel()
+        job._supervisor.task.cancel()
         with pytest.raises(FlowletError, match="cancelled"):
             await job.wait()
 

@@ -56,7 +56,7 @@ async def test_a_growing_outbox_forces_checkpoints_and_a_full_one_is_backpressur
     source = IterableSource(read.append(n) or bytes([n]) * size for n in range(24))
     sink.before.clear()
     async with job_in(tmp_path, piped(source, sink), mode=mode, batch_size=1, capacity=1) as job:
-        await until(lambda: job._history.completed and len(read) >= LIMIT_BYTES // size)
+        await until(lambda: job._supervisor.observer.checkpoints.completed and len(read) >= LIMIT_BYTES // size)
         await at_rest(job)
         assert len(read) <= LIMIT_BYTES // size + 3
         sink.before.set()
@@ -106,7 +106,7 @@ async def test_a_finished_job_completes_its_pending_commit_and_reads_nothing(tmp
     sink = Marked()
     sink.before.clear()
     async with job_in(tmp_path, piped(IterableSource([1, 2]), sink)) as job:
-        await until(lambda: job._history.completed)
+        await until(lambda: job._supervisor.observer.checkpoints.completed)
         await crash(job)
     sink.before.set()
     for _ in range(2):

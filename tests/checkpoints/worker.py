@@ -100,7 +100,7 @@ async def fill_the_disk(job):
         limit_files(limit)
 
     await job.checkpoint()
-    await until(lambda: not any(each.outbox.transactions for each in job._run.delivery.committers.values()))
+    await until(lambda: not any(each.outbox.transactions for each in job._supervisor.run.delivery.committers.values()))
     os.truncate = make_hole
     limit_files(1)
     for _ in range(3):
@@ -124,7 +124,7 @@ async def main(folder, mode, fate, nth=None):
     job = Job(build(folder, 0 if free else 0.005), checkpoints=checkpoints, **sizes)
     say(READY)
     async with job:
-        if job._history.restored_records:
+        if job._supervisor.observer.checkpoints.restored_records:
             say("restored")
         if fate == "full_disk":
             await fill_the_disk(job)

@@ -33,19 +33,21 @@ async def running(job):
         try:
             yield job
         finally:
-            await job._abort_and_join()
+            await job._supervisor.abort_and_join()
 
 
 def hurried(flow, beat=BEAT, **options):
     job = Job(flow, **options)
-    job._observer.sample_seconds = beat
+    job._supervisor.observer.sample_seconds = beat
     return running(job)
 
 
 async def look(job):
     """The diagnosis after the next sample. Asking more often would take the loop from the job on a loaded machine."""
-    last = job._observer.samples[-1]
-    await until(lambda: job._observer._latest.uptime_seconds > last.uptime_seconds or job.status == "finished")
+    last = job._supervisor.observer.samples[-1]
+    await until(
+        lambda: job._supervisor.observer._latest.uptime_seconds > last.uptime_seconds or job.status == "finished"
+    )
     return job.diagnose()
 
 
@@ -88,7 +90,7 @@ class SkippingClock(Clock):
 
 def skipping(flow, **options):
     job = Job(flow, **options)
-    job._environment.clock = SkippingClock()
+    job._supervisor.environment.clock = SkippingClock()
     return running(job)
 
 
@@ -97,8 +99,8 @@ async def skip(job, seconds=1):
     quiet_rounds = 0
     while quiet_rounds < 5:
         await asyncio.sleep(0)
-        quiet_rounds = quiet_rounds + 1 if job._observer.execution.scheduler.quiet else 0
+        quiet_rounds = quiet_rounds + 1 if job._supervisor.observer.execution.scheduler.quiet else 0
     for _ in range(seconds):
-        job._environment.clock.skipped += 1
-        job._observer.sample()
+        job._supervisor.environment.clock.skipped += 1
+        job._supervisor.observer.sample()
     return job.diagnose()

@@ -113,7 +113,7 @@ async def test_the_clicks_example(tmp_path, monkeypatch):
     monkeypatch.setenv("CLICKS_STATE", str(tmp_path))
     example = run_module("examples.clicks.job")
     job, inbox = example["job"], example["inbox"]
-    job._environment.clock = SkippingClock()
+    job._supervisor.environment.clock = SkippingClock()
     async with running(job):
         for _ in range(16):
             await asyncio.gather(*(inbox.send(f"/{n % 7}" if n % 3 else "/") for n in range(100)))

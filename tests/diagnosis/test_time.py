@@ -104,7 +104,7 @@ async def run_splits(job, source, seconds, **offsets):
     diagnoses = []
     for _ in range(seconds):
         for split, offset in offsets.items():
-            source.add((10_000 + job._environment.clock.skipped + offset) * 1000, split=split)
+            source.add((10_000 + job._supervisor.environment.clock.skipped + offset) * 1000, split=split)
         diagnoses.append(await skip(job))
     return diagnoses
 

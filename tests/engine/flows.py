@@ -47,7 +47,7 @@ class Driver:
         quiet = 0
         while quiet < 12:
             await asyncio.sleep(0)
-            quiet = quiet + 1 if self.job._run.execution.scheduler.quiet else 0
+            quiet = quiet + 1 if self.job._supervisor.run.execution.scheduler.quiet else 0
 
     async def send(self, source, *records, **fields):
         source.add(*records, **fields)
@@ -63,7 +63,7 @@ class Driver:
 @asynccontextmanager
 async def driven(flow, now_ms=0, **options):
     job = Job(flow, **options)
-    job._environment.clock = clock = VirtualClock(now_ms)
+    job._supervisor.environment.clock = clock = VirtualClock(now_ms)
     async with job:
         driver = Driver(job, clock)
         await driver.settle()

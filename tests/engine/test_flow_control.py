@@ -88,7 +88,7 @@ async def test_slow_code_gets_small_slices(slow):
     }
     out = collect(steps[slow]())
     job = Job(flow)
-    job._environment.clock = clock
+    job._supervisor.environment.clock = clock
     async with job:
         for clock.round in count():
             if len(out) == 1000:

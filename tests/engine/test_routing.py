@@ -24,7 +24,10 @@ async def run_and_tell_apart(flow, stream, **options):
 
 def layout(flow, **options):
     """Each chain's steps, and its parallelism."""
-    return {"+".join(step.name for step in head.chain): head.parallelism for head in Job(flow, **options)._plan.heads}
+    return {
+        "+".join(step.name for step in head.chain): head.parallelism
+        for head in Job(flow, **options)._supervisor.plan.heads
+    }
 
 
 @pytest.mark.parametrize("route", [lambda s: s.rebalance(), lambda s: s.rescale(), lambda s: s])

@@ -119,7 +119,7 @@ async def test_nothing_remains_of_the_keys_of_closed_windows():
         await run.send(source, *range(5000))
         await run.send(source, watermark_ms=5000)
         assert len(out) == 5000
-        assert run.job._run.execution.operators["window-1"][0].context.state.tables == {}
+        assert run.job._supervisor.run.execution.operators["window-1"][0].context.state.tables == {}
 
 
 def record_by_record(records, size, offset, delay):

@@ -37,7 +37,7 @@ def over(window, **options):
 def stored_entries(job, step="join"):
     """How many entries the step's tables have, in memory and on disk."""
     total = 0
-    for operator in job._run.execution.operators[step]:
+    for operator in job._supervisor.run.execution.operators[step]:
         for table in operator.context.state.tables.values():
             total += sum(1 for _ in table.in_memory())
             if table.on_disk:

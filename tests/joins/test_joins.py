@@ -189,7 +189,7 @@ async def test_a_join_has_the_parallelism_that_key_by_asks_for():
     flow, left, right = two_sides()
     exactly_once(within(0, 1)(left, right.key_by(0, parallelism=3)), "pairs")
     async with Harness(flow) as h:
-        assert len(h.job._run.execution.operators["join"]) == 3
+        assert len(h.job._supervisor.run.execution.operators["join"]) == 3
 
 
 async def test_waiting_records_refuse_other_bounds():

@@ -27,7 +27,7 @@ class ByHand(Clock):
 
     def job(self, flow, **options):
         job = Job(flow, **options)
-        job._environment.clock = self
+        job._supervisor.environment.clock = self
         return job
 
 

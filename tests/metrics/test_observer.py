@@ -12,6 +12,7 @@ from pytest import approx
 
 from flowlet import CheckpointError, Checkpoints, EventTime, Flow, Job, Restart, StepError
 from flowlet.connectors.memory import IterableSource, ListSink
+from flowlet.observe.rates import sample_before
 from flowlet.testing import Harness
 from flowlet.testing.clock import VirtualClock
 from tests.helpers import Gated, Scripted, crash, until, until_still
@@ -66,7 +67,7 @@ async def test_splits_show_who_holds_the_watermark_and_who_is_idle():
     flow, source, clock = Flow("splits"), Scripted(splits=["quiet"]), VirtualClock(100_000)
     flow.source(source, time=EventTime(int, unit="ms", idle_after=5), name="in").sink(ListSink(), name="out")
     job = Job(flow)
-    job._environment.clock = clock
+    job._supervisor.environment.clock = clock
     async with job:
         source.add(90_000, split="ahead")
         source.add(40_000, split="behind")
@@ -88,7 +89,7 @@ async def test_checkpoints_are_remembered_with_their_phases_and_the_reasons_of_f
     source = Scripted()
     flow.source(source).sink(sink, name="out")
     job = Job(flow, checkpoints=Checkpoints(tmp_path, interval=None, mode="aligned", timeout=5))
-    job._environment.clock = clock
+    job._supervisor.environment.clock = clock
     async with job:
         source.add(1)
         await until(lambda: sink.calls)
@@ -99,7 +100,7 @@ async def test_checkpoints_are_remembered_with_their_phases_and_the_reasons_of_f
             await taking
         sink.gate.set()
         info = await job.checkpoint()
-        figures, (failed, completed) = job.metrics().checkpoints, job._observer.checkpoints
+        figures, (failed, completed) = job.metrics().checkpoints, job._supervisor.history().checkpoints
     assert (failed.info, failed.phase, failed.waits_for) == (None, "align", "out") and "timed out" in failed.failure
     assert (completed.info, completed.failure, completed.barriers) == (info, None, True)
     assert all(seconds > 0 for seconds in figures.phases.values())
@@ -114,11 +115,17 @@ async def test_the_timeline_and_exceptions_outlive_restarts_and_the_end(tmp_path
     with pytest.raises(StepError):
         async with job:
             await job.wait()
-    observer = job._observer
-    assert [event.status for event in observer.timeline] == ["starting", "running", "restarting", "running", "failed"]
-    incidents = [(each.step, each.error.type, each.restarted) for each in observer.exceptions]
+    observer = job._supervisor.observer
+    assert [event.status for event in observer.history().timeline] == [
+        "starting",
+        "running",
+        "restarting",
+        "running",
+        "failed",
+    ]
+    incidents = [(each.step, each.error.type, each.restarted) for each in observer.history().exceptions]
     assert incidents == [("look", "KeyError", True), ("look", "KeyError", False)]
-    assert len(repr([*observer.timeline, *observer.exceptions])) < 25_000
+    assert len(repr([*observer.history().timeline, *observer.history().exceptions])) < 25_000
     assert (observer.samples[-1].status, observer.samples[-1].restarts) == ("failed", 1)
 
 
@@ -129,10 +136,10 @@ async def test_a_flood_of_failures_keeps_a_few_of_each_step_as_short_text():
     stream.sink(ListSink())
     flow.dead_letters.sink(ListSink())
     job = Job(flow)
-    job._environment.clock = VirtualClock()
+    job._supervisor.environment.clock = VirtualClock()
     async with job:
         await job.wait()
-    kept = job._observer.dead_letters
+    kept = job._supervisor.history().dead_letters
     assert [(each.step, each.dead_lettered) for each in kept] == [("parse", False)] * 20 + [("invert", True)]
     assert (kept[-1].record, kept[-1].error.type) == ("0", "ZeroDivisionError") and len(kept[0].record) < 200
     assert job.metrics().steps["parse"].failed == 501
@@ -142,20 +149,20 @@ async def test_samples_are_bounded_with_a_coarse_tail():
     clock = ByHand()
     async with clock.job(endless()[0]) as job:
         for clock.seconds in range(1, 300):
-            job._observer.sample()
-        observer = job._observer
+            job._supervisor.observer.sample()
+        observer = job._supervisor.observer
         assert [sample.uptime_seconds for sample in observer.samples] == [0, 30, 60, 90, *range(120, 300)]
-        assert observer.sample_before(10, job.metrics()).uptime_seconds == 289
-        assert observer.sample_before(1000, job.metrics()).uptime_seconds == 0
+        assert sample_before(10, job.metrics(), observer.samples).uptime_seconds == 289
+        assert sample_before(1000, job.metrics(), observer.samples).uptime_seconds == 0
 
 
 async def test_a_running_job_samples_itself_and_sees_loop_lag_and_collections():
     job = Job(endless()[0])
-    job._observer.sample_seconds = 0.01
+    job._supervisor.observer.sample_seconds = 0.01
     async with job:
         time.sleep(0.05)
         gc.collect(0)
-        await until(lambda: len(job._observer.samples) >= 3)
+        await until(lambda: len(job._supervisor.observer.samples) >= 3)
     process = job.metrics().process
     assert process.longest_loop_lag_seconds >= 0.04
     assert process.gc_collections >= 1 and process.gc_seconds >= process.longest_gc_pause_seconds > 0
@@ -169,7 +176,7 @@ async def test_another_thread_gets_the_latest_sample():
         source.add(1)
         await until(lambda: job.metrics().steps["out"].records_in)
         assert (await asyncio.to_thread(job.metrics)).steps["out"].records_in == 0
-        job._observer.sample()
+        job._supervisor.observer.sample()
         assert (await asyncio.to_thread(job.metrics)).steps["out"].records_in == 1
 
 
@@ -193,7 +200,7 @@ async def test_sampling_and_reporting_make_an_idle_job_write_no_checkpoint(tmp_p
     flow, counts = windowed(source)
     counts.sink(ListSink())
     job = Job(flow, checkpoints=Checkpoints(tmp_path, interval=0.01), reporters=[reporter])
-    job._observer.sample_seconds = 0.01
+    job._supervisor.observer.sample_seconds = 0.01
     async with job:
         source.add(1, 2, 3)
         await until(lambda: job.metrics().steps["count"].records_in == 3)
@@ -206,7 +213,7 @@ async def test_sampling_and_reporting_make_an_idle_job_write_no_checkpoint(tmp_p
 async def test_a_harness_is_not_sampled_however_far_it_advances():
     async with Harness(numbers()) as harness:
         await harness.advance(365 * 86_400)
-        assert len(harness.job._observer.samples) == 1
+        assert len(harness.job._supervisor.observer.samples) == 1
 
 
 def test_importing_flowlet_loads_no_metrics_and_prometheus_says_what_to_install():

@@ -127,7 +127,7 @@ async def test_a_reporter_that_hangs_holds_up_neither_the_job_nor_other_reporter
 async def test_a_stop_during_the_last_report_does_not_hide_the_failure():
     class Slow(Reporter):
         async def report(self, report):
-            job._abort()
+            job._supervisor.abort()
             await asyncio.sleep(0.01)
 
     flow = Flow("failing")

@@ -145,7 +145,7 @@ async def test_a_sample_starts_the_recent_hold_afresh_and_keeps_the_longest():
         for seconds in (2, 1):
             source.add(seconds)
             await until(lambda: seconds in sink.items)  # noqa: B023
-            step = job._observer.sample().steps["work"]
+            step = job._supervisor.observer.sample().steps["work"]
             holds.append((step.recent_hold_seconds, step.longest_hold_seconds))
     assert holds == [(2, 2), (1, 2)]
 
@@ -174,6 +174,6 @@ async def test_subtasks_that_share_the_loop_make_their_step_busy_together():
     flow.source(IterableSource(range(8))).map(clock.costing(1), parallelism=4, name="work").sink(ListSink())
     job = clock.job(flow)
     metrics = await finished(job)
-    work = rates(job._observer.samples[0], metrics)["work"]
+    work = rates(job._supervisor.observer.samples[0], metrics)["work"]
     assert (work.busy, work.records_in) == (1, 1)
     assert [subtask.busy for subtask in work.subtasks] == [0.25] * 4

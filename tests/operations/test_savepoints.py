@@ -68,7 +68,7 @@ async def test_a_savepoint_behind_a_stuck_sink_times_out_and_reading_goes_on(tmp
     sink = Gated()
     async with job_in(tmp_path / "state", piped(IterableSource(range(500)), sink)) as job:
         await at_rest(job)
-        job._run.saver._options = Checkpoints(tmp_path, timeout=0.01)
+        job._supervisor.run.saver._options = Checkpoints(tmp_path, timeout=0.01)
         with pytest.raises(CheckpointError, match="still in flight"):
             await job.savepoint(tmp_path / "saved")
         sink.gate.set()
@@ -133,7 +133,7 @@ async def test_periodic_savepoints_keep_the_newest_and_leave_other_folders_alone
     (tmp_path / "kept" / "savepoint-mine").mkdir(parents=True)
     periodic = Savepoints(tmp_path / "kept", every=60, keep=2)
     job = job_in(tmp_path / "state", piped(Scripted(), ListSink()), savepoints=periodic)
-    clock = job._environment.clock = VirtualClock()
+    clock = job._supervisor.environment.clock = VirtualClock()
     async with job:
         for _ in range(4):
             await until(
@@ -206,7 +206,7 @@ async def test_a_directory_that_has_lost_its_store_does_not_go_back_to_the_savep
 async def one_periodic_savepoint(tmp_path):
     periodic = Savepoints(tmp_path / "kept", every=60, keep=1)
     job = job_in(tmp_path / "state", piped(Scripted(), ListSink()), savepoints=periodic)
-    clock = job._environment.clock = VirtualClock()
+    clock = job._supervisor.environment.clock = VirtualClock()
     async with job:
         for due_ms in (60_000, 120_000):
             await until(lambda: any(alarm.callback and alarm.at_ms == due_ms for alarm in clock._alarms))  # noqa: B023

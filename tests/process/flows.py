@@ -48,7 +48,7 @@ def emit_timer(timer, ctx):
 def remains(harness):
     """The step's tables that have anything in memory or in the store."""
     found = []
-    for operator in harness.job._run.execution.operators["step"]:
+    for operator in harness.job._supervisor.run.execution.operators["step"]:
         state = operator.context.state
         for (number, _), table in state.tables.items():
             indexed = getattr(table, "_subkeys", None) or getattr(table, "_rank_of", None)

@@ -139,7 +139,7 @@ async def test_timers_that_an_async_function_owes_fire_in_a_plain_one(tmp_path):
         ctx.emit("record")
 
     async def after_the_end(record, ctx):
-        await until(lambda: job._run.execution.operators["process-1"][0].watermark == 2**62)
+        await until(lambda: job._supervisor.run.execution.operators["process-1"][0].watermark == 2**62)
         on_record(record, ctx)
         ctx.emit("more than the channel takes")
 

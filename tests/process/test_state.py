@@ -42,7 +42,7 @@ async def test_one_change_to_a_huge_list_or_map_writes_little(cache_bytes, wrap)
         await h.send("in", ("a", 0, 3000))
         await h.job.checkpoint()
         # A small cache may have demanded checkpoints before that one.
-        assert sum(record.info.state_bytes for record in h.job._history.recent) > 600_000
+        assert sum(record.info.state_bytes for record in h.job._supervisor.observer.checkpoints.recent) > 600_000
         await h.send("in", ("a", 7, 1), ("a", 8, 0))
         assert (await h.job.checkpoint()).state_bytes < 5000
         await h.restart()

@@ -11,7 +11,7 @@ from anyio._backends._asyncio import CancelScope
 
 from flowlet.checkpoint import budget, pending
 from flowlet.delivery import outbox
-from flowlet.job import directory, job, saver
+from flowlet.job import directory, saver, supervisor
 from flowlet.operators.joins import timelines
 from flowlet.operators.process import handles
 from flowlet.runtime.scheduler import Scheduler
@@ -43,7 +43,9 @@ _WATCHED = {
 
 @contextmanager
 def simulated(world):
-    replacements = [(module, "run_blocking", _thread_of(world)) for module in (lmdb_store, directory, job, saver)]
+    replacements = [
+        (module, "run_blocking", _thread_of(world)) for module in (lmdb_store, directory, saver, supervisor)
+    ]
     replacements += [(owner, name, _watched(world, stage, owner, name)) for stage, (owner, name) in _WATCHED.items()]
     replacements += [(lmdb_store.LmdbStore, "_commit", _faulty_commit(world)), (CancelScope, "__init__", _init_scope)]
     replacements += [(saver, "at_rest", _backing_up(world))]
@@ -57,7 +59,7 @@ def simulated(world):
 
 
 def take_over(job, world):
-    random, environment = world.random, job._environment
+    random, environment = world.random, job._supervisor.environment
     slow_share = random.choice([0, 0.3, 0.5])
     speeds = defaultdict(lambda: 0.02 if random.random() < slow_share else 1)
 

@@ -147,20 +147,20 @@ class _Simulation:
 
         async def program():
             async with job:
-                self._check_recovery(job._history)
+                self._check_recovery(job._supervisor.observer.checkpoints)
                 await use(job)
 
         running = asyncio.create_task(program())
         await asyncio.wait([running, world.death], return_when=asyncio.FIRST_COMPLETED)
         if world.dead:
-            job._abort()
+            job._supervisor.abort()
         try:
             await running
         except FlowletError as error:
             if not _was_provoked(error):
                 raise
         assert not world.violations, "; ".join(world.violations)
-        world.seen["restart"] += job._history.restarts
+        world.seen["restart"] += job._supervisor.observer.restarts
         world.note("end", str(job.status))
         return "dead" if world.dead else job.status
 
@@ -181,7 +181,7 @@ class _Simulation:
         path = self._folder / f"savepoint-{world.seen['savepoint']}"
         await job.savepoint(path)
         # A job that has ended copies its directory instead, at an instant of which there may be no backup.
-        if job.status in ("running", "unhealthy") and not job._history.restarts and not world.dead:
+        if job.status in ("running", "unhealthy") and not job._supervisor.observer.restarts and not world.dead:
             self._savepoints.append((path, world.backup))
 
     async def _bide_time(self):

@@ -28,7 +28,7 @@ def small_transactions(monkeypatch):
 
 
 def tables(job):
-    return job._run.coordinator.budget._tables()
+    return job._supervisor.run.coordinator.budget._tables()
 
 
 def is_move(changes):
@@ -82,14 +82,14 @@ async def test_input_waits_while_the_store_fails_and_goes_on_afterwards(tmp_path
     before_each_write(monkeypatch, fail)
     async with job_in(tmp_path, numbered(source, sink), **SIZES) as job:
         source.add(*range(3000))
-        await until(lambda: "No space" in (job._history.problem or ""))
+        await until(lambda: "No space" in (job._supervisor.observer.checkpoints.problem or ""))
         await at_rest(job)
         [table] = tables(job)
         allowed = (1 + budget._OVERDRAFT_SHARE) * CACHE_BYTES / (table.resident_bytes / table.resident_entries)
         # State is measured between turns, and one turn can use a channel's whole credit.
         assert len(sink.items) <= allowed + SIZES["capacity"] < 2000
         broken = False
-        await until(lambda: len(sink.items) == 3000 and job._history.problem is None)
+        await until(lambda: len(sink.items) == 3000 and job._supervisor.observer.checkpoints.problem is None)
     assert sink.items == [(key, 1) for key in range(3000)]
 
 
@@ -121,7 +121,7 @@ async def test_keys_that_come_and_go_leave_nothing_behind(tmp_path):
     flow = numbered(source, sink, lambda seen, key: (None if seen else 1, key))
     async with job_in(tmp_path, flow, interval=0.01, **SIZES) as job:
         await until(lambda: len(sink.items) == 4000 and tables(job)[0].empty)
-    assert job._history.completed
+    assert job._supervisor.observer.checkpoints.completed
     assert not [address for address in stored(tmp_path)[1] if address[5:6] in (addresses.COLD, addresses.JOURNAL)]
 
 
@@ -149,7 +149,7 @@ async def test_a_trickle_of_pending_output_is_stored_as_few_batches(tmp_path):
     source.add(*range(300))
     job = job_in(tmp_path, piped(source, sink, name="out"), batch_size=1)
     async with job:
-        await until(lambda: job._environment.counters["out", 0].records_in == 300)
+        await until(lambda: job._supervisor.environment.counters["out", 0].records_in == 300)
         await job.checkpoint()
         await crash(job)
     assert len(pending_output(stored(tmp_path)[0]["steps"]["out"])) == 1

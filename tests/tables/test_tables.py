@@ -65,7 +65,9 @@ async def test_an_update_within_a_group_is_one_change_and_an_emptied_group_is_de
         await h.send("in", ("a", 5), ("a", 9), ("b", 7), ("a", 1), ("b", None), ("a", None))
         values = [None, 5, 9, 7, 1, None]
         assert h.take("changes") == [("all", old, new) for old, new in pairwise(values)]
-        assert all(h.job._run.execution.operators[step][0].context.state.empty for step in ("group_by-1", "all"))
+        assert all(
+            h.job._supervisor.run.execution.operators[step][0].context.state.empty for step in ("group_by-1", "all")
+        )
 
 
 async def test_a_row_that_falls_out_of_the_top_lets_the_next_in():
@@ -176,7 +178,7 @@ async def test_a_table_takes_the_parallelism_of_its_keys():
     flow, records = start()
     records.key_by(0, parallelism=3).map(1).aggregate(agg.Sum()).filter("value", name="last")
     async with Harness(flow) as h:
-        assert len(h.job._run.execution.operators["last"]) == 3
+        assert len(h.job._supervisor.run.execution.operators["last"]) == 3
 
 
 async def test_a_lookup_sees_the_present_row_and_its_table_holds_back_no_watermark():
@@ -228,7 +230,7 @@ async def test_rows_that_are_kept_for_a_while_leave_nothing_behind():
         await h.send("in", *[(n, n) for n in range(100)])
         assert sorted(key for key, _ in await contents(h.job, "recent")) == list(range(40, 90))
         await h.watermark("in", 150)
-        assert h.job._run.execution.operators["recent"][0].context.state.empty
+        assert h.job._supervisor.run.execution.operators["recent"][0].context.state.empty
 
 
 def retracting(records):

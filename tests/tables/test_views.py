@@ -103,7 +103,7 @@ async def test_rows_that_come_and_go_do_not_pile_up_for_a_stuck_reader():
         await anext(watch)
         await h.send("in", *[(n, 1) for n in range(100)])
         await h.send("in", *[(n, None) for n in range(100)])
-        [watcher] = h.job._tables.watchers["rows"][None]
+        [watcher] = h.job._supervisor.tables.watchers["rows"][None]
         assert (dict(watcher.unread), watcher.shown) == ({}, {"a"})
 
 
@@ -121,7 +121,7 @@ async def test_a_reader_that_leaves_is_forgotten(key, leaves_by):
         has_read, reader = asyncio.Event(), asyncio.create_task(read())
         await has_read.wait()
         reader.cancel()
-        await until(lambda: not h.job._tables.watchers["rows"])
+        await until(lambda: not h.job._supervisor.tables.watchers["rows"])
 
 
 async def test_no_result_is_made_for_a_table_that_nobody_reads():
@@ -175,7 +175,7 @@ async def test_a_cancelled_listing_lets_the_job_go_on(monkeypatch):
     async with Harness(latest()) as h:
         await h.send("in", *[(n, 1) for n in range(50)])
         listing = asyncio.create_task(contents(h.job, "latest"))
-        while not h.job._run.execution.scheduler._pauses:
+        while not h.job._supervisor.run.execution.scheduler._pauses:
             await asyncio.sleep(0)
         listing.cancel()
         await h.send("in", (0, 2))
@@ -189,7 +189,7 @@ async def test_rows_can_be_read_while_their_spill_is_being_written(monkeypatch):
         try:
             await h.send("in", ("a", 1), ("b", 2))
             checkpoint = asyncio.create_task(h.job.checkpoint())
-            await until(lambda: h.job._run.execution.operators["latest"][0].context.state.unreadable)
+            await until(lambda: h.job._supervisor.run.execution.operators["latest"][0].context.state.unreadable)
             listing = asyncio.create_task(contents(h.job, "latest"))
             assert await h.job.table("latest").get("a") == 1
         finally:

@@ -25,7 +25,7 @@ class Sample:
         if on_error == "dead_letter":
             flow.dead_letters.sink(ListSink(), name="rejected")
         self.job = Job(flow, checkpoints=directory and Checkpoints(directory / "state", interval=None), **options)
-        self.job._observer.sample_seconds = 0.05
+        self.job._supervisor.observer.sample_seconds = 0.05
 
 
 def client_of(app, token=None):

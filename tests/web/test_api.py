@@ -54,7 +54,7 @@ async def test_backpressure_shows_in_the_graph_the_series_and_the_checkpoints(tm
     for _ in range(20):
         sample.source.add(1, 2)
     async with sample.job:
-        await until(lambda: sample.job._observer.samples[-1].steps["numbers"].backpressured_seconds)
+        await until(lambda: sample.job._supervisor.observer.samples[-1].steps["numbers"].backpressured_seconds)
         info = await sample.job.checkpoint()
         job = await read(client, "/api/jobs/sums")
         series = await read(client, "/api/jobs/sums/steps/numbers/series")
@@ -98,7 +98,7 @@ async def test_every_field_of_the_api_is_in_the_manual(tmp_path):
     client = client_of(dashboard(sample.job))
     async with sample.job:
         sample.source.add(0, 1)
-        await until(lambda: sample.sink.items and len(sample.job._observer.samples) > 1)
+        await until(lambda: sample.sink.items and len(sample.job._supervisor.observer.samples) > 1)
         await sample.job.checkpoint()
         names = names_in([await read(client, path) for path in PATHS])
     assert names - set(re.findall(r"`(\w+)`", MANUAL)) == set()

@@ -149,9 +149,9 @@ async def test_no_two_tasks_of_forty_steps_overlap(page):
     job = Job(flow)
     async with served(dashboard(job)) as url:
         await page.goto(f"{url}/#/jobs/wide")
-        await expect(page.locator(".task a")).to_have_count(len(job._plan.steps))
+        await expect(page.locator(".task a")).to_have_count(len(job._supervisor.plan.steps))
     boxes = await page.locator(".task").evaluate_all("all => all.map(task => task.getBoundingClientRect().toJSON())")
-    assert len(job._plan.steps) >= 40
+    assert len(job._supervisor.plan.steps) >= 40
     for a, b in combinations(boxes, 2):
         assert a["right"] < b["left"] or b["right"] < a["left"] or a["bottom"] < b["top"] or b["bottom"] < a["top"]
 

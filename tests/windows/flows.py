@@ -38,5 +38,5 @@ class Mergeable(Unmergeable):
 
 
 def tables_of(job, step="window"):
-    operators = job._run.execution.operators[step]
+    operators = job._supervisor.run.execution.operators[step]
     return [table for operator in operators for table in operator.context.state.tables.values()]

@@ -30,7 +30,7 @@ async def test_a_checkpoint_completes_in_the_middle_of_a_burst(name, cache_bytes
         keyed = flow.source(source, time=EventTime(lambda key: 0, unit="ms")).key_by(int, parallelism=parallelism)
         keyed.window(assigner, **options).aggregate(agg.Count(), name="window").sink(sink, parallelism=1)
         job = Job(flow, checkpoints=Checkpoints(tmp_path, interval=None, cache_bytes=cache_bytes), capacity=50)
-        job._environment.clock = clock
+        job._supervisor.environment.clock = clock
         return job
 
     stuck, free, clock = Gated(), Gated(), VirtualClock()

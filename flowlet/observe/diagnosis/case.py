@@ -19,6 +19,7 @@ class Case:
 
     def __init__(self, observer: Observer) -> None:
         self.observer = observer
+        self.history = observer.history()
         self.steps = observer.plan.steps
         self.execution = observer.execution
         self.beat = observer.sample_seconds
@@ -27,7 +28,7 @@ class Case:
         # Queues and state begin anew with a restart.
         of_this_run = takewhile(
             lambda sample: sample.restarts == now.restarts and sample.status is not JobStatus.RESTARTING,
-            reversed(observer.samples),
+            reversed(self.history.samples),
         )
         self._samples = list(of_this_run)[::-1]
         # Once the job has ended, and on another thread, the last sample is the present.

@@ -23,7 +23,7 @@ def checkpoint_trouble(case: Case, origins: list[str]) -> Iterator[Ranked]:
     options, figures = case.observer.checkpoint_options, case.now.checkpoints
     if options is None or not case.running:
         return
-    records = case.observer.checkpoints
+    records = case.history.checkpoints
     if figures.problem is not None:
         yield Harm.NO_CHECKPOINTS, _failing(case, options, records, figures.problem, origins)
         return

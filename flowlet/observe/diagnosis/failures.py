@@ -22,7 +22,7 @@ _PASSING = ("Connect", "Timeout", "BrokenPipe", "Operational", "Unavailable")
 
 
 def failures(case: Case) -> Iterator[Ranked]:
-    incidents = list(case.observer.exceptions)
+    incidents = case.history.exceptions
     # Those of the job's earlier starts are still among them.
     restarts = [each for each in incidents if each.restarted][-case.now.restarts :] if case.now.restarts else []
     if case.now.status is JobStatus.FAILED and incidents:
@@ -60,7 +60,7 @@ def _row(case: Case, restarts: list[Incident]) -> list[Incident]:
         return row
     if len(row) < 2:
         return []
-    starts = [event.time_ms for event in list(case.observer.timeline) if event.status is JobStatus.RUNNING]
+    starts = [event.time_ms for event in case.history.timeline if event.status is JobStatus.RUNNING]
     lasted_ms = [
         incident.time_ms - max((start for start in starts if start <= incident.time_ms), default=incident.time_ms)
         for _, incident in pairwise(row[-4:])

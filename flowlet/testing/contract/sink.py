@@ -12,6 +12,7 @@ from flowlet.core.options import require_choice
 from flowlet.core.sink import Sink, TransactionalSink
 from flowlet.core.source import Chunk, Source, SourceContext
 from flowlet.core.times import Duration
+from flowlet.job.job import supervisor_of
 
 from .probes import Probe, SinkProbe, TransactionalProbe
 from .trial import PORTION, Trial, call, numbered
@@ -136,7 +137,7 @@ class _SinkCheck:
     async def _crash_at(self, wait: int) -> None:
         await self._start_and_hold()
         trial, probe = self._trial, self._probe
-        probe.on_wait = lambda: trial.job._abort() if probe.waits == wait else None
+        probe.on_wait = lambda: supervisor_of(trial.job).abort() if probe.waits == wait else None
         probe.gate.open()
         await trial.until(lambda: probe.calls_returned > 0 or probe.waits >= wait > 0, "commit() did not return")
         await trial.crash()
@@ -246,7 +247,7 @@ class _SinkCheck:
 
     async def _until_taken(self) -> None:
         """Waits until every record is written, or is in the outbox of a transactional sink."""
-        supply, run = self._supply, self._trial.job._run
+        supply, run = self._supply, supervisor_of(self._trial.job).run
         assert run is not None
         await self._trial.until(
             lambda: supply.position == supply.available and run.execution.settled, "write() did not return"
@@ -254,7 +255,7 @@ class _SinkCheck:
 
     async def _until_delivered(self) -> None:
         await self._until_taken()
-        run = self._trial.job._run
+        run = supervisor_of(self._trial.job).run
         assert run is not None
         await self._trial.until(
             lambda: all(each.done for each in run.delivery.committers.values()), "commit() did not return"

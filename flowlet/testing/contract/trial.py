@@ -15,7 +15,7 @@ from flowlet.checkpoint.options import Checkpoints
 from flowlet.core.errors import FlowError, FlowletError, StepError, brief
 from flowlet.core.status import JobStatus
 from flowlet.core.times import Duration, to_seconds
-from flowlet.job.job import Job
+from flowlet.job.job import Job, supervisor_of
 from flowlet.job.restart import Restart
 
 from .probes import Planned, Probe
@@ -64,9 +64,9 @@ class Trial:
             try:
                 yield
             finally:
-                if self._job is not None and self._job._task is not None:
-                    self._job._abort()
-                    await asyncio.wait([self._job._task], timeout=self._seconds)
+                if self._job is not None and (task := supervisor_of(self._job).task) is not None:
+                    supervisor_of(self._job).abort()
+                    await asyncio.wait([task], timeout=self._seconds)
 
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:
@@ -119,7 +119,7 @@ class Trial:
         self._require_clean_close()
 
     async def crash(self) -> None:
-        self.job._abort()
+        supervisor_of(self.job).abort()
         await self.within(self.job.wait(), "the job did not end: does the connector ignore cancellation?")
         self._require_clean_close()
 
