@@ -24,7 +24,6 @@ class Counters:
     loop_seconds: float = 0.0
     busy_seconds: float = 0.0
     backpressured_seconds: float = 0.0
-    # As last reported. It is what is left of the uptime, and rounding must not make it look like a reset.
     idle_seconds: float = 0.0
     long_holds: int = 0
     # The longest hold of the event loop since the last sample, and the longest before that.
@@ -51,6 +50,13 @@ class Counters:
         elif self.calls:
             self.busy_seconds += now - self.since
         self.since = now
+
+    def book_idle(self, unexplained_seconds: float) -> None:
+        """It is what is left of the uptime, and rounding must not make it look like a reset."""
+        self.idle_seconds = max(self.idle_seconds, unexplained_seconds)
+
+    def forget_recent(self) -> None:
+        self.earlier_hold, self.recent_hold = max(self.earlier_hold, self.recent_hold), 0.0
 
     def set_stalled(self, stalled: bool, now: float) -> None:
         self.book_wait(now)

@@ -9,14 +9,13 @@ from flowlet.checkpoint.history import CheckpointHistory
 from flowlet.core.counters import Counters
 from flowlet.core.times import END_OF_TIME, START_OF_TIME
 from flowlet.delivery.outbox import LIMIT_BYTES, Outbox
-from flowlet.operators.assign_time import StampEventTime
-from flowlet.operators.base import Operator
+from flowlet.operators.stats import OperatorStats
 from flowlet.plan.planner import Plan, Step
 from flowlet.runtime.channel import Channel
 from flowlet.runtime.execution import Environment, Execution
+from flowlet.state.state_size import StateSize
 
 from .metrics import ChannelMetrics, CheckpointMetrics, OutboxMetrics, SplitMetrics, StepMetrics, SubtaskMetrics
-from .state_size import state_size
 
 MOST_SPLITS = 256
 
@@ -31,6 +30,8 @@ class StepReader:
     """For one snapshot."""
 
     def __init__(self, environment: Environment, execution: Execution | None, now_ms: int, uptime: float) -> None:
+        operators = execution.operators if execution else {}
+        self.stats = {name: [operator.stats() for operator in subtasks] for name, subtasks in operators.items()}
         self._counters = environment.counters
         self._execution = execution
         self._now_ms = now_ms
@@ -42,17 +43,16 @@ class StepReader:
 
     def _step(self, step: Step, head: str) -> StepMetrics:
         name, execution, connector = step.name, self._execution, step.node.connector
-        operators = execution.operators[name] if execution else []
+        stats = self.stats.get(name, [])
         width = step.parallelism
         while (name, width) in self._counters:  # Restored records may have needed more subtasks for a while.
             width += 1
         subtasks = tuple(
-            self._subtask(name, head, index, operators[index] if index < len(operators) else None)
-            for index in range(width)
+            self._subtask(name, head, index, stats[index] if index < len(stats) else None) for index in range(width)
         )
         totals: dict[str, Any] = {field: sum([getattr(each, field) for each in subtasks]) for field in _SUMMED}
         totals |= {field: max([getattr(each, field) for each in subtasks]) for field in _GREATEST}
-        watermark = _finite(min([operator.outputs.watermark for operator in operators], default=START_OF_TIME))
+        watermark = _finite(min([each.output_watermark for each in stats], default=START_OF_TIME))
         reader, shared = (execution.readers.get(name), execution.shared[name]) if execution else (None, None)
         backlog = reader.progress.backlog if reader else {}
         outbox = (
@@ -66,18 +66,17 @@ class StepReader:
             subtasks=subtasks,
             watermark_lag_seconds=None if watermark is None else (self._now_ms - watermark) / 1000,
             backlog=sum(backlog.values()) if backlog else None,
-            splits=self._splits(operators[0], backlog) if reader else (),
+            splits=self._splits(stats[0], backlog) if reader else (),
             outbox=outbox,
             problem=None if connector is None else connector.problem,
         )
 
-    def _subtask(self, step: str, head: str, index: int, operator: Operator | None) -> SubtaskMetrics:
+    def _subtask(self, step: str, head: str, index: int, stats: OperatorStats | None) -> SubtaskMetrics:
         counters = self._counters.get((step, index)) or Counters()
         backpressured = self._counters.get((head, index), counters).backpressured_seconds
-        counters.idle_seconds = max(counters.idle_seconds, self._uptime - counters.busy_seconds - backpressured)
-        task = self._execution.task_of[operator] if self._execution and operator else None
-        channels = task.inputs.channels if task and task.head is operator else []
-        keys, size, on_disk = state_size(operator.context.state) if operator else (0, 0, False)
+        counters.book_idle(self._uptime - counters.busy_seconds - backpressured)
+        channels = self._execution.channels_into(step, index) if self._execution and stats else []
+        keys, size, on_disk, _ = stats.state if stats else StateSize()
         return SubtaskMetrics(
             records_in=counters.records_in,
             records_out=counters.records_out,
@@ -95,18 +94,18 @@ class StepReader:
             queued=sum([channel.queued for channel in channels]),
             capacity=sum([channel.capacity for channel in channels]),
             fill=max(map(_fill, channels), default=0.0),
-            watermark_ms=_finite(operator.outputs.watermark) if operator else None,
+            watermark_ms=_finite(stats.output_watermark) if stats else None,
             state_keys=keys,
             state_bytes=size,
             state_on_disk=on_disk,
             index=index,
         )
 
-    def _splits(self, source: Operator, backlog: dict[str, int]) -> tuple[SplitMetrics, ...]:
-        if not isinstance(source, StampEventTime):
+    def _splits(self, source: OperatorStats, backlog: dict[str, int]) -> tuple[SplitMetrics, ...]:
+        if source.event_time is None:
             known = islice(backlog.items(), MOST_SPLITS)
             return tuple(SplitMetrics(name, None, False, amount, None) for name, amount in known)
-        splits = source.splits.unfinished.items()
+        active_first = nsmallest(MOST_SPLITS, source.splits, lambda s: (s[1].idle_since_ms is not None, s[1].watermark))
         return tuple(
             SplitMetrics(
                 name,
@@ -115,9 +114,7 @@ class StepReader:
                 backlog.get(name),
                 max(0, self._now_ms - split.last_heard.wall_ms) / 1000,
             )
-            for name, split in nsmallest(
-                MOST_SPLITS, splits, lambda s: (s[1].idle_since_ms is not None, s[1].watermark)
-            )
+            for name, split in active_first
         )
 
 

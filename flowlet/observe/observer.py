@@ -16,6 +16,7 @@ from flowlet.core.errors import StepError, message_of
 from flowlet.core.rejects import Reject, shorten, shorten_error
 from flowlet.core.results import ErrorInfo, describe_error
 from flowlet.core.status import JobStatus
+from flowlet.operators.stats import OperatorStats
 from flowlet.plan.planner import Plan
 from flowlet.runtime.execution import Environment, Execution
 from flowlet.store.lmdb_file import FILE_NAME
@@ -61,6 +62,13 @@ class Incident:
     restarted: bool
 
 
+class Observation(NamedTuple):
+    metrics: JobMetrics
+    stats: dict[str, list[OperatorStats]]
+    """By step, one for each subtask of the present run or the last."""
+    preloading: bool
+
+
 class JobHistory(NamedTuple):
     """What has happened to a job. Each list has the oldest first."""
 
@@ -74,7 +82,7 @@ class JobHistory(NamedTuple):
 
 
 class Observer:
-    """Use it on the job's event loop. Only `metrics` and `history` may be called from another thread.
+    """Use it on the job's event loop. Only `metrics`, `observe` and `history` may be called from another thread.
 
     It samples by itself only on the real clock, so a test that replaces time sees no timer of its own, and
     calls `sample` when it wants one. Entering the job again starts afresh, but for timeline and exceptions.
@@ -99,11 +107,11 @@ class Observer:
         affordable = max(_FEWEST_SAMPLES, _MOST_KEPT_SUBTASKS // sum(step.parallelism for step in plan.steps.values()))
         self._most_fine = min(_FINE_SAMPLES, affordable)
         self._store_file = None if options is None else Path(options.directory) / FILE_NAME
-        self._process = ProcessWatch()
+        self.process = ProcessWatch()
         self._fine: deque[JobMetrics] = deque()
         self._coarse: deque[JobMetrics] = deque(maxlen=min(_COARSE_SAMPLES, affordable))
         self._retired = 0
-        self._latest: JobMetrics | None = None
+        self._latest: Observation | None = None
         self._started: float | None = None
         self._uptime = 0.0
         self._thread: int | None = None
@@ -131,6 +139,9 @@ class Observer:
         )
 
     def metrics(self, *, channels: bool = True) -> JobMetrics:
+        return self.observe(channels=channels).metrics
+
+    def observe(self, *, channels: bool = False) -> Observation:
         """The figures now. Another thread gets the latest sample, since the job changes under its feet."""
         if self._latest is not None and self._thread not in (None, threading.get_ident()):
             return self._latest
@@ -140,18 +151,20 @@ class Observer:
             for counters in self.environment.counters.values():
                 counters.book_wait(now)
         now_ms, execution = self.clock.now_ms(), self.execution
-        return JobMetrics(
+        reader = StepReader(self.environment, execution, now_ms, self._uptime)
+        metrics = JobMetrics(
             name=self.name,
             status=self.status,
             time_ms=now_ms,
             uptime_seconds=self._uptime,
-            steps=StepReader(self.environment, execution, now_ms, self._uptime).steps(self.plan),
+            steps=reader.steps(self.plan),
             channels=tuple(map(channel_metrics, execution.channels.values())) if execution and channels else (),
             checkpoints=checkpoint_metrics(self.checkpoints, self._store_file),
             restarts=self.restarts,
-            process=self._process.metrics(),
+            process=self.process.metrics(),
             user=self.user_metrics(),
         )
+        return Observation(metrics, reader.stats, execution is not None and execution.preloading)
 
     def user_metrics(self) -> tuple[UserMetric, ...]:
         instruments = self.plan.graph.instruments
@@ -159,7 +172,8 @@ class Observer:
 
     def sample(self) -> JobMetrics:
         """Adds a snapshot to `samples`, and begins the next one's "recent"."""
-        sample = self._latest = self.metrics(channels=False)
+        self._latest = self.observe()
+        sample = self._latest.metrics
         self._fine.append(replace(sample, user=sample.user[:_KEPT_USER_METRICS]))
         if len(self._fine) > self._most_fine:
             oldest = self._fine.popleft()
@@ -167,8 +181,8 @@ class Observer:
                 self._coarse.append(oldest)
             self._retired += 1
         for counters in self.environment.counters.values():
-            counters.earlier_hold, counters.recent_hold = max(counters.earlier_hold, counters.recent_hold), 0.0
-        self._process.forget_recent()
+            counters.forget_recent()
+        self.process.forget_recent()
         return sample
 
     # What the job tells it
@@ -178,13 +192,13 @@ class Observer:
         self.environment.rejects.clear()
         self._fine.clear()
         self._coarse.clear()
-        self.execution, self.checkpoints, self._process = None, CheckpointHistory(), ProcessWatch()
+        self.execution, self.checkpoints, self.process = None, CheckpointHistory(), ProcessWatch()
         self._retired = self.restarts = 0
         self._started = self.clock.stopwatch()
         self._try_to_sample()
         self._thread = threading.get_ident()
         if type(self.clock) is Clock:
-            self._process.start()
+            self.process.start()
             self._next_sample = time.perf_counter() + self.sample_seconds
             self._set_probe()
 
@@ -209,7 +223,7 @@ class Observer:
     def end(self) -> None:
         if self._probe is not None:
             self._probe.cancel()
-        self._process.stop()
+        self.process.stop()
         self._try_to_sample()
         self._started = self._thread = self._probe = None
 
@@ -219,7 +233,7 @@ class Observer:
 
     def _on_probe(self, due: float) -> None:
         now = time.perf_counter()
-        self._process.note_lag(now - due)
+        self.process.note_lag(now - due)
         if now >= self._next_sample:
             cpu = time.thread_time()
             self._try_to_sample()

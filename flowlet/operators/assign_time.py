@@ -8,8 +8,8 @@ from flowlet.core.source import Source
 from flowlet.core.times import END_OF_TIME, START_OF_TIME
 
 from .base import Context, Operator
-from .contention import Contention
 from .splits import Moment, Splits
+from .stats import OperatorStats
 from .timestamps import TimestampReader
 
 # How often a quiet stream's watermark follows the clock.
@@ -20,13 +20,7 @@ _WHOLE_STREAM = Origin("")
 class Stamp(Operator):
     """A source, or `assign_time`. Its input's watermarks mean nothing to it, except for the last."""
 
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
-        # Here, because whatever a job works on has come through one of these.
-        self.contention = Contention()
-
     def process(self, batch: Batch, port: int) -> None:
-        self.contention.note()
         origin = batch.origin or _WHOLE_STREAM
         # Undecodable input travels in order with the records, so that a checkpoint counts it once.
         for record, error in origin.failures:
@@ -65,7 +59,7 @@ class StampEventTime(Stamp):
         super().__init__(context)
         self.splits = Splits()
         self._timestamps = TimestampReader(time, context.guard, context.clock)
-        self._delay_ms = time.delay_ms
+        self._time = time
         self._idle_after_ms = time.idle_after_ms
         self._source = source
         self._own_watermarks = source is not None and source.own_watermarks
@@ -76,6 +70,10 @@ class StampEventTime(Stamp):
     def now(self) -> Moment:
         wall_ms = self.context.clock.now_ms()
         return Moment(wall_ms, wall_ms - self.context.host.stalled_ms)
+
+    def stats(self) -> OperatorStats:
+        splits = list(self.splits.unfinished.items())
+        return super().stats()._replace(event_time=self._time, own_watermarks=self._own_watermarks, splits=splits)
 
     def memo(self) -> dict[str, int]:
         return {name: split.watermark for name, split in self.splits.unfinished.items()}
@@ -92,10 +90,11 @@ class StampEventTime(Stamp):
         self.idle, self._drift_ms = False, None
         others = self.splits.least(besides=split)
         batch = self._timestamps.read(batch)
-        if batch.timestamps and batch.bounds and not self._own_watermarks:
+        if batch.timestamps and (bounds := batch.bounds) and not self._own_watermarks:
             if self.context.watermarks_wanted:
-                batch.watermarks = clamp(self._trail(batch.timestamps, split.watermark), self.outputs.watermark, others)
-            split.watermark = max(split.watermark, batch.bounds[1] - self._delay_ms)
+                trail = self._trail(batch.timestamps, split.watermark)
+                batch = batch.with_watermarks(clamp(trail, self.outputs.watermark, others))
+            split.watermark = max(split.watermark, bounds[1] - self._time.delay_ms)
         self.outputs.emit(batch)
         if origin.watermark is not None:
             split.watermark = max(split.watermark, origin.watermark)
@@ -106,7 +105,7 @@ class StampEventTime(Stamp):
 
     def _trail(self, timestamps: list[int], watermark: int) -> list[int]:
         """The split's watermark before each record."""
-        delay = self._delay_ms
+        delay = self._time.delay_ms
         before, highest = watermark, watermark + delay
         column = [(watermark := (highest := time) - delay) if time > highest else watermark for time in timestamps]
         column.insert(0, before)

@@ -10,10 +10,11 @@ from flowlet.core.counters import Counters
 from flowlet.core.log import Log
 from flowlet.core.times import START_OF_TIME
 from flowlet.state.keyed import KeyedState
+from flowlet.state.state_size import state_size
 
 from .guard import Guard
 from .outputs import Outputs
-from .probes import Lateness
+from .stats import Lateness, OperatorStats
 
 
 class Host(Protocol):
@@ -134,6 +135,10 @@ class Operator:
 
     def recover(self, memo: Any, unfinished: list[Batch]) -> None:
         """Is called at every start, once state and watermarks are in place and before anything else."""
+
+    def stats(self) -> OperatorStats:
+        """All that anyone outside its task may learn of it. It is called between turns."""
+        return OperatorStats(self.outputs.watermark, self.idle, state_size(self.context.state), self.context.lateness)
 
     # The same for all operators
 

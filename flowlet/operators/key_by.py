@@ -7,7 +7,7 @@ from flowlet.core.keys import encode_key, plainly_valid
 from flowlet.core.selectors import Selector
 
 from .base import Context, Operator
-from .probes import KeySample
+from .stats import KeySample, OperatorStats
 
 
 def _checked(key: Any) -> Any:
@@ -20,14 +20,17 @@ class KeyBy(Operator):
     def __init__(self, context: Context, selector: Selector) -> None:
         super().__init__(context)
         self._selector = selector
-        self.sample = KeySample()
+        self._sample = KeySample()
 
     def process(self, batch: Batch, port: int) -> None:
         batch, keys = self.guard.select(self._selector, batch)
         if not plainly_valid(keys):
             batch, keys = self.guard.apply(_checked, batch, keys)
-        self.sample.note(keys)
+        self._sample.note(keys)
         self.outputs.emit(batch.with_keys(keys))
+
+    def stats(self) -> OperatorStats:
+        return super().stats()._replace(keys=self._sample)
 
 
 def keys_of(batch: Batch) -> list[Any]:

@@ -69,7 +69,7 @@ class Execution:
         self.readers: dict[str, Reader] = {}
         # By step, one for each subtask.
         self.operators: dict[str, list[Operator]] = {name: [] for name in plan.steps}
-        self.task_of: dict[Operator, Task] = {}
+        self._task_of: dict[Operator, Task] = {}
         self.shared: dict[str, Any] = {name: step.node.share() for name, step in plan.steps.items()}
         for head in plan.heads:
             for subtask in range(head.parallelism):
@@ -100,6 +100,11 @@ class Execution:
     def preloading(self) -> bool:
         return any(reader.preload and not reader.progress.caught_up for reader in self.readers.values())
 
+    def channels_into(self, step: str, subtask: int) -> list[Channel]:
+        """A chained step has none."""
+        task = self._task_of[operator := self.operators[step][subtask]]
+        return task.inputs.channels if task.head is operator else []
+
     def inject_barriers(self, *, aligned: bool) -> None:
         """Behind all that the sources have read so far."""
         for task in self.tasks:
@@ -115,7 +120,7 @@ class Execution:
             operator = step.node.build(self._context(step, subtask, task))
             task.add(operator)
             self.operators[step.name].append(operator)
-            self.task_of[operator] = task
+            self._task_of[operator] = task
 
     def _context(self, step: Step, subtask: int, task: Task) -> Context:
         environment = self.environment
@@ -143,23 +148,23 @@ class Execution:
     def _connect(self, edge: Edge, subtask: int, sender: Operator) -> None:
         receivers = self.operators[edge.receiver.name]
         if edge.chained:
-            sender.outputs.connect(edge.tap.port, Chained(receivers[subtask], self.task_of[sender]))
+            sender.outputs.connect(edge.tap.port, Chained(receivers[subtask], self._task_of[sender]))
             return
-        task = self.task_of[sender]
+        task = self._task_of[sender]
         channels = [
             self._add_channel(edge.channel_id(subtask, target), self.environment.capacity, edge.tap.gates_watermark)
             for target in edge.targets(subtask)
         ]
         for channel in channels:
             channel.wake_senders.append(task.wake)
-            receiver = self.task_of[receivers[channel.id.receiver_subtask]]
+            receiver = self._task_of[receivers[channel.id.receiver_subtask]]
             receiver.inputs.origins[channel] = edge.sender.time_origins[subtask]
         task.outputs += channels
         sender.outputs.connect(edge.tap.port, Router(edge, channels, self.environment.random))
 
     def _add_channel(self, name: ChannelId, capacity: int, gates_watermark: bool = True) -> Channel:
         channel = self.channels[name] = Channel(name, capacity, self.environment.batch_size, gates_watermark)
-        receiver = self.task_of[self.operators[name.receiver][name.receiver_subtask]]
+        receiver = self._task_of[self.operators[name.receiver][name.receiver_subtask]]
         receiver.inputs.channels.append(channel)
         channel.wake_receiver = receiver.wake
         return channel
@@ -168,6 +173,6 @@ class Execution:
         environment = self.environment
         capacity = min(environment.capacity, _READ_AHEAD_BATCHES * environment.batch_size)
         self._add_channel(reader_channel_id(step.name), capacity)
-        task = self.task_of[self.operators[step.name][0]]
+        task = self._task_of[self.operators[step.name][0]]
         progress = SourceProgress(task, self.store is not None, self.demand.make, self.conditions.notify)
         self.readers[step.name] = Reader(step, task, self.scheduler, progress, self.conditions)

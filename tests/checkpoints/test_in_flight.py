@@ -127,7 +127,7 @@ async def test_rescaling_fires_windows_that_only_some_subtasks_had_closed(tmp_pa
     async with job_in(tmp_path, counted(source, sink, parallelism=2)) as job:
         await at_rest(job)
         execution = job._supervisor.run.execution
-        execution.task_of[execution.operators["window-1"][1]].throttle(True)  # Its turn has not come yet.
+        execution._task_of[execution.operators["window-1"][1]].throttle(True)  # Its turn has not come yet.
         source.end()
         await at_rest(job)
         assert (await job.checkpoint()).in_flight_records == 0

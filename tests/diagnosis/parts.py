@@ -46,7 +46,9 @@ async def look(job):
     """The diagnosis after the next sample. Asking more often would take the loop from the job on a loaded machine."""
     last = job._supervisor.observer.samples[-1]
     await until(
-        lambda: job._supervisor.observer._latest.uptime_seconds > last.uptime_seconds or job.status == "finished"
+        lambda: (
+            job._supervisor.observer._latest.metrics.uptime_seconds > last.uptime_seconds or job.status == "finished"
+        )
     )
     return job.diagnose()
 

@@ -73,8 +73,7 @@ class GatedCommits(TransactionalSink):
 
 
 async def test_a_transactional_sink_whose_committer_is_behind_is_named(tmp_path, monkeypatch):
-    for module in ("operators.outbox", "checkpoint.committer", "observe.collect"):
-        monkeypatch.setattr(f"flowlet.{module}.LIMIT_BYTES", 20_000)
+    monkeypatch.setattr("flowlet.delivery.outbox.LIMIT_BYTES", 20_000)
     flow, stream = numbers()
     stream.map(str).sink(GatedCommits(), name="table")
     async with hurried(flow, checkpoints=Checkpoints(tmp_path)) as job:

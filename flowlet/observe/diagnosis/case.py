@@ -4,8 +4,7 @@ from bisect import bisect_right
 from itertools import takewhile
 
 from flowlet.core.status import JobStatus
-from flowlet.operators.assign_time import Stamp
-from flowlet.operators.base import Operator
+from flowlet.operators.stats import OperatorStats
 
 from ..observer import Observer
 from .span import Span
@@ -21,9 +20,9 @@ class Case:
         self.observer = observer
         self.history = observer.history()
         self.steps = observer.plan.steps
-        self.execution = observer.execution
         self.beat = observer.sample_seconds
-        self.now = now = observer.metrics(channels=False)
+        now, self._stats, self.preloading = observer.observe()
+        self.now = now
         self.running = now.status in (JobStatus.RUNNING, JobStatus.UNHEALTHY)
         # Queues and state begin anew with a restart.
         of_this_run = takewhile(
@@ -35,11 +34,10 @@ class Case:
         if not self._samples or self._samples[-1].uptime_seconds < now.uptime_seconds:
             self._samples.append(now)
         self._spans: dict[float, Span] = {}
-        stamps = [operator for name in self.steps for operator in self.operators(name) if isinstance(operator, Stamp)]
-        self._readings = sorted(reading for stamp in stamps for reading in stamp.contention.readings())
+        self._readings = observer.process.contention()
 
-    def operators(self, step: str) -> list[Operator]:
-        return self.execution.operators[step] if self.execution else []
+    def stats(self, step: str) -> list[OperatorStats]:
+        return self._stats.get(step, [])
 
     def last(self, beats: float) -> Span:
         """At least so long, unless the run is younger."""
@@ -61,3 +59,8 @@ class Case:
         """The steps that make the watermarks which reach this one."""
         senders = [edge.sender for edge in self.steps[step].inputs if edge.tap.gates_watermark]
         return sorted({name for sender in senders for origins in sender.time_origins for name, _ in origins})
+
+    def delay_ms(self, origin: str) -> int:
+        """How far the watermarks that a step makes trail its timestamps."""
+        stats = self.stats(origin)[0]
+        return stats.event_time.delay_ms if stats.event_time and not stats.own_watermarks else 0

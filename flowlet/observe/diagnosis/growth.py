@@ -7,7 +7,6 @@ from statistics import median
 
 from flowlet.core.finding import Finding
 from flowlet.plan.planner import Step
-from flowlet.state.timers import TimerTable
 
 from ..metrics import JobMetrics
 from .case import Case
@@ -98,9 +97,7 @@ def _expected_to_end(case: Case, span: Span, step: Step) -> bool:
         return True  # A backfill, whose end is in sight.
     if _cleared_by_watermark(step):
         return first.watermark_ms != last.watermark_ms
-    tables = [table for operator in case.operators(name) for table in list(operator.context.state.tables.values())]
-    endless = step.node.kind == "window"
-    expires = not endless and any(isinstance(table, TimerTable) and not table.empty for table in tables)
+    expires = step.node.kind != "window" and any(stats.state.has_timers for stats in case.stats(name))
     return expires and (span.seconds < _EXPIRING_BEATS * case.beat or last.state_bytes < _EXPIRING_BYTES)
 
 

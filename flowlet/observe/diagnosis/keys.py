@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 from flowlet.core.errors import brief
 from flowlet.core.finding import Finding
-from flowlet.operators.key_by import KeyBy
 from flowlet.plan.planner import Step
 
 from .case import Case
@@ -46,7 +45,7 @@ def top_key(case: Case, step: str) -> TopKey | None:
     """The most frequent key of the input that has the greatest such share."""
     found = []
     for keying in _keying_steps(case.steps[step]):
-        samples = [operator.sample for operator in case.operators(keying) if isinstance(operator, KeyBy)]
+        samples = [stats.keys for stats in case.stats(keying) if stats.keys is not None]
         if (sampled := sum(map(len, samples))) >= _FEWEST_SAMPLED:
             records: Counter[Any] = Counter()
             for sample in samples:

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from itertools import accumulate
 
 from flowlet.core.finding import Finding
-from flowlet.operators.assign_time import StampEventTime
 from flowlet.operators.outputs import LATE
 
 from .case import Case
@@ -28,10 +27,10 @@ def late_records(case: Case) -> Iterator[Ranked]:
         if late < max(_FEWEST, taken * (_SHARE_IF_CONSUMED if consumed else _SHARE_IF_DROPPED)):
             continue
         behind: Counter[int] = Counter()
-        for operator, before, after in zip(
-            case.operators(name), span.first.steps[name].subtasks, span.last.steps[name].subtasks
+        for stats, before, after in zip(
+            case.stats(name), span.first.steps[name].subtasks, span.last.steps[name].subtasks
         ):
-            behind += operator.context.lateness.latest(after.late - before.late)
+            behind += stats.lateness.latest(after.late - before.late)
         if not behind:
             continue
         fate = "went to .late" if consumed else "were dropped, as nothing consumes .late"
@@ -44,13 +43,9 @@ def late_records(case: Case) -> Iterator[Ranked]:
 
 
 def _advice(case: Case, name: str, behind: Counter[int]) -> str:
-    stamps = {
-        origin: operator
-        for origin in case.time_origins(name)
-        if isinstance(operator := case.operators(origin)[0], StampEventTime)
-    }
+    stamps = {origin: stats for origin in case.time_origins(name) if (stats := case.stats(origin)[0]).event_time}
     worst_ms, usual_ms = max(behind), _covering(behind, _MOST)
-    delays = {origin: stamp._delay_ms for origin, stamp in stamps.items() if not stamp._own_watermarks}
+    delays = {origin: case.delay_ms(origin) for origin, stamp in stamps.items() if not stamp.own_watermarks}
     advice = []
     watermark = case.now.steps[name].watermark_ms
     if watermark is not None and watermark > case.now.time_ms + _FAR_FUTURE_MS:

@@ -1,8 +1,6 @@
 """Backpressure that starts where a step awaits something: an async function, a write or a commit."""
 
 from flowlet.core.finding import Finding
-from flowlet.operators.asynchronous.map_async import MapAsync
-from flowlet.operators.process.concurrent import AsyncProcess
 from flowlet.plan.planner import Step
 
 from .case import Case
@@ -20,7 +18,7 @@ _STUCK_SINK_BEATS, _STUCK_FUNCTION_BEATS = 10, 60
 def slow_calls(case: Case, span: Span, step: Step, queue: str) -> Finding | None:
     """For a step whose queue is full."""
     name, figures, rates = step.name, case.now.steps[step.name], span.rates[step.name]
-    if step.node.kind != "sink" and not isinstance(case.operators(name)[0], MapAsync | AsyncProcess):
+    if step.node.kind != "sink" and case.stats(name)[0].concurrency is None:
         return None
     if rates.busy - rates.loop < span.had_core / 4 or (figures.kind == "sink" and rates.busy < 0.5):
         return None
@@ -64,9 +62,8 @@ def stuck_calls(case: Case, step: Step) -> Finding | None:
 
 
 def _slow_function(case: Case, span: Span, step: Step, pace: str, per_second: float, queue: str) -> Finding | None:
-    name, operator = step.name, case.operators(step.name)[0]
-    assert isinstance(operator, MapAsync | AsyncProcess)
-    concurrency = operator._workers._most
+    name, stats = step.name, case.stats(step.name)[0]
+    concurrency, per_key = stats.concurrency or 1, stats.per_key
     allowed = concurrency * step.parallelism
     running = [sample.calls for sample in span.of(name)]
     calls = sum(running) / len(running)
@@ -79,10 +76,7 @@ def _slow_function(case: Case, span: Span, step: Step, pace: str, per_second: fl
             f"{'' if per_second else _LIMIT_THE_CALL}"
         )
         return Finding(name, "backpressure starts here: all its calls are in use", evidence, advice.strip())
-    per_key = 1 if isinstance(operator, AsyncProcess) else operator._lanes._width if operator._lanes else None
-    overlap = (
-        "" if isinstance(operator, AsyncProcess) else f"If its calls may overlap, raise per_key= (now {per_key}). "
-    )
+    overlap = "" if step.node.kind == "process" else f"If its calls may overlap, raise per_key= (now {per_key}). "
     top = None if per_key is None else top_key(case, name)
     if top is not None and per_key is not None and top.share * allowed > per_key:
         advice = f"One key's records take turns, so more concurrency= will not help. {overlap}{SPLIT_THE_KEY}"

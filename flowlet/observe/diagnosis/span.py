@@ -8,9 +8,8 @@ from itertools import pairwise
 from operator import attrgetter
 from typing import NamedTuple
 
-from flowlet.operators.contention import Reading
-
 from ..metrics import JobMetrics, StepMetrics
+from ..process import Contention
 from ..rates import StepRates, rates
 
 
@@ -27,7 +26,7 @@ class Span:
     """Consecutive samples, oldest first."""
 
     samples: list[JobMetrics]
-    _readings: list[Reading]
+    _readings: list[Contention]
 
     @property
     def first(self) -> JobMetrics:

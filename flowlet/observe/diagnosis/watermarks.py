@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from flowlet.core.event_time import TimeRules
 from flowlet.core.finding import Finding
 from flowlet.core.times import END_OF_TIME, START_OF_TIME
-from flowlet.operators.assign_time import StampEventTime
 
 from ..metrics import JobMetrics
 from .case import Case
@@ -30,38 +30,31 @@ class _Progress(NamedTuple):
 
 
 def held_watermarks(case: Case) -> Iterator[Ranked]:
-    if not case.running or case.execution is None or not case.has_run(_FAR_BEATS):
-        return
-    if case.execution.preloading:
+    if not case.running or case.preloading or not case.has_run(_FAR_BEATS):
         return
     seen: set[_Part] = set()
     for name, step in case.steps.items():
         if step.node.uses_watermarks:
-            origins = [o for o in case.time_origins(name) if case.operators(o)[0].outputs.watermark < END_OF_TIME]
+            origins = [o for o in case.time_origins(name) if case.stats(o)[0].output_watermark < END_OF_TIME]
             parts = _parts(case, origins, case.now)
             active = [part for part in parts if not parts[part].idle]
             if not active:
                 continue
-            holder = min(active, key=lambda part: parts[part].reached_ms - _delay_ms(case, part.step))
+            holder = min(active, key=lambda part: parts[part].reached_ms - case.delay_ms(part.step))
             leader = max(parts, key=lambda part: parts[part].reached_ms)
             if holder not in seen and (finding := _examine(case, name, origins, holder, leader)):
                 seen.add(holder)
                 yield Harm.NO_RESULTS, finding
 
 
-def _delay_ms(case: Case, origin: str) -> int:
-    operator = case.operators(origin)[0]
-    return operator._delay_ms if isinstance(operator, StampEventTime) and not operator._own_watermarks else 0
-
-
 def _parts(case: Case, origins: list[str], sample: JobMetrics) -> dict[_Part, _Progress]:
     """A step that has no splits, or none yet, is one part."""
     parts = {}
     for origin in origins:
-        step, operator, delay = sample.steps[origin], case.operators(origin)[0], _delay_ms(case, origin)
-        splits = step.splits if isinstance(operator, StampEventTime) else ()
+        step, stats, delay = sample.steps[origin], case.stats(origin)[0], case.delay_ms(origin)
+        splits = step.splits if stats.event_time else ()
         rows = [(split.name, split.watermark_ms, split.backlog, split.idle) for split in splits]
-        for split, watermark, backlog, idle in rows or [("", step.watermark_ms, step.backlog, operator.idle)]:
+        for split, watermark, backlog, idle in rows or [("", step.watermark_ms, step.backlog, stats.idle)]:
             reached = START_OF_TIME if watermark is None else watermark + delay
             parts[_Part(origin, split)] = _Progress(reached, backlog or 0, idle)
     return parts
@@ -72,8 +65,8 @@ def _examine(case: Case, waiter: str, origins: list[str], holder: _Part, leader:
     held, lead = parts[holder], parts[leader]
     gap_ms, unheard = lead.reached_ms - held.reached_ms, held.reached_ms == START_OF_TIME
     beats = _UNHEARD_BEATS if unheard else _FAR_BEATS if gap_ms >= _FAR_MS else _NEAR_BEATS
-    span, stamp = case.last(beats), case.operators(holder.step)[0]
-    if gap_ms <= 0 or not case.has_run(beats) or not isinstance(stamp, StampEventTime):
+    span, time = case.last(beats), case.stats(holder.step)[0].event_time
+    if gap_ms <= 0 or not case.has_run(beats) or time is None:
         return None
     # Then the split is not the cause, and another finding names that.
     if case.now.steps[holder.step].problem is not None or span.rates[holder.step].backpressured > 0.5:
@@ -87,7 +80,7 @@ def _examine(case: Case, waiter: str, origins: list[str], holder: _Part, leader:
         return None  # A backfill, which has not come round to it yet.
     if stands:
         # In a job that has gone quiet as a whole, some split is bound to be a little behind.
-        stranded = gap_ms >= _FAR_MS and not held.backlog and stamp._idle_after_ms is None
+        stranded = gap_ms >= _FAR_MS and not held.backlog and time.idle_after_ms is None
         holds = gap_before_ms > 0 and (others_go_on or stranded)
     else:
         # A backfill reads its splits at different paces, and a split may be catching up.
@@ -103,14 +96,14 @@ def _examine(case: Case, waiter: str, origins: list[str], holder: _Part, leader:
         f"{instant(lead.reached_ms)}{ahead}. Step {waiter!r} waits for it, with {entries:,} entries of state."
     )
     problem = f"split {holder.split!r} holds the watermark back" if holder.split else "it holds the watermark back"
-    return Finding(holder.step, problem, evidence, _advice(stamp, held, stands))
+    return Finding(holder.step, problem, evidence, _advice(time, held, stands))
 
 
 def _label(part: _Part) -> str:
     return f"split {part.split!r} of {part.step!r}" if part.split else f"step {part.step!r}"
 
 
-def _advice(stamp: StampEventTime, held: _Progress, stands: bool) -> str:
+def _advice(time: TimeRules, held: _Progress, stands: bool) -> str:
     if not stands:
         return "Its records keep coming, but with old timestamps. Check the clock and the lag of what produces them."
     if held.backlog:
@@ -118,10 +111,10 @@ def _advice(stamp: StampEventTime, held: _Progress, stands: bool) -> str:
             f"It has a backlog of {held.backlog:,} that the source is not reading, so it never counts as idle. "
             "Check that it can be read. A source should read first where context.watermark_ms(split) is lowest."
         )
-    if stamp._idle_after_ms is not None:
+    if time.idle_after_ms is not None:
         return (
             f"Check what produces its records. The watermark leaves it out after idle_after="
-            f"{stamp._idle_after_ms / 1000:.15g} seconds without any, and a shorter time does so sooner."
+            f"{time.idle_after_ms / 1000:.15g} seconds without any, and a shorter time does so sooner."
         )
     return (
         "Check what produces its records. If it may be quiet, set EventTime(idle_after=) to the longest silence "

@@ -9,6 +9,7 @@ from flowlet.core.errors import StateError
 from flowlet.core.results import ErrorInfo, describe_error
 from flowlet.operators.base import Context, Operator
 from flowlet.operators.key_by import keys_of
+from flowlet.operators.stats import OperatorStats
 from flowlet.state import codec
 
 from .backlog import FAILED, SUCCEEDED, UNFINISHED, Backlog, Call, UnorderedBacklog
@@ -34,6 +35,7 @@ class MapAsync(Operator):
     def __init__(self, context: Context, caller: Caller, overlap: Overlap) -> None:
         super().__init__(context)
         self._caller = caller
+        self._overlap = overlap
         self._lanes: Lanes[Call] | None = None if overlap.per_key is None else Lanes(overlap.per_key)
         self._backlog = Backlog() if overlap.ordered else UnorderedBacklog(by_key=self._lanes is not None)
         self._workers = Workers(self._serve, overlap.concurrency, context.clock, f"flowlet {context.step} worker")
@@ -79,6 +81,9 @@ class MapAsync(Operator):
 
     async def run(self) -> None:
         await self._workers.run()
+
+    def stats(self) -> OperatorStats:
+        return super().stats()._replace(concurrency=self._overlap.concurrency, per_key=self._overlap.per_key)
 
     def unfinished(self) -> list[Batch]:
         if self._unfinished is None:

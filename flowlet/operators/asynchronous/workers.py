@@ -32,7 +32,7 @@ class Workers(Generic[T]):
 
     def __init__(self, serve: Callable[[T], Coroutine[Any, Any, None]], most: int, clock: Clock, name: str) -> None:
         self._serve = serve
-        self._most = most
+        self.most = most
         self._clock = clock
         self._stopwatch = clock.stopwatch
         self._name = name
@@ -75,7 +75,7 @@ class Workers(Generic[T]):
         self._next_round, self._deadline, self._started_in_round = None, None, 0
         if not self._open:
             return
-        free = len(self._parked) + self._most - len(self._tasks)
+        free = len(self._parked) + self.most - len(self._tasks)
         for _ in range(min(wanted, free)):
             if not self._parked:
                 self._hire()

@@ -18,6 +18,7 @@ from flowlet.operators.asynchronous.caller import Caller
 from flowlet.operators.asynchronous.workers import Workers
 from flowlet.operators.base import Context
 from flowlet.operators.key_by import keys_of
+from flowlet.operators.stats import OperatorStats
 from flowlet.state import codec
 from flowlet.state.broadcast import BroadcastTable
 from flowlet.state.timers import TimerQueue
@@ -106,6 +107,9 @@ class AsyncProcess(ProcessOperator):
                 self._pull(self.timers.processing, END_OF_TIME if self._ending else now_ms, limit)
         self._review()
         self.context.host.note_change()
+
+    def stats(self) -> OperatorStats:
+        return super().stats()._replace(concurrency=self._workers.most, per_key=1)
 
     def memo(self) -> Any:
         return self._ending or (self._horizon_ms if self.watermark == END_OF_TIME else None)

@@ -1,24 +1,33 @@
 """How much keyed state a subtask has, at a cost that does not grow with it."""
 
 from itertools import chain, islice
+from typing import NamedTuple
 
-from flowlet.state.keyed import KeyedState
-from flowlet.state.table import StateTable
+from .keyed import KeyedState
+from .table import StateTable
+from .timers import TimerTable
 
 _MOST_TABLES = 32
 _KEYS_FROM_EACH_END = 32
 
 
-def state_size(state: KeyedState) -> tuple[int, int, bool]:
-    """Entries and bytes in memory, and whether there are more on disk."""
-    if not state.tables:
-        return 0, 0, False
+class StateSize(NamedTuple):
+    """Entries and bytes in memory, whether there are more on disk, and whether any wait for a time."""
+
+    entries: int = 0
+    bytes: int = 0
+    on_disk: bool = False
+    has_timers: bool = False
+
+
+def state_size(state: KeyedState) -> StateSize:
     # A window step has a table for each slice of time. The largest are measured, and stand for the others.
     tables = sorted(state.tables.values(), key=_entries_at_most, reverse=True)
     measured = tables[:_MOST_TABLES]
     scale = sum(map(_entries_at_most, tables)) / (sum(map(_entries_at_most, measured)) or 1)
     entries, size = sum(map(_entries, measured)), sum(table.resident_bytes for table in measured)
-    return round(entries * scale), round(size * scale), any(table.on_disk for table in tables)
+    has_timers = any(isinstance(table, TimerTable) and not table.empty for table in tables)
+    return StateSize(round(entries * scale), round(size * scale), any(table.on_disk for table in tables), has_timers)
 
 
 def _entries_at_most(table: StateTable) -> int:

@@ -1,16 +1,22 @@
-"""What operators note for the diagnosis. Each probe has a fixed size, and runs no Python code for a single record.
+"""What operators tell the metrics and the diagnosis.
 
-Their readers copy before they iterate, since they may be on another thread.
+Each probe has a fixed size, and runs no Python code for a single record. Its reading methods copy before they
+iterate, since they may be on another thread.
 """
 
 from bisect import bisect_left
 from collections import Counter, deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from operator import sub
 from time import monotonic
-from typing import Any
+from typing import Any, NamedTuple
+
+from flowlet.core.event_time import TimeRules
+from flowlet.state.state_size import StateSize
+
+from .splits import Split
 
 _ENOUGH_KEYS = 512
 _BETWEEN_KEY_SAMPLES_SECONDS = 0.005
@@ -97,3 +103,19 @@ class Lateness:
             for index, count in dict(second.counts).items():
                 found[min(_BOUNDS_MS[index], second.worst_ms)] += count
         return found
+
+
+class OperatorStats(NamedTuple):
+    """One subtask's figures. Each of those with a default is for some kinds of step only."""
+
+    output_watermark: int
+    idle: bool
+    state: StateSize
+    lateness: Lateness
+    keys: KeySample | None = None
+    # How many calls may run at once, in all and for one key.
+    concurrency: int | None = None
+    per_key: int | None = None
+    event_time: TimeRules | None = None
+    own_watermarks: bool = False
+    splits: Sequence[tuple[str, Split]] = ()
