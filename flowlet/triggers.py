@@ -14,13 +14,7 @@ class Count:
     """Fires each time the window has `n` records that it has not shown."""
 
     def __init__(self, n: int) -> None:
-        self._n = n
-
-    def _check(self) -> None:
-        require_count(self._n, "triggers.Count's n")
-
-    def _definition(self) -> Any:
-        return "Count"
+        self.n = n
 
 
 @final
@@ -28,16 +22,8 @@ class Every:
     """Fires at each multiple of `duration` since the epoch, if the window has records that it has not shown."""
 
     def __init__(self, duration: Duration, time: Literal["event", "processing"] = "processing") -> None:
-        self._duration_ms = to_ms(duration, "triggers.Every's duration", signed=True)
-        self._time = time
-
-    def _check(self) -> None:
-        require_choice(self._time, "triggers.Every's time", ("event", "processing"))
-        if self._duration_ms < 1:
-            raise FlowError(f"triggers.Every's duration is {self._duration_ms} ms: make it at least one millisecond")
-
-    def _definition(self) -> Any:
-        return f"Every in {self._time} time"
+        self.duration_ms = to_ms(duration, "triggers.Every's duration", signed=True)
+        self.time = time
 
 
 Repeating = Count | Every
@@ -50,20 +36,31 @@ class OnWatermark:
     """Fires when the watermark reaches the window's end, by `early` before that, and by `late` after."""
 
     def __init__(self, early: Repeating | None = None, late: Repeating | None = _EACH_RECORD) -> None:
-        self._early = early
-        self._late = late
-
-    def _check(self) -> None:
-        for name, part in (("early", self._early), ("late", self._late)):
-            if not isinstance(part, Repeating | None):
-                raise FlowError(
-                    f"{name} must be triggers.Count(n), triggers.Every(duration) or None, not {brief(part)}"
-                )
-            if part is not None:
-                part._check()
-
-    def _definition(self) -> Any:
-        return {"early": self._early and self._early._definition(), "late": self._late and self._late._definition()}
+        self.early = early
+        self.late = late
 
 
 Trigger = OnWatermark | Repeating
+
+
+def check_trigger(trigger: Trigger) -> None:
+    match trigger:
+        case Count():
+            require_count(trigger.n, "triggers.Count's n")
+        case Every(duration_ms=ms):
+            require_choice(trigger.time, "triggers.Every's time", ("event", "processing"))
+            if ms < 1:
+                raise FlowError(f"triggers.Every's duration is {ms} ms: make it at least one millisecond")
+        case OnWatermark():
+            for name, part in (("early", trigger.early), ("late", trigger.late)):
+                if isinstance(part, Repeating):
+                    check_trigger(part)
+                elif part is not None:
+                    choices = "triggers.Count(n), triggers.Every(duration) or None"
+                    raise FlowError(f"{name} must be {choices}, not {brief(part)}")
+
+
+def trigger_definition(trigger: Trigger | None) -> Any:
+    if isinstance(trigger, OnWatermark):
+        return {"early": trigger_definition(trigger.early), "late": trigger_definition(trigger.late)}
+    return f"Every in {trigger.time} time" if isinstance(trigger, Every) else trigger and "Count"

@@ -3,6 +3,7 @@
 Their sizes are checked by the step that uses them, so that the error can name it.
 """
 
+from collections.abc import Callable
 from datetime import datetime, timezone, tzinfo
 from typing import Any, final
 from zoneinfo import ZoneInfo
@@ -56,23 +57,16 @@ class Tumbling:
     """
 
     def __init__(self, size: Duration, offset: Duration = 0, tz: tzinfo | str | None = None) -> None:
-        self._size_ms = to_ms(size, "a window's size", signed=True)
-        self._offset_ms = to_ms(offset, "a window's offset", signed=True)
-        self._tz = _zone(tz)
-        self._local = None if self._tz is None else LocalGrid(self._size_ms, self._offset_ms, self._tz)
-
-    def _check(self) -> None:
-        _require_positive(self._size_ms, "size")
-
-    def _definition(self) -> dict[str, Any]:
-        zone = {} if self._tz is None else {"tz": _name_of(self._tz)}
-        return {"window": "Tumbling", "size_ms": self._size_ms, "offset_ms": self._offset_ms % self._size_ms, **zone}
+        self.size_ms = to_ms(size, "a window's size", signed=True)
+        self.offset_ms = to_ms(offset, "a window's offset", signed=True)
+        self.tz = _zone(tz)
+        self._local = None if self.tz is None else LocalGrid(self.size_ms, self.offset_ms, self.tz)
 
     def _windows_of(self, time: int) -> list[tuple[int, int]]:
         if self._local is not None:
             return [self._local.span_of(time)]
-        start = time - (time - self._offset_ms) % self._size_ms
-        return [(start, start + self._size_ms)]
+        start = time - (time - self.offset_ms) % self.size_ms
+        return [(start, start + self.size_ms)]
 
 
 @final
@@ -80,20 +74,12 @@ class Sliding:
     """Windows of one size that start at each multiple of `every` since the epoch."""
 
     def __init__(self, size: Duration, every: Duration) -> None:
-        self._size_ms = to_ms(size, "a window's size", signed=True)
-        self._every_ms = to_ms(every, "a window's `every`", signed=True)
-
-    def _check(self) -> None:
-        _require_positive(self._size_ms, "size")
-        _require_positive(self._every_ms, "`every`")
-        _require_few_windows(self._size_ms, self._every_ms)
-
-    def _definition(self) -> dict[str, Any]:
-        return {"window": "Sliding", "size_ms": self._size_ms, "every_ms": self._every_ms}
+        self.size_ms = to_ms(size, "a window's size", signed=True)
+        self.every_ms = to_ms(every, "a window's `every`", signed=True)
 
     def _windows_of(self, time: int) -> list[tuple[int, int]]:
         """Earliest first. There may be none, if `every` is longer than `size`."""
-        size, every = self._size_ms, self._every_ms
+        size, every = self.size_ms, self.every_ms
         return [(start, start + size) for start in range((time - size) // every * every + every, time + 1, every)]
 
 
@@ -102,13 +88,7 @@ class Session:
     """Records that are less than `gap` apart. A session ends at its last record plus `gap`."""
 
     def __init__(self, gap: Duration) -> None:
-        self._gap_ms = to_ms(gap, "a session's gap", signed=True)
-
-    def _check(self) -> None:
-        _require_positive(self._gap_ms, "gap")
-
-    def _definition(self) -> dict[str, Any]:
-        return {"window": "Session", "gap_ms": self._gap_ms}
+        self.gap_ms = to_ms(gap, "a session's gap", signed=True)
 
 
 @final
@@ -116,29 +96,51 @@ class Count:
     """After each `every` records of a key, its last `size`. By default `every` is `size`."""
 
     def __init__(self, size: int, every: int | None = None) -> None:
-        self._size = size
-        self._every = size if every is None else every
-
-    def _check(self) -> None:
-        size = require_count(self._size, "a count window's size")
-        _require_few_windows(size, require_count(self._every, "a count window's `every`"))
-
-    def _definition(self) -> dict[str, Any]:
-        return {"window": "Count", "size": self._size, "every": self._every}
+        self.size = size
+        self.every = size if every is None else every
 
 
 @final
 class Global:
     """One window for each key, which ends with the input. A trigger shows it before that."""
 
-    def _check(self) -> None:
-        pass
-
-    def _definition(self) -> dict[str, Any]:
-        return {"window": "Global"}
-
     def _windows_of(self, time: int) -> list[tuple[int, int]]:
         return [ALL_TIME]
 
 
 Assigner = Tumbling | Sliding | Session | Count | Global
+
+
+def check_assigner(assigner: Assigner) -> None:
+    match assigner:
+        case Tumbling():
+            _require_positive(assigner.size_ms, "size")
+        case Sliding():
+            _require_positive(assigner.size_ms, "size")
+            _require_positive(assigner.every_ms, "`every`")
+            _require_few_windows(assigner.size_ms, assigner.every_ms)
+        case Session():
+            _require_positive(assigner.gap_ms, "gap")
+        case Count():
+            size = require_count(assigner.size, "a count window's size")
+            _require_few_windows(size, require_count(assigner.every, "a count window's `every`"))
+
+
+def assigner_definition(assigner: Assigner) -> dict[str, Any]:
+    """What must stay the same for stored windows to keep their meaning."""
+    match assigner:
+        case Tumbling(size_ms=size_ms):
+            zone = {} if assigner.tz is None else {"tz": _name_of(assigner.tz)}
+            return {"window": "Tumbling", "size_ms": size_ms, "offset_ms": assigner.offset_ms % size_ms, **zone}
+        case Sliding():
+            return {"window": "Sliding", "size_ms": assigner.size_ms, "every_ms": assigner.every_ms}
+        case Session():
+            return {"window": "Session", "gap_ms": assigner.gap_ms}
+        case Count():
+            return {"window": "Count", "size": assigner.size, "every": assigner.every}
+    return {"window": "Global"}
+
+
+def window_finder(assigner: Tumbling | Sliding | Global) -> Callable[[int], list[tuple[int, int]]]:
+    """Gives the start and end of each window that has a time."""
+    return assigner._windows_of

@@ -25,7 +25,7 @@ def checked_caller(node: Node, fn: Callable[[Any], Any], timeout: Duration | Non
 
 
 def checked_overlap(node: Node, concurrency: int, per_key: int | None, ordered: bool) -> Overlap:
-    if node.inputs[0].routing in ("key", "keep keys"):
+    if node.inputs[0].keyed:
         per_key = 1 if per_key is None else require_count(per_key, "per_key")
     elif per_key is not None:
         raise FlowError("per_key needs a keyed stream: call key_by first")

@@ -6,13 +6,12 @@ from typing import Any, Generic, TypeVar, Unpack
 from flowlet.core.errors import FlowError, brief
 from flowlet.core.options import require_count
 from flowlet.core.process import ProcessFunction, SideOutput
-from flowlet.operators.outputs import MAIN
+from flowlet.operators.outputs import MAIN, side_port
 from flowlet.operators.process.concurrent import AsyncProcess
 from flowlet.operators.process.function import Function, SecondMethod
 from flowlet.operators.process.plain import Process
 from flowlet.plan.graph import Node, Tap
 
-from .keyed import KeyedStream
 from .steps import StepOptions, keeps_keyed_state
 from .stream import Stream
 
@@ -30,23 +29,11 @@ class ProcessedStream(Stream[T]):
 
     def side_output(self, side: SideOutput[S]) -> Stream[S]:
         """What the function emits `to=side`."""
-        stream: Stream[S] = self._following(self._tap.node, _port(side))
+        stream: Stream[S] = self._following(self._tap.node, port_of(side))
         return stream
 
     def _following(self, node: Node, port: str = MAIN) -> Any:
         return Stream(self._graph, Tap(node, port), self._timed)
-
-
-class KeyedProcessedStream(KeyedStream[K, T]):
-    """The main output of a keyed `process` step. Each record has the key of the call that emitted it."""
-
-    def side_output(self, side: SideOutput[S]) -> KeyedStream[K, S]:
-        """What the function emits `to=side`."""
-        stream: KeyedStream[K, S] = self._following(self._tap.node, _port(side))
-        return stream
-
-    def _following(self, node: Node, port: str = MAIN) -> Any:
-        return KeyedStream(self._graph, Tap(node, port, "keep keys"), self._timed)
 
 
 class ConnectedStreams(Generic[K, T, U]):
@@ -64,20 +51,11 @@ class ConnectedStreams(Generic[K, T, U]):
         return ProcessedStream(self._first._graph, Tap(node, MAIN), timed)
 
 
-class KeyedConnectedStreams(ConnectedStreams[K, T, U]):
-    def process(  # type: ignore[override]
-        self, fn: ProcessFunction[K, T, R], *, concurrency: int | None = None, **options: Unpack[StepOptions]
-    ) -> KeyedProcessedStream[K, R]:
-        """`fn.on_record` gets the first stream. `on_other` gets the second, or `on_broadcast` if that is broadcast."""
-        node, timed = process_step(self._first, self._second, fn, concurrency, options)
-        return KeyedProcessedStream(self._first._graph, Tap(node, MAIN, "keep keys"), timed)
-
-
 def process_step(
     first: Stream[Any], second: Stream[Any] | None, fn: object, concurrency: int | None, options: StepOptions
 ) -> tuple[Node, bool]:
     """Adds the step, and says whether it has event time."""
-    keyed, timed = isinstance(first, KeyedStream), first._timed
+    keyed, timed = first._tap.keyed, first._timed
     with first._step("process", options) as node:
         method = None if second is None else _second_method(first, second, fn)
         if second is not None:
@@ -106,12 +84,12 @@ def _second_method(first: Stream[Any], second: Stream[Any], fn: object) -> Secon
         return "on_broadcast"
     if hasattr(fn, "on_broadcast") and not hasattr(fn, "on_other"):
         raise FlowError("on_broadcast needs a broadcast input: records.connect(rules.broadcast())")
-    if isinstance(first, KeyedStream) != isinstance(second, KeyedStream):
+    if first._tap.keyed != second._tap.keyed:
         raise FlowError("only one of the connected streams has keys: call key_by on both, or broadcast() on the second")
     return "on_other"
 
 
-def _port(side: SideOutput[Any]) -> str:
+def port_of(side: SideOutput[Any]) -> str:
     if not isinstance(side, SideOutput):
         raise FlowError(f"side_output needs a SideOutput, not {brief(side)}")
-    return side._port
+    return side_port(side.name)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar, Unpack, overload
+from typing import Any, Generic, Literal, Self, TypeVar, Unpack, overload
 
 from flowlet.core.errors import FlowError, brief
 from flowlet.core.times import Duration, to_ms
@@ -11,15 +11,11 @@ from flowlet.operators.joins.interval import IntervalJoin
 from flowlet.operators.joins.windowed import SessionJoin, SlidingJoin, TumblingJoin
 from flowlet.operators.outputs import LATE, MAIN
 from flowlet.plan.graph import Node, Tap
-from flowlet.windows import Session, Sliding, Tumbling
+from flowlet.windows import Session, Sliding, Tumbling, assigner_definition, check_assigner
 
-from .sides import How, add_right_side, divide_by_key, outer_sides
+from .sides import How, add_right_side, divide_by_key, outer_sides, refuse_retractions
 from .steps import StepOptions
 from .stream import Stream
-from .windowed import refuse_retractions
-
-if TYPE_CHECKING:
-    from .keyed import KeyedStream
 
 K = TypeVar("K")
 P = TypeVar("P")
@@ -46,22 +42,24 @@ class JoinedStream(Stream[P], Generic[P, T]):
 
 
 class JoinSteps(Stream[T], Generic[K, T]):
+    """A keyed stream, as far as joins go."""
+
     def join(
-        self, other: "KeyedStream[K, U]", window: Tumbling | Sliding | Session, **options: Unpack[StepOptions]
+        self, other: "JoinSteps[K, U]", window: Tumbling | Sliding | Session, **options: Unpack[StepOptions]
     ) -> JoinedStream[tuple[T, U], T | U]:
         """When a window ends, pairs each of a key's records in it with each of the other stream's."""
         with self._join_step("join", other, options) as node:
             if type(window) not in _WINDOW_JOINS:
                 raise FlowError(f"join needs windows.Tumbling, Sliding or Session, not {brief(window)}")
-            window._check()
+            check_assigner(window)
             node.build = partial(_WINDOW_JOINS[type(window)], assigner=window)
-            node.definition = window._definition()
+            node.definition = assigner_definition(window)
         return self._joined(node)
 
     @overload
     def interval_join(
         self,
-        other: "KeyedStream[K, U]",
+        other: "JoinSteps[K, U]",
         *,
         lower: Duration,
         upper: Duration,
@@ -71,7 +69,7 @@ class JoinSteps(Stream[T], Generic[K, T]):
     @overload
     def interval_join(
         self,
-        other: "KeyedStream[K, U]",
+        other: "JoinSteps[K, U]",
         *,
         lower: Duration,
         upper: Duration,
@@ -81,7 +79,7 @@ class JoinSteps(Stream[T], Generic[K, T]):
     @overload
     def interval_join(
         self,
-        other: "KeyedStream[K, U]",
+        other: "JoinSteps[K, U]",
         *,
         lower: Duration,
         upper: Duration,
@@ -90,11 +88,11 @@ class JoinSteps(Stream[T], Generic[K, T]):
     ) -> JoinedStream[tuple[T | None, U], T | U]: ...
     @overload
     def interval_join(
-        self, other: "KeyedStream[K, U]", *, lower: Duration, upper: Duration, how: How, **options: Unpack[StepOptions]
+        self, other: "JoinSteps[K, U]", *, lower: Duration, upper: Duration, how: How, **options: Unpack[StepOptions]
     ) -> JoinedStream[tuple[T | None, U | None], T | U]: ...
     def interval_join(
         self,
-        other: "KeyedStream[K, U]",
+        other: "JoinSteps[K, U]",
         *,
         lower: Duration,
         upper: Duration,

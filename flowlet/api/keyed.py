@@ -2,36 +2,42 @@
 
 from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
-from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, cast, overload
 
+from flowlet.agg import Aggregator
+from flowlet.agg.aggregation import Aggregation
+from flowlet.agg.reduce import Reduce
 from flowlet.core.options import require_sync
-from flowlet.core.process import ProcessFunction
+from flowlet.core.process import ProcessFunction, SideOutput
 from flowlet.core.retry import Retry
 from flowlet.core.selectors import Field
 from flowlet.core.times import Duration
-from flowlet.core.ttl import TTL, as_ttl
+from flowlet.core.ttl import TTL, lifetime_of
 from flowlet.operators.outputs import MAIN
 from flowlet.operators.process.key_context import needs_event_time
 from flowlet.operators.stateful_map import stateful_map_operator
+from flowlet.operators.tables.aggregate import Aggregate
+from flowlet.operators.tables.lookup import Lookup
 from flowlet.plan.graph import Node, Tap
 from flowlet.windows import Assigner
 
+from .connected import ConnectedStreams, port_of, process_step
 from .joins import JoinSteps
+from .sides import add_right_side, divide_by_key, refuse_retractions
 from .steps import StepOptions, keeps_keyed_state
 from .stream import Stream
-from .table_steps import TableSteps
+from .table import Table, keeps_a_table, require_table
 from .windowed import WindowedStream, WindowOptions
 
-if TYPE_CHECKING:
-    from .connected import KeyedConnectedStreams, KeyedProcessedStream
-
 K = TypeVar("K")
+R = TypeVar("R")
 S = TypeVar("S")
 T = TypeVar("T")
 U = TypeVar("U")
+V = TypeVar("V")
 
 
-class KeyedStream(JoinSteps[K, T], TableSteps[K, T], Generic[K, T]):
+class KeyedStream(JoinSteps[K, T]):
     """Each record keeps its key through `filter`, `split`, `flat_map`, `stateful_map` and the other kinds of map."""
 
     def stateful_map(
@@ -46,11 +52,11 @@ class KeyedStream(JoinSteps[K, T], TableSteps[K, T], Generic[K, T]):
         """
         with self._step("stateful_map", options) as node:
             require_sync(fn, "stateful_map")
-            ttl = as_ttl(ttl)
-            node.uses_watermarks = ttl is not None and ttl.time == "event"
+            lifetime = lifetime_of(ttl)
+            node.uses_watermarks = lifetime is not None and lifetime.time == "event"
             if node.uses_watermarks and not self._timed:
                 raise needs_event_time("a TTL")
-            node.build = partial(stateful_map_operator, fn=fn, ttl=ttl)
+            node.build = partial(stateful_map_operator, fn=fn, ttl=lifetime)
             keeps_keyed_state(node)
         mapped: KeyedStream[K, Any] = self._following(node)
         return mapped
@@ -62,20 +68,42 @@ class KeyedStream(JoinSteps[K, T], TableSteps[K, T], Generic[K, T]):
 
         If they are `async def`, up to `concurrency` keys have a call running at once.
         """
-        from .connected import KeyedProcessedStream, process_step
-
         node, timed = process_step(self, None, fn, concurrency, options)
         return KeyedProcessedStream(self._graph, Tap(node, MAIN, "keep keys"), timed)
 
     def connect(self, other: Stream[U]) -> "KeyedConnectedStreams[K, T, U]":  # type: ignore[override]
         """Feeds this and another keyed stream, or a broadcast one, to one `process` function."""
-        from .connected import KeyedConnectedStreams
-
         return KeyedConnectedStreams(self, self._same_flow(other))
 
     def window(self, assigner: Assigner, **options: Unpack[WindowOptions]) -> WindowedStream[K, T]:  # type: ignore[override]
         """Windows for each key."""
         return WindowedStream(self, assigner, options, keyed=True)
+
+    def aggregate(self, aggregator: Aggregator[T, Any, R], **options: Unpack[StepOptions]) -> Table[K, R]:
+        """A table of the aggregate of each key's records so far."""
+        with self._step("aggregate", options) as node:
+            self._aggregate_in(node, Aggregation(aggregator))
+        return Table(self._graph, node, self._timed)
+
+    def reduce(self, fn: Callable[[T, T], T], **options: Unpack[StepOptions]) -> Table[K, T]:
+        """A table that has a key's first record, and then `fn(its value, the next record)`."""
+        with self._step("reduce", options) as node:
+            require_sync(fn, "reduce")
+            self._aggregate_in(node, Aggregation(Reduce(fn)))
+        return Table(self._graph, node, self._timed)
+
+    def lookup(self, table: Table[K, V], **options: Unpack[StepOptions]) -> "KeyedStream[K, tuple[T, V | None]]":
+        """Emits `(record, the value that the table now has for its key, or None)`. A record never waits for a row."""
+        with self._step("lookup", options) as node:
+            add_right_side(node, require_table(table, self._graph, "lookup")._tap, gates_watermark=False)
+            node.build = Lookup
+            divide_by_key(node)
+        return cast("KeyedStream[K, tuple[T, V | None]]", self._following(node))
+
+    def _aggregate_in(self, node: Node, aggregator: Aggregation) -> None:
+        refuse_retractions(self._tap)
+        keeps_a_table(node, Aggregate, aggregator=aggregator)
+        node.definition = aggregator.definition
 
     def _following(self, node: Node, port: str = MAIN) -> Self:
         return type(self)(self._graph, Tap(node, port, "keep keys"), self._timed)
@@ -113,3 +141,24 @@ class KeyedStream(JoinSteps[K, T], TableSteps[K, T], Generic[K, T]):
 
             One key's results keep their order, even without `ordered`. `timeout` is for each attempt.
             """
+
+
+class KeyedProcessedStream(KeyedStream[K, T]):
+    """The main output of a keyed `process` step. Each record has the key of the call that emitted it."""
+
+    def side_output(self, side: SideOutput[S]) -> KeyedStream[K, S]:
+        """What the function emits `to=side`."""
+        stream: KeyedStream[K, S] = self._following(self._tap.node, port_of(side))
+        return stream
+
+    def _following(self, node: Node, port: str = MAIN) -> Any:
+        return KeyedStream(self._graph, Tap(node, port, "keep keys"), self._timed)
+
+
+class KeyedConnectedStreams(ConnectedStreams[K, T, U]):
+    def process(  # type: ignore[override]
+        self, fn: ProcessFunction[K, T, R], *, concurrency: int | None = None, **options: Unpack[StepOptions]
+    ) -> KeyedProcessedStream[K, R]:
+        """`fn.on_record` gets the first stream. `on_other` gets the second, or `on_broadcast` if that is broadcast."""
+        node, timed = process_step(self._first, self._second, fn, concurrency, options)
+        return KeyedProcessedStream(self._first._graph, Tap(node, MAIN, "keep keys"), timed)

@@ -1,13 +1,18 @@
-"""The inputs of joins and tables."""
+"""The inputs of joins, tables and windows."""
 
 from typing import Literal, get_args
 
+from flowlet.core.errors import FlowError
 from flowlet.core.options import require_choice
+from flowlet.operators.outputs import MAIN
 from flowlet.plan.graph import Node, Tap
 
 from .steps import keeps_keyed_state
 
 How = Literal["inner", "left", "right", "outer"]
+
+# Steps that pass records on without the user's code having had a chance to deal with a retraction.
+_PASSING_KINDS = ("key_by", "partition_by", "union", "assign_time")
 
 
 def outer_sides(how: How) -> tuple[bool, bool]:
@@ -18,6 +23,19 @@ def outer_sides(how: How) -> tuple[bool, bool]:
 
 def add_right_side(node: Node, tap: Tap, *, gates_watermark: bool = True) -> None:
     node.inputs.append(tap._replace(side=1, gates_watermark=gates_watermark))
+
+
+def refuse_retractions(tap: Tap) -> None:
+    """For a step that would take a window's retraction for one more record."""
+    node = tap.node
+    if tap.port == MAIN and node.definition.get("accumulation") == "retracting":
+        raise FlowError(
+            f"it would count the retractions of step {node.name!r} as records: "
+            "deal with `retracted` in a filter or map first, or use accumulation='discarding' there"
+        )
+    if node.kind in _PASSING_KINDS:
+        for earlier in node.inputs:
+            refuse_retractions(earlier)
 
 
 def divide_by_key(node: Node) -> None:

@@ -6,7 +6,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, Unpack, overload
 
 from flowlet.agg import Aggregator
-from flowlet.agg.fields import require_aggregator
+from flowlet.agg.aggregation import Aggregation
 from flowlet.core.errors import FlowError, brief
 from flowlet.core.rows import Change, Row
 from flowlet.core.selectors import Field, Selector
@@ -44,7 +44,8 @@ class Table(NamedTable[K, V]):
     """
 
     def __init__(self, graph: Graph, node: Node, timed: bool) -> None:
-        super().__init__(graph, node)
+        super().__init__(graph.name, node)
+        self._graph = graph
         self._tap = Tap(node, MAIN, "key")
         self._timed = timed
 
@@ -52,7 +53,7 @@ class Table(NamedTable[K, V]):
         """Each change of a row, with the key of the row and the time of the record that caused it."""
         from .keyed import KeyedStream
 
-        return KeyedStream(self._graph, Tap(self._node, CHANGES, "keep keys"), self._timed)
+        return KeyedStream(self._graph, Tap(self._tap.node, CHANGES, "keep keys"), self._timed)
 
     def filter(self, fn: Callable[[Row[K, V]], object] | Field, **options: Unpack[StepOptions]) -> "Table[K, V]":
         """The rows for which `fn(row)` is true."""
@@ -112,7 +113,7 @@ class Table(NamedTable[K, V]):
         return new_step(self._graph, kind, [self._tap], options)
 
     def __repr__(self) -> str:
-        return f"<Table from step {self._node.name!r}>"
+        return f"<Table from step {self._tap.node.name!r}>"
 
 
 class GroupedTable(Generic[G, K, V]):
@@ -124,15 +125,14 @@ class GroupedTable(Generic[G, K, V]):
     def aggregate(self, aggregator: Aggregator[Row[K, V], Any, R], **options: Unpack[StepOptions]) -> Table[G, R]:
         """The aggregate of each group's present rows. A group without rows is deleted."""
         with self._moves._step("group_aggregate", options) as node:
-            require_aggregator(aggregator, "aggregate")
-            retractable = aggregator._retractable()
-            if not retractable._can_retract():
+            retractable = Aggregation(aggregator, retracting=True)
+            if not retractable.can_retract:
                 raise FlowError(
                     "a row that changes is retracted from its group, so every aggregator here needs "
                     "retract(accumulator, row): add that method, or use agg.Collect() and map_values"
                 )
             keeps_a_table(node, AggregateGroups, aggregator=retractable)
-            node.definition = aggregator._definition()
+            node.definition = retractable.definition
         return Table(self._moves._graph, node, self._moves._timed)
 
 

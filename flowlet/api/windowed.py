@@ -1,34 +1,33 @@
 """A stream cut into windows, waiting to be told what to keep of each."""
 
 from collections.abc import Callable
+from copy import copy
 from functools import partial
 from typing import Any, Generic, Literal, TypedDict, TypeVar, Unpack
 
 from flowlet.agg import Aggregator
-from flowlet.agg.fields import require_aggregator
+from flowlet.agg.aggregation import Aggregation
 from flowlet.agg.reduce import Reduce
 from flowlet.core.errors import FlowError, brief
 from flowlet.core.options import require_choice, require_sync
 from flowlet.core.results import WindowResult
 from flowlet.core.times import Duration, to_ms
 from flowlet.operators.outputs import LATE, MAIN
+from flowlet.operators.tables.window_rows import ExpiringWindowRows, WindowRows, row_key, settle_merges
 from flowlet.operators.windows.firing import ACCUMULATION_CHOICES, Accumulation, Firing
 from flowlet.operators.windows.spec import WindowSpec
 from flowlet.plan.graph import Node, Tap
-from flowlet.triggers import OnWatermark, Trigger
-from flowlet.windows import Assigner, Count, Global, Session
+from flowlet.triggers import OnWatermark, Trigger, check_trigger
+from flowlet.windows import Assigner, Count, Global, Session, check_assigner
 
+from .sides import refuse_retractions
 from .steps import StepOptions, keeps_keyed_state, new_step
 from .stream import Stream
-from .table import Table
-from .window_table import window_table
+from .table import Table, keeps_a_table
 
 K = TypeVar("K")
 R = TypeVar("R")
 T = TypeVar("T")
-
-# Steps that pass records on without the user's code having had a chance to deal with a retraction.
-_PASSING_KINDS = ("key_by", "partition_by", "union", "assign_time")
 
 
 class WindowOptions(TypedDict, total=False):
@@ -39,19 +38,6 @@ class WindowOptions(TypedDict, total=False):
     """How long after its end a window still takes records."""
     accumulation: Accumulation
     """Whether a result has all the records so far, has only the new ones, or follows a retraction of the last."""
-
-
-def refuse_retractions(tap: Tap) -> None:
-    """For a step that would take a window's retraction for one more record."""
-    node = tap.node
-    if tap.port == MAIN and node.definition.get("accumulation") == "retracting":
-        raise FlowError(
-            f"it would count the retractions of step {node.name!r} as records: "
-            "deal with `retracted` in a filter or map first, or use accumulation='discarding' there"
-        )
-    if node.kind in _PASSING_KINDS:
-        for earlier in node.inputs:
-            refuse_retractions(earlier)
 
 
 class WindowedStream(Generic[K, T]):
@@ -84,7 +70,31 @@ class WindowedStream(Generic[K, T]):
         self, aggregator: Aggregator[T, Any, R], *, keep: Duration | None = None, **options: Unpack[StepOptions]
     ) -> Table[tuple[K, int], R]:
         """Each window's last result, under `(key, start_ms)`. A row is deleted `keep` after its window's end."""
-        return window_table(self, aggregator, keep, options)
+        # The window is one step, and the table another, since a row's key is not the window's.
+        windowed, name = self, options.get("name")
+        # Sessions merge, and only their retractions say which rows are gone. Other results just replace their row.
+        merging = isinstance(self._assigner, Session)
+        accumulation = self._options.get("accumulation", "accumulating")
+        if accumulation in ("accumulating", "retracting"):
+            windowed = copy(self)
+            windowed._options = self._options | {"accumulation": "retracting" if merging else "accumulating"}
+        results: Stream[Any] = windowed.aggregate(aggregator, **options | {"name": name and f"{name} windows"})
+        window = results._tap.node
+        if window.definition.get("accumulation") == "retracting":
+            merges = results.key_by("key").stateful_map(settle_merges, name=f"{window.name} merges")
+            results = merges.flat_map(iter, name=f"{window.name} rows")
+        with results.key_by(row_key)._step("window_table", {"name": name, "parallelism": window.parallelism}) as node:
+            if accumulation == "discarding":
+                raise FlowError("a row holds all of its window's records: remove accumulation='discarding'")
+            if keep is None:
+                keeps_a_table(node, WindowRows)
+            elif isinstance(self._assigner, Count | Global):
+                raise FlowError("this window has no end in time from which `keep` could count: remove keep")
+            else:
+                keeps_a_table(node, ExpiringWindowRows, keep_ms=to_ms(keep, "keep"))
+                node.uses_watermarks = True
+            node.definition = {"expires": keep is not None}
+        return Table(results._graph, node, results._timed)
 
     @property
     def late(self) -> Stream[T]:
@@ -97,9 +107,8 @@ class WindowedStream(Generic[K, T]):
         ahead = None if self._first in self._stream._graph.nodes else self._first
         with new_step(self._stream._graph, "window", [self._stream._tap], options, ahead) as node:
             spec = self._spec()
-            aggregator = aggregator_for(spec)
-            require_aggregator(aggregator, "aggregate")
-            if isinstance(spec.assigner, Session) and not aggregator._can_merge():
+            aggregator = Aggregation(aggregator_for(spec))
+            if isinstance(spec.assigner, Session) and not aggregator.can_merge:
                 raise FlowError(
                     "sessions merge, so every aggregator in them needs merge(accumulator, other): "
                     "add that method, or use agg.Collect() and a map"
@@ -123,7 +132,7 @@ class WindowedStream(Generic[K, T]):
             raise FlowError(f"window has no option {min(unknown)!r}{hint}")
         if not isinstance(assigner, Assigner):
             raise FlowError(f"window needs an assigner, such as windows.Tumbling(60), not {brief(assigner)}")
-        assigner._check()
+        check_assigner(assigner)
         require_choice(time, "time", ("event", "processing"))
         firing, in_time = self._firing(), not isinstance(assigner, Count | Global)
         on_the_clock = in_time and time == "processing"
@@ -144,6 +153,6 @@ class WindowedStream(Generic[K, T]):
         trigger = OnWatermark() if trigger is None else trigger
         if not isinstance(trigger, Trigger):
             raise FlowError(f"trigger must be one of `triggers`, such as triggers.Count(100), not {brief(trigger)}")
-        trigger._check()
+        check_trigger(trigger)
         require_choice(accumulation, "accumulation", ACCUMULATION_CHOICES)
         return Firing(trigger, to_ms(self._options.get("allowed_lateness", 0), "allowed_lateness"), accumulation)

@@ -24,7 +24,6 @@ class SideOutput(Generic[T]):
         if not isinstance(name, str) or not name:
             raise FlowError(f"a SideOutput's name must be a string that is not empty, not {brief(name)}")
         self.name = name
-        self._port = f"side output {name}"
 
     def __repr__(self) -> str:
         return f"SideOutput({self.name!r})"

@@ -1,7 +1,7 @@
 """How long a piece of state lives."""
 
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from .errors import FlowError, brief
 from .options import require_choice
@@ -28,5 +28,14 @@ class TTL:
             raise FlowError(f"ttl must be at least 1 ms, not {brief(self.duration)}: None keeps state for ever")
 
 
-def as_ttl(ttl: TTL | Duration | None) -> TTL | None:
-    return ttl if ttl is None or isinstance(ttl, TTL) else TTL(ttl)
+class Lifetime(NamedTuple):
+    """A TTL as the engine reads it."""
+
+    ms: int
+    time: str
+    refresh: str
+
+
+def lifetime_of(given: TTL | Duration | None) -> Lifetime | None:
+    ttl = given if given is None or isinstance(given, TTL) else TTL(given)
+    return None if ttl is None else Lifetime(ttl._ms, ttl.time, ttl.refresh)

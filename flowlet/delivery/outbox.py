@@ -53,6 +53,7 @@ class Outbox:
         self.transactions: deque[PendingTransaction] = deque()
         # Of all that is here, and of what no barrier has cut.
         self.bytes = self.staged_bytes = 0
+        self.limit_bytes = LIMIT_BYTES
         self.position: Any = None
         self.confirmed_marker: str | None = None
         # Whether the position or the confirmation is newer than the last snapshot.
@@ -64,7 +65,7 @@ class Outbox:
 
     @property
     def full(self) -> bool:
-        return self.bytes >= LIMIT_BYTES
+        return self.bytes >= self.limit_bytes
 
     @property
     def needs_checkpoint(self) -> bool:

@@ -41,7 +41,7 @@ class LiveTables:
         self.execution, self.working = execution, True
         for name, watchers in self.watchers.items():
             for operator in self.operators(name):
-                operator.watchers = watchers
+                operator.report_to(watchers)
         self._announce()
 
     def detach(self) -> None:

@@ -12,7 +12,7 @@ from flowlet.core.keys import encode_key
 from flowlet.core.pace import QUANTUM_SECONDS
 from flowlet.operators.tables.base import same
 from flowlet.operators.tables.watchers import Watcher
-from flowlet.plan.graph import Graph, Node
+from flowlet.plan.graph import Node
 from flowlet.state.table import ABSENT
 
 from .live_tables import LiveTables
@@ -27,8 +27,8 @@ _NOT_READ: Any = object()
 class NamedTable(Generic[K, V]):
     """A Table, as the layers below it know it."""
 
-    def __init__(self, graph: Graph, node: Node) -> None:
-        self._graph = graph
+    def __init__(self, flow: str, node: Node) -> None:
+        self._flow = flow
         self._node = node
 
 
@@ -40,7 +40,7 @@ class TableView(Generic[K, V]):
     """
 
     def __init__(self, tables: LiveTables, table: NamedTable[K, V] | str) -> None:
-        name = table._node.name if isinstance(table, NamedTable) and table._graph.name == tables.job else table
+        name = table._node.name if isinstance(table, NamedTable) and table._flow == tables.job else table
         if not isinstance(name, str) or name not in tables.watchers:
             raise FlowError(f"the flow {tables.job!r} has no table {brief(name)}: choose from {list(tables.watchers)}")
         self._tables = tables

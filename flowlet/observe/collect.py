@@ -8,7 +8,7 @@ from typing import Any
 from flowlet.checkpoint.history import CheckpointHistory
 from flowlet.core.counters import Counters
 from flowlet.core.times import END_OF_TIME, START_OF_TIME
-from flowlet.delivery.outbox import LIMIT_BYTES, Outbox
+from flowlet.delivery.outbox import Outbox
 from flowlet.operators.stats import OperatorStats
 from flowlet.plan.planner import Plan, Step
 from flowlet.runtime.channel import Channel
@@ -55,9 +55,6 @@ class StepReader:
         watermark = _finite(min([each.output_watermark for each in stats], default=START_OF_TIME))
         reader, shared = (execution.readers.get(name), execution.shared[name]) if execution else (None, None)
         backlog = reader.progress.backlog if reader else {}
-        outbox = (
-            OutboxMetrics(shared.bytes, LIMIT_BYTES, len(shared.transactions)) if isinstance(shared, Outbox) else None
-        )
         return StepMetrics(
             **totals,
             watermark_ms=watermark,
@@ -67,7 +64,7 @@ class StepReader:
             watermark_lag_seconds=None if watermark is None else (self._now_ms - watermark) / 1000,
             backlog=sum(backlog.values()) if backlog else None,
             splits=self._splits(stats[0], backlog) if reader else (),
-            outbox=outbox,
+            outbox=_outbox(shared) if isinstance(shared, Outbox) else None,
             problem=None if connector is None else connector.problem,
         )
 
@@ -142,6 +139,10 @@ def checkpoint_metrics(history: CheckpointHistory, store_file: Path | None) -> C
         problem=history.problem,
         store_bytes=None if store_file is None else _bytes_on_disk(store_file),
     )
+
+
+def _outbox(outbox: Outbox) -> OutboxMetrics:
+    return OutboxMetrics(outbox.bytes, outbox.limit_bytes, len(outbox.transactions))
 
 
 def _bytes_on_disk(path: Path) -> int | None:

@@ -3,7 +3,7 @@
 from itertools import compress
 from typing import Any
 
-from flowlet.agg.base import Aggregator, OfValues
+from flowlet.agg.aggregation import Aggregation
 from flowlet.core.batch import Batch
 from flowlet.state.table import StateTable
 
@@ -11,21 +11,21 @@ from .guard import Guard, last_index
 from .key_by import keys_of
 
 
-def inputs_of(aggregator: Aggregator[Any, Any, Any], batch: Batch, guard: Guard) -> tuple[Batch, list[Any]]:
-    """The records that could be read, and what the aggregator's `_adder` takes of each."""
-    if aggregator._orders_by_time:
+def inputs_of(aggregator: Aggregation, batch: Batch, guard: Guard) -> tuple[Batch, list[Any]]:
+    """The records that could be read, and what the aggregator's `add_input` takes of each."""
+    if aggregator.orders_by_time:
         return batch, list(zip(batch.values, batch.timestamps or [0] * len(batch)))
-    if isinstance(aggregator, OfValues) and aggregator._input is not None:
-        return guard.select(aggregator._input, batch)
+    if aggregator.input is not None:
+        return guard.select(aggregator.input, batch)
     return batch, batch.values
 
 
-def fold(aggregator: Aggregator[Any, Any, Any], table: StateTable, batch: Batch, guard: Guard) -> None:
+def fold(aggregator: Aggregation, table: StateTable, batch: Batch, guard: Guard) -> None:
     fold_inputs(aggregator, table, *inputs_of(aggregator, batch, guard), guard)
 
 
 def fold_inputs(
-    aggregator: Aggregator[Any, Any, Any],
+    aggregator: Aggregation,
     table: StateTable,
     batch: Batch,
     inputs: list[Any],
@@ -43,6 +43,6 @@ def fold_inputs(
         columns = compress(remaining, mask), compress(inputs, mask)
     while True:
         try:
-            return aggregator._fold(table.changed, table.saved, *columns)
+            return aggregator.fold(table.changed, table.saved, *columns)
         except Exception as error:
             guard.reject(batch.values[last_index(keys, remaining)], error)

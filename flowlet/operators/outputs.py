@@ -12,6 +12,10 @@ LATE = "late"
 DEAD_LETTERS = "dead letters"
 
 
+def side_port(name: str) -> str:
+    return f"side output {name}"
+
+
 class Receiver(Protocol):
     def receive(self, batch: Batch) -> None: ...
 

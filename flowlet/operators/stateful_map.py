@@ -6,7 +6,7 @@ from typing import Any
 
 from flowlet.core.batch import Batch
 from flowlet.core.errors import StepError, brief
-from flowlet.core.ttl import TTL
+from flowlet.core.ttl import Lifetime
 from flowlet.state.table import StateTable
 from flowlet.state.timers import NEVER
 
@@ -23,7 +23,7 @@ Fn = Callable[[Any, Any], tuple[Any, Any]]
 _TABLE = "state"
 
 
-def stateful_map_operator(context: Context, fn: Fn, ttl: TTL | None) -> Operator:
+def stateful_map_operator(context: Context, fn: Fn, ttl: Lifetime | None) -> Operator:
     """Deadlines outlast the ttl that gave them, so a step that ever had one keeps looking for them."""
     if ttl is None and all(name != DEADLINES for name, _ in context.state.scope.catalog.tables):
         return StatefulMap(context, fn)
@@ -70,7 +70,7 @@ class StatefulMap(Operator):
 
 
 class ExpiringStatefulMap(StatefulMap):
-    def __init__(self, context: Context, fn: Fn, ttl: TTL | None) -> None:
+    def __init__(self, context: Context, fn: Fn, ttl: Lifetime | None) -> None:
         super().__init__(context, fn)
         self._ttl = ttl
         self._key_context = KeyContext(context.state.table)

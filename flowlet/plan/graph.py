@@ -36,6 +36,10 @@ class Tap(NamedTuple):
     # False for broadcast and lookup inputs, whose watermarks the receiver ignores.
     gates_watermark: bool = True
 
+    @property
+    def keyed(self) -> bool:
+        return self.routing in ("key", "keep keys")
+
 
 @dataclass(eq=False)
 class Node:

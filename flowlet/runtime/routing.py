@@ -31,7 +31,7 @@ class Router:
     def __init__(self, edge: Edge, channels: Sequence[Channel], random: Random) -> None:
         self._channels = channels
         self._routing = edge.routing
-        self._keeps_keys = edge.tap.routing in ("key", "keep keys")
+        self._keeps_keys = edge.tap.keyed
         self._carries_watermarks = edge.carries_watermarks
         self._random = random
         self._next = 0

@@ -126,10 +126,13 @@ class StateTable:
             self._scanning = islice(self.in_memory(), passed, None)
         entries = list(islice(self._scanning, limit))
         complete = len(entries) < limit
-        self.scan_position = None if complete else (place, passed + len(entries))
+        self.scan_position = (place, passed + len(entries))
         if complete:
-            self._scanning = None
+            self.end_scan()
         return entries, complete
+
+    def end_scan(self) -> None:
+        self.scan_position = self._scanning = None
 
     # Checkpoints
 

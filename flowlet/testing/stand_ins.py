@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator
 from copy import deepcopy
+from dataclasses import replace
 from typing import Any
 
 from flowlet.core.sink import Sink, SinkContext, Transaction, TransactionalSink
@@ -48,8 +49,7 @@ class ScriptedSource(Source[Any]):
             self._read += 1
             if chunk is None:
                 return
-            chunk.position = self._read
-            yield chunk
+            yield replace(chunk, position=self._read)
 
 
 class Received:

@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from flowlet import EventTime, Flow, Job, WindowResult, agg, windows
+from flowlet.windows import assigner_definition as definition
 from tests.helpers import Scripted
 
 from .flows import collect, counted, driven, own_time, start, through
@@ -171,4 +172,4 @@ def test_a_zone_of_another_library_has_the_same_stored_definition_each_time():
             return timedelta(0)
 
     first, second = (windows.Tumbling(86_400, tz=Fixed()) for _ in range(2))
-    assert first._definition() == second._definition() != windows.Tumbling(86_400, tz="UTC")._definition()
+    assert definition(first) == definition(second) != definition(windows.Tumbling(86_400, tz="UTC"))

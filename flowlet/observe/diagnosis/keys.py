@@ -57,7 +57,7 @@ def top_key(case: Case, step: str) -> TopKey | None:
 
 def _keying_steps(step: Step) -> Iterator[str]:
     for edge in step.inputs:
-        if edge.tap.routing in ("key", "keep keys"):
+        if edge.tap.keyed:
             yield from [edge.sender.name] if edge.sender.node.kind == "key_by" else _keying_steps(edge.sender)
 
 

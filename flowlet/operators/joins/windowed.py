@@ -1,7 +1,7 @@
 """Pairs all of a key's left and right records in a window, when the watermark ends it."""
 
 from flowlet.core.times import START_OF_TIME
-from flowlet.windows import Session, Sliding, Tumbling
+from flowlet.windows import Session, Sliding, Tumbling, window_finder
 
 from ..base import Context
 from .base import Join
@@ -53,13 +53,13 @@ class WindowJoin(Join):
 class TumblingJoin(WindowJoin):
     def __init__(self, context: Context, assigner: Tumbling) -> None:
         super().__init__(context)
-        self._assigner = assigner
+        self._windows_of = window_finder(assigner)
         # The window of the record in hand, which most likely is that of the next too.
         self._start = self._end = 0
 
     def _is_late(self, key: object, time: int, watermark: int) -> bool:
         if not self._start <= time < self._end:
-            [(self._start, self._end)] = self._assigner._windows_of(time)
+            [(self._start, self._end)] = self._windows_of(time)
         return watermark >= self._end
 
     def _take(self, side: int, key: object, time: int, frozen: object, watermark: int) -> None:
@@ -73,8 +73,8 @@ class SlidingJoin(WindowJoin):
 
     def __init__(self, context: Context, assigner: Sliding) -> None:
         super().__init__(context)
-        self._size = assigner._size_ms
-        self._every = assigner._every_ms
+        self._size = assigner.size_ms
+        self._every = assigner.every_ms
 
     def _is_late(self, key: object, time: int, watermark: int) -> bool:
         return time < self._last_start(time) + self._size <= watermark
@@ -110,7 +110,7 @@ class SessionJoin(WindowJoin):
 
     def __init__(self, context: Context, assigner: Session) -> None:
         super().__init__(context)
-        self._gap = assigner._gap_ms
+        self._gap = assigner.gap_ms
 
     def _is_late(self, key: object, time: int, watermark: int) -> bool:
         # All that waits is in an open session, so a record that has a neighbour joins one.

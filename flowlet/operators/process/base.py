@@ -14,11 +14,13 @@ from flowlet.state.broadcast import BroadcastTable
 from flowlet.state.timers import NEVER
 
 from .broadcast import BroadcastState
-from .call import Row
 from .function import Function, refuse_coroutine
 from .key_context import Misuse
 from .sweeper import Sweeper
 from .timers import Timers
+
+# A value, its timestamp, key and watermark, and its port.
+Row = tuple[Any, int | None, Any, int, str]
 
 
 class ProcessOperator(Operator):

@@ -1,28 +1,20 @@
 """The `ctx` that a `process` function is given."""
 
-from __future__ import annotations
-
-import builtins
 from collections.abc import Mapping
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 from flowlet.core.errors import FlowError, brief
 from flowlet.core.options import require_choice
 from flowlet.core.process import SideOutput
 from flowlet.core.times import EARLIEST_MS, END_OF_TIME, LATEST_MS, to_ms
-from flowlet.core.ttl import as_ttl
-from flowlet.operators.outputs import MAIN
+from flowlet.core.ttl import lifetime_of
+from flowlet.operators.outputs import MAIN, side_port
 
 from .aliasing import require_copies
+from .base import ProcessOperator, Row
 from .handles import KINDS, require_key
 from .key_context import KeyContext, Misuse, Opener, needs_event_time
-
-if TYPE_CHECKING:
-    from .base import ProcessOperator
-
-# A value, its timestamp, key and watermark, and its port.
-Row = tuple[Any, int | None, Any, int, str]
 
 _MOST_NAMES = 256
 
@@ -41,7 +33,7 @@ def _delay_ms(after: Any) -> int:
 class Call(KeyContext):
     def __init__(self, step: ProcessOperator, open_table: Opener, timers: TimerBook) -> None:
         super().__init__(open_table)
-        self.rows: builtins.list[Row] = []
+        self.rows: list[Row] = []
         self.ending = False
         self._step = step
         self._timers = timers
@@ -104,12 +96,12 @@ class Call(KeyContext):
     def _port(self, side: SideOutput[Any]) -> str:
         if not isinstance(side, SideOutput):
             raise Misuse(f"emit's `to` must be a SideOutput, not {brief(side)}")
-        if not self._step.outputs.consumed(side._port):
+        if not self._step.outputs.consumed(port := side_port(side.name)):
             raise Misuse(
                 f"it emitted to {side!r}, which nothing consumes: call .side_output(...) on the result of process, "
                 "and add a sink"
             )
-        return side._port
+        return port
 
     def _open(self, kind: str, known: dict[str, tuple[Any, Any]], name: str, given: Any) -> Any:
         step = self._step
@@ -117,7 +109,7 @@ class Call(KeyContext):
             raise _needs_keys("state")
         if not isinstance(name, str):
             raise Misuse(f"the name of a {kind} must be a string, not {brief(name)}")
-        ttl, full_name = as_ttl(given), f"{kind} {name}"
+        ttl, full_name = lifetime_of(given), f"{kind} {name}"
         if ttl is not None and ttl.time == "event" and not step.function.timed:
             raise needs_event_time("a TTL")
         if full_name not in step.state_names:

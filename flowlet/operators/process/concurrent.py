@@ -23,9 +23,9 @@ from flowlet.state import codec
 from flowlet.state.broadcast import BroadcastTable
 from flowlet.state.timers import TimerQueue
 
-from .base import ProcessOperator
+from .base import ProcessOperator, Row
 from .broadcast import BroadcastState
-from .call import Call, Row
+from .call import Call
 from .draft import Drafts
 from .function import Function
 from .key_context import Misuse

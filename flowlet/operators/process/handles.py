@@ -9,7 +9,7 @@ from uuid import UUID
 from flowlet.core.errors import brief
 from flowlet.core.keys import encode_key
 from flowlet.core.times import START_OF_TIME
-from flowlet.core.ttl import TTL
+from flowlet.core.ttl import Lifetime
 from flowlet.state.nested import NestedTable, PairTable, ValueTable
 from flowlet.state.table import ABSENT, StateTable
 
@@ -30,7 +30,7 @@ def require_key(key: object) -> None:
 
 
 class Handle:
-    def __init__(self, context: KeyContext, name: str, ttl: TTL | None) -> None:
+    def __init__(self, context: KeyContext, name: str, ttl: Lifetime | None) -> None:
         self._context = context
         self._name = name
         self._ttl = ttl
@@ -49,7 +49,7 @@ class Handle:
 
 
 class Value(Handle):
-    def __init__(self, context: KeyContext, name: str, ttl: TTL | None, table: StateTable | None = None) -> None:
+    def __init__(self, context: KeyContext, name: str, ttl: Lifetime | None, table: StateTable | None = None) -> None:
         super().__init__(context, name, ttl)
         self._table: StateTable = table or context.open_table(name, ValueTable)
         self._place = (name, None)
@@ -94,7 +94,7 @@ class Value(Handle):
 class List(Handle):
     """Items keep their positions while the front moves on. No item has a later deadline than the one after it."""
 
-    def __init__(self, context: KeyContext, name: str, ttl: TTL | None) -> None:
+    def __init__(self, context: KeyContext, name: str, ttl: Lifetime | None) -> None:
         super().__init__(context, name, ttl)
         # {key: (first position, position after the last)} and {(key, position // _CHUNK): items}
         self._ends: StateTable = context.open_table(name, ValueTable)
@@ -198,7 +198,7 @@ class List(Handle):
 class Map(Handle, MutableMapping[Any, Any]):
     """Entries have ranks, so that they come in the order of a dict whether or not they have been on disk."""
 
-    def __init__(self, context: KeyContext, name: str, ttl: TTL | None) -> None:
+    def __init__(self, context: KeyContext, name: str, ttl: Lifetime | None) -> None:
         super().__init__(context, name, ttl)
         # {key: (entries, next rank)} and {(key, subkey): (rank, value)}
         self._sizes: StateTable = context.open_table(name, ValueTable)

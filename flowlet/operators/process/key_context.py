@@ -8,7 +8,7 @@ from typing import Any
 
 from flowlet.core.errors import FlowError
 from flowlet.core.times import START_OF_TIME
-from flowlet.core.ttl import TTL
+from flowlet.core.ttl import Lifetime
 from flowlet.state.nested import PairTable
 from flowlet.state.timers import PairTimerQueue
 
@@ -68,7 +68,7 @@ class KeyContext:
         found = self.deadlines.peek((self.key, place))
         return found is not None and found[0] <= (self.position_ms if found[2] else self.now_ms)
 
-    def refresh(self, place: Place, ttl: TTL | None, not_before: int = START_OF_TIME) -> None:
+    def refresh(self, place: Place, ttl: Lifetime | None, not_before: int = START_OF_TIME) -> None:
         """Gives what is at `place`, and has not expired, the deadline of a write."""
         if ttl is None:
             self.release(place)
@@ -83,9 +83,9 @@ class KeyContext:
         if in_event_time:
             assert self.timestamp_ms is not None
             # A record that is out of order or late does not shorten a life.
-            deadline = max(max(self.timestamp_ms, self.position_ms) + ttl._ms, old[0] if old else not_before)
+            deadline = max(max(self.timestamp_ms, self.position_ms) + ttl.ms, old[0] if old else not_before)
         else:
-            deadline = max(self.now_ms + ttl._ms, not_before)
+            deadline = max(self.now_ms + ttl.ms, not_before)
         if old is not None and old[1] <= deadline:
             if old[0] != deadline:
                 self.deadlines.put(pair, (deadline, old[1], in_event_time))

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from flowlet.agg import Aggregator
+from flowlet.agg.aggregation import Aggregation
 from flowlet.agg.reduce import private_copy
 from flowlet.core.batch import Batch
 from flowlet.state.table import ABSENT
@@ -16,7 +16,7 @@ from .base import TableOperator, shown_by
 class Aggregate(TableOperator):
     """Its entries are accumulators. A result is made only for a later step or a reader."""
 
-    def __init__(self, context: Context, aggregator: Aggregator[Any, Any, Any]) -> None:
+    def __init__(self, context: Context, aggregator: Aggregation) -> None:
         super().__init__(context)
         self._aggregator = aggregator
 
@@ -32,7 +32,7 @@ class Aggregate(TableOperator):
 
     def _add_one_by_one(self, batch: Batch, inputs: list[Any]) -> None:
         table, keys, guard, value_of = self.entries, keys_of(batch), self.guard, self.value_of
-        create, add = self._aggregator.create, self._aggregator._adder()
+        create, add = self._aggregator.create, self._aggregator.add_input
         table.load(keys)
         latest: dict[Any, Any] = {}
         olds, news = [], []

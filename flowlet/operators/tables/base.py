@@ -32,8 +32,10 @@ class TableOperator(Operator):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self.entries = context.state.table("rows", ValueTable)
-        # The job puts its own here.
-        self.watchers = Watchers()
+        self._watchers = Watchers()
+
+    def report_to(self, watchers: Watchers) -> None:
+        self._watchers = watchers
 
     def value_of(self, entry: Any) -> Any:
         """The value that a state entry stands for, or None if it makes no row."""
@@ -59,8 +61,8 @@ class TableOperator(Operator):
             self.outputs.emit(rows)
 
     def _tell_watchers(self, batch: Batch) -> None:
-        if self.watchers:
-            self.watchers.note(self.entries, keys_of(batch))
+        if self._watchers:
+            self._watchers.note(self.entries, keys_of(batch))
 
 
 def store_rows(table: ValueTable, keys: list[Any], values: list[Any]) -> list[Any]:

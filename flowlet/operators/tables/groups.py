@@ -5,7 +5,7 @@ Both remember what they did with each row, so they undo exactly that, whatever t
 
 from typing import Any
 
-from flowlet.agg import Aggregator
+from flowlet.agg.aggregation import Aggregation
 from flowlet.agg.reduce import private_copy
 from flowlet.core.batch import Batch
 from flowlet.core.errors import StepError
@@ -64,7 +64,7 @@ class Regroup(Operator):
 class AggregateGroups(TableOperator):
     """A row's old value leaves and its new one enters as one change, so no reader sees the group without it."""
 
-    def __init__(self, context: Context, aggregator: Aggregator[Any, Any, Any]) -> None:
+    def __init__(self, context: Context, aggregator: Aggregation) -> None:
         super().__init__(context)
         self._aggregator = aggregator
         # `{(group, key): (value, its number among those that the group was given)}`
@@ -73,7 +73,7 @@ class AggregateGroups(TableOperator):
     def value_of(self, entry: Group) -> Any:
         result = self._aggregator.result(entry[2])
         # The built-ins that show rows never change one, and copying a long list for every change is dear.
-        return result if self._aggregator._shows_records else private_copy(result)
+        return result if self._aggregator.shows_records else private_copy(result)
 
     def process(self, batch: Batch, port: int) -> None:
         table, followed = self.entries, self._followed
@@ -108,7 +108,7 @@ class AggregateGroups(TableOperator):
             return None
         row = Row(key, private_copy(member[0]))
         try:
-            return size - 1, given, self._aggregator._retract_at(accumulator, row, member[1])
+            return size - 1, given, self._aggregator.retract_at(accumulator, row, member[1])
         except Exception as error:  # Not for `on_error`: the group would stay wrong.
             raise StepError(self.context.step, error, row) from error
 
@@ -118,7 +118,7 @@ class AggregateGroups(TableOperator):
         row = Row(key, private_copy(value))
         try:
             size, given, accumulator = entry or (0, 0, self._aggregator.create())
-            accumulator = self._aggregator._add_at(accumulator, row, given)
+            accumulator = self._aggregator.add_at(accumulator, row, given)
         except Exception as error:
             self.guard.reject(row, error)
             return entry

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from flowlet.agg import Aggregator
+from flowlet.agg.aggregation import Aggregation
 from flowlet.agg.reduce import private_copy
 from flowlet.core.batch import Batch
 from flowlet.core.results import WindowResult
@@ -16,7 +16,7 @@ from ..late import divert_late
 class WindowOperator(Operator):
     """What is fired at time T comes under the watermark T - 1, whichever watermark happened to fire it."""
 
-    def __init__(self, context: Context, aggregator: Aggregator[Any, Any, Any]) -> None:
+    def __init__(self, context: Context, aggregator: Aggregation) -> None:
         super().__init__(context)
         self._aggregator = aggregator
 
@@ -39,8 +39,8 @@ class WindowOperator(Operator):
         divert_late(self.context, late, self._watermarks_of(late))
 
 
-def repeatable_result(aggregator: Aggregator[Any, Any, Any]) -> Callable[[Any], Any]:
+def repeatable_result(aggregator: Aggregation) -> Callable[[Any], Any]:
     """`result`, for an accumulator whose records will be shown again, although a later step may change its own."""
-    if not aggregator._shows_records:
+    if not aggregator.shows_records:
         return aggregator.result
     return lambda accumulator: private_copy(aggregator.result(accumulator))

@@ -27,7 +27,7 @@ class Expiry:
 
     def recover(self) -> None:
         for table in self._buckets.tables.values():
-            table.scan_position = None
+            table.end_scan()
 
     def file(self, filings: Filings) -> None:
         """Empties `filings`. A key's new time replaces the one it had in the same bucket."""

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
-from flowlet.triggers import Every, OnWatermark, Repeating, Trigger
+from flowlet.triggers import Every, OnWatermark, Repeating, Trigger, trigger_definition
 
 Accumulation = Literal["accumulating", "discarding", "retracting"]
 ACCUMULATION_CHOICES = get_args(Accumulation)
@@ -21,11 +21,11 @@ class Firing:
 
     @property
     def early(self) -> Repeating | None:
-        return self.trigger._early if isinstance(self.trigger, OnWatermark) else self.trigger
+        return self.trigger.early if isinstance(self.trigger, OnWatermark) else self.trigger
 
     @property
     def late(self) -> Repeating | None:
-        return self.trigger._late if isinstance(self.trigger, OnWatermark) else self.trigger
+        return self.trigger.late if isinstance(self.trigger, OnWatermark) else self.trigger
 
     @property
     def once(self) -> bool:
@@ -34,13 +34,13 @@ class Firing:
 
     @property
     def needs_event_time(self) -> bool:
-        return any(isinstance(part, Every) and part._time == "event" for part in (self.early, self.late))
+        return any(isinstance(part, Every) and part.time == "event" for part in (self.early, self.late))
 
     def definition(self) -> dict[str, Any]:
         if self.once:
             return {}
         return {
-            "trigger": self.trigger._definition(),
+            "trigger": trigger_definition(self.trigger),
             "lateness_ms": self.lateness_ms,
             "accumulation": self.accumulation,
         }

@@ -7,7 +7,7 @@ from typing import Any
 
 from flowlet.state.table import StateTable
 from flowlet.triggers import Every
-from flowlet.windows import ALL_TIME, Count, Global, Session, Sliding, Tumbling
+from flowlet.windows import ALL_TIME, Count, Global, Session, Sliding, Tumbling, window_finder
 
 from ..base import Context
 from .panes import Pane, Panes
@@ -18,9 +18,9 @@ class FixedPanes(Panes):
 
     def __init__(self, context: Context, assigner: Tumbling | Sliding | Global, **options: Any) -> None:
         super().__init__(context, **options)
-        self._windows_of = assigner._windows_of
+        self._windows_of = window_finder(assigner)
         self._bounded = not isinstance(assigner, Global)
-        self._tz = assigner._tz if isinstance(assigner, Tumbling) else None
+        self._tz = assigner.tz if isinstance(assigner, Tumbling) else None
 
     def _take(self, key: Any, record: Any, time: int) -> bool:
         windows, expired = self._windows_of(time), self._now - self._lateness
@@ -33,7 +33,7 @@ class FixedPanes(Panes):
 class SessionPanes(Panes):
     def __init__(self, context: Context, assigner: Session, **options: Any) -> None:
         super().__init__(context, **options)
-        self._gap = assigner._gap_ms
+        self._gap = assigner.gap_ms
         # The `(start, end)` of each key's panes, in order.
         self._spans = context.state.table("spans", StateTable)
 
@@ -50,7 +50,7 @@ class SessionPanes(Panes):
         aggregator, parts = self._aggregator, [pane[1] for pane in joined.values()]
         try:
             accumulator = parts[0] if len(parts) == 1 else reduce(aggregator.merge, parts, aggregator.create())
-            accumulator = aggregator._add_at(accumulator, record, time)
+            accumulator = aggregator.add_at(accumulator, record, time)
         except Exception as error:
             self.guard.reject(record, error)
             return True
@@ -89,8 +89,8 @@ class CountPanes(Panes):
 
     def __init__(self, context: Context, assigner: Count, **options: Any) -> None:
         super().__init__(context, **options)
-        self._size = assigner._size
-        self._every = assigner._every
+        self._size = assigner.size
+        self._every = assigner.every
         self._seen = context.state.table("seen", StateTable)
 
     def _take(self, key: Any, record: Any, time: int) -> bool:

@@ -4,7 +4,7 @@ from bisect import bisect_left, insort
 from datetime import tzinfo
 from typing import Any
 
-from flowlet.agg import Aggregator
+from flowlet.agg.aggregation import Aggregation
 from flowlet.agg.reduce import private_copy
 from flowlet.core.batch import Batch
 from flowlet.core.results import Timing, WindowResult
@@ -31,7 +31,7 @@ class Panes(WindowOperator):
     _tz: tzinfo | None = None
 
     def __init__(
-        self, context: Context, aggregator: Aggregator[Any, Any, Any], firing: Firing, timed: bool, on_the_clock: bool
+        self, context: Context, aggregator: Aggregation, firing: Firing, timed: bool, on_the_clock: bool
     ) -> None:
         """`on_the_clock` says that its watermark is the processing time."""
         super().__init__(context, aggregator)
@@ -109,7 +109,7 @@ class Panes(WindowOperator):
         pane = self._panes.get((end, key))
         try:
             accumulator = self._aggregator.create() if pane is None else pane[1]
-            accumulator = self._aggregator._add_at(accumulator, record, time)
+            accumulator = self._aggregator.add_at(accumulator, record, time)
         except Exception as error:
             self.guard.reject(record, error)
             return False
@@ -129,12 +129,12 @@ class Panes(WindowOperator):
         """Stores a pane that has a new record, and asks its trigger."""
         trigger = self._trigger_for(end)
         if isinstance(trigger, Count):
-            if pane[2] >= trigger._n:
+            if pane[2] >= trigger.n:
                 pane = self._show(key, end, pane, self._phase_of(end), time)
         elif trigger is not None:
-            by_clock = self._timers[trigger._time] is self._clock_timers
+            by_clock = self._timers[trigger.time] is self._clock_timers
             now = self.context.clock.now_ms() if by_clock else max(time, self._now)
-            pane = self._arm(key, end, pane, trigger, now - now % trigger._duration_ms + trigger._duration_ms)
+            pane = self._arm(key, end, pane, trigger, now - now % trigger.duration_ms + trigger.duration_ms)
         self._panes.put((end, key), pane)
 
     def _trigger_for(self, end: int) -> Repeating | None:
@@ -149,7 +149,7 @@ class Panes(WindowOperator):
         if pane[3] is not None and pane[3] <= due:
             return pane
         self._disarm(key, end, pane)
-        timers = self._timers[trigger._time]
+        timers = self._timers[trigger.time]
         ends = timers.get((due, key), [])
         insort(ends, end)
         timers.put((due, key), ends)
@@ -162,7 +162,7 @@ class Panes(WindowOperator):
             return
         trigger = self._trigger_for(end)
         assert isinstance(trigger, Every)
-        timers = self._timers[trigger._time]
+        timers = self._timers[trigger.time]
         ends = timers.get((due, key))
         del ends[bisect_left(ends, end)]
         if not ends:

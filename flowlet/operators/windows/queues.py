@@ -8,7 +8,7 @@ from bisect import bisect_right
 from functools import reduce
 from typing import Any
 
-from flowlet.agg import Aggregator
+from flowlet.agg.aggregation import Aggregation
 
 Queue = tuple[list[int], list[Any], Any, int]
 
@@ -19,10 +19,10 @@ class Queues:
     # Part of the stored format, whatever the class is called.
     stored_name = "Queues"
 
-    def __init__(self, aggregator: Aggregator[Any, Any, Any]) -> None:
+    def __init__(self, aggregator: Aggregation) -> None:
         self._create = aggregator.create
         self._merge = aggregator.merge
-        self._unmerge = aggregator._unmerge
+        self._unmerge = aggregator.unmerge
 
     def empty(self) -> Queue:
         return [], [], self._create(), 0
@@ -102,7 +102,7 @@ def _insert(queue: Queue, index: int, end: int, part: Any) -> None:
     queue[1].insert(index, part)
 
 
-def queues_for(aggregator: Aggregator[Any, Any, Any]) -> type[Queues]:
-    if aggregator._can_unmerge():
+def queues_for(aggregator: Aggregation) -> type[Queues]:
+    if aggregator.can_unmerge:
         return RunningTotal
-    return Queues if aggregator._grows_with_records else TwoStacks
+    return Queues if aggregator.grows_with_records else TwoStacks

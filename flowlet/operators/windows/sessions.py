@@ -6,7 +6,7 @@ from functools import reduce
 from operator import itemgetter
 from typing import Any
 
-from flowlet.agg import Aggregator
+from flowlet.agg.aggregation import Aggregation
 from flowlet.core.batch import Batch
 from flowlet.core.results import WindowResult
 from flowlet.state.table import StateTable
@@ -34,10 +34,10 @@ class SessionWindows(WindowOperator):
     its own watermark has closed.
     """
 
-    def __init__(self, context: Context, assigner: Session, aggregator: Aggregator[Any, Any, Any]) -> None:
+    def __init__(self, context: Context, assigner: Session, aggregator: Aggregation) -> None:
         super().__init__(context, aggregator)
-        self._gap = assigner._gap_ms
-        self._add = aggregator._adder()
+        self._gap = assigner.gap_ms
+        self._add = aggregator.add_input
         self._sessions = context.state.table("sessions", StateTable)
         self._expiry = Expiry(context.state.slices("expiry"), max(self._gap // _BUCKETS_PER_GAP, _NARROWEST_BUCKET_MS))
 

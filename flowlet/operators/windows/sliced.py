@@ -6,7 +6,7 @@ from datetime import tzinfo
 from operator import gt, not_
 from typing import Any
 
-from flowlet.agg import Aggregator
+from flowlet.agg.aggregation import Aggregation
 from flowlet.core.batch import Batch
 from flowlet.core.results import WindowResult
 
@@ -21,7 +21,7 @@ _FEW_SLICES = 4
 class SlicedWindows(WindowOperator):
     """Firing can wait for the end of a batch, because each record's own watermark says which windows it missed."""
 
-    def __init__(self, context: Context, aggregator: Aggregator[Any, Any, Any]) -> None:
+    def __init__(self, context: Context, aggregator: Aggregation) -> None:
         super().__init__(context, aggregator)
         self._slices = context.state.slices("windows")
         # Many small windows leave as one batch.

@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections.abc import Callable
 from typing import Any
 
-from flowlet.agg import Aggregator
+from flowlet.agg.aggregation import Aggregation
 from flowlet.core.batch import Batch
 from flowlet.state.slices import Slices
 from flowlet.state.timers import NEVER
@@ -26,10 +26,10 @@ class SlidingWindows(SlicedWindows):
     tables exist says how far the firing has come, and a checkpoint can fall anywhere in it.
     """
 
-    def __init__(self, context: Context, assigner: Sliding, aggregator: Aggregator[Any, Any, Any]) -> None:
+    def __init__(self, context: Context, assigner: Sliding, aggregator: Aggregation) -> None:
         super().__init__(context, aggregator)
-        self._size = assigner._size_ms
-        self._every = assigner._every_ms
+        self._size = assigner.size_ms
+        self._every = assigner.every_ms
         self._queues = queues_for(aggregator)(aggregator)
         self._result = repeatable_result(aggregator)
         # By window end: each key's queue, and each key's `{slice end: accumulator}` of what missed earlier windows.
@@ -75,7 +75,7 @@ class SlidingWindows(SlicedWindows):
             table, end = self._stragglers.at(next_end), self._slice_of(time)[1]
             parts = table.get(key, {})
             try:
-                parts[end] = aggregator._add_at(parts[end] if end in parts else aggregator.create(), record, time)
+                parts[end] = aggregator.add_at(parts[end] if end in parts else aggregator.create(), record, time)
                 table.put(key, parts)
             except Exception as error:
                 self.guard.reject(record, error)

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from flowlet.agg import Aggregator
-from flowlet.windows import Assigner, Count, Global, Session, Sliding, Tumbling
+from flowlet.agg.aggregation import Aggregation
+from flowlet.windows import Assigner, Count, Global, Session, Sliding, Tumbling, assigner_definition
 
 from ..base import Context, Operator
 from .base import WindowOperator
@@ -25,16 +25,16 @@ class WindowSpec:
     on_the_clock: bool
     timed: bool
 
-    def build(self, context: Context, aggregator: Aggregator[Any, Any, Any]) -> Operator:
+    def build(self, context: Context, aggregator: Aggregation) -> Operator:
         if self.on_the_clock:
             return OnTheClock(context, lambda context: self._operator(context, aggregator))
         return self._operator(context, aggregator)
 
-    def definition(self, aggregator: Aggregator[Any, Any, Any]) -> dict[str, Any]:
-        definition = {**self.assigner._definition(), **self.firing.definition(), **aggregator._definition()}
+    def definition(self, aggregator: Aggregation) -> dict[str, Any]:
+        definition = {**assigner_definition(self.assigner), **self.firing.definition(), **aggregator.definition}
         if self.on_the_clock:
             definition["time"] = "processing"
-        if self._slides_by_slices and aggregator._can_merge():
+        if self._slides_by_slices and aggregator.can_merge:
             definition["slices"] = queues_for(aggregator).stored_name
         return definition
 
@@ -43,15 +43,15 @@ class WindowSpec:
         """Whether a record is added to several accumulators, even by an aggregator that can merge."""
         assigner = self.assigner
         if isinstance(assigner, Sliding):
-            return assigner._size_ms > assigner._every_ms and not self._slides_by_slices
-        return isinstance(assigner, Count) and assigner._size != assigner._every
+            return assigner.size_ms > assigner.every_ms and not self._slides_by_slices
+        return isinstance(assigner, Count) and assigner.size != assigner.every
 
     @property
     def _slides_by_slices(self) -> bool:
         assigner = self.assigner
-        return self.firing.once and isinstance(assigner, Sliding) and assigner._size_ms >= assigner._every_ms
+        return self.firing.once and isinstance(assigner, Sliding) and assigner.size_ms >= assigner.every_ms
 
-    def _operator(self, context: Context, aggregator: Aggregator[Any, Any, Any]) -> WindowOperator:
+    def _operator(self, context: Context, aggregator: Aggregation) -> WindowOperator:
         assigner, once = self.assigner, self.firing.once
         options = {
             "aggregator": aggregator,
@@ -62,7 +62,7 @@ class WindowSpec:
         match assigner:
             case Tumbling() if once:
                 return TumblingWindows(context, assigner, aggregator)
-            case Sliding() if self._slides_by_slices and aggregator._can_merge():
+            case Sliding() if self._slides_by_slices and aggregator.can_merge:
                 return SlidingWindows(context, assigner, aggregator)
             case Session() if once:
                 return SessionWindows(context, assigner, aggregator)

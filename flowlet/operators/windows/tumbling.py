@@ -1,20 +1,18 @@
 """Tumbling windows that fire once. Each is one slice."""
 
-from typing import Any
-
-from flowlet.agg import Aggregator
+from flowlet.agg.aggregation import Aggregation
 from flowlet.core.batch import Batch
 from flowlet.state.timers import NEVER
-from flowlet.windows import Tumbling
+from flowlet.windows import Tumbling, window_finder
 
 from ..base import Context
 from .sliced import SlicedWindows
 
 
 class TumblingWindows(SlicedWindows):
-    def __init__(self, context: Context, assigner: Tumbling, aggregator: Aggregator[Any, Any, Any]) -> None:
+    def __init__(self, context: Context, assigner: Tumbling, aggregator: Aggregation) -> None:
         super().__init__(context, aggregator)
-        self._assigner = assigner
+        self._windows_of, self._tz = window_finder(assigner), assigner.tz
 
     def next_due(self) -> int:
         return self._slices.times[0] if self._slices.times else NEVER
@@ -22,13 +20,13 @@ class TumblingWindows(SlicedWindows):
     def _fire_some(self, limit: int) -> int:
         end = self.next_due()
         entries, complete = self._slices.tables[end].scan(limit)
-        self._show(entries, self._aggregator.result, *self._slice_of(end - 1), self._assigner._tz)
+        self._show(entries, self._aggregator.result, *self._slice_of(end - 1), self._tz)
         if complete:
             self._slices.drop(end)
         return len(entries)
 
     def _slice_of(self, time: int) -> tuple[int, int]:
-        return self._assigner._windows_of(time)[0]
+        return self._windows_of(time)[0]
 
     def _first_end(self, time: int) -> int:
         return self._slice_of(time)[1]
