@@ -7,8 +7,9 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, Literal, get_args
 
-from flowlet import FlowError, FlowletError
+from flowlet import FlowError
 from flowlet.core import options
+from flowlet.core.errors import MissingExtra
 from flowlet.core.options import require_count as require_count
 from flowlet.core.times import epoch_ms as epoch_ms
 from flowlet.core.times import to_seconds as to_seconds
@@ -19,12 +20,8 @@ Guarantee = Literal["exactly_once", "at_least_once"]
 require_choice = partial(options.require_choice, kind=object)
 
 
-class _MissingExtra(FlowletError, ImportError):
-    pass
-
-
 @contextmanager
-def needs_extra(extra: str, user: str, package: str = "", kind: type[Exception] = _MissingExtra) -> Iterator[None]:
+def needs_extra(extra: str, user: str, package: str = "", kind: type[Exception] = MissingExtra) -> Iterator[None]:
     """For the imports of an extra. Without `package`, the error names the module that is missing."""
     try:
         yield

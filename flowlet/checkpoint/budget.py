@@ -30,7 +30,7 @@ _LONGEST_RETRY_SECONDS = 1.0
 
 
 def retry_pause(failures: int) -> float:
-    return min(backoff_seconds(_FIRST_RETRY_SECONDS, failures), _LONGEST_RETRY_SECONDS)
+    return backoff_seconds(_FIRST_RETRY_SECONDS, failures, _LONGEST_RETRY_SECONDS)
 
 
 class Budget:
@@ -40,9 +40,7 @@ class Budget:
     tasks go on; if they are faster than that, or the store fails, they are throttled.
     """
 
-    def __init__(
-        self, execution: Execution, writer: CheckpointWriter, cache_bytes: int, history: CheckpointHistory
-    ) -> None:
+    def __init__(self, execution: Execution, writer: CheckpointWriter, history: CheckpointHistory) -> None:
         # Checkpoints and evictions alternate.
         self.turn_at_store = asyncio.Lock()
         # Why the latest eviction failed, if it did.
@@ -51,8 +49,8 @@ class Budget:
         self._writer = writer
         self._history = history
         self._clock = execution.environment.clock
-        self._cache_bytes = cache_bytes
-        self._overdraft = max(cache_bytes * _OVERDRAFT_SHARE, _LEAST_OVERDRAFT_BYTES)
+        self._cache_bytes = writer.options.cache_bytes
+        self._overdraft = max(self._cache_bytes * _OVERDRAFT_SHARE, _LEAST_OVERDRAFT_BYTES)
         # Where tasks are throttled. It starts above what was recovered, so that they need not wait for that to leave.
         self._ceiling = inf
         self._throttling = False

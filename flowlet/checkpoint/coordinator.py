@@ -13,7 +13,6 @@ from flowlet.runtime.task import Task
 from .budget import Budget, retry_pause
 from .history import Attempt, CheckpointHistory, CheckpointInfo
 from .manifest import in_flight
-from .options import Checkpoints
 from .pending import PendingCheckpoint
 from .writer import CheckpointWriter
 
@@ -28,19 +27,14 @@ class Coordinator:
     """
 
     def __init__(
-        self,
-        execution: Execution,
-        delivery: Delivery,
-        writer: CheckpointWriter,
-        options: Checkpoints,
-        history: CheckpointHistory,
+        self, execution: Execution, delivery: Delivery, writer: CheckpointWriter, history: CheckpointHistory
     ) -> None:
-        self.budget = Budget(execution, writer, options.cache_bytes, history)
+        self.budget = Budget(execution, writer, history)
         self.halted = False
         self._execution = execution
         self._delivery = delivery
         self._writer = writer
-        self._options = options
+        self.options = writer.options
         self._history = history
         self._clock = execution.environment.clock
         self._log = execution.environment.log
@@ -57,9 +51,8 @@ class Coordinator:
     @property
     def needed(self) -> bool:
         """A failed attempt counts: its snapshots have cleared the marks of what had changed."""
-        return bool(
-            self._failures_in_a_row or self._writer.changes or self._execution.changed or self._delivery.changed
-        )
+        unwritten = self._failures_in_a_row > 0 or bool(self._writer.changes)
+        return unwritten or self._execution.changed or self._delivery.changed
 
     async def checkpoint(self, *, unaligned: bool = False) -> CheckpointInfo:
         """Waits for a checkpoint whose cut comes after this call."""
@@ -94,11 +87,11 @@ class Coordinator:
         self._due = False
         if self._next_periodic is not None:
             self._next_periodic.cancel()
-        if self._options.interval is not None and not self.halted:
-            interval_ms, now_ms = to_ms(self._options.interval, "interval"), self._clock.now_ms()
+        if self.options.interval is not None and not self.halted:
+            interval_ms, now_ms = to_ms(self.options.interval, "interval"), self._clock.now_ms()
             # The last start is in the future if the wall clock has been set back.
             by_interval = min(last_start_ms, now_ms) + interval_ms
-            at_ms = max(by_interval, now_ms + to_ms(self._options.min_pause, "min_pause"))
+            at_ms = max(by_interval, now_ms + to_ms(self.options.min_pause, "min_pause"))
             self._next_periodic = self._clock.call_at(at_ms, self._become_due)
 
     def _become_due(self) -> None:
@@ -111,12 +104,12 @@ class Coordinator:
         # An aligned checkpoint may wait for long, and state must go on leaving memory.
         demanded = execution.demand.made or self.budget.evicting
         self._timed_out = False
-        deadline = self._clock.call_at(self._clock.now_ms() + to_ms(self._options.timeout, "timeout"), self._time_out)
+        deadline = self._clock.call_at(self._clock.now_ms() + to_ms(self.options.timeout, "timeout"), self._time_out)
         try:
             async with self.budget.turn_at_store:
                 pending = None
                 # Tasks that have been stopped would pass no barrier on.
-                if self._options.mode != "unaligned" and not demanded and not execution.scheduler.stopped:
+                if self.options.mode != "unaligned" and not demanded and not execution.scheduler.stopped:
                     pending = await self._cut_behind_barriers(attempt)
                 if pending is None:
                     demanded |= execution.demand.made
@@ -139,6 +132,7 @@ class Coordinator:
         """On one event loop an unaligned barrier reaches every task in the same instant."""
         execution = self._execution
         execution.demand.meet()
+        # After a failure here the tasks stay paused, since their state may be half encoded.
         execution.scheduler.pause()
         self._uncut = []
         pending = self._begin()
@@ -151,7 +145,7 @@ class Coordinator:
         execution = self._execution
         pending = self._begin()
         uncut = self._uncut = list(execution.tasks)
-        execution.inject_barriers(aligned=self._options.mode == "aligned")
+        execution.inject_barriers(aligned=self.options.mode == "aligned")
         while uncut:
             attempt.enter("align")
             attempt.barriers, attempt.waits_for = True, uncut[0].head.context.step
@@ -212,7 +206,7 @@ class Coordinator:
 
     def _timeout_error(self) -> CheckpointError:
         detail = f": no barrier had reached step {self._uncut[0].head.context.step!r}" if self._uncut else ""
-        seconds = to_ms(self._options.timeout, "timeout") / 1000
+        seconds = to_ms(self.options.timeout, "timeout") / 1000
         return CheckpointError(f"the checkpoint timed out after {seconds:g} s{detail}")
 
     def _answer(self, outcome: CheckpointInfo | CheckpointError) -> None:

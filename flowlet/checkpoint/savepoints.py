@@ -69,5 +69,7 @@ def write_periodic(image: StoreImage, path: Path, keep: int) -> None:
         shutil.rmtree(old)
 
 
-def taken_at_ms(periodic: Path) -> int:
-    return epoch_ms(datetime.strptime(periodic.name, _PERIODIC_FORMAT).replace(tzinfo=UTC))
+def last_taken_ms(folder: Path, now_ms: int) -> int:
+    """Now, if there is none or the newest is dated later."""
+    newest = [datetime.strptime(path.name, _PERIODIC_FORMAT) for path in periodic_savepoints(folder)[-1:]]
+    return min([now_ms, *(epoch_ms(taken.replace(tzinfo=UTC)) for taken in newest)])

@@ -10,6 +10,7 @@ from flowlet.store.changes import Changes
 from .blobs import Blobs
 from .fit import fit_to_plan
 from .manifest import Manifest, blobs_of, read_manifest
+from .options import Checkpoints
 
 
 class CheckpointWriter:
@@ -18,7 +19,8 @@ class CheckpointWriter:
     Making one fits the stored checkpoint to the plan, and raises StateError if it does not.
     """
 
-    def __init__(self, store: Store, plan: Plan, drop_state: Collection[str]) -> None:
+    def __init__(self, store: Store, options: Checkpoints, plan: Plan, drop_state: Collection[str]) -> None:
+        self.options = options
         self.store = store
         self.changes = Changes()
         self.manifest = manifest = read_manifest(store)

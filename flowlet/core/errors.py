@@ -58,6 +58,10 @@ class MarkerError(ConnectorError):
     """The marker that a transactional sink found at its target does not belong to the job's state."""
 
 
+class MissingExtra(FlowletError, ImportError):
+    """An optional dependency is not installed."""
+
+
 class StepError(FlowletError):
     """A step failed. `__cause__` is what it raised, and `record` is None if no one record is to blame."""
 

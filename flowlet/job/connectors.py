@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import AsyncExitStack, contextmanager
+from dataclasses import dataclass
 
 import anyio
 
@@ -51,18 +52,12 @@ def _raise(error: Exception) -> None:
     raise error
 
 
+@dataclass
 class Connectors:
-    def __init__(
-        self,
-        execution: Execution,
-        committers: Mapping[str, Committer],
-        stop: StopRequest,
-        fail: Callable[[Exception], None],
-    ) -> None:
-        self._execution = execution
-        self._committers = committers
-        self._stop = stop
-        self._fail = fail
+    _execution: Execution
+    _committers: Mapping[str, Committer]
+    _stop: StopRequest
+    _fail: Callable[[Exception], None]
 
     async def open(self, stack: AsyncExitStack, *, only_to_publish: bool) -> None:
         """Sources open first, so that no sink has touched its target when one of them fails to."""

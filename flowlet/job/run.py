@@ -11,7 +11,6 @@ from anyio.abc import TaskGroup
 from flowlet.checkpoint.coordinator import Coordinator
 from flowlet.checkpoint.history import CheckpointHistory
 from flowlet.checkpoint.manifest import in_flight
-from flowlet.checkpoint.options import Checkpoints
 from flowlet.checkpoint.recovery import recover
 from flowlet.checkpoint.writer import CheckpointWriter
 from flowlet.core.counters import timed
@@ -23,7 +22,7 @@ from flowlet.runtime.execution import Environment, Execution
 from flowlet.state.scope import Catalog
 
 from .connectors import LONGEST_CLOSE_SECONDS, Connectors, blaming, really_cancelled
-from .saver import SavepointCoordinator
+from .saver import Saver
 from .stop import StopRequest
 
 # Even a stop that is out of time lets its last checkpoint's output be published, if that is quick.
@@ -31,28 +30,30 @@ _GRACE_SECONDS = 1.0
 
 
 class Run:
+    """Owns one attempt to run the plan: its execution, its connectors, and the task group in which all work is done.
+
+    It lasts until the input ends, a stop, or the first failure. After a failure nothing more is written.
+    """
+
     def __init__(
         self,
         plan: Plan,
         environment: Environment,
-        storage: tuple[CheckpointWriter, Checkpoints] | None,
+        writer: CheckpointWriter | None,
         history: CheckpointHistory,
         stop: StopRequest,
     ) -> None:
-        self._writer = writer = storage[0] if storage else None
-        catalogs = writer.catalogs if writer else {name: Catalog(name, 0) for name in plan.steps}
-        self.execution = execution = Execution(
-            writer.plan if writer else plan, environment, catalogs, writer.store if writer else None
-        )
+        self._writer = writer
+        if writer is None:
+            execution = Execution(plan, environment, {name: Catalog(name, 0) for name in plan.steps}, None)
+        else:
+            execution = Execution(writer.plan, environment, writer.catalogs, writer.store)
+        self.execution = execution
         # It has the layout that restored records need, and ends when they are through.
         self.temporary = execution.plan is not plan
         self.delivery = Delivery(execution, writer.manifest["store_id"] if writer else "")
-        self.coordinator = Coordinator(execution, self.delivery, *storage, history) if storage else None
-        self.saver = (
-            SavepointCoordinator(execution, self.coordinator, storage[1], self._start)
-            if self.coordinator and storage
-            else None
-        )
+        self.coordinator = Coordinator(execution, self.delivery, writer, history) if writer else None
+        self.saver = Saver(execution, self.coordinator, self._start) if self.coordinator else None
         self.finished = False
         # It was temporary and its records are through, so a run of the job's own plan follows.
         self.superseded = False

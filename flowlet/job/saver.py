@@ -8,17 +8,10 @@ from pathlib import Path
 
 import anyio
 
+from flowlet.checkpoint import savepoints
 from flowlet.checkpoint.coordinator import Coordinator
 from flowlet.checkpoint.manifest import at_rest, read_manifest
-from flowlet.checkpoint.options import Checkpoints, require_path
-from flowlet.checkpoint.savepoints import (
-    periodic_path,
-    periodic_savepoints,
-    require_free,
-    taken_at_ms,
-    write_periodic,
-    write_savepoint,
-)
+from flowlet.checkpoint.options import require_path
 from flowlet.core.errors import CheckpointError
 from flowlet.core.threads import run_blocking
 from flowlet.core.times import to_ms, to_seconds
@@ -28,11 +21,13 @@ from flowlet.store.image import StoreImage
 StartChild = Callable[[str, Callable[[], Awaitable[None]]], None]
 
 
-class SavepointCoordinator:
-    def __init__(self, execution: Execution, coordinator: Coordinator, options: Checkpoints, start: StartChild) -> None:
+class Saver:
+    """Pauses the sources until nothing is in flight, and copies the store as that checkpoint left it."""
+
+    def __init__(self, execution: Execution, coordinator: Coordinator, start: StartChild) -> None:
         self._execution = execution
         self._coordinator = coordinator
-        self._options = options
+        self._options = coordinator.options
         self._start = start
         self._running = False
         self._clock = execution.environment.clock
@@ -45,14 +40,14 @@ class SavepointCoordinator:
         async def child() -> None:
             result: CheckpointError | bool = False
             try:
-                await self._save(path, write_savepoint)
+                await self._save(path, savepoints.write_savepoint)
             except CheckpointError as error:
                 result = False if self._coordinator.halted else error
             finally:
                 # A copy that has begun is completed, even if the run is cancelled meanwhile.
                 outcome.set_result(result or (path.is_dir() and any(path.iterdir())))
 
-        require_free(path)
+        savepoints.require_free(path)
         await self._execution.conditions.until(lambda: self._running or self._coordinator.halted)
         if self._coordinator.halted:
             return False
@@ -70,8 +65,8 @@ class SavepointCoordinator:
         if periodic is None:
             return
         folder, every_ms = require_path(periodic.directory, "Savepoints"), to_ms(periodic.every, "every")
-        last_ms = min([self._clock.now_ms(), *map(taken_at_ms, periodic_savepoints(folder)[-1:])])
-        write = partial(write_periodic, keep=periodic.keep)
+        last_ms = savepoints.last_taken_ms(folder, self._clock.now_ms())
+        write = partial(savepoints.write_periodic, keep=periodic.keep)
         while True:
             due = asyncio.Event()
             alarm = self._clock.call_at(last_ms + every_ms, due.set)
@@ -80,7 +75,7 @@ class SavepointCoordinator:
             finally:
                 alarm.cancel()
             try:
-                await self._save(periodic_path(folder, self._clock.now_ms()), write)
+                await self._save(savepoints.periodic_path(folder, self._clock.now_ms()), write)
             except (CheckpointError, OSError) as error:
                 if not self._coordinator.halted:
                     self._log.error("a periodic savepoint failed: %s", error)

@@ -265,11 +265,11 @@ class Supervisor:
                 await clock.sleep(pause)
 
     async def _prepare_run(self, store: Store | None) -> Run:
-        storage = None
-        if store is not None and self.settings.checkpoints is not None:
-            storage = CheckpointWriter(store, self.plan, self.settings.drop_state), self.settings.checkpoints
-            await migrate(storage[0], self.environment.clock, self._log)
-        return Run(self.plan, self.environment, storage, self.observer.checkpoints, self._stop)
+        writer = None
+        if store is not None:
+            writer = CheckpointWriter(store, self._require_checkpoints(), self.plan, self.settings.drop_state)
+            await migrate(writer, self.environment.clock, self._log)
+        return Run(self.plan, self.environment, writer, self.observer.checkpoints, self._stop)
 
 
 def _as_flowlet_error(error: Exception) -> FlowletError:

@@ -19,10 +19,11 @@ from .metrics import ChannelMetrics, CheckpointMetrics, OutboxMetrics, SplitMetr
 
 MOST_SPLITS = 256
 
-_SUMMED = (
-    *("records_in", "records_out", "late", "failed", "dead_lettered", "long_holds", "calls", "queued", "capacity"),
-    *("busy_seconds", "idle_seconds", "backpressured_seconds", "loop_seconds", "state_keys", "state_bytes"),
+_COUNTED = (
+    *("records_in", "records_out", "late", "failed", "dead_lettered", "long_holds", "calls"),
+    *("busy_seconds", "idle_seconds", "loop_seconds"),
 )
+_SUMMED = (*_COUNTED, "backpressured_seconds", "queued", "capacity", "state_keys", "state_bytes")
 _GREATEST = ("longest_hold_seconds", "recent_hold_seconds", "fill", "state_on_disk")
 
 
@@ -75,19 +76,10 @@ class StepReader:
         channels = self._execution.channels_into(step, index) if self._execution and stats else []
         keys, size, on_disk, _ = stats.state if stats else StateSize()
         return SubtaskMetrics(
-            records_in=counters.records_in,
-            records_out=counters.records_out,
-            late=counters.late,
-            failed=counters.failed,
-            dead_lettered=counters.dead_lettered,
-            busy_seconds=counters.busy_seconds,
-            idle_seconds=counters.idle_seconds,
+            **{field: getattr(counters, field) for field in _COUNTED},
             backpressured_seconds=backpressured,
-            loop_seconds=counters.loop_seconds,
             longest_hold_seconds=max(counters.earlier_hold, counters.recent_hold),
             recent_hold_seconds=counters.recent_hold,
-            long_holds=counters.long_holds,
-            calls=counters.calls,
             queued=sum([channel.queued for channel in channels]),
             capacity=sum([channel.capacity for channel in channels]),
             fill=max(map(_fill, channels), default=0.0),

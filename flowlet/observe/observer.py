@@ -123,10 +123,6 @@ class Observer:
         return self.environment.clock
 
     @property
-    def status(self) -> JobStatus:
-        return self._status()
-
-    @property
     def samples(self) -> list[JobMetrics]:
         """Oldest first: a coarse tail, then one a second. The first is taken at the start, and one at the end."""
         return [*self._coarse, *self._fine]
@@ -154,7 +150,7 @@ class Observer:
         reader = StepReader(self.environment, execution, now_ms, self._uptime)
         metrics = JobMetrics(
             name=self.name,
-            status=self.status,
+            status=self._status(),
             time_ms=now_ms,
             uptime_seconds=self._uptime,
             steps=reader.steps(self.plan),

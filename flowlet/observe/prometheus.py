@@ -6,22 +6,17 @@ from contextlib import contextmanager, suppress
 from typing import Protocol
 from weakref import WeakKeyDictionary
 
-from flowlet.core.errors import FlowError, FlowletError, brief
+from flowlet.core.errors import FlowError, MissingExtra, brief
 
 from .metrics import JobMetrics
 from .observer import Observer
 from .readings import readings
 from .reporter import Report, Reporter
 
-
-class MissingClient(FlowletError, ImportError):
-    pass
-
-
 try:
     from prometheus_client import CollectorRegistry, Metric
 except ImportError as error:
-    raise MissingClient("Prometheus metrics need an extra: pip install 'flowlet-dataflow[prometheus]'") from error
+    raise MissingExtra("Prometheus metrics need an extra: pip install 'flowlet-dataflow[prometheus]'") from error
 
 
 class Measured(Protocol):

@@ -6,7 +6,7 @@ from typing import Any, Literal, get_args
 
 from flowlet.core.batch import Batch
 from flowlet.core.counters import Counters
-from flowlet.core.errors import StateError, StepError, brief
+from flowlet.core.errors import FlowError, StateError, StepError, brief
 from flowlet.core.log import Log
 from flowlet.core.rejects import Rejects
 from flowlet.core.results import ErrorInfo, Failure, describe_error
@@ -16,6 +16,10 @@ from .outputs import DEAD_LETTERS, Outputs
 
 OnError = Literal["fail", "skip", "dead_letter"]
 ON_ERROR_CHOICES = get_args(OnError)
+
+
+class Misuse(FlowError):
+    """A mistake in the program, not in a record. It fails the job whatever `on_error` says."""
 
 
 def last_index(column: Sized, remaining: Iterator[Any]) -> int:
@@ -38,6 +42,8 @@ class Guard:
         """Fails the job, or returns when the record has been skipped or sent to the dead letters."""
         if isinstance(error, StateError):  # The store is at fault, and the record must not be given up.
             raise error
+        if isinstance(error, Misuse):
+            raise StepError(self.step, error, record) from error
         if self.on_error == "fail":
             self._counters.failed += 1
             raise StepError(self.step, error, record) from error

@@ -5,7 +5,7 @@ from itertools import repeat
 from typing import Any
 
 from flowlet.core.batch import Batch
-from flowlet.core.errors import StepError, brief
+from flowlet.core.errors import brief
 from flowlet.core.ttl import Lifetime
 from flowlet.state.table import StateTable
 from flowlet.state.timers import NEVER
@@ -15,7 +15,7 @@ from .guard import last_index
 from .key_by import keys_of
 from .process.aliasing import require_copies
 from .process.handles import Value
-from .process.key_context import DEADLINES, KeyContext, Misuse
+from .process.key_context import DEADLINES, KeyContext
 from .process.sweeper import Sweeper
 
 Fn = Callable[[Any, Any], tuple[Any, Any]]
@@ -60,13 +60,8 @@ class StatefulMap(Operator):
             except Exception as error:
                 table.get(key)  # The function may have changed its state in place before it failed.
                 failed.append(last_index(keys, remaining_keys))
-                self._reject(value, error)
+                self.guard.reject(value, _explained(error))
         self.outputs.emit(batch.without(failed).with_values(results))
-
-    def _reject(self, record: Any, error: Exception) -> None:
-        if isinstance(error, Misuse):
-            raise StepError(self.context.step, error, record) from error
-        self.guard.reject(record, _explained(error))
 
 
 class ExpiringStatefulMap(StatefulMap):
@@ -101,7 +96,7 @@ class ExpiringStatefulMap(StatefulMap):
                 state, result = self._fn(stored.get(), value)
             except Exception as error:
                 failed.append(len(results) + len(failed))
-                self._reject(value, error)
+                self.guard.reject(value, _explained(error))
                 continue
             if state is None:
                 stored.clear()

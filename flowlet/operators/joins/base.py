@@ -22,7 +22,7 @@ _LEAST_ROOM = 16
 
 
 class Join(Operator, ABC):
-    """A job too long for one call stays in the agenda with a note of how far it has come.
+    """A job too long for one call stays in the queue with a note of how far it has come.
 
     All that is due is done before the next record is taken, so a checkpoint can fall anywhere.
     """

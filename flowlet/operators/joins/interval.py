@@ -8,7 +8,7 @@ from ..base import Context
 from .base import LEFT, Join
 from .frozen import thaw
 
-# A job in the agenda is to clear one side of a key, or else to emit the matches that did not fit in one call.
+# A job in the queue is to clear one side of a key, or else to emit the matches that did not fit in one call.
 _MORE_MATCHES = 2
 
 

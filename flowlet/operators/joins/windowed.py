@@ -7,7 +7,7 @@ from ..base import Context
 from .base import Join
 from .frozen import thaw
 
-# The agenda's note: the window's start, and the positions that the pairing has reached on each side.
+# A job's note: the window's start, and the positions that the pairing has reached on each side.
 Note = tuple[int, int, int]
 
 # In place of the left position, once only the clearing is left.

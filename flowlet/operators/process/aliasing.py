@@ -8,9 +8,9 @@ from itertools import islice
 from typing import Any
 
 from flowlet.core.errors import type_name
+from flowlet.operators.guard import Misuse
 
 from .handles import UNCHANGING, Handle
-from .key_context import Misuse
 
 _COLLECTIONS = (list, set, deque, bytearray)
 _MOST_PARTS = 200

@@ -6,16 +6,15 @@ from types import MappingProxyType
 from typing import Any
 
 from flowlet.core.batch import Batch
-from flowlet.core.errors import StepError
 from flowlet.core.keys import KEY_GROUPS
 from flowlet.core.process import Timer
 from flowlet.operators.base import Context, Operator
+from flowlet.operators.guard import Misuse
 from flowlet.state.broadcast import BroadcastTable
 from flowlet.state.timers import NEVER
 
 from .broadcast import BroadcastState
 from .function import Function, refuse_coroutine
-from .key_context import Misuse
 from .sweeper import Sweeper
 from .timers import Timers
 
@@ -68,16 +67,11 @@ class ProcessOperator(Operator):
             try:
                 refuse_coroutine(method(self._own_copy(record), state))
             except Exception as error:
-                self._reject(record, error)
+                self.guard.reject(record, error)
 
     def _own_copy(self, broadcast_record: Any) -> Any:
         """The subtasks receive one object, and each may store it and change it."""
         return deepcopy(broadcast_record) if self._parallel else broadcast_record
-
-    def _reject(self, record: Any, error: Exception) -> None:
-        if isinstance(error, Misuse):
-            raise StepError(self.context.step, error, record) from error
-        self.guard.reject(record, error)
 
     def _set_alarm(self, *, for_timers: bool = True) -> None:
         timer_ms = self.timers.processing.look() if for_timers else NEVER

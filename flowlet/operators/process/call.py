@@ -9,12 +9,13 @@ from flowlet.core.options import require_choice
 from flowlet.core.process import SideOutput
 from flowlet.core.times import EARLIEST_MS, END_OF_TIME, LATEST_MS, to_ms
 from flowlet.core.ttl import lifetime_of
+from flowlet.operators.guard import Misuse
 from flowlet.operators.outputs import MAIN, side_port
 
 from .aliasing import require_copies
 from .base import ProcessOperator, Row
 from .handles import KINDS, require_key
-from .key_context import KeyContext, Misuse, Opener, needs_event_time
+from .key_context import KeyContext, Opener, needs_event_time
 
 _MOST_NAMES = 256
 

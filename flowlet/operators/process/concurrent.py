@@ -17,6 +17,7 @@ from flowlet.core.times import END_OF_TIME, START_OF_TIME
 from flowlet.operators.asynchronous.caller import Caller
 from flowlet.operators.asynchronous.workers import Workers
 from flowlet.operators.base import Context
+from flowlet.operators.guard import Misuse
 from flowlet.operators.key_by import keys_of
 from flowlet.operators.stats import OperatorStats
 from flowlet.state import codec
@@ -28,7 +29,6 @@ from .broadcast import BroadcastState
 from .call import Call
 from .draft import Drafts
 from .function import Function
-from .key_context import Misuse
 from .requests import BROADCAST, EVENT_TIMER, PROCESSING_TIMER, Request, Requests
 
 # Room for records to wait behind their key.
@@ -175,7 +175,7 @@ class AsyncProcess(ProcessOperator):
     def _commit(self, outcome: _Outcome, rows: list[Row]) -> None:
         request, drafts, timers = outcome.request, outcome.drafts, self.timers
         if outcome.error is not None:
-            self._reject(request.subject, outcome.error)
+            self.guard.reject(request.subject, outcome.error)
             self._requests.remove(request)
             return
         self._requests.remove(request)

@@ -7,8 +7,7 @@ from typing import Any, Literal
 
 from flowlet.core.errors import FlowError, brief
 from flowlet.core.options import is_async
-
-from .key_context import Misuse
+from flowlet.operators.guard import Misuse
 
 Method = Callable[[Any, Any], Any]
 SecondMethod = Literal["on_other", "on_broadcast"]

@@ -6,9 +6,9 @@ Deadlines lie beside the state, not in it, so the state's stored form is the sam
 from collections.abc import Callable
 from typing import Any
 
-from flowlet.core.errors import FlowError
 from flowlet.core.times import START_OF_TIME
 from flowlet.core.ttl import Lifetime
+from flowlet.operators.guard import Misuse
 from flowlet.state.nested import PairTable
 from flowlet.state.timers import PairTimerQueue
 
@@ -18,10 +18,6 @@ Opener = Callable[[str, Any], Any]
 Place = tuple[str, Any]
 
 DEADLINES = "deadlines"
-
-
-class Misuse(FlowError):
-    """A mistake in the program, not in a record. It fails the job whatever `on_error` says."""
 
 
 def needs_event_time(what: str) -> Misuse:

@@ -99,7 +99,7 @@ class Process(ProcessOperator):
                     call.check_output(before, value)
             except Exception as error:
                 del rows[before:]
-                self._reject(value, error)
+                self.guard.reject(value, error)
         self.watermark = call.position_ms
         self._fire(queue, self.watermark)
         return None
@@ -125,7 +125,7 @@ class Process(ProcessOperator):
                     call.check_output(before, None)
             except Exception as error:
                 del call.rows[before:]
-                self._reject(timer, error)
+                self.guard.reject(timer, error)
             if queue is timers.processing and not call.ending and not self._fire(timers.event, self.watermark):
                 return False
         return queue.look() > until

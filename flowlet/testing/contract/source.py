@@ -47,7 +47,7 @@ async def check_source(
         raise FlowError("a source that is not resumable gets its records while it runs: leave out bounded=True")
     trial = Trial(record, guarantee, timeout)
     async with trial.running():
-        await _SourceCheck(trial, make, add, guarantee, bounded).run(broken)
+        await _SourceCheck(trial, make, add, bounded).run(broken)
 
 
 class _Valve(Sink[Any]):
@@ -78,18 +78,12 @@ class _Kept(TransactionalSink[Any]):
 
 class _SourceCheck:
     def __init__(
-        self,
-        trial: Trial,
-        make: Callable[[], Source[Any]],
-        add: Callable[[list[Any]], object],
-        guarantee: Guarantee,
-        bounded: bool,
+        self, trial: Trial, make: Callable[[], Source[Any]], add: Callable[[list[Any]], object], bounded: bool
     ) -> None:
         self._trial = trial
         self._make = make
         self._add_to_input = add
-        self._guarantee = guarantee
-        self._resumable = guarantee != "not_resumable"
+        self._resumable = trial.guarantee != "not_resumable"
         self._bounded = bounded
         self._kept = _Kept()
         self._added = 0
@@ -275,7 +269,7 @@ class _SourceCheck:
         return self._trial.lacking(self._trial.numbers_of(self._kept.records), wanted)
 
     def _judge(self) -> None:
-        if self._guarantee == "at_least_once":
+        if self._trial.guarantee == "at_least_once":
             return
         numbers = self._trial.numbers_of(self._kept.records)
         self._trial.require_no_doubles(numbers)

@@ -51,7 +51,7 @@ class Trial:
         self.stage_name = ""
         self.stage_of: dict[int, str] = {}
         """The stage in which each record last passed the connector."""
-        self._guarantee = guarantee
+        self.guarantee = guarantee
         self._seconds = to_seconds(timeout, "timeout")
         self._job: Job | None = None
         self._probe: Probe | None = None
@@ -79,7 +79,7 @@ class Trial:
             raise self.breach(f"the job failed: {error}") from error
 
     def breach(self, problem: str) -> Breach:
-        return Breach(f"the {self._guarantee} contract is broken at {self.stage_name!r}: {problem}")
+        return Breach(f"the {self.guarantee} contract is broken at {self.stage_name!r}: {problem}")
 
     # The job
 
