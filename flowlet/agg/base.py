@@ -3,13 +3,10 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic
 
 from flowlet.core.selectors import Field, Selector
-
-T = TypeVar("T")
-A = TypeVar("A")
-R = TypeVar("R")
+from flowlet.core.typevars import A, R, T
 
 
 class Deferred(partial[Any]):

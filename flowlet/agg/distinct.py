@@ -1,10 +1,10 @@
 """An exact count of different values."""
 
-from typing import Any, TypeVar, final
+from typing import Any, final
+
+from flowlet.core.typevars import T
 
 from .base import Deferred, OfValues, never_added
-
-T = TypeVar("T")
 
 # How often each value has been seen.
 Tally = dict[Any, int]

@@ -1,13 +1,12 @@
 """Several aggregators at once."""
 
-from typing import Any, TypeVar, final
+from typing import Any, final
 
 from flowlet.core.errors import FlowError, brief
 from flowlet.core.options import is_async
+from flowlet.core.typevars import T
 
 from .base import Aggregator, Deferred
-
-T = TypeVar("T")
 
 Parts = tuple[Any, ...]
 

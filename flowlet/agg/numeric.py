@@ -2,15 +2,13 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, TypeVar, cast, final, overload
+from typing import TYPE_CHECKING, Any, cast, final, overload
 
 from flowlet.core.selectors import Field
+from flowlet.core.typevars import T, V
 
 from .base import Aggregator, OfValues
 from .ranked import RetractableMax, RetractableMin
-
-T = TypeVar("T")
-V = TypeVar("V")
 
 
 @final

@@ -3,14 +3,12 @@
 from bisect import bisect_left
 from collections.abc import Callable
 from operator import itemgetter
-from typing import TYPE_CHECKING, Any, TypeVar, final, overload
+from typing import TYPE_CHECKING, Any, final, overload
 
 from flowlet.core.selectors import Field
+from flowlet.core.typevars import T, V
 
 from .base import Aggregator, Deferred, InTimeOrder, inserted, never_added, removed
-
-T = TypeVar("T")
-V = TypeVar("V")
 
 # A time and a value.
 Timed = tuple[int, Any]

@@ -3,16 +3,14 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable
 from operator import itemgetter
-from typing import Any, TypeVar, final
+from typing import Any, final
 
 from flowlet.core.errors import brief
 from flowlet.core.options import require_count
 from flowlet.core.selectors import Field
+from flowlet.core.typevars import R, T
 
 from .base import Aggregator, Deferred, InTimeOrder, inserted, never_added, removed
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 # Entries of `(score, minus the time, item)`, with the best last. Of equal scores the earlier record is the better.
 Ranking = list[tuple[Any, int, Any]]

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 from copy import deepcopy
-from typing import Any, TypeVar
+from typing import Any
+
+from flowlet.core.typevars import T
 
 from .base import Aggregator
-
-T = TypeVar("T")
 
 _IMMUTABLE = frozenset({type(None), bool, int, float, str, bytes})
 

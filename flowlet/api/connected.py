@@ -1,11 +1,12 @@
 """Streams on their way into a `process` function, and what comes out of it."""
 
 from functools import partial
-from typing import Any, Generic, TypeVar, Unpack
+from typing import Any, Generic, Unpack
 
 from flowlet.core.errors import FlowError, brief
 from flowlet.core.options import require_count
 from flowlet.core.process import ProcessFunction, SideOutput
+from flowlet.core.typevars import K, R, S, T, U
 from flowlet.operators.outputs import MAIN, side_port
 from flowlet.operators.process.concurrent import AsyncProcess
 from flowlet.operators.process.function import Function, SecondMethod
@@ -14,12 +15,6 @@ from flowlet.plan.graph import Node, Tap
 
 from .steps import StepOptions, keeps_keyed_state
 from .stream import Stream
-
-K = TypeVar("K")
-R = TypeVar("R")
-S = TypeVar("S")
-T = TypeVar("T")
-U = TypeVar("U")
 
 _DEFAULT_CONCURRENCY = 16
 

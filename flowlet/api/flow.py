@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager
-from typing import TypeVar, Unpack
+from typing import Unpack
 
 from flowlet.core.errors import FlowError, brief
 from flowlet.core.event_time import EventTime, IngestionTime
 from flowlet.core.results import Failure
 from flowlet.core.source import Source
+from flowlet.core.typevars import T
 from flowlet.job.job import Job
 from flowlet.job.options import JobOptions
 from flowlet.observe.instruments import Counter, Gauge, Histogram, Meter, register
@@ -18,8 +19,6 @@ from .attach import attach_source
 from .resource import Resource
 from .steps import StepOptions, deals_out, new_step
 from .stream import Stream, require_time
-
-T = TypeVar("T")
 
 
 class Flow:

@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, Generic, Literal, Self, TypeVar, Unpack, overload
+from typing import Any, Generic, Literal, Self, Unpack, overload
 
 from flowlet.core.errors import FlowError, brief
 from flowlet.core.times import Duration, to_ms
+from flowlet.core.typevars import K, P, T, U
 from flowlet.operators.joins.interval import IntervalJoin
 from flowlet.operators.joins.windowed import SessionJoin, SlidingJoin, TumblingJoin
 from flowlet.operators.outputs import LATE, MAIN
@@ -16,11 +17,6 @@ from flowlet.windows import Session, Sliding, Tumbling, assigner_definition, che
 from .sides import How, add_right_side, divide_by_key, outer_sides, refuse_retractions
 from .steps import StepOptions
 from .stream import Stream
-
-K = TypeVar("K")
-P = TypeVar("P")
-T = TypeVar("T")
-U = TypeVar("U")
 
 _WINDOW_JOINS: dict[type, Any] = {Tumbling: TumblingJoin, Sliding: SlidingJoin, Session: SessionJoin}
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
-from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, cast, overload
+from typing import TYPE_CHECKING, Any, Self, Unpack, cast, overload
 
 from flowlet.agg import Aggregator
 from flowlet.agg.aggregation import Aggregation
@@ -13,6 +13,7 @@ from flowlet.core.retry import Retry
 from flowlet.core.selectors import Field
 from flowlet.core.times import Duration
 from flowlet.core.ttl import TTL, lifetime_of
+from flowlet.core.typevars import K, R, S, T, U, V
 from flowlet.operators.outputs import MAIN
 from flowlet.operators.process.key_context import needs_event_time
 from flowlet.operators.stateful_map import stateful_map_operator
@@ -28,13 +29,6 @@ from .steps import StepOptions, keeps_keyed_state
 from .stream import Stream
 from .table import Table, keeps_a_table, require_table
 from .windowed import WindowedStream, WindowOptions
-
-K = TypeVar("K")
-R = TypeVar("R")
-S = TypeVar("S")
-T = TypeVar("T")
-U = TypeVar("U")
-V = TypeVar("V")
 
 
 class KeyedStream(JoinSteps[K, T]):

@@ -2,11 +2,10 @@
 
 from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
-from typing import Generic, TypeVar
+from typing import Generic
 
 from flowlet.core.errors import FlowError, FlowletError, JobError, brief, message_of, type_name
-
-T_co = TypeVar("T_co", covariant=True)
+from flowlet.core.typevars import T_co
 
 
 class Resource(Generic[T_co]):

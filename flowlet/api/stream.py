@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, Generic, Self, Unpack, overload
 
 from flowlet.core.errors import FlowError, brief
 from flowlet.core.event_time import EventTime, IngestionTime
@@ -12,6 +12,7 @@ from flowlet.core.retry import Retry, require_retry
 from flowlet.core.selectors import Field, Selector
 from flowlet.core.sink import Sink, TransactionalSink
 from flowlet.core.times import Duration
+from flowlet.core.typevars import K, T, U
 from flowlet.operators.assign_time import needs_alarms, stamp_operator
 from flowlet.operators.asynchronous.for_each import ForEach
 from flowlet.operators.asynchronous.map_async import MapAsync
@@ -30,10 +31,6 @@ if TYPE_CHECKING:
     from .connected import ConnectedStreams
     from .keyed import KeyedStream
     from .windowed import WindowedStream, WindowOptions
-
-T = TypeVar("T")
-U = TypeVar("U")
-K = TypeVar("K")
 
 
 def require_time(time: object) -> None:

@@ -3,13 +3,14 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, Generic, Literal, Unpack, overload
 
 from flowlet.agg import Aggregator
 from flowlet.agg.aggregation import Aggregation
 from flowlet.core.errors import FlowError, brief
 from flowlet.core.rows import Change, Row
 from flowlet.core.selectors import Field, Selector
+from flowlet.core.typevars import G, K, R, U, V
 from flowlet.job.views import NamedTable
 from flowlet.operators.outputs import MAIN
 from flowlet.operators.tables.base import CHANGES, TableOperator
@@ -23,12 +24,6 @@ from .stream import Stream
 
 if TYPE_CHECKING:
     from .keyed import KeyedStream
-
-G = TypeVar("G")
-K = TypeVar("K")
-R = TypeVar("R")
-U = TypeVar("U")
-V = TypeVar("V")
 
 
 def keeps_a_table(node: Node, operator: type[TableOperator], **arguments: Any) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from copy import copy
 from functools import partial
-from typing import Any, Generic, Literal, TypedDict, TypeVar, Unpack
+from typing import Any, Generic, Literal, TypedDict, Unpack
 
 from flowlet.agg import Aggregator
 from flowlet.agg.aggregation import Aggregation
@@ -12,6 +12,7 @@ from flowlet.core.errors import FlowError, brief
 from flowlet.core.options import require_choice, require_sync
 from flowlet.core.results import WindowResult
 from flowlet.core.times import Duration, to_ms
+from flowlet.core.typevars import K, R, T
 from flowlet.operators.outputs import LATE, MAIN
 from flowlet.operators.tables.window_rows import ExpiringWindowRows, WindowRows, row_key, settle_merges
 from flowlet.operators.windows.firing import ACCUMULATION_CHOICES, Accumulation, Firing
@@ -24,10 +25,6 @@ from .sides import refuse_retractions
 from .steps import StepOptions, keeps_keyed_state, new_step
 from .stream import Stream
 from .table import Table, keeps_a_table
-
-K = TypeVar("K")
-R = TypeVar("R")
-T = TypeVar("T")
 
 
 class WindowOptions(TypedDict, total=False):

@@ -2,13 +2,12 @@
 
 from collections.abc import Callable
 from datetime import datetime
-from typing import Any, Generic, Literal, NamedTuple, TypeVar
+from typing import Any, Generic, Literal, NamedTuple
 
 from .options import require_choice
 from .selectors import Field, Selector
 from .times import Duration, to_ms
-
-T_contra = TypeVar("T_contra", contravariant=True)
+from .typevars import T_contra
 
 NANOSECONDS = {"s": 1_000_000_000, "ms": 1_000_000, "us": 1_000, "ns": 1}
 

@@ -2,19 +2,12 @@
 
 from collections.abc import Awaitable, Iterable, Iterator, Mapping, MutableMapping
 from dataclasses import dataclass
-from typing import Any, Generic, Literal, Protocol, TypeVar, overload
+from typing import Any, Generic, Literal, Protocol, overload
 
 from .errors import FlowError, brief
 from .times import Duration
 from .ttl import TTL
-
-D = TypeVar("D")
-T = TypeVar("T")
-K_co = TypeVar("K_co", covariant=True)
-U_co = TypeVar("U_co", covariant=True)
-K_contra = TypeVar("K_contra", contravariant=True)
-T_contra = TypeVar("T_contra", contravariant=True)
-U_contra = TypeVar("U_contra", contravariant=True)
+from .typevars import D, K_co, K_contra, T, T_contra, U_co, U_contra
 
 
 class SideOutput(Generic[T]):

@@ -6,13 +6,11 @@ Checkpoints pickle them, so each is stored under its public name and its fields 
 import traceback
 from dataclasses import dataclass, field
 from datetime import datetime, tzinfo
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Generic, Literal
 
 from .errors import message_of
 from .times import to_datetime
-
-K_co = TypeVar("K_co", covariant=True)
-V_co = TypeVar("V_co", covariant=True)
+from .typevars import K_co, V_co
 
 Timing = Literal["early", "on_time", "late"]
 

@@ -1,14 +1,12 @@
 """Trying one call again."""
 
 from collections.abc import Awaitable, Callable
-from typing import TypeVar
 
 from .clock import Clock
 from .errors import FlowError, brief
 from .options import require_count
 from .times import Duration, to_seconds
-
-R = TypeVar("R")
+from .typevars import R
 
 
 def backoff_seconds(first: float, failures: int, longest: float = 60.0) -> float:

@@ -2,10 +2,9 @@
 
 from copy import deepcopy
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic
 
-K_co = TypeVar("K_co", covariant=True)
-V_co = TypeVar("V_co", covariant=True)
+from .typevars import K_co, V_co
 
 
 @dataclass(slots=True)

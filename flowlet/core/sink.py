@@ -2,11 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol
 
 from .connector import Connector
-
-T_contra = TypeVar("T_contra", contravariant=True)
+from .typevars import T_contra
 
 
 class Sink(Connector, ABC, Generic[T_contra]):

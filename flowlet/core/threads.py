@@ -6,12 +6,13 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
-from typing import ParamSpec, TypeVar
+from typing import ParamSpec
 
 import anyio
 
+from .typevars import R
+
 P = ParamSpec("P")
-R = TypeVar("R")
 
 _GIL_LOAN_SECONDS = 0.001
 _BETWEEN_LOANS_SECONDS = 0.002

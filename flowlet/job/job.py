@@ -4,13 +4,14 @@ from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Self, overload
 
 from flowlet.checkpoint.history import CheckpointInfo
 from flowlet.checkpoint.options import Checkpoints
 from flowlet.core.finding import Finding
 from flowlet.core.status import JobStatus
 from flowlet.core.times import Duration
+from flowlet.core.typevars import K, V
 from flowlet.plan.graph import Described, graph_of
 
 from .options import JobSettings
@@ -22,9 +23,6 @@ if TYPE_CHECKING:
     from flowlet.observe.reporter import Reporter
 
     from .supervisor import Supervisor
-
-K = TypeVar("K")
-V = TypeVar("V")
 
 
 class Job:

@@ -4,21 +4,19 @@ import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from time import perf_counter
-from typing import Any, Generic, TypeVar, overload
+from typing import Any, Generic, overload
 
 from flowlet.agg.reduce import private_copy
 from flowlet.core.errors import FlowError, JobError, StepError, brief
 from flowlet.core.keys import encode_key
 from flowlet.core.pace import QUANTUM_SECONDS
+from flowlet.core.typevars import K, V
 from flowlet.operators.tables.base import same
 from flowlet.operators.tables.watchers import Watcher
 from flowlet.plan.graph import Node
 from flowlet.state.table import ABSENT
 
 from .live_tables import LiveTables
-
-K = TypeVar("K")
-V = TypeVar("V")
 
 # In place of an unread key's entry, when that is to be looked up.
 _NOT_READ: Any = object()

@@ -7,7 +7,7 @@ from datetime import datetime
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Literal, Self
 
 from flowlet.api.attach import attach_sink, attach_source
 from flowlet.api.flow import Flow
@@ -19,6 +19,7 @@ from flowlet.core.sink import TransactionalSink
 from flowlet.core.source import Chunk
 from flowlet.core.status import JobStatus
 from flowlet.core.times import Duration, epoch_ms, to_ms
+from flowlet.core.typevars import T
 from flowlet.job.job import Job, supervisor_of
 from flowlet.job.run import Run
 from flowlet.plan.graph import Graph, Node, graph_of
@@ -28,8 +29,6 @@ from flowlet.store.lmdb_file import FILE_NAME
 
 from .clock import VirtualClock
 from .stand_ins import AtLeastOnceSink, ExactlyOnceSink, ScriptedSource
-
-T = TypeVar("T")
 
 # Rounds of the loop after which a flow that has not settled is taken to wait for real time.
 _EAGER_ROUNDS = 20

@@ -1,9 +1,9 @@
 """Lets only so many of one key's calls be under way, in the order in which they came."""
 
 from collections import deque
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic
 
-T = TypeVar("T")
+from flowlet.core.typevars import T
 
 
 class Lanes(Generic[T]):

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from math import inf
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic
 
 import anyio
 
@@ -13,8 +13,7 @@ from flowlet.core.clock import Clock
 from flowlet.core.conditions import Conditions
 from flowlet.core.counters import Counters, current_counters, timed
 from flowlet.core.pace import QUANTUM_SECONDS
-
-T = TypeVar("T")
+from flowlet.core.typevars import T
 
 _FEWEST_WAKES_PER_ROUND = 16
 # How long a cancelled call has for its `finally` blocks, before it is cancelled again.

@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import AbstractAsyncContextManager
 from functools import partial
-from typing import Any, Literal, TypeVar, get_args
+from typing import Any, Literal, get_args
 
 from flowlet.api.flow import Flow
 from flowlet.core.conditions import Conditions
@@ -12,12 +12,11 @@ from flowlet.core.options import require_choice
 from flowlet.core.sink import Sink, TransactionalSink
 from flowlet.core.source import Chunk, Source, SourceContext
 from flowlet.core.times import Duration
+from flowlet.core.typevars import T
 from flowlet.job.job import supervisor_of
 
 from .probes import Probe, SinkProbe, TransactionalProbe
 from .trial import PORTION, Trial, call, numbered
-
-T = TypeVar("T")
 
 Guarantee = Literal["exactly_once", "at_least_once"]
 AnySink = Sink[T] | TransactionalSink[T]

@@ -4,7 +4,7 @@ import asyncio
 import math
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any, Literal, TypeVar, get_args
+from typing import Any, Literal, get_args
 
 from flowlet.api.flow import Flow
 from flowlet.core.errors import FlowError, type_name
@@ -12,11 +12,10 @@ from flowlet.core.options import require_choice
 from flowlet.core.sink import Sink, Transaction, TransactionalSink
 from flowlet.core.source import Chunk, Source
 from flowlet.core.times import Duration
+from flowlet.core.typevars import T
 
 from .probes import Gate, Planned, SourceProbe
 from .trial import BATCH_SIZE, PORTION, Trial, call, numbered
-
-T = TypeVar("T")
 
 Guarantee = Literal["exactly_once", "at_least_once", "not_resumable"]
 

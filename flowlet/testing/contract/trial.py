@@ -8,19 +8,18 @@ from contextlib import asynccontextmanager, contextmanager
 from itertools import pairwise
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, TypeVar
+from typing import Any
 
 from flowlet.api.flow import Flow
 from flowlet.checkpoint.options import Checkpoints
 from flowlet.core.errors import FlowError, FlowletError, StepError, brief
 from flowlet.core.status import JobStatus
 from flowlet.core.times import Duration, to_seconds
+from flowlet.core.typevars import R
 from flowlet.job.job import Job, supervisor_of
 from flowlet.job.restart import Restart
 
 from .probes import Planned, Probe
-
-R = TypeVar("R")
 
 BATCH_SIZE = 8
 PORTION = 10
