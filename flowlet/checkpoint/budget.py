@@ -34,10 +34,11 @@ def retry_pause(failures: int) -> float:
 
 
 class Budget:
-    """State that outgrows the budget demands a checkpoint, and then the largest tables leave memory.
+    """Decides which tables leave memory, and when. State that outgrows the budget demands a checkpoint.
 
     What fits in one transaction is spilled by the checkpoint itself. The rest is evicted afterwards, while the
-    tasks go on; if they are faster than that, or the store fails, they are throttled.
+    tasks go on; if they are faster than that, or the store fails, they are throttled. An eviction never overlaps
+    a checkpoint, and waits until all that checkpoints have encoded is durable.
     """
 
     def __init__(self, execution: Execution, writer: CheckpointWriter, history: CheckpointHistory) -> None:

@@ -20,7 +20,10 @@ _SPILL_POLL_SECONDS = 0.005
 
 
 class LiveTables:
-    """The job says when it opens and closes, and when each run in between is at work."""
+    """Owns the watchers of a job's tables, which outlast its restarts. It reads entries, and changes none.
+
+    The supervisor says when the job opens and closes, and when each run in between is at work.
+    """
 
     def __init__(self, plan: Plan) -> None:
         self.job = plan.graph.name

@@ -69,7 +69,9 @@ class OperatorSnapshot(NamedTuple):
 
 
 class Operator:
-    """Synchronous: between two calls its state is consistent, and a checkpoint may store it.
+    """Owns what one subtask of a step knows: its tables, its watermark and its unfinished work.
+
+    It is synchronous: between two calls its state is consistent, and a checkpoint may store it.
 
     A chained operator only gets `process` and `advance`, and must complete both. Everything else is for the
     head of a chain. A `limit` is how many things (windows, timers) should be done in this call.

@@ -28,6 +28,8 @@ class _Owners(dict[Any, int]):
 
 
 class Router:
+    """Deals one subtask's output to the channels of an edge. Every channel gets every watermark."""
+
     def __init__(self, edge: Edge, channels: Sequence[Channel], random: Random) -> None:
         self._channels = channels
         self._routing = edge.routing

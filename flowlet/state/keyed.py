@@ -26,7 +26,10 @@ _TABLE_KINDS: dict[str, type[StateTable]] = {
 
 
 class KeyedState:
-    """Hands out tables by name, the same one for the same name and kind."""
+    """Owns one subtask's tables, and hands them out: the same one for the same name and kind.
+
+    Only its task changes them. A table that was dropped is remembered until a checkpoint has erased it.
+    """
 
     def __init__(self, scope: StateScope) -> None:
         self.scope = scope

@@ -29,6 +29,8 @@ class Catalog:
 
 @dataclass
 class StateScope:
+    """What a subtask's tables share: their step, their key groups and the store."""
+
     catalog: Catalog
     groups: range
     clock: Clock

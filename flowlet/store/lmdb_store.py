@@ -25,7 +25,10 @@ _BETWEEN_LOOKS_SECONDS = 0.01
 
 
 class LmdbStore(Store):
-    """Reads run on the event loop, each in a short transaction. Writes run on a thread, one at a time."""
+    """Owns the LMDB file of a state directory. A write is whole and durable when it returns, or has changed nothing.
+
+    Reads run on the event loop, each in a short transaction. Writes run on a thread, one at a time.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
