@@ -6,12 +6,11 @@ import random
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
-from typing import TypeVar
 
 from flowlet import ConnectorError, connector_log
 from flowlet.core.retry import backoff_seconds as backoff_seconds
 
-R = TypeVar("R")
+from .typevars import R
 
 _FIRST_PAUSE_SECONDS = 0.05
 

@@ -3,9 +3,9 @@
 import asyncio
 from collections.abc import Awaitable, Collection, Iterable
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any
 
-R = TypeVar("R")
+from .typevars import R
 
 
 async def wait_for(event: asyncio.Event, seconds: float | None) -> bool:

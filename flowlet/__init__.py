@@ -20,15 +20,13 @@ from flowlet.core.errors import (
     StepError,
 )
 from flowlet.core.event_time import EventTime, IngestionTime
-from flowlet.core.finding import Finding
 from flowlet.core.log import connector_log
 from flowlet.core.process import ListState, ProcessContext, SideOutput, Timer, ValueState
-from flowlet.core.results import ErrorInfo, Failure, WindowResult
+from flowlet.core.results import Change, ErrorInfo, Failure, Row, WindowResult
 from flowlet.core.retry import Retry
-from flowlet.core.rows import Change, Row
 from flowlet.core.sink import Sink, SinkContext, Transaction, TransactionalSink
 from flowlet.core.source import Chunk, Source, SourceContext
-from flowlet.core.status import JobStatus
+from flowlet.core.status import Finding, JobStatus
 from flowlet.core.threads import run_blocking
 from flowlet.core.ttl import TTL
 from flowlet.job.job import Job

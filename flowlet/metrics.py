@@ -2,9 +2,9 @@
 
 from typing import TYPE_CHECKING
 
+from flowlet.observe.catalogue import Reading
 from flowlet.observe.instruments import Counter, Gauge, Histogram, Meter
 from flowlet.observe.metrics import JobMetrics
-from flowlet.observe.readings import Reading
 from flowlet.observe.reporter import Report, Reporter
 from flowlet.observe.senders import Graphite, Logging, StatsD
 

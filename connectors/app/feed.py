@@ -3,16 +3,15 @@
 import asyncio
 from collections import deque
 from collections.abc import Mapping
-from typing import Any, Generic, Literal, Self, TypeVar, get_args
+from typing import Any, Generic, Literal, Self, get_args
 from weakref import WeakSet
 
 from flowlet import JobStatus, Sink
 
 from ..arguments import require_choice, require_count
+from ..typevars import T
 from ..waiting import wait_for
 from .errors import FeedOverflow
-
-T = TypeVar("T")
 
 WhenFull = Literal["drop_oldest", "disconnect", "block"]
 

@@ -5,15 +5,14 @@ import math
 import pickle
 from collections.abc import AsyncIterator, Mapping
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 from flowlet import Chunk, ConnectorError, JobStatus, Source, SourceContext
 
 from ..arguments import to_seconds
+from ..typevars import T
 from .errors import InboxClosed
 from .offers import Line, Offer, Receipts, not_accepted
-
-T = TypeVar("T")
 
 _CLOSED = "the inbox has been closed"
 _REFUSALS = {

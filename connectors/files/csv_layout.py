@@ -22,12 +22,7 @@ class Layout:
     """A column that the user named gets the user's spelling. With `columns`, the others are left out."""
 
     def __init__(
-        self,
-        path: Path,
-        found: Header,
-        columns: Sequence[str] | None,
-        types: Mapping[str, Parser],
-        decimal: str | None,
+        self, path: Path, found: Header, columns: Sequence[str] | None, types: Mapping[str, Parser], decimal: str | None
     ) -> None:
         self._path = path
         self._header = header = found.names

@@ -1,6 +1,8 @@
-"""Which files a path, folder or pattern means, and what each is called as a split."""
+"""Which files a path, folder or pattern means, what each is called as a split, and which is read next."""
 
 import glob
+import heapq
+import math
 import os
 import stat
 from collections.abc import Iterable
@@ -8,7 +10,7 @@ from contextlib import suppress
 from itertools import takewhile
 from pathlib import Path
 
-from flowlet import ConnectorError
+from flowlet import ConnectorError, SourceContext
 
 # By name, which leaves out the folder that all share, so that the folder can be moved.
 Listing = dict[str, os.stat_result]
@@ -47,3 +49,26 @@ class Pattern:
         if self._is_literal:
             return ConnectorError(f"{self.path} does not exist")
         return ConnectorError(f"no file {'is in' if self.root == self.path else 'matches'} {self.path}")
+
+
+class FileQueue:
+    """With event time the split that is furthest behind, and without it the first that was given."""
+
+    def __init__(self, splits: Iterable[str], context: SourceContext) -> None:
+        self._context = context
+        self._heap = [(-math.inf, place, split) for place, split in enumerate(splits)]
+
+    def __bool__(self) -> bool:
+        return bool(self._heap)
+
+    def first(self) -> str:
+        """Watermarks only rise, so the first entry is right once it is up to date."""
+        while True:
+            known, place, split = self._heap[0]
+            watermark = self._context.watermark_ms(split)
+            if watermark is None or watermark <= known:
+                return split
+            heapq.heapreplace(self._heap, (watermark, place, split))
+
+    def remove_first(self) -> None:
+        heapq.heappop(self._heap)

@@ -4,16 +4,15 @@ import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, BinaryIO, Literal, TypeVar, get_args
+from typing import Any, BinaryIO, Literal, get_args
 
 from flowlet import ConnectorError, FlowError, SinkContext, Transaction, TransactionalSink, run_blocking
 
 from ..arguments import require_choice, require_count
+from ..typevars import T
 from .content import is_gzip
 from .fingerprint import fingerprint, read_before
 from .part import CollectedPart, Part, changed, claim, in_use, sync_folder
-
-T = TypeVar("T")
 
 IfExists = Literal["fail", "append", "replace"]
 # The bytes that are confirmed, and the fingerprint there. A sink that rolls adds the part's number and max_bytes.

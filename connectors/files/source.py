@@ -5,20 +5,18 @@ from abc import abstractmethod
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 from flowlet import Chunk, ConnectorError, Source, SourceContext, run_blocking
 
 from ..arguments import require_count, to_seconds
+from ..typevars import T
 from .content import Changed
-from .file_queue import FileQueue
 from .followed import Followed
 from .follower import Follower
 from .line_file import Block, LineFile, Position, Reading
-from .listing import Pattern
+from .listing import FileQueue, Pattern
 from .options import require_encoding
-
-T = TypeVar("T")
 
 Failures = list[tuple[Any, Exception]]
 

@@ -6,7 +6,7 @@ import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from aiokafka.errors import UnknownTopicOrPartitionError
 from aiokafka.protocol.api import Request
@@ -16,13 +16,12 @@ from aiokafka.protocol.offset import OffsetRequest
 from flowlet import ConnectorError
 
 from ..outages import Health
+from ..typevars import R
 from ..waiting import together
 from .connections import Connections
 from .metadata import MetadataRequest
 from .options import Address, Config
 from .trouble import Trouble, check, combined, first
-
-R = TypeVar("R")
 
 EARLIEST = -2
 LATEST = -1

@@ -1,9 +1,9 @@
 """A message with everything that Kafka knows about it."""
 
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic
 
-V_co = TypeVar("V_co", covariant=True)
+from ..typevars import V_co
 
 Headers = list[tuple[str, bytes | None]]
 

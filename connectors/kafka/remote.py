@@ -5,11 +5,10 @@ The source and the sink call their methods, which have underscores because they 
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Generic, Literal
 
 from ..outages import Health
-
-V_co = TypeVar("V_co", covariant=True)
+from ..typevars import V_co
 
 
 class RemoteDecoder(ABC, Generic[V_co]):

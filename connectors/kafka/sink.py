@@ -4,12 +4,13 @@ import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from flowlet import ConnectorError, FlowError, MarkerError, SinkContext, Transaction, TransactionalSink
 
 from ..arguments import Guarantee, name_of, require_function, require_guarantee
 from ..markers import NO_MARKER, check_marker
+from ..typevars import T
 from .cluster import Cluster
 from .encoding import Encoder, Message
 from .lanes import Lanes, Partitioner
@@ -19,8 +20,6 @@ from .producer import Producer
 from .remote import RemoteEncoder
 from .topic_rules import TopicRules, make_rules, read_rules
 from .trouble import START_PATIENCE_SECONDS, Trouble
-
-T = TypeVar("T")
 
 Field = str | int
 Persist = Callable[[Callable[[], Awaitable[None]]], Awaitable[None]]

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import AsyncExitStack
 from datetime import datetime
 from functools import partial
-from typing import Any, Literal, TypedDict, TypeVar, Unpack, overload
+from typing import Any, Literal, TypedDict, Unpack, overload
 
 import orjson
 
@@ -14,6 +14,7 @@ from flowlet import Chunk, FlowError, Source, SourceContext, connector_log
 
 from ..arguments import epoch_ms, name_of, require_choice, require_function, require_text
 from ..brokers import V
+from ..typevars import T
 from .assignment import Assignment, Subscription
 from .cluster import Cluster
 from .decoding import Decoder
@@ -23,8 +24,6 @@ from .options import make_config, topic_names
 from .record import KafkaRecord
 from .remote import RemoteDecoder
 from .trouble import START_PATIENCE_SECONDS
-
-T = TypeVar("T")
 
 Brokers = str | Iterable[str]
 Topics = str | Iterable[str] | re.Pattern[str]

@@ -2,16 +2,14 @@
 
 import asyncio
 from collections.abc import Awaitable, Iterable
-from typing import TypeVar
 
 from aiokafka import errors
 
 from flowlet import ConnectorError
 
 from ..outages import Outage
+from ..typevars import R
 from ..waiting import cancel_all
-
-R = TypeVar("R")
 
 # How long a start waits for a leader or a coordinator, which a new cluster elects on first use.
 START_PATIENCE_SECONDS = 10.0

@@ -3,13 +3,12 @@
 import asyncio
 import time
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Iterable, Mapping
-from typing import Generic, TypeVar
+from typing import Generic
 
 from flowlet import Chunk, ConnectorError, FlowError, Source, SourceContext
 
 from ..arguments import name_of
-
-T = TypeVar("T")
+from ..typevars import T
 
 # An iterator that never waits holds the event loop for this long at most.
 _QUANTUM_SECONDS = 0.0005

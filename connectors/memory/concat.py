@@ -2,15 +2,14 @@
 
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import AsyncExitStack, aclosing
-from typing import Any, TypeVar
+from typing import Any
 
 import anyio
 
 from flowlet import Chunk, ConnectorError, FlowError, JobStatus, Source, SourceContext
 
+from ..typevars import T
 from .half import Backfill, Half
-
-T = TypeVar("T")
 
 _FIRST, _THEN = "first/", "then/"
 # This split has a position once `first` has ended.

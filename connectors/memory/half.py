@@ -3,11 +3,11 @@
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing, nullcontext
 from dataclasses import replace
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic
 
 from flowlet import Chunk, ConnectorError, Source, SourceContext
 
-T = TypeVar("T")
+from ..typevars import T
 
 
 class Half(Generic[T]):

@@ -2,11 +2,10 @@
 
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Mapping, Sized
 from itertools import islice
-from typing import TypeVar
 
 from flowlet import Chunk, ConnectorError, FlowError, Source, SourceContext
 
-T = TypeVar("T")
+from ..typevars import T
 
 _SKIP_AT_ONCE = 10_000
 

@@ -2,15 +2,14 @@
 
 import sys
 from collections.abc import Callable, Mapping
-from typing import TextIO, TypeVar
+from typing import TextIO
 
 import anyio
 
 from flowlet import Sink
 
 from ..arguments import name_of, require_function
-
-T = TypeVar("T")
+from ..typevars import T
 
 
 class ListSink(Sink[T]):

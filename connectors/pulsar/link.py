@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any
 
 import _pulsar
 import pulsar
@@ -13,9 +13,8 @@ from pulsar import Result
 from flowlet import ConnectorError, FlowError, run_blocking
 
 from ..outages import Health, Outage
+from ..typevars import R
 from .options import Config
-
-R = TypeVar("R")
 
 _FIRST_ANSWER_SECONDS = 5.0
 _SILENCE_SECONDS = 3.0

@@ -4,12 +4,13 @@ import asyncio
 import time
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 from uuid import uuid4
 
 from flowlet import FlowError, SinkContext, Transaction, TransactionalSink
 
 from ..arguments import Guarantee, require_guarantee
+from ..typevars import T
 from ..waiting import together
 from .admin import message_limit, require_deduplication, require_topic
 from .encoding import BATCH_FRAMING_BYTES, Encoder, Message, Origin
@@ -17,8 +18,6 @@ from .lane import Lane, create_producer
 from .link import Link
 from .numbering import Numbering, Position, Sequence
 from .options import Config, topic_names
-
-T = TypeVar("T")
 
 Field = str | int
 

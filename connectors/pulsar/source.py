@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from functools import partial
-from typing import Any, Literal, NotRequired, TypedDict, TypeVar, Unpack, overload
+from typing import Any, Literal, NotRequired, TypedDict, Unpack, overload
 
 import orjson
 
@@ -14,6 +14,7 @@ from flowlet import Chunk, Source, SourceContext
 from ..arguments import name_of, require_choice, require_function, require_text
 from ..brokers import V
 from ..outages import backoff_seconds
+from ..typevars import T
 from ..waiting import cancel_all
 from .assignment import Assignment
 from .decoding import Decoder
@@ -21,8 +22,6 @@ from .link import Link
 from .options import Config, topic_names
 from .partition import Partition, Subscription
 from .record import PulsarRecord
-
-T = TypeVar("T")
 
 # Looking into an empty queue takes about a tenth of the shortest pause, so many partitions are looked at less often.
 _SHORTEST_PAUSE_SECONDS = 0.001

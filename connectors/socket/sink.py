@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from datetime import timedelta
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import orjson
 
@@ -14,9 +14,8 @@ from flowlet import ConnectorError, SinkContext, Transaction, TransactionalSink
 
 from ..arguments import name_of, require_function
 from ..payloads import as_json
+from ..typevars import T
 from .link import DISCONNECTS, Link
-
-T = TypeVar("T")
 
 _LINGER_SECONDS = 0.5
 # As numbers, which `in` finds several times sooner than bytes.

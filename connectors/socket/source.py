@@ -4,17 +4,16 @@ import ssl
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from datetime import timedelta
 from functools import partial
-from typing import Any, TypedDict, TypeVar, Unpack, overload
+from typing import Any, TypedDict, Unpack, overload
 
 import anyio
 
 from flowlet import Chunk, ConnectorError, Source, SourceContext, connector_log
 
 from ..arguments import name_of, require_count, require_function
+from ..typevars import T
 from .lines import Failure, LineCutter
 from .link import DISCONNECTS, Link, explain
-
-T = TypeVar("T")
 
 
 class _Options(TypedDict, total=False):

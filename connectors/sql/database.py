@@ -2,14 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from flowlet import ConnectorError
 
 from ..outages import Outage
+from ..typevars import R
 from .table import Names, Table, Values
-
-R = TypeVar("R")
 
 Work = Callable[[], Coroutine[Any, Any, R]]
 

@@ -3,15 +3,14 @@
 import inspect
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 from flowlet import FlowError
 
 from ..arguments import Guarantee, needs_extra, require_option
+from ..typevars import T
 from .database import Database
 from .sink import MARKER_TABLE, SqlSink, require_name
-
-T = TypeVar("T")
 
 _HOST = r"(?:\[[^\]@/?#]+\]|[^:,@/?#\[\]]*)(?::\d+)?"
 _SETTING = r"\w+=[^&#@]*"

@@ -4,18 +4,17 @@ import asyncio
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from operator import itemgetter
-from typing import Any, TypeVar
+from typing import Any
 
 import asyncpg
 
 from flowlet import ConnectorError
 
 from ..outages import Outage
+from ..typevars import R
 from .database import Busy, Database, Refusal, Work
 from .postgres_tables import Transport, read_table
 from .table import Names, Table, Values, listed, quote
-
-R = TypeVar("R")
 
 _DEFAULTS = {"timeout": 10, "command_timeout": 60}
 _SILENCE_SECONDS = 5.0

@@ -5,20 +5,17 @@ import time
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping
 from functools import partial
-from typing import TypeVar
 
 from flowlet import ConnectorError, FlowError, MarkerError, SinkContext, Transaction, TransactionalSink, connector_log
 
 from ..arguments import Guarantee, require_guarantee, require_text
 from ..markers import NO_MARKER, check_marker
 from ..outages import Outage, repeat
+from ..typevars import R, T
 from .database import Busy, Database, Work
 from .publisher import Publisher
 from .rows import RowEncoder
 from .table import Names, StoredRow
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 MARKER_TABLE = "flowlet_markers"
 

@@ -3,16 +3,14 @@
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import TypeVar
 
 from flowlet import FlowError
 
 from ..arguments import Guarantee
+from ..typevars import T
 from .database import Database
 from .sink import MARKER_TABLE, SqlSink
 from .sqlite_database import SqliteDatabase
-
-T = TypeVar("T")
 
 
 class SqliteSink(SqlSink[T]):

@@ -10,16 +10,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import chain
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from flowlet import ConnectorError, run_blocking
 
 from ..outages import Outage
+from ..typevars import R
 from .database import Busy, Database, Refusal, Work
 from .sqlite_tables import read_table
 from .table import Names, Table, Values, listed, quote
-
-R = TypeVar("R")
 
 # A stop has to wait this out.
 _BUSY_SECONDS = 0.2

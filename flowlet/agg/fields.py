@@ -85,10 +85,7 @@ class Fields(Aggregator[T, Parts, dict[str, Any]]):
         return Fields(**{name: self._fields[name]._retractable() for name, _ in self._shown})
 
     def _definition(self) -> dict[str, Any]:
-        return {
-            "aggregator": "Fields",
-            "of": {name: part._definition() for name, part in self._fields.items()},
-        }
+        return {"aggregator": "Fields", "of": {name: part._definition() for name, part in self._fields.items()}}
 
 
 def _carried_out(plan: Parts | Deferred) -> Parts:

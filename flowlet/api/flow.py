@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager
-from typing import Unpack
+from typing import TYPE_CHECKING, Unpack
 
 from flowlet.core.errors import FlowError, brief
 from flowlet.core.event_time import EventTime, IngestionTime
@@ -11,14 +11,15 @@ from flowlet.core.source import Source
 from flowlet.core.typevars import T
 from flowlet.job.job import Job
 from flowlet.job.options import JobOptions
-from flowlet.observe.instruments import Counter, Gauge, Histogram, Meter, register
 from flowlet.operators.outputs import MAIN
 from flowlet.plan.graph import Graph, Tap
 
-from .attach import attach_source
 from .resource import Resource
-from .steps import StepOptions, deals_out, new_step
+from .steps import StepOptions, attach_source, deals_out, new_step
 from .stream import Stream, require_time
+
+if TYPE_CHECKING:
+    from flowlet.observe.instruments import Counter, Gauge, Histogram, Meter
 
 
 class Flow:
@@ -71,22 +72,30 @@ class Flow:
             self._graph.dead_letters = node
         return Stream(self._graph, Tap(self._graph.dead_letters, MAIN), timed=False)
 
-    def counter(self, name: str, help: str = "", *, labels: Sequence[str] = ()) -> Counter:
+    def counter(self, name: str, help: str = "", *, labels: Sequence[str] = ()) -> "Counter":
         """A total that any function may raise with `inc(amount, **labels)`. Reporters send it with the job's own."""
+        from flowlet.observe.instruments import Counter, register
+
         return register(Counter(self.name, name, help, labels), self._graph.instruments)
 
-    def gauge(self, name: str, help: str = "", *, labels: Sequence[str] = ()) -> Gauge:
+    def gauge(self, name: str, help: str = "", *, labels: Sequence[str] = ()) -> "Gauge":
         """A value to `set(value, **labels)` or `add` to."""
+        from flowlet.observe.instruments import Gauge, register
+
         return register(Gauge(self.name, name, help, labels), self._graph.instruments)
 
     def histogram(
         self, name: str, help: str = "", *, labels: Sequence[str] = (), buckets: Sequence[float] | None = None
-    ) -> Histogram:
+    ) -> "Histogram":
         """Counts each `observe(value, **labels)` under upper bounds, by default from 0.001 to 10."""
+        from flowlet.observe.instruments import Histogram, register
+
         return register(Histogram(self.name, name, help, labels, buckets), self._graph.instruments)
 
-    def meter(self, name: str, help: str = "", *, labels: Sequence[str] = ()) -> Meter:
+    def meter(self, name: str, help: str = "", *, labels: Sequence[str] = ()) -> "Meter":
         """Counts each `mark(events, **labels)`, and knows their rate over the last minute."""
+        from flowlet.observe.instruments import Meter, register
+
         return register(Meter(self.name, name, help, labels), self._graph.instruments)
 
     async def run(self, **options: Unpack[JobOptions]) -> None:

@@ -21,6 +21,11 @@ from .stream import Stream
 _WINDOW_JOINS: dict[type, Any] = {Tumbling: TumblingJoin, Sliding: SlidingJoin, Session: SessionJoin}
 
 
+class _Interval(StepOptions):
+    lower: Duration
+    upper: Duration
+
+
 class JoinedStream(Stream[P], Generic[P, T]):
     """The `(left, right)` pairs of a join. Each pair has its own copies of the records."""
 
@@ -54,37 +59,19 @@ class JoinSteps(Stream[T], Generic[K, T]):
 
     @overload
     def interval_join(
-        self,
-        other: "JoinSteps[K, U]",
-        *,
-        lower: Duration,
-        upper: Duration,
-        how: Literal["inner"] = "inner",
-        **options: Unpack[StepOptions],
+        self, other: "JoinSteps[K, U]", *, how: Literal["inner"] = "inner", **options: Unpack[_Interval]
     ) -> JoinedStream[tuple[T, U], T | U]: ...
     @overload
     def interval_join(
-        self,
-        other: "JoinSteps[K, U]",
-        *,
-        lower: Duration,
-        upper: Duration,
-        how: Literal["left"],
-        **options: Unpack[StepOptions],
+        self, other: "JoinSteps[K, U]", *, how: Literal["left"], **options: Unpack[_Interval]
     ) -> JoinedStream[tuple[T, U | None], T | U]: ...
     @overload
     def interval_join(
-        self,
-        other: "JoinSteps[K, U]",
-        *,
-        lower: Duration,
-        upper: Duration,
-        how: Literal["right"],
-        **options: Unpack[StepOptions],
+        self, other: "JoinSteps[K, U]", *, how: Literal["right"], **options: Unpack[_Interval]
     ) -> JoinedStream[tuple[T | None, U], T | U]: ...
     @overload
     def interval_join(
-        self, other: "JoinSteps[K, U]", *, lower: Duration, upper: Duration, how: How, **options: Unpack[StepOptions]
+        self, other: "JoinSteps[K, U]", *, how: How, **options: Unpack[_Interval]
     ) -> JoinedStream[tuple[T | None, U | None], T | U]: ...
     def interval_join(
         self,

@@ -18,7 +18,7 @@ from flowlet.operators.outputs import MAIN
 from flowlet.operators.process.key_context import needs_event_time
 from flowlet.operators.stateful_map import stateful_map_operator
 from flowlet.operators.tables.aggregate import Aggregate
-from flowlet.operators.tables.lookup import Lookup
+from flowlet.operators.tables.derive import Lookup
 from flowlet.plan.graph import Node, Tap
 from flowlet.windows import Assigner
 

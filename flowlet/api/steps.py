@@ -1,13 +1,25 @@
-"""The options that every step takes, and the making of its node."""
+"""The options of steps, their checks, and the making of a step's node."""
 
-from collections.abc import Iterator, Sequence
+import inspect
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TypedDict
+from functools import partial
+from typing import Any, TypedDict
 
 from flowlet.core.errors import FlowError, brief
 from flowlet.core.keys import KEY_GROUPS
 from flowlet.core.options import require_choice, require_count, require_sync
+from flowlet.core.retry import Retry, require_retry
+from flowlet.core.sink import Sink, TransactionalSink
+from flowlet.core.source import Source
+from flowlet.core.times import Duration, to_seconds
+from flowlet.delivery.outbox import Outbox
+from flowlet.delivery.stage import StageOutput
+from flowlet.operators.assign_time import stamp_operator
+from flowlet.operators.asynchronous.caller import Caller
+from flowlet.operators.asynchronous.map_async import Overlap
 from flowlet.operators.guard import ON_ERROR_CHOICES, OnError
+from flowlet.operators.sink import WriteToSink
 from flowlet.operators.stored_values import MIGRATING_KINDS
 from flowlet.plan.graph import CHAIN_CHOICES, Chain, Graph, Migrate, Node, Tap
 
@@ -68,3 +80,43 @@ def keeps_keyed_state(node: Node) -> None:
     """State is divided by key group, so the step's keyed inputs are always routed by key."""
     node.heads_chain = True
     node.inputs = [tap._replace(routing="key") if tap.routing == "keep keys" else tap for tap in node.inputs]
+
+
+def checked_caller(node: Node, fn: Callable[[Any], Any], timeout: Duration | None, retry: Retry | None) -> Caller:
+    if not callable(fn):
+        raise FlowError(f"{node.kind} needs a function, not {brief(fn)}")
+    if inspect.isasyncgenfunction(fn) or inspect.isgeneratorfunction(fn):
+        raise FlowError(f"{node.kind} cannot take a generator: return a list from map_async, and flat_map it")
+    seconds = None if timeout is None else to_seconds(timeout, "timeout")
+    if seconds == 0:
+        raise FlowError("timeout must be more than 0: for no timeout, leave it out")
+    return Caller(fn, seconds, require_retry(retry), takes_plain=node.kind == "for_each")
+
+
+def checked_overlap(node: Node, concurrency: int, per_key: int | None, ordered: bool) -> Overlap:
+    if node.inputs[0].keyed:
+        per_key = 1 if per_key is None else require_count(per_key, "per_key")
+    elif per_key is not None:
+        raise FlowError("per_key needs a keyed stream: call key_by first")
+    if not isinstance(ordered, bool):
+        raise FlowError(f"ordered must be True or False, not {brief(ordered)}")
+    return Overlap(require_count(concurrency, "concurrency"), per_key, ordered)
+
+
+def attach_source(node: Node, source: Source[Any]) -> None:
+    if not isinstance(source, Source):
+        raise FlowError(f"{brief(source)} is not a flowlet.Source: wrap a list in IterableSource")
+    node.build = partial(stamp_operator, time=node.time, source=source)
+    node.definition = {"connector": type(source).__name__}
+    node.connector = source
+
+
+def attach_sink(node: Node, sink: Sink[Any] | TransactionalSink[Any]) -> None:
+    if isinstance(sink, TransactionalSink):
+        node.build, node.share = partial(StageOutput, sink=sink), Outbox
+        node.definition = {"connector": type(sink).__name__}
+    elif isinstance(sink, Sink):
+        node.build = partial(WriteToSink, sink=sink, retry=node.retry)
+    else:
+        raise FlowError(f"{brief(sink)} is not a flowlet.Sink or TransactionalSink: for a function, use for_each")
+    node.connector = sink

@@ -16,16 +16,13 @@ from flowlet.core.typevars import K, T, U
 from flowlet.operators.assign_time import needs_alarms, stamp_operator
 from flowlet.operators.asynchronous.for_each import ForEach
 from flowlet.operators.asynchronous.map_async import MapAsync
-from flowlet.operators.base import Context, Operator
 from flowlet.operators.key_by import KeyBy
 from flowlet.operators.outputs import MAIN
-from flowlet.operators.stateless import Filter, FlatMap, Map, MapBatch, Split, branch_port
+from flowlet.operators.stateless import Filter, FlatMap, Map, MapBatch, Selecting, Split, branch_port
 from flowlet.plan.graph import Graph, Node, Routing, Tap
 from flowlet.windows import Assigner
 
-from .async_steps import checked_caller, checked_overlap
-from .attach import attach_sink
-from .steps import StepOptions, deals_out, new_step
+from .steps import StepOptions, attach_sink, checked_caller, checked_overlap, deals_out, new_step
 
 if TYPE_CHECKING:
     from .connected import ConnectedStreams
@@ -185,11 +182,7 @@ class Stream(Generic[T]):
     # Output
 
     def sink(
-        self,
-        sink: Sink[T] | TransactionalSink[T],
-        *,
-        retry: Retry | None = None,
-        **options: Unpack[StepOptions],
+        self, sink: Sink[T] | TransactionalSink[T], *, retry: Retry | None = None, **options: Unpack[StepOptions]
     ) -> None:
         """`retry` repeats a failed `write` or `commit`. `on_error` covers `encode`, or a whole `write`."""
         with self._step("sink", options) as node:
@@ -227,16 +220,9 @@ class Stream(Generic[T]):
             raise FlowError(f"{brief(other)} is not a stream of the flow {self._graph.name!r}")
         return other
 
-    def _selecting(
-        self,
-        kind: str,
-        operator: Callable[[Context, Selector], Operator],
-        fn: Callable[[T], Any] | Field,
-        options: StepOptions,
-    ) -> Self:
+    def _selecting(self, kind: str, operator: type[Selecting], fn: Any, options: StepOptions) -> Self:
         with self._step(kind, options) as node:
-            selector = Selector(fn, kind)
-            node.build = lambda context: operator(context, selector)
+            node.build = partial(operator, selector=Selector(fn, kind))
         return self._following(node)
 
     def _keying(self, kind: str, fn: Callable[[T], Any] | Field, options: StepOptions) -> Node:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, Unpack, overload
 from flowlet.agg import Aggregator
 from flowlet.agg.aggregation import Aggregation
 from flowlet.core.errors import FlowError, brief
-from flowlet.core.rows import Change, Row
+from flowlet.core.results import Change, Row
 from flowlet.core.selectors import Field, Selector
 from flowlet.core.typevars import G, K, R, U, V
 from flowlet.job.views import NamedTable

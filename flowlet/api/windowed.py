@@ -15,7 +15,7 @@ from flowlet.core.times import Duration, to_ms
 from flowlet.core.typevars import K, R, T
 from flowlet.operators.outputs import LATE, MAIN
 from flowlet.operators.tables.window_rows import ExpiringWindowRows, WindowRows, row_key, settle_merges
-from flowlet.operators.windows.firing import ACCUMULATION_CHOICES, Accumulation, Firing
+from flowlet.operators.windows.base import ACCUMULATION_CHOICES, Accumulation, Firing
 from flowlet.operators.windows.spec import WindowSpec
 from flowlet.plan.graph import Node, Tap
 from flowlet.triggers import OnWatermark, Trigger, check_trigger

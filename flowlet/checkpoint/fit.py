@@ -8,7 +8,7 @@ from flowlet.core.errors import StateError
 from flowlet.core.selectors import ANY_FUNCTION
 from flowlet.plan.planner import ChannelId, Plan, StepLayout, make_plan
 from flowlet.store import addresses
-from flowlet.store.changes import Changes
+from flowlet.store.base import Changes
 
 from .manifest import Manifest, StoredChannel, StoredStep, at_rest, batches_in, pending_output, unfinished_in
 

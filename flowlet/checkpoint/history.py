@@ -71,17 +71,8 @@ class Attempt:
 
     def record(self, info: CheckpointInfo | None = None, failure: str | None = None) -> CheckpointRecord:
         waits_for = self.waits_for if self._phase == "align" else None
-        return CheckpointRecord(
-            self._number,
-            self._started_ms,
-            self.duration,
-            self._phases.copy(),
-            self._phase,
-            self.barriers,
-            info,
-            failure and shorten(failure),
-            waits_for,
-        )
+        times = self._started_ms, self.duration, self._phases.copy(), self._phase
+        return CheckpointRecord(self._number, *times, self.barriers, info, failure and shorten(failure), waits_for)
 
 
 @dataclass
@@ -94,7 +85,6 @@ class CheckpointHistory:
     # The checkpoint that the job resumed from, and the records in flight that it brought back.
     resumed_from: int | None = None
     restored_records: int = 0
-    restarts: int = 0
     attempt: Attempt | None = None
     # Attempts that have ended, oldest first, and the last of them that completed.
     recent: deque[CheckpointRecord] = field(default_factory=lambda: deque(maxlen=_KEPT))

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from flowlet.core.errors import StateError
 from flowlet.state import codec
-from flowlet.state.slices import Slices
+from flowlet.state.keyed import Slices
 from flowlet.store import addresses
 from flowlet.store.image import StoreImage
 from flowlet.store.lmdb_file import RESTORE

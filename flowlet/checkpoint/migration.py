@@ -19,7 +19,7 @@ from flowlet.state.classes import ChangedClassError, for_migration
 from flowlet.state.scope import Catalog
 from flowlet.store import addresses
 from flowlet.store.addresses import Span
-from flowlet.store.changes import Changes
+from flowlet.store.base import Changes
 
 from .manifest import read_manifest
 from .writer import CheckpointWriter

@@ -15,17 +15,7 @@ from flowlet.state import codec
 from flowlet.state.table import StateTable
 from flowlet.store import addresses
 
-from .manifest import (
-    FORMAT,
-    Manifest,
-    StoredBatch,
-    StoredChannel,
-    StoredOutbox,
-    StoredStep,
-    StoredSubtask,
-    blobs_of,
-    encode_manifest,
-)
+from .manifest import FORMAT, Manifest, StoredBatch, StoredChannel, StoredOutbox, StoredStep, StoredSubtask
 from .writer import CheckpointWriter
 
 
@@ -75,10 +65,10 @@ class PendingCheckpoint:
         return encode()
 
     def complete(self) -> Manifest:
-        """Adds the sealed output and the manifest to the changes, last of all."""
+        """Adds the sealed output to the changes, last of all, and describes the whole."""
         writer, execution = self._writer, self._execution
         steps = {name: self._describe(step) for name, step in execution.plan.steps.items()}
-        manifest = writer.manifest | {
+        return writer.manifest | {
             "format": FORMAT,
             "flow": execution.plan.graph.name,
             "checkpoint": self.id,
@@ -88,9 +78,6 @@ class PendingCheckpoint:
             "steps": steps,
             "channels": self._channels,
         }
-        writer.blobs.keep_only(blobs_of(manifest))
-        writer.changes.put(addresses.MANIFEST, encode_manifest(manifest))
-        return manifest
 
     def _encode_source(self, step: str, source: SourceSnapshot) -> None:
         for split in source.moved:

@@ -1,16 +1,55 @@
 """What one run of a job knows of its store: the last manifest, and the changes that are not yet durable."""
 
 from collections.abc import Collection
+from weakref import WeakKeyDictionary
 
+from flowlet.core.batch import Batch
+from flowlet.delivery.outbox import EncodedBatch
 from flowlet.plan.planner import Plan
+from flowlet.state import codec
 from flowlet.state.scope import Catalog
-from flowlet.store.base import Store
-from flowlet.store.changes import Changes
+from flowlet.store import addresses
+from flowlet.store.base import Changes, Store
 
-from .blobs import Blobs
 from .fit import fit_to_plan
-from .manifest import Manifest, blobs_of, read_manifest
+from .manifest import Manifest, StoredBatch, blobs_of, encode_manifest, read_manifest
 from .options import Checkpoints
+
+
+class Blobs:
+    """Numbers the stored batches. One that is still the same object as at the last checkpoint is not stored again."""
+
+    def __init__(self, store: Store, changes: Changes, existing: set[int], next_number: int) -> None:
+        self.next_number = next_number
+        self._store = store
+        self._changes = changes
+        self._existing = existing
+        self._numbers: WeakKeyDictionary[Batch | EncodedBatch, int] = WeakKeyDictionary()
+
+    def put(self, batch: Batch | EncodedBatch, step: str) -> StoredBatch:
+        if batch not in self._numbers:
+            data = codec.encode(batch.to_stored(), step, "records") if isinstance(batch, Batch) else batch.data
+            self._changes.put(addresses.blob(self.next_number), data)
+            self._existing.add(self.next_number)
+            self._numbers[batch] = self.next_number
+            self.next_number += 1
+        return StoredBatch(blob=self._numbers[batch], records=len(batch) if isinstance(batch, Batch) else batch.records)
+
+    def get_batch(self, stored: StoredBatch, step: str) -> Batch:
+        batch = Batch.from_stored(codec.decode(self._store.require(addresses.blob(stored["blob"])), step))
+        self._numbers[batch] = stored["blob"]
+        return batch
+
+    def get_output(self, stored: StoredBatch) -> EncodedBatch:
+        batch = EncodedBatch(self._store.require(addresses.blob(stored["blob"])), stored["records"])
+        self._numbers[batch] = stored["blob"]
+        return batch
+
+    def keep_only(self, numbers: set[int]) -> None:
+        for number in self._existing - numbers:
+            self._changes.delete(addresses.blob(number))
+        self._existing = numbers
+        self._numbers = WeakKeyDictionary({batch: kept for batch, kept in self._numbers.items() if kept in numbers})
 
 
 class CheckpointWriter:
@@ -41,6 +80,8 @@ class CheckpointWriter:
 
     async def write(self, manifest: Manifest) -> None:
         """Makes the changes and their manifest durable, in one transaction."""
+        self.blobs.keep_only(blobs_of(manifest))
+        self.changes.put(addresses.MANIFEST, encode_manifest(manifest))
         await self.store.write(self.changes)
         self.changes.reset()
         self.manifest = manifest

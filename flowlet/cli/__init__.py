@@ -11,8 +11,7 @@ __all__ = ["main"]
 
 
 @click.group(
-    commands=[run, plan, state, doctor],
-    context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
+    commands=[run, plan, state, doctor], context_settings={"help_option_names": ["-h", "--help"], "show_default": True}
 )
 @click.version_option(package_name="flowlet-dataflow", prog_name="flowlet")
 def main() -> None:

@@ -13,7 +13,7 @@ from urllib.parse import SplitResult, quote, urlsplit
 import click
 import orjson
 
-from flowlet.core.finding import Finding
+from flowlet.core.status import Finding
 
 _FINDINGS_EXIT_CODE = 1
 _LARGEST_ANSWER_BYTES = 32 << 20

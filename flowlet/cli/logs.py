@@ -1,14 +1,15 @@
-"""The worker's log, on standard error."""
+"""The worker's log, on standard error. Its tracebacks show the user's code and leave out the engine's."""
 
 import json
 import logging
 import sys
 from datetime import UTC, datetime
-from traceback import format_exception
+from traceback import StackSummary, TracebackException, format_exception, walk_tb
 
-from flowlet.core.errors import JobError
+from flowlet.core.errors import FlowletError, JobError
 
-from .tracebacks import users_traceback
+# Their frames belong to whoever called them.
+_SHARED = {"anyio", *sys.stdlib_module_names}
 
 
 class WorkerLog(logging.Handler):
@@ -60,3 +61,21 @@ def _json_line(record: logging.LogRecord, traceback: str) -> str:
     }
     # Not orjson, which refuses the lone surrogates that a file's name may hold.
     return json.dumps({name: value for name, value in fields.items() if value is not None}, default=str)
+
+
+def users_traceback(error: BaseException) -> str:
+    """Empty if none of the user's code was running, as when a line of input is malformed."""
+    report = TracebackException.from_exception(error)
+    frames, in_users_code = [], False
+    for (frame, _), summary in zip(walk_tb(error.__traceback__), report.stack):
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if package not in _SHARED:
+            in_users_code = package != "flowlet"
+        if in_users_code:
+            frames.append(summary)
+    if frames or isinstance(error, SyntaxError):
+        report.stack = StackSummary.from_list(frames)
+        return "".join(report.format()).rstrip()
+    if isinstance(error, FlowletError) and error.__cause__ is not None:
+        return users_traceback(error.__cause__)
+    return ""

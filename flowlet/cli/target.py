@@ -16,7 +16,7 @@ import click
 from flowlet.api.flow import Flow
 from flowlet.core.errors import type_name
 
-from .tracebacks import users_traceback
+from .logs import users_traceback
 
 
 def load_flow(target: str) -> Flow:

@@ -1,6 +1,7 @@
 """Runs one job as the whole process."""
 
 import asyncio
+import gc
 import sys
 import time
 from contextlib import AbstractAsyncContextManager, suppress
@@ -12,7 +13,6 @@ from flowlet.core.log import Log
 from flowlet.core.masking import masked_traceback
 from flowlet.job.job import Job
 
-from .collector import tune_collector
 from .logs import WorkerLog
 from .signals import handle_signals
 from .summary import progress_line, summary
@@ -42,7 +42,7 @@ async def work(
             await job.stop(drain, stop_timeout)
 
     handle_signals(on_signal, stop_timeout)
-    tune_collector()
+    _tune_collector()
     # Begun before the job, so that a signal also ends a start that waits for a lock or a server.
     helpers = [asyncio.create_task(stop_when_signalled())]
     if progress:
@@ -77,3 +77,9 @@ async def _show_progress(job: Job, log: Log) -> None:
         while True:
             await asyncio.sleep(_PROGRESS_SECONDS)
             log.info("%s: %s", job.status, progress_line(job.metrics()))
+
+
+def _tune_collector() -> None:
+    """What the imports made lives for ever, and a batch of records should be gone before a collection sees it."""
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 20)

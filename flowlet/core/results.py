@@ -4,6 +4,7 @@ Checkpoints pickle them, so each is stored under its public name and its fields 
 """
 
 import traceback
+from copy import deepcopy
 from dataclasses import dataclass, field
 from datetime import datetime, tzinfo
 from typing import Any, Generic, Literal
@@ -13,6 +14,32 @@ from .times import to_datetime
 from .typevars import K_co, V_co
 
 Timing = Literal["early", "on_time", "late"]
+
+
+@dataclass(slots=True)
+class Row(Generic[K_co, V_co]):
+    """One key of a table and its value."""
+
+    key: K_co
+    value: V_co
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Row, (self.key, self.value)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Row[K_co, V_co]":
+        return Row(self.key, deepcopy(self.value, memo))
+
+
+@dataclass(slots=True)
+class Change(Generic[K_co, V_co]):
+    """`old` is None for a row that is new, and `new` is None for one that is deleted."""
+
+    key: K_co
+    old: V_co | None
+    new: V_co | None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Change, (self.key, self.old, self.new)
 
 
 @dataclass(slots=True)
@@ -64,5 +91,5 @@ class Failure:
     error: ErrorInfo
 
 
-for _stored in (WindowResult, ErrorInfo, Failure):
+for _stored in (Row, Change, WindowResult, ErrorInfo, Failure):
     _stored.__module__ = "flowlet"

@@ -21,10 +21,7 @@ class Retry:
     """
 
     def __init__(
-        self,
-        attempts: int,
-        backoff: Duration = 0.1,
-        on: type[Exception] | tuple[type[Exception], ...] = Exception,
+        self, attempts: int, backoff: Duration = 0.1, on: type[Exception] | tuple[type[Exception], ...] = Exception
     ) -> None:
         self._attempts = require_count(attempts, "Retry's attempts")
         self._backoff = to_seconds(backoff, "Retry's backoff")

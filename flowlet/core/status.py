@@ -1,5 +1,6 @@
-"""What a job is doing."""
+"""What a job says of itself: what it is doing, and what is wrong with it."""
 
+from dataclasses import dataclass
 from enum import StrEnum
 
 
@@ -19,3 +20,16 @@ class JobStatus(StrEnum):
     FINISHED = "finished"
     """Its input has ended, or it was drained."""
     FAILED = "failed"
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One thing that is wrong with a job: where, what, how that is known, and what to do about it.
+
+    `step` is a step's name, "checkpoints" for a fault of the store, or empty if no step is to blame.
+    """
+
+    step: str
+    problem: str
+    evidence: str
+    advice: str

@@ -1,13 +1,46 @@
 """The one door between checkpoints and the outside world."""
 
 from collections.abc import Iterator, Mapping
+from typing import Any
 
+from flowlet.core.conditions import Conditions
 from flowlet.core.sink import TransactionalSink
 from flowlet.runtime.execution import Execution
-from flowlet.runtime.reader import SourceSnapshot
+from flowlet.runtime.reader import Reader, SourceSnapshot
 
-from .acknowledger import Acknowledger
 from .committer import Committer
+
+
+class Acknowledger:
+    """Keeps a source's positions by checkpoint, and passes on the newest that are durable."""
+
+    def __init__(self, reader: Reader, conditions: Conditions) -> None:
+        self.reader = reader
+        self._conditions = conditions
+        self._sealed: dict[int, dict[str, Any]] = {}
+        self._durable: dict[str, Any] | None = None
+
+    @property
+    def done(self) -> bool:
+        return self._durable is None
+
+    def seal(self, checkpoint: int, positions: dict[str, Any]) -> None:
+        if self.reader.opened:
+            self._sealed[checkpoint] = positions
+
+    def release(self, up_to: int) -> None:
+        for checkpoint in [number for number in self._sealed if number <= up_to]:
+            self._durable = self._sealed.pop(checkpoint)
+
+    async def run(self) -> None:
+        while True:
+            await self._conditions.until(lambda: not self.done)
+            positions = self._durable
+            assert positions is not None
+            await self.reader.source.commit(positions)
+            if self._durable is positions:
+                self._durable = None
+                self._conditions.notify()
 
 
 class Delivery:

@@ -11,7 +11,7 @@ from flowlet.core.errors import StateError, StepError
 from flowlet.delivery.committer import Committer
 from flowlet.runtime.execution import Execution
 
-from .stop import StopRequest
+from .lifecycle import StopRequest
 
 LONGEST_CLOSE_SECONDS = 10.0
 _SHORTEST_CLOSE_SECONDS = 1.0

@@ -4,8 +4,7 @@ from pathlib import Path
 from typing import Protocol
 
 from flowlet.checkpoint.history import CheckpointInfo
-from flowlet.core.finding import Finding
-from flowlet.core.status import JobStatus
+from flowlet.core.status import Finding, JobStatus
 from flowlet.core.times import Duration
 from flowlet.observe.metrics import JobMetrics
 from flowlet.observe.observer import JobHistory

@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Any, Self, overload
 
 from flowlet.checkpoint.history import CheckpointInfo
 from flowlet.checkpoint.options import Checkpoints
-from flowlet.core.finding import Finding
-from flowlet.core.status import JobStatus
+from flowlet.core.status import Finding, JobStatus
 from flowlet.core.times import Duration
 from flowlet.core.typevars import K, V
 from flowlet.plan.graph import Described, graph_of

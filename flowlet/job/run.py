@@ -22,8 +22,8 @@ from flowlet.runtime.execution import Environment, Execution
 from flowlet.state.scope import Catalog
 
 from .connectors import LONGEST_CLOSE_SECONDS, Connectors, blaming, really_cancelled
+from .lifecycle import StopRequest
 from .saver import Saver
-from .stop import StopRequest
 
 # Even a stop that is out of time lets its last checkpoint's output be published, if that is quick.
 _GRACE_SECONDS = 1.0

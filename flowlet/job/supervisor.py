@@ -14,9 +14,8 @@ from flowlet.checkpoint.writer import CheckpointWriter
 from flowlet.core.conditions import Conditions
 from flowlet.core.connector import learn_settings
 from flowlet.core.errors import CheckpointError, FlowletError, JobError, StepError
-from flowlet.core.finding import Finding
 from flowlet.core.log import Log
-from flowlet.core.status import JobStatus
+from flowlet.core.status import Finding, JobStatus
 from flowlet.core.threads import run_blocking
 from flowlet.core.times import Duration, to_seconds
 from flowlet.observe.metrics import JobMetrics
@@ -29,12 +28,11 @@ from flowlet.runtime.execution import Environment
 from flowlet.store.base import Store
 
 from .directory import open_store, save_directory
-from .lifecycle import Lifecycle
+from .lifecycle import Lifecycle, StopRequest
 from .live_tables import LiveTables
 from .options import JobSettings
 from .restart import Restarts
 from .run import Run
-from .stop import StopRequest
 
 
 class Supervisor:

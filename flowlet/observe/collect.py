@@ -13,7 +13,7 @@ from flowlet.operators.stats import OperatorStats
 from flowlet.plan.planner import Plan, Step
 from flowlet.runtime.channel import Channel
 from flowlet.runtime.execution import Environment, Execution
-from flowlet.state.state_size import StateSize
+from flowlet.state.keyed import StateSize
 
 from .metrics import ChannelMetrics, CheckpointMetrics, OutboxMetrics, SplitMetrics, StepMetrics, SubtaskMetrics
 

@@ -210,10 +210,7 @@ class Observer:
         if failure is not None:
             step, error = None, describe_error(failure)
             if isinstance(failure, StepError):
-                step, error = (
-                    failure.step,
-                    ErrorInfo(type(failure.__cause__ or failure).__name__, error.message, error.traceback),
-                )
+                step, error = failure.step, replace(error, type=type(failure.__cause__ or failure).__name__)
             self._exceptions.append(Incident(now_ms, step, shorten_error(error), status is JobStatus.RESTARTING))
 
     def end(self) -> None:

@@ -60,16 +60,9 @@ class ProcessWatch:
         self._lag = self._pause = 0.0
 
     def metrics(self) -> ProcessMetrics:
-        return ProcessMetrics(
-            self._cpu_seconds if self._cpu_at_start is None else time.process_time() - self._cpu_at_start,
-            _resident_bytes(),
-            self._lag,
-            self._longest_lag,
-            self._collections,
-            self._gc_seconds,
-            self._pause,
-            self._longest_pause,
-        )
+        cpu_seconds = self._cpu_seconds if self._cpu_at_start is None else time.process_time() - self._cpu_at_start
+        collections = self._collections, self._gc_seconds, self._pause, self._longest_pause
+        return ProcessMetrics(cpu_seconds, _resident_bytes(), self._lag, self._longest_lag, *collections)
 
     def _read_contention(self) -> list[Contention]:
         try:

@@ -8,9 +8,9 @@ from weakref import WeakKeyDictionary
 
 from flowlet.core.errors import FlowError, MissingExtra, brief
 
+from .catalogue import readings
 from .metrics import JobMetrics
 from .observer import Observer
-from .readings import readings
 from .reporter import Report, Reporter
 
 try:

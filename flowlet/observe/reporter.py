@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from flowlet.core.times import Duration
 
+from .catalogue import Reading
 from .metrics import JobMetrics
 from .observer import Observer
-from .readings import Reading
 
 
 @dataclass(frozen=True, slots=True)

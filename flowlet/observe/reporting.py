@@ -17,9 +17,9 @@ from flowlet.core.status import JobStatus
 from flowlet.core.times import Duration, to_seconds
 from flowlet.operators.asynchronous.caller import being_cancelled
 
+from .catalogue import Reading, readings, user_readings
 from .metrics import JobMetrics
 from .observer import Observer
-from .readings import Reading, readings, user_readings
 from .reporter import Report, Reporter
 
 _LONGEST_REPORT_SECONDS = 30.0

@@ -9,8 +9,7 @@ from flowlet.core.clock import Clock
 from flowlet.core.counters import Counters
 from flowlet.core.log import Log
 from flowlet.core.times import START_OF_TIME
-from flowlet.state.keyed import KeyedState
-from flowlet.state.state_size import state_size
+from flowlet.state.keyed import KeyedState, state_size
 
 from .guard import Guard
 from .outputs import Outputs

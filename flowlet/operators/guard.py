@@ -1,6 +1,7 @@
 """A step's `on_error`. It costs nothing until something fails, and never runs user code twice."""
 
 from collections.abc import Callable, Iterator, Sized
+from dataclasses import dataclass
 from operator import length_hint
 from typing import Any, Literal, get_args
 
@@ -27,16 +28,14 @@ def last_index(column: Sized, remaining: Iterator[Any]) -> int:
     return len(column) - length_hint(remaining) - 1
 
 
+@dataclass(eq=False)
 class Guard:
-    def __init__(
-        self, step: str, on_error: OnError, outputs: Outputs, counters: Counters, rejects: Rejects, log: Log
-    ) -> None:
-        self.step = step
-        self.on_error = on_error
-        self._outputs = outputs
-        self._counters = counters
-        self._rejects = rejects
-        self._log = log
+    step: str
+    on_error: OnError
+    _outputs: Outputs
+    _counters: Counters
+    _rejects: Rejects
+    _log: Log
 
     def reject(self, record: Any, error: Exception) -> None:
         """Fails the job, or returns when the record has been skipped or sent to the dead letters."""

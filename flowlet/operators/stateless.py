@@ -18,21 +18,21 @@ class Forward(Operator):
         self.outputs.emit(batch)
 
 
-class Map(Operator):
+class Selecting(Operator):
+    """Calls one function of the user's for each record."""
+
     def __init__(self, context: Context, selector: Selector) -> None:
         super().__init__(context)
         self._selector = selector
 
+
+class Map(Selecting):
     def process(self, batch: Batch, port: int) -> None:
         batch, results = self.guard.select(self._selector, batch)
         self.outputs.emit(batch.with_values(results))
 
 
-class Filter(Operator):
-    def __init__(self, context: Context, selector: Selector) -> None:
-        super().__init__(context)
-        self._selector = selector
-
+class Filter(Selecting):
     def process(self, batch: Batch, port: int) -> None:
         keep, values = self._selector.getter_for(batch.values), batch.values
         bare = batch.timestamps is None and batch.keys is None
@@ -55,12 +55,8 @@ class Filter(Operator):
         self.outputs.emit(Batch(kept) if bare else batch.select(mask))
 
 
-class FlatMap(Operator):
+class FlatMap(Selecting):
     """One record's expansion is atomic: if it fails halfway, none of it is emitted."""
-
-    def __init__(self, context: Context, selector: Selector) -> None:
-        super().__init__(context)
-        self._selector = selector
 
     def process(self, batch: Batch, port: int) -> None:
         expand = self._selector.getter_for(batch.values)
@@ -103,10 +99,9 @@ def branch_port(name: object) -> str:
     return f"branch {name}"
 
 
-class Split(Operator):
+class Split(Selecting):
     def __init__(self, context: Context, selector: Selector, names: Sequence[Any]) -> None:
-        super().__init__(context)
-        self._selector = selector
+        super().__init__(context, selector)
         self._ports = {name: branch_port(name) for name in names}
 
     def process(self, batch: Batch, port: int) -> None:

@@ -20,15 +20,30 @@ from flowlet.state.scope import Catalog, StateScope
 from flowlet.store.base import Store
 
 from .channel import Channel, Signal
-from .demand import Demand
-from .reader import Reader
+from .reader import Reader, SourceProgress
 from .routing import Router
 from .scheduler import Scheduler
-from .source_context import SourceProgress
 from .task import Chained, Task
 
 # A reader may run this many batches ahead of its task.
 _READ_AHEAD_BATCHES = 1
+
+
+class Demand:
+    """Made by a waiting sender, a filling outbox or the state budget. All who make it share one checkpoint."""
+
+    def __init__(self, conditions: Conditions) -> None:
+        self.made = False
+        self._conditions = conditions
+
+    def make(self) -> None:
+        if not self.made:
+            self.made = True
+            self._conditions.notify()
+
+    def meet(self) -> None:
+        """A checkpoint is being cut, and serves all who have asked so far."""
+        self.made = False
 
 
 @dataclass

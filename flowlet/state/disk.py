@@ -6,7 +6,7 @@ from typing import Any
 from flowlet.core.keys import encode_key, key_group
 from flowlet.store import addresses
 from flowlet.store.addresses import Span
-from flowlet.store.changes import Changes
+from flowlet.store.base import Changes
 
 from . import codec
 from .scope import StateScope

@@ -6,7 +6,7 @@ from functools import partial
 from itertools import chain
 from typing import Any
 
-from flowlet.store.changes import Changes
+from flowlet.store.base import Changes
 
 from .disk import DiskEntries
 from .table import StateTable

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any
 
-from flowlet.store.changes import Changes
+from flowlet.store.base import Changes
 
 from . import codec
 from .scope import StateScope
@@ -60,12 +60,7 @@ class Journal:
         return self._scope.in_pieces(deleted, write)
 
     def replay(
-        self,
-        address: bytes | None,
-        size: int,
-        keys: list[Any],
-        values: list[Any] | None,
-        into: dict[Any, Any],
+        self, address: bytes | None, size: int, keys: list[Any], values: list[Any] | None, into: dict[Any, Any]
     ) -> None:
         """Applies a stored chunk. Without an address it was another subtask's, and is not ours to extend."""
         if address is not None:

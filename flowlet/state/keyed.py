@@ -1,18 +1,18 @@
 """All the keyed state of one subtask."""
 
-from collections.abc import Collection, Iterator, Sequence
-from typing import TypeVar
+from bisect import bisect_left, insort
+from collections.abc import Callable, Collection, Iterator, Sequence
+from itertools import chain, islice
+from typing import NamedTuple, TypeVar
 
 from flowlet.core.keys import subtask_of_group
 from flowlet.store import addresses
 from flowlet.store.addresses import Span
-from flowlet.store.changes import Changes
+from flowlet.store.base import Changes
 
 from . import codec
-from .broadcast import BroadcastTable
-from .nested import NestedTable, PairTable, ValueTable
+from .nested import BroadcastTable, NestedTable, PairTable, ValueTable
 from .scope import StateScope
-from .slices import Slices
 from .table import ScanPosition, StateTable
 from .timers import PairTimerQueue, TimerQueue, TimerTable
 
@@ -23,6 +23,32 @@ _TABLE_KINDS: dict[str, type[StateTable]] = {
     kind.kind: kind
     for kind in (StateTable, TimerTable, TimerQueue, PairTimerQueue, ValueTable, PairTable, NestedTable, BroadcastTable)
 }
+_MOST_TABLES = 32
+_KEYS_FROM_EACH_END = 32
+
+
+class Slices:
+    """`{time: {key: value}}`, in time order in memory and on disk."""
+
+    kind = "slices"
+
+    def __init__(self, create: Callable[[int], StateTable], discard: Callable[[int], None]) -> None:
+        self.times: list[int] = []
+        self.tables: dict[int, StateTable] = {}
+        self._create = create
+        self._discard = discard
+
+    def at(self, time: int) -> StateTable:
+        table = self.tables.get(time)
+        if table is None:
+            table = self.tables[time] = self._create(time)
+            insort(self.times, time)
+        return table
+
+    def drop(self, time: int) -> None:
+        del self.tables[time]
+        del self.times[bisect_left(self.times, time)]
+        self._discard(time)
 
 
 class KeyedState:
@@ -152,3 +178,40 @@ def _find_spilled(subtasks: Sequence[KeyedState]) -> Iterator[None]:
         sliced = catalog.tables[table_id][1] == Slices.kind
         span = Span(addresses.span_of(address[: addresses.GROUP_AT if sliced else addresses.TIME_AT]).stop, span.stop)
         yield
+
+
+class StateSize(NamedTuple):
+    """Entries and bytes in memory, whether there are more on disk, and whether any wait for a time."""
+
+    entries: int = 0
+    bytes: int = 0
+    on_disk: bool = False
+    has_timers: bool = False
+
+
+def state_size(state: KeyedState) -> StateSize:
+    """At a cost that does not grow with the state."""
+    # A window step has a table for each slice of time. The largest are measured, and stand for the others.
+    tables = sorted(state.tables.values(), key=_entries_at_most, reverse=True)
+    measured = tables[:_MOST_TABLES]
+    scale = sum(map(_entries_at_most, tables)) / (sum(map(_entries_at_most, measured)) or 1)
+    entries, size = sum(map(_entries, measured)), sum(table.resident_bytes for table in measured)
+    has_timers = any(isinstance(table, TimerTable) and not table.empty for table in tables)
+    return StateSize(round(entries * scale), round(size * scale), any(table.on_disk for table in tables), has_timers)
+
+
+def _entries_at_most(table: StateTable) -> int:
+    return len(table.saved) + len(table.changed)
+
+
+def _entries(table: StateTable) -> float:
+    """A key that has changed since the last checkpoint may be among the saved ones too."""
+    changed, saved = table.changed, table.saved
+    if not changed or not saved:
+        return len(changed or saved)
+    if len(changed) <= 2 * _KEYS_FROM_EACH_END:
+        sample = list(changed)
+    else:
+        sample = list(chain(islice(changed, _KEYS_FROM_EACH_END), islice(reversed(changed), _KEYS_FROM_EACH_END)))
+    new = len(changed) * sum(key not in saved for key in sample) / len(sample)
+    return max(len(changed), len(saved) + new)

@@ -6,7 +6,7 @@ from operator import not_
 from typing import Any, ClassVar
 
 from flowlet.store import addresses
-from flowlet.store.changes import Changes
+from flowlet.store.base import Changes
 
 from .disk import DiskEntries, Page
 from .journal import Journal

@@ -8,7 +8,7 @@ from typing import Any
 from flowlet.core.times import END_OF_TIME, START_OF_TIME
 from flowlet.store import addresses
 from flowlet.store.addresses import Span
-from flowlet.store.changes import Changes
+from flowlet.store.base import Changes
 
 from .disk import PairTimersOnDisk, TimersOnDisk
 from .scope import StateScope

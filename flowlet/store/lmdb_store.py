@@ -13,8 +13,7 @@ from flowlet.core.errors import CheckpointError, StateError
 from flowlet.core.threads import run_blocking
 
 from .addresses import MANIFEST, Span
-from .base import Store
-from .changes import Changes
+from .base import Changes, Store
 from .image import StoreImage
 from .lmdb_file import FILE_NAME, bytes_in_use, map_file, open_environment, sealed, sync_directory, unsealed
 

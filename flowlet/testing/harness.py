@@ -9,8 +9,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Literal, Self
 
-from flowlet.api.attach import attach_sink, attach_source
 from flowlet.api.flow import Flow
+from flowlet.api.steps import attach_sink, attach_source
 from flowlet.checkpoint.manifest import read_manifest
 from flowlet.checkpoint.options import Checkpoints
 from flowlet.core.errors import FlowError, JobError
@@ -196,13 +196,8 @@ class Harness:
         return published and all(self._has_nothing_to_read(reader) for reader in execution.readers.values())
 
     def _has_nothing_to_read(self, reader: Reader) -> bool:
-        if reader.exited:
-            return True
-        return (
-            self._sources[reader.name].drained
-            if reader.name in self._sources
-            else not any(reader.progress.backlog.values())
-        )
+        scripted = self._sources.get(reader.name)
+        return reader.exited or (scripted.drained if scripted else not any(reader.progress.backlog.values()))
 
     def _rewire(self, flow: Flow) -> _Rewired:
         graph = graph_of(flow).copy()

@@ -17,7 +17,7 @@ from flowlet.core.log import Log
 from flowlet.core.status import JobStatus
 from flowlet.job.control import JobControl
 
-from .ids import to_id
+from .responses import to_id
 
 _SAVEPOINT_NAME = re.compile(r"[A-Za-z0-9_~][A-Za-z0-9._~-]{0,127}")
 _AT_REST = (JobStatus.CREATED, JobStatus.STOPPED, JobStatus.FINISHED, JobStatus.FAILED)

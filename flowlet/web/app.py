@@ -25,8 +25,7 @@ from . import records, series
 from .actions import FIELDS, Actions
 from .configuration import configuration
 from .figures import Json, Present
-from .ids import to_id
-from .responses import json_response
+from .responses import json_response, to_id
 from .security import Guard, SecurityHeaders
 
 _STATIC = Path(__file__).with_name("static")

@@ -8,7 +8,7 @@ from flowlet.job.control import JobControl
 from flowlet.plan.planner import Step
 
 from .figures import Json, pick
-from .ids import to_id
+from .responses import to_id
 
 
 def configuration(job: JobControl) -> Json:

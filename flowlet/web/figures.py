@@ -10,7 +10,7 @@ from flowlet.observe.rates import Rates, rates, sample_before
 from flowlet.operators.outputs import MAIN
 from flowlet.plan.planner import Edge, Plan
 
-from .ids import to_id
+from .responses import to_id
 
 Json = dict[str, Any]
 

@@ -1,5 +1,6 @@
-"""JSON answers."""
+"""JSON answers, and the ids in them."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +11,7 @@ from flowlet.core.masking import mask_text
 
 # Names are the program's own, and must still find their job or step when they are sent back.
 _NAMES = {"id", "name", "step", "from", "to", "kind", "status"}
+_UNSAFE = re.compile(rb"[^A-Za-z0-9._-]|^\.")
 
 
 def json_response(body: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
@@ -26,3 +28,8 @@ def _presentable(value: Any, masked: bool = True) -> Any:
     if isinstance(value, list) and not (value and isinstance(value[0], int | float)):
         return [_presentable(item) for item in value]
     return value
+
+
+def to_id(name: str) -> str:
+    """Like percent-encoding with ~ for %, since servers and proxies decode %2F, and clients resolve `..`."""
+    return _UNSAFE.sub(lambda match: b"~%02X" % match[0][0], name.encode(errors="surrogatepass")).decode()

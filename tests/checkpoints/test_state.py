@@ -15,7 +15,7 @@ from flowlet.state.keyed import KeyedState, recover_step
 from flowlet.state.scope import Catalog, StateScope
 from flowlet.state.table import StateTable
 from flowlet.store.addresses import Span, blob
-from flowlet.store.changes import Changes
+from flowlet.store.base import Changes
 from flowlet.store.lmdb_file import FILE_NAME, bytes_in_use
 from flowlet.store.lmdb_store import LmdbStore
 

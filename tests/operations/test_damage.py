@@ -14,7 +14,7 @@ from flowlet.checkpoint.manifest import read_manifest
 from flowlet.cli.state import state
 from flowlet.connectors.memory import ListSink
 from flowlet.store import addresses
-from flowlet.store.changes import Changes
+from flowlet.store.base import Changes
 from flowlet.store.copies import replace_store
 from flowlet.store.image import open_image
 from flowlet.store.lmdb_store import LmdbStore

@@ -4,8 +4,8 @@ import pytest
 
 from flowlet import CheckpointError
 from flowlet.checkpoint.pending import PendingCheckpoint
-from flowlet.delivery.acknowledger import Acknowledger
 from flowlet.delivery.committer import Committer, _Transaction
+from flowlet.delivery.delivery import Acknowledger
 from flowlet.operators.asynchronous.map_async import MapAsync
 from flowlet.runtime.barriers import BarrierAligner
 from flowlet.runtime.channel import Channel

@@ -6,7 +6,7 @@ from contextlib import closing
 
 from flowlet.store import lmdb_file
 from flowlet.store.addresses import MANIFEST
-from flowlet.store.changes import Changes
+from flowlet.store.base import Changes
 from flowlet.store.lmdb_file import bytes_in_use
 from flowlet.store.lmdb_store import LmdbStore
 

@@ -7,7 +7,7 @@ from flowlet.core.clock import Clock
 from flowlet.state.scope import Catalog, StateScope
 from flowlet.state.table import StateTable
 from flowlet.state.timers import TimerTable
-from flowlet.store.changes import Changes
+from flowlet.store.base import Changes
 
 SHARED = "x" * 100_000
 

@@ -9,7 +9,7 @@ from flowlet.state.eviction import Eviction
 from flowlet.state.keyed import KeyedState, recover_step
 from flowlet.state.scope import Catalog, StateScope
 from flowlet.state.timers import TimerTable
-from flowlet.store.changes import Changes
+from flowlet.store.base import Changes
 from flowlet.store.lmdb_store import LmdbStore
 
 

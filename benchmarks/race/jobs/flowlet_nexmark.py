@@ -1,7 +1,7 @@
 from benchmarks import flows
 from benchmarks.nexmark import queries
 from flowlet import Flow
-from flowlet.cli.collector import tune_collector
+from flowlet.cli.worker import tune_collector
 from flowlet.connectors.files import JsonLinesSource
 
 

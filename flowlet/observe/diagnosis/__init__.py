@@ -1,7 +1,7 @@
 """Says what is wrong with a job, from what its observer has seen. Each family of rules has a file."""
 
-from flowlet.core.finding import Finding
 from flowlet.core.masking import mask_text
+from flowlet.core.status import Finding
 
 from ..observer import Observer
 from .backpressure import backpressure

@@ -2,11 +2,10 @@
 
 from collections.abc import Iterator
 
-from flowlet.core.finding import Finding
+from flowlet.core.status import Finding
 from flowlet.plan.planner import Step
 
-from .case import Case
-from .harm import Harm, Ranked
+from .case import Case, Harm, Ranked
 from .keys import SPLIT_THE_KEY, top_key
 from .slow_calls import slow_calls, stuck_calls
 from .span import Span

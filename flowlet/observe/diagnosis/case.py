@@ -1,9 +1,10 @@
-"""What the rules look at: the samples of a job's present run, cut into spans."""
+"""What the rules look at, which is the samples of a job's present run, and how their findings rank."""
 
 from bisect import bisect_right
+from enum import IntEnum, auto
 from itertools import takewhile
 
-from flowlet.core.status import JobStatus
+from flowlet.core.status import Finding, JobStatus
 from flowlet.operators.stats import OperatorStats
 
 from ..observer import Observer
@@ -11,6 +12,25 @@ from .span import Span
 
 # On a blocked loop or a loaded machine samples are further apart, so a span also needs a number of them.
 _ENOUGH_SAMPLES = 15
+
+
+class Harm(IntEnum):
+    """Worst first."""
+
+    FAILED = auto()
+    RESTARTS = auto()
+    UNREACHABLE = auto()
+    NO_CHECKPOINTS = auto()
+    DROPS_RECORDS = auto()
+    NO_RESULTS = auto()
+    BLOCKS_LOOP = auto()
+    HOLDS_BACK = auto()
+    SLOW_CHECKPOINTS = auto()
+    WORSENS = auto()
+    WASTES = auto()
+
+
+Ranked = tuple[Harm, Finding]
 
 
 class Case:

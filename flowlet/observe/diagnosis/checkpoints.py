@@ -5,11 +5,10 @@ from itertools import takewhile
 
 from flowlet.checkpoint.history import CheckpointRecord
 from flowlet.checkpoint.options import Checkpoints
-from flowlet.core.finding import Finding
+from flowlet.core.status import Finding
 from flowlet.core.times import to_seconds
 
-from .case import Case
-from .harm import Harm, Ranked
+from .case import Case, Harm, Ranked
 from .wording import counted, duration, size
 
 _STORE = "checkpoints"

@@ -4,12 +4,10 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import pairwise
 
-from flowlet.core.finding import Finding
-from flowlet.core.status import JobStatus
+from flowlet.core.status import Finding, JobStatus
 
 from ..observer import Incident
-from .case import Case
-from .harm import Harm, Ranked
+from .case import Case, Harm, Ranked
 from .wording import counted, duration, instant
 
 # A run has broken the loop once it has lasted this long, and several times as long as those before it.

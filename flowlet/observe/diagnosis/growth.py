@@ -5,12 +5,11 @@ from itertools import pairwise
 from math import inf
 from statistics import median
 
-from flowlet.core.finding import Finding
+from flowlet.core.status import Finding
 from flowlet.plan.planner import Step
 
 from ..metrics import JobMetrics
-from .case import Case
-from .harm import Harm, Ranked
+from .case import Case, Harm, Ranked
 from .keys import top_key
 from .span import Span
 from .wording import duration, size

@@ -5,11 +5,10 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from flowlet.core.errors import brief
-from flowlet.core.finding import Finding
+from flowlet.core.status import Finding
 from flowlet.plan.planner import Step
 
-from .case import Case
-from .harm import Harm, Ranked
+from .case import Case, Harm, Ranked
 from .wording import percent
 
 _BEATS = 5

@@ -4,11 +4,10 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import accumulate
 
-from flowlet.core.finding import Finding
+from flowlet.core.status import Finding
 from flowlet.operators.outputs import LATE
 
-from .case import Case
-from .harm import Harm, Ranked
+from .case import Case, Harm, Ranked
 from .wording import duration, instant, option_seconds, percent
 
 _BEATS = 30

@@ -1,6 +1,6 @@
 """Backpressure that starts where a step awaits something: an async function, a write or a commit."""
 
-from flowlet.core.finding import Finding
+from flowlet.core.status import Finding
 from flowlet.plan.planner import Step
 
 from .case import Case

@@ -4,12 +4,11 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from flowlet.core.event_time import TimeRules
-from flowlet.core.finding import Finding
+from flowlet.core.status import Finding
 from flowlet.core.times import END_OF_TIME, START_OF_TIME
 
 from ..metrics import JobMetrics
-from .case import Case
-from .harm import Harm, Ranked
+from .case import Case, Harm, Ranked
 from .wording import duration, instant
 
 # How long a split must have been behind: by far, without any record, or by a little while others go on.

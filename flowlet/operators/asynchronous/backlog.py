@@ -2,6 +2,7 @@
 
 from collections import OrderedDict, deque
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any, Final
 
 # Checkpoints store these numbers.
@@ -10,21 +11,19 @@ SUCCEEDED: Final = 1
 FAILED: Final = 2
 
 
+@dataclass(slots=True, eq=False)
 class Call:
     """One record, from its arrival until its outcome is emitted."""
 
-    __slots__ = ("behind_its_key", "key", "next_of_key", "record", "status", "stored", "timestamp", "watermark")
-
-    def __init__(self, record: Any, stored: Any, timestamp: int | None, key: Any, watermark: int) -> None:
-        self.record = record
-        self.status: int = UNFINISHED
-        # What a checkpoint keeps: the input as bytes, then the result, or the record and its error.
-        self.stored = stored
-        self.timestamp = timestamp
-        self.key = key
-        self.watermark = watermark
-        self.behind_its_key = False
-        self.next_of_key: Call | None = None
+    record: Any
+    # What a checkpoint keeps: the input as bytes, then the result, or the record and its error.
+    stored: Any
+    timestamp: int | None
+    key: Any
+    watermark: int
+    status: int = UNFINISHED
+    behind_its_key: bool = False
+    next_of_key: "Call | None" = None
 
 
 class Backlog:

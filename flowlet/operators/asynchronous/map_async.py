@@ -1,12 +1,14 @@
 """Awaits a function for each record, many at once. A checkpoint stores the calls and never waits for them."""
 
+from collections import deque
 from dataclasses import dataclass
 from itertools import repeat
-from typing import Any
+from typing import Any, Generic
 
 from flowlet.core.batch import Batch
 from flowlet.core.errors import StateError
 from flowlet.core.results import ErrorInfo, describe_error
+from flowlet.core.typevars import T
 from flowlet.operators.base import Context, Operator
 from flowlet.operators.key_by import keys_of
 from flowlet.operators.stats import OperatorStats
@@ -14,11 +16,43 @@ from flowlet.state import codec
 
 from .backlog import FAILED, SUCCEEDED, UNFINISHED, Backlog, Call, UnorderedBacklog
 from .caller import Caller
-from .lanes import Lanes
 from .workers import Workers
 
 # Room for finished calls to wait behind a slow one, and for records to wait behind their key.
 _RECORDS_PER_WORKER = 8
+
+
+class Lanes(Generic[T]):
+    """Lets only so many of one key's calls be under way, in the order in which they came.
+
+    What waits for its key waits here, and so takes no worker from other keys.
+    """
+
+    def __init__(self, width: int) -> None:
+        self._width = width
+        self._under_way: dict[Any, int] = {}
+        self._waiting: dict[Any, deque[T]] = {}
+
+    def enter(self, key: Any, item: T) -> bool:
+        """Whether the item may start now. If not, a later `leave` returns it."""
+        count = self._under_way.get(key, 0)
+        if count < self._width:
+            self._under_way[key] = count + 1
+            return True
+        if key not in self._waiting:
+            self._waiting[key] = deque()
+        self._waiting[key].append(item)
+        return False
+
+    def leave(self, key: Any) -> T | None:
+        """Ends one of the key's items, and returns the one that starts in its place."""
+        if (waiting := self._waiting.get(key)) is not None:
+            if len(waiting) == 1:
+                del self._waiting[key]
+            return waiting.popleft()
+        if (count := self._under_way.pop(key)) > 1:
+            self._under_way[key] = count - 1
+        return None
 
 
 @dataclass(frozen=True, slots=True)

@@ -21,14 +21,14 @@ from flowlet.operators.guard import Misuse
 from flowlet.operators.key_by import keys_of
 from flowlet.operators.stats import OperatorStats
 from flowlet.state import codec
-from flowlet.state.broadcast import BroadcastTable
+from flowlet.state.nested import BroadcastTable
 from flowlet.state.timers import TimerQueue
 
 from .base import ProcessOperator, Row
-from .broadcast import BroadcastState
 from .call import Call
 from .draft import Drafts
 from .function import Function
+from .handles import BroadcastState
 from .requests import BROADCAST, EVENT_TIMER, PROCESSING_TIMER, Request, Requests
 
 # Room for records to wait behind their key.

@@ -10,7 +10,7 @@ from flowlet.core.errors import brief
 from flowlet.core.keys import encode_key
 from flowlet.core.times import START_OF_TIME
 from flowlet.core.ttl import Lifetime
-from flowlet.state.nested import NestedTable, PairTable, ValueTable
+from flowlet.state.nested import BroadcastTable, NestedTable, PairTable, ValueTable
 from flowlet.state.table import ABSENT, StateTable
 
 from .key_context import KeyContext
@@ -287,3 +287,36 @@ class Map(Handle, MutableMapping[Any, Any]):
 
 
 KINDS: dict[str, type[Handle]] = {"value": Value, "list": List, "map": Map}
+
+
+class BroadcastState(MutableMapping[Any, Any]):
+    """The `state` that `on_broadcast` is given."""
+
+    def __init__(self, table: BroadcastTable) -> None:
+        self._table = table
+
+    def __getitem__(self, key: Any) -> Any:
+        if key not in self:
+            raise KeyError(key)
+        return self._table.get(key)
+
+    def __contains__(self, key: object) -> bool:
+        return self._table.peek(key, ABSENT) is not ABSENT
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self._table.put(key, value)
+
+    def __delitem__(self, key: Any) -> None:
+        if key not in self:
+            raise KeyError(key)
+        self._table.delete(key)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(list(self._table.entries))
+
+    def __len__(self) -> int:
+        return len(self._table.entries)
+
+    def clear(self) -> None:
+        for key in self:
+            self._table.delete(key)

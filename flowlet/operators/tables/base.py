@@ -9,7 +9,7 @@ from typing import Any
 
 from flowlet.agg.reduce import private_copy
 from flowlet.core.batch import Batch
-from flowlet.core.rows import Change
+from flowlet.core.results import Change
 from flowlet.state.nested import ValueTable
 
 from ..base import Context, Operator

@@ -1,14 +1,15 @@
-"""Tables whose rows follow from those of one other, or two, key by key."""
+"""Steps that read a table key by key: tables whose rows follow from it, and lookups."""
 
 from collections.abc import Callable
 from typing import Any
 
 from flowlet.agg.reduce import private_copy
 from flowlet.core.batch import Batch
-from flowlet.core.rows import Row
+from flowlet.core.results import Row
 from flowlet.core.selectors import Selector
+from flowlet.state.nested import ValueTable
 
-from ..base import Context
+from ..base import Context, Operator
 from ..key_by import keys_of
 from .base import TableOperator, store_rows
 
@@ -67,3 +68,24 @@ class JoinTables(TableOperator):
             olds.append(self.value_of(before))
             news.append(self.value_of(after))
         self._publish(batch, olds, news)
+
+
+class Lookup(Operator):
+    """Gives each record of a stream the value that a table has for its key.
+
+    It keeps the rows itself, so that a checkpoint cuts the table and the stream at the same place.
+    """
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._rows = context.state.table("rows", ValueTable)
+
+    def process(self, batch: Batch, port: int) -> None:
+        keys = keys_of(batch)
+        if port:
+            store_rows(self._rows, keys, batch.values)
+            return
+        values = {key: self._rows.peek(key) for key in set(keys)}
+        values[None] = None
+        pairs = [(record, private_copy(values[key])) for record, key in zip(batch.values, keys)]
+        self.outputs.emit(batch.with_values(pairs))

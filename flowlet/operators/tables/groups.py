@@ -10,7 +10,7 @@ from flowlet.agg.reduce import private_copy
 from flowlet.core.batch import Batch
 from flowlet.core.errors import StepError
 from flowlet.core.keys import encode_key
-from flowlet.core.rows import Row
+from flowlet.core.results import Row
 from flowlet.core.selectors import Selector
 from flowlet.state.nested import PairTable
 from flowlet.state.table import ABSENT, StateTable

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from heapq import heappop, heappush
 from typing import Any
 
-from flowlet.state.slices import Slices
+from flowlet.state.keyed import Slices
 from flowlet.state.timers import NEVER
 
 # `{bucket number: {key: time}}`

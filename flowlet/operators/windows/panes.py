@@ -15,8 +15,7 @@ from flowlet.windows import ALL_TIME
 
 from ..base import Context
 from ..key_by import keys_of
-from .base import WindowOperator, repeatable_result
-from .firing import Firing
+from .base import Firing, WindowOperator, repeatable_result
 
 # Its start; its accumulator; how many of its records it has not shown; when its Every trigger is due, or None;
 # and the `(value, start, end, timing)` of each result that its next one retracts.

@@ -9,6 +9,8 @@ from typing import Any
 from flowlet.agg.aggregation import Aggregation
 from flowlet.core.batch import Batch
 from flowlet.core.results import WindowResult
+from flowlet.state.timers import NEVER
+from flowlet.windows import Tumbling, window_finder
 
 from ..base import Context
 from ..fold import fold, fold_inputs, inputs_of
@@ -102,3 +104,31 @@ class SlicedWindows(WindowOperator):
             lambda entry: WindowResult(entry[0], result(entry[1]), start, end, "on_time", False, tz), Batch(entries)
         )
         self._fired += results
+
+
+class TumblingWindows(SlicedWindows):
+    """They fire once, and each is one slice."""
+
+    def __init__(self, context: Context, assigner: Tumbling, aggregator: Aggregation) -> None:
+        super().__init__(context, aggregator)
+        self._windows_of, self._tz = window_finder(assigner), assigner.tz
+
+    def next_due(self) -> int:
+        return self._slices.times[0] if self._slices.times else NEVER
+
+    def _fire_some(self, limit: int) -> int:
+        end = self.next_due()
+        entries, complete = self._slices.tables[end].scan(limit)
+        self._show(entries, self._aggregator.result, *self._slice_of(end - 1), self._tz)
+        if complete:
+            self._slices.drop(end)
+        return len(entries)
+
+    def _slice_of(self, time: int) -> tuple[int, int]:
+        return self._windows_of(time)[0]
+
+    def _first_end(self, time: int) -> int:
+        return self._slice_of(time)[1]
+
+    def _take_behind(self, behind: Batch) -> None:
+        self._divert(behind)

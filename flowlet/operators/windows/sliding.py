@@ -6,7 +6,7 @@ from typing import Any
 
 from flowlet.agg.aggregation import Aggregation
 from flowlet.core.batch import Batch
-from flowlet.state.slices import Slices
+from flowlet.state.keyed import Slices
 from flowlet.state.timers import NEVER
 from flowlet.windows import Sliding
 

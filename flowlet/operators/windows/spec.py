@@ -7,14 +7,13 @@ from flowlet.agg.aggregation import Aggregation
 from flowlet.windows import Assigner, Count, Global, Session, Sliding, Tumbling, assigner_definition
 
 from ..base import Context, Operator
-from .base import WindowOperator
-from .firing import Firing
+from .base import Firing, WindowOperator
 from .on_the_clock import OnTheClock
 from .pane_kinds import CountPanes, FixedPanes, SessionPanes
 from .queues import queues_for
 from .sessions import SessionWindows
+from .sliced import TumblingWindows
 from .sliding import SlidingWindows
-from .tumbling import TumblingWindows
 
 
 @dataclass(frozen=True)
@@ -53,12 +52,7 @@ class WindowSpec:
 
     def _operator(self, context: Context, aggregator: Aggregation) -> WindowOperator:
         assigner, once = self.assigner, self.firing.once
-        options = {
-            "aggregator": aggregator,
-            "firing": self.firing,
-            "timed": self.timed,
-            "on_the_clock": self.on_the_clock,
-        }
+        options = aggregator, self.firing, self.timed, self.on_the_clock
         match assigner:
             case Tumbling() if once:
                 return TumblingWindows(context, assigner, aggregator)
@@ -67,8 +61,8 @@ class WindowSpec:
             case Session() if once:
                 return SessionWindows(context, assigner, aggregator)
             case Session():
-                return SessionPanes(context, assigner, **options)
+                return SessionPanes(context, assigner, *options)
             case Count():
-                return CountPanes(context, assigner, **options)
+                return CountPanes(context, assigner, *options)
             case Tumbling() | Sliding() | Global():
-                return FixedPanes(context, assigner, **options)
+                return FixedPanes(context, assigner, *options)
