@@ -170,7 +170,7 @@ class Coordinator:
         history = self._history
         self._delivery.seal(pending.id, pending.sources)
         with self.budget.writing_checkpoint():
-            await run_paced(self._delivery.compact(), self._clock)
+            await run_paced(pending.encode_output(), self._clock)
             if self.halted:
                 return
             manifest = pending.complete()

@@ -64,8 +64,16 @@ class PendingCheckpoint:
 
         return encode()
 
+    def encode_output(self) -> Iterator[None]:
+        """Adds what has been sealed to the changes, a batch at a time."""
+        for step, outbox in self._delivery.outboxes.items():
+            yield from outbox.compact(step)
+            for batch in [batch for transaction in outbox.transactions for batch in transaction.batches]:
+                self._writer.blobs.put_output(batch)
+                yield
+
     def complete(self) -> Manifest:
-        """Adds the sealed output to the changes, last of all, and describes the whole."""
+        """Describes the whole, last of all."""
         writer, execution = self._writer, self._execution
         steps = {name: self._describe(step) for name, step in execution.plan.steps.items()}
         return writer.manifest | {
@@ -112,7 +120,7 @@ class PendingCheckpoint:
 
     def _encode_batch(self, batch: Batch, step: str) -> StoredBatch:
         before = self._writer.changes.bytes_put
-        stored = self._writer.blobs.put(batch, step)
+        stored = self._writer.blobs.put_batch(batch, step)
         self.in_flight_bytes += self._writer.changes.bytes_put - before
         return stored
 
@@ -136,6 +144,6 @@ class PendingCheckpoint:
         position = None if outbox.position is None else codec.encode(outbox.position, step, "position")
         writer.put_small(addresses.step(writer.catalogs[step].step_id, addresses.SINK_POSITION), position)
         for each in outbox.transactions:
-            batches = [writer.blobs.put(batch, step) for batch in each.batches]
+            batches = [writer.blobs.put_output(batch) for batch in each.batches]
             stored["shipments"].append({"checkpoint": each.checkpoint, "marker": each.marker, "batches": batches})
         return stored

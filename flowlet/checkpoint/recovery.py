@@ -38,6 +38,7 @@ def recover(execution: Execution, delivery: Delivery, writer: CheckpointWriter |
             yield from _restore_channel(channel, writer, each, execution.environment.log)
     for task in execution.tasks:
         task.restore(snapshots)
+        yield
 
 
 def _load_subtasks(

@@ -24,16 +24,15 @@ class Blobs:
         self._store = store
         self._changes = changes
         self._existing = existing
-        self._numbers: WeakKeyDictionary[Batch | EncodedBatch, int] = WeakKeyDictionary()
+        self._numbers: WeakKeyDictionary[Batch, int] = WeakKeyDictionary()
 
-    def put(self, batch: Batch | EncodedBatch, step: str) -> StoredBatch:
+    def put_batch(self, batch: Batch, step: str) -> StoredBatch:
         if batch not in self._numbers:
-            data = codec.encode(batch.to_stored(), step, "records") if isinstance(batch, Batch) else batch.data
-            self._changes.put(addresses.blob(self.next_number), data)
-            self._existing.add(self.next_number)
-            self._numbers[batch] = self.next_number
-            self.next_number += 1
-        return StoredBatch(blob=self._numbers[batch], records=len(batch) if isinstance(batch, Batch) else batch.records)
+            self._numbers[batch] = self._put(codec.encode(batch.to_stored(), step, "records"))
+        return StoredBatch(blob=self._numbers[batch], records=len(batch))
+
+    def put_output(self, batch: EncodedBatch) -> StoredBatch:
+        return StoredBatch(blob=batch.store_once(self._put), records=batch.records)
 
     def get_batch(self, stored: StoredBatch, step: str) -> Batch:
         batch = Batch.from_stored(codec.decode(self._store.require(addresses.blob(stored["blob"])), step))
@@ -41,9 +40,7 @@ class Blobs:
         return batch
 
     def get_output(self, stored: StoredBatch) -> EncodedBatch:
-        batch = EncodedBatch(self._store.require(addresses.blob(stored["blob"])), stored["records"])
-        self._numbers[batch] = stored["blob"]
-        return batch
+        return EncodedBatch(self._store.require(addresses.blob(stored["blob"])), stored["records"], stored["blob"])
 
     def keep_only(self, numbers: set[int]) -> None:
         for number in self._existing - numbers:
@@ -51,11 +48,17 @@ class Blobs:
         self._existing = numbers
         self._numbers = WeakKeyDictionary({batch: kept for batch, kept in self._numbers.items() if kept in numbers})
 
+    def _put(self, data: bytes) -> int:
+        self._changes.put(addresses.blob(self.next_number), data)
+        self._existing.add(self.next_number)
+        self.next_number += 1
+        return self.next_number - 1
+
 
 class CheckpointWriter:
     """Owns the last durable manifest, and the changes encoded since. They stay until a write succeeds.
 
-    Making one fits the stored checkpoint to the plan, and raises StateError if it does not.
+    Making one fits the stored checkpoint to the plan, and raises StateError if that cannot be done.
     """
 
     def __init__(self, store: Store, options: Checkpoints, plan: Plan, drop_state: Collection[str]) -> None:

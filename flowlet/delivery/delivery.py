@@ -1,6 +1,6 @@
 """The one door between checkpoints and the outside world."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from flowlet.core.conditions import Conditions
@@ -71,10 +71,6 @@ class Delivery:
             committer.seal(checkpoint)
         for name, acknowledger in self.acknowledgers.items():
             acknowledger.seal(checkpoint, sources[name].positions)
-
-    def compact(self) -> Iterator[None]:
-        for step, outbox in self.outboxes.items():
-            yield from outbox.compact(step)
 
     def release(self, up_to: int) -> None:
         """The checkpoints up to this one are durable."""

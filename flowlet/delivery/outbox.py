@@ -17,10 +17,17 @@ _MOST_SMALL_BATCHES = 64
 _SMALL_BATCH_BYTES = 16 << 10
 
 
-@dataclass(eq=False, slots=True, weakref_slot=True)
+@dataclass(slots=True)
 class EncodedBatch:
     data: bytes
     records: int
+    blob: int | None = None
+
+    def store_once(self, put: Callable[[bytes], int]) -> int:
+        """Gives its number in the store. Later checkpoints only refer to that."""
+        if self.blob is None:
+            self.blob = put(self.data)
+        return self.blob
 
 
 @dataclass
@@ -45,8 +52,8 @@ class Outbox:
     """Owns one sink's unconfirmed output. It never waits: the sink's subtasks and its committer drive it.
 
     A batch is staged, cut by its subtask's barrier, sealed into that checkpoint's transaction, released once the
-    checkpoint is durable, and confirmed when the target has it. Transactions leave in order. None changes under
-    the same marker once it is released.
+    checkpoint is durable (at once for an eager sink), and confirmed when the target has it. Transactions leave in
+    order. None changes under the same marker once it is released.
     """
 
     def __init__(self) -> None:
@@ -72,9 +79,9 @@ class Outbox:
         return self.staged_bytes >= FORCES_CHECKPOINT_BYTES or self.full
 
     @property
-    def due(self) -> PendingTransaction | None:
-        """The transaction to publish next, if there is one that may be."""
-        return self.transactions[0] if self.transactions and self.transactions[0].released else None
+    def due(self) -> bool:
+        """Whether the oldest transaction may be published."""
+        return bool(self.transactions) and self.transactions[0].released
 
     def stage(self, subtask: int, batch: EncodedBatch) -> None:
         self._staged[subtask].append(batch)

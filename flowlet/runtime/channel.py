@@ -90,7 +90,7 @@ class Channel:
             self.elements.remove(Signal.BARRIER)
 
     def snapshot(self) -> ChannelSnapshot:
-        """Signals are left out: after a restart their senders give them again."""
+        """Signals are left out. A barrier ends with its run, and senders give the others again after a restart."""
         return ChannelSnapshot(self.watermark, [each for each in self.elements if not isinstance(each, Signal)])
 
     def restore(self, snapshot: ChannelSnapshot) -> None:

@@ -230,13 +230,14 @@ class StateTable:
         if not self.tombstones:
             self.tombstones = set()  # A set keeps its largest size.
 
-    # Recovery
-
     def find_on_disk(self) -> None:
+        """Is called at recovery, and whenever a write to its part of the disk has become durable."""
         self.disk.unwritten = Changes()
         self.on_disk = bool(self._scope.disk.page(self.disk.span(), 1))
         if not self.on_disk:
             self.tombstones = set()
+
+    # Recovery
 
     def replay(self, address: bytes | None, size: int, keys: list[Any], values: list[Any] | None) -> None:
         self._journal.replay(address, size, keys, values, self.saved)

@@ -36,12 +36,13 @@ def test_output_is_due_only_once_it_is_cut_sealed_and_released():
     outbox = Outbox()
     for event in (lambda: stage(outbox, "a"), outbox.cut, lambda: outbox.seal(1, "m1"), lambda: outbox.release(0)):
         event()
-        assert outbox.due is None
+        assert not outbox.due
         assert outbox.bytes
     outbox.release(1)
-    assert records_of(outbox.due) == ["a"]
+    assert outbox.due
+    assert contents(outbox) == [("m1", ["a"])]
     outbox.confirm("position")
-    assert (outbox.due, outbox.bytes, outbox.changed) == (None, 0, True)
+    assert (outbox.due, outbox.bytes, outbox.changed) == (False, 0, True)
     assert outbox.snapshot() == OutboxSnapshot("position", "m1", [])
     assert not outbox.changed
 
@@ -71,9 +72,10 @@ def test_release_stops_at_its_checkpoint():
     sealed(outbox, 2, "b")
     outbox.release(1)
     outbox.confirm(None)
-    assert outbox.due is None
+    assert not outbox.due
     outbox.release(2)
-    assert records_of(outbox.due) == ["b"]
+    assert outbox.due
+    assert contents(outbox) == [("m2", ["b"])]
 
 
 def test_the_next_attempt_adds_to_what_a_failed_one_sealed():
@@ -94,7 +96,7 @@ def test_behind_a_slow_target_the_third_transaction_grows_under_a_new_marker():
     assert contents(outbox) == [("m1", ["a"]), ("m2", ["b"]), ("m5", ["c", "d", "e"])]
     outbox.confirm(None)
     outbox.confirm(None)
-    assert outbox.due is None
+    assert not outbox.due
 
 
 def test_a_recovered_transaction_is_due_and_never_grows():
@@ -102,7 +104,7 @@ def test_a_recovered_transaction_is_due_and_never_grows():
     for checkpoint, record in enumerate("abc", 1):
         sealed(before, checkpoint, record)
     outbox.restore(as_stored(before.snapshot()))
-    assert (outbox.bytes, outbox.due.marker) == (before.bytes, "m1")
+    assert (outbox.bytes, outbox.due) == (before.bytes, True)
     sealed(outbox, 4, "d")
     assert contents(outbox) == [("m1", ["a"]), ("m2", ["b"]), ("m3", ["c"]), ("m4", ["d"])]
 
@@ -170,8 +172,8 @@ class World:
         assert self.marker in [outbox.confirmed_marker, *(each.marker for each in outbox.transactions)]
         if outbox.due:
             if self.marker == outbox.confirmed_marker:
-                self.published += records_of(outbox.due)
-                self.marker = outbox.due.marker
+                self.published += records_of(outbox.transactions[0])
+                self.marker = outbox.transactions[0].marker
             outbox.confirm(None)
 
     def crash(self):

@@ -102,7 +102,7 @@ class AsyncProcess(ProcessOperator):
         self.sweeper.sweep(now_ms, self._passed_ms(), limit)
         if self._pull(self.timers.event, self._event_timers_until_ms(), limit):
             if not self._requests:
-                self._pass_barriers(limit)
+                self._take_exclusive(limit)
             if self._takes_processing_timers():
                 self._pull(self.timers.processing, END_OF_TIME if self._ending else now_ms, limit)
         self._review()
@@ -163,7 +163,7 @@ class AsyncProcess(ProcessOperator):
         stored = (timer.at_ms, timer.time, timer.tag)
         return Request(kind, timer.key, timer, stored, self._timestamp_of(timer, set_at_ms, position_ms), position_ms)
 
-    def _pass_barriers(self, limit: int) -> None:
+    def _take_exclusive(self, limit: int) -> None:
         """Does what has waited for every earlier request to end."""
         if not self._broadcasts:
             self._ending = self.watermark == END_OF_TIME
@@ -233,7 +233,7 @@ class AsyncProcess(ProcessOperator):
             self._workers.submit(request)
         has_room = len(requests) < self._room
         timers_due = self.timers.event.look() <= self._event_timers_until_ms()
-        at_barrier = bool(self._broadcasts) or (self.watermark == END_OF_TIME and not self._ending)
+        exclusive = bool(self._broadcasts) or (self.watermark == END_OF_TIME and not self._ending)
         takes_processing_timers, passed_ms = self._takes_processing_timers(), self._passed_ms()
         self.outputs.advance(passed_ms)
         self.busy = bool(requests or self._broadcasts)
@@ -241,7 +241,7 @@ class AsyncProcess(ProcessOperator):
         self.has_work = (
             bool(self._outcomes)
             or (timers_due and has_room)
-            or (at_barrier and not requests)
+            or (exclusive and not requests)
             or (self._ending and takes_processing_timers and self.timers.processing.look() <= END_OF_TIME)
             or self.sweeper.next_ms(in_event_time=True) <= passed_ms
         )
