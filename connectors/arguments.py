@@ -44,9 +44,7 @@ def require_option(name: object, what: str, known: Collection[str], wanted: str 
 
 def require_topics(topics: object, what: str, wanted: str, fits: Callable[[str], object]) -> list[str]:
     """One name or several, as a list that has each once."""
-    names: list[Any] = (
-        list(topics) if isinstance(topics, Iterable) and not isinstance(topics, str | bytes) else [topics]
-    )
+    names: list[Any] = [topics] if isinstance(topics, str | bytes) or not isinstance(topics, Iterable) else [*topics]
     if not names:
         raise FlowError(f"{what} needs at least one topic")
     for name in names:

@@ -1,8 +1,7 @@
 """Sources and sinks over Python objects."""
 
-from .async_iterable import AsyncIterableSource
 from .concat import Concat
-from .iterable import IterableSource
+from .iterable import AsyncIterableSource, IterableSource
 from .sinks import ListSink, PrintSink
 
 __all__ = ["AsyncIterableSource", "Concat", "IterableSource", "ListSink", "PrintSink"]

@@ -1,7 +1,7 @@
 """Streams on their way into a `process` function, and what comes out of it."""
 
 from functools import partial
-from typing import Any, Generic, Unpack
+from typing import Any, Generic, Unpack, cast
 
 from flowlet.core.errors import FlowError, brief
 from flowlet.core.options import require_count
@@ -24,8 +24,7 @@ class ProcessedStream(Stream[T]):
 
     def side_output(self, side: SideOutput[S]) -> Stream[S]:
         """What the function emits `to=side`."""
-        stream: Stream[S] = self._following(self._tap.node, port_of(side))
-        return stream
+        return cast("Stream[S]", self._following(self._tap.node, port_of(side)))
 
     def _following(self, node: Node, port: str = MAIN) -> Any:
         return Stream(self._graph, Tap(node, port), self._timed)

@@ -9,8 +9,7 @@ from flowlet.core.event_time import EventTime, IngestionTime
 from flowlet.core.results import Failure
 from flowlet.core.source import Source
 from flowlet.core.typevars import T
-from flowlet.job.job import Job
-from flowlet.job.options import JobOptions
+from flowlet.job.job import Job, JobOptions
 from flowlet.operators.outputs import MAIN
 from flowlet.plan.graph import Graph, Tap
 

@@ -14,8 +14,7 @@ from flowlet.operators.outputs import LATE, MAIN
 from flowlet.plan.graph import Node, Tap
 from flowlet.windows import Session, Sliding, Tumbling, assigner_definition, check_assigner
 
-from .sides import How, add_right_side, divide_by_key, outer_sides, refuse_retractions
-from .steps import StepOptions
+from .steps import How, StepOptions, add_right_side, divide_by_key, outer_sides, refuse_retractions
 from .stream import Stream
 
 _WINDOW_JOINS: dict[type, Any] = {Tumbling: TumblingJoin, Sliding: SlidingJoin, Session: SessionJoin}

@@ -24,8 +24,7 @@ from flowlet.windows import Assigner
 
 from .connected import ConnectedStreams, port_of, process_step
 from .joins import JoinSteps
-from .sides import add_right_side, divide_by_key, refuse_retractions
-from .steps import StepOptions, keeps_keyed_state
+from .steps import StepOptions, add_right_side, divide_by_key, keeps_keyed_state, refuse_retractions
 from .stream import Stream
 from .table import Table, keeps_a_table, require_table
 from .windowed import WindowedStream, WindowOptions
@@ -52,8 +51,7 @@ class KeyedStream(JoinSteps[K, T]):
                 raise needs_event_time("a TTL")
             node.build = partial(stateful_map_operator, fn=fn, ttl=lifetime)
             keeps_keyed_state(node)
-        mapped: KeyedStream[K, Any] = self._following(node)
-        return mapped
+        return cast("KeyedStream[K, Any]", self._following(node))
 
     def process(
         self, fn: ProcessFunction[K, T, U], *, concurrency: int | None = None, **options: Unpack[StepOptions]
@@ -142,8 +140,7 @@ class KeyedProcessedStream(KeyedStream[K, T]):
 
     def side_output(self, side: SideOutput[S]) -> KeyedStream[K, S]:
         """What the function emits `to=side`."""
-        stream: KeyedStream[K, S] = self._following(self._tap.node, port_of(side))
-        return stream
+        return cast("KeyedStream[K, S]", self._following(self._tap.node, port_of(side)))
 
     def _following(self, node: Node, port: str = MAIN) -> Any:
         return KeyedStream(self._graph, Tap(node, port, "keep keys"), self._timed)

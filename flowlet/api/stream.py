@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any, Generic, Self, Unpack, overload
+from typing import TYPE_CHECKING, Any, Generic, Self, Unpack, cast, overload
 
 from flowlet.core.errors import FlowError, brief
 from flowlet.core.event_time import EventTime, IngestionTime
@@ -79,8 +79,7 @@ class Stream(Generic[T]):
         with self._step("map_batch", options) as node:
             require_sync(fn, "map_batch")
             node.build = partial(MapBatch, fn=fn)
-        mapped: Stream[Any] = self._following(node)
-        return mapped
+        return cast("Stream[Any]", self._following(node))
 
     def map_async(
         self,
@@ -102,8 +101,7 @@ class Stream(Generic[T]):
             caller = checked_caller(node, fn, timeout, retry)
             node.build = partial(MapAsync, caller=caller, overlap=checked_overlap(node, concurrency, per_key, ordered))
             node.heads_chain = True
-        mapped: Stream[Any] = self._following(node)
-        return mapped
+        return cast("Stream[Any]", self._following(node))
 
     def assign_time(self, time: EventTime[T] | IngestionTime, **options: Unpack[StepOptions]) -> Self:
         """Gives the records new timestamps, and the stream new watermarks."""

@@ -18,8 +18,7 @@ from flowlet.operators.tables.derive import Derive, JoinTables, kept_by, mapped_
 from flowlet.operators.tables.groups import AggregateGroups, Regroup
 from flowlet.plan.graph import Graph, Node, Tap
 
-from .sides import How, add_right_side, divide_by_key, outer_sides
-from .steps import StepOptions, new_step
+from .steps import How, StepOptions, add_right_side, divide_by_key, new_step, outer_sides
 from .stream import Stream
 
 if TYPE_CHECKING:

@@ -21,8 +21,7 @@ from flowlet.plan.graph import Node, Tap
 from flowlet.triggers import OnWatermark, Trigger, check_trigger
 from flowlet.windows import Assigner, Count, Global, Session, check_assigner
 
-from .sides import refuse_retractions
-from .steps import StepOptions, keeps_keyed_state, new_step
+from .steps import StepOptions, keeps_keyed_state, new_step, refuse_retractions
 from .stream import Stream
 from .table import Table, keeps_a_table
 

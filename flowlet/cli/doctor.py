@@ -168,9 +168,8 @@ def _lines(report: _Report) -> Iterator[str]:
 
 def _paragraph(label: str, text: str) -> str:
     width = max(len(label) + 20, min(get_terminal_size().columns, _WIDEST_LINE))
-    return textwrap.TextWrapper(width, label, " " * len(label), break_long_words=False, break_on_hyphens=False).fill(
-        text
-    )
+    wrapper = textwrap.TextWrapper(width, label, " " * len(label), break_long_words=False, break_on_hyphens=False)
+    return wrapper.fill(text)
 
 
 def _inert(text: str) -> str:

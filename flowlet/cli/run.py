@@ -23,6 +23,8 @@ from .reporters import FORMS, make_reporter
 from .target import load_flow
 from .worker import work
 
+# These flags go to Job as they are, and the others that `run` does not name go to Checkpoints.
+_JOB_OPTIONS = ("from_savepoint", "drop_state", "batch_size", "capacity", "chaining")
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _FOLDER = click.Path(file_okay=False, resolve_path=True, path_type=Path)
 
@@ -88,16 +90,11 @@ def _count(default: int) -> dict[str, Any]:
 def run(
     target: str,
     state: Path | None,
-    from_savepoint: Path | None,
     savepoints: Path | None,
     savepoint_every: float,
     keep_savepoints: int,
     restarts: int,
     restart_backoff: float,
-    drop_state: tuple[str, ...],
-    batch_size: int,
-    capacity: int,
-    chaining: bool,
     stop_timeout: float,
     drain: bool,
     http: int | None,
@@ -111,11 +108,12 @@ def run(
     report_every: float,
     log_format: str,
     log_level: str,
-    **checkpoint_options: Any,
+    **options: Any,
 ) -> None:
     """Run a flow until its input ends or a signal stops it. NAME is `flow` unless given."""
+    job_options = {name: options.pop(name) for name in _JOB_OPTIONS}
     if state is None:
-        _refuse_without("--state DIR", {*checkpoint_options, "drop_state", "from_savepoint", "savepoints", "restarts"})
+        _refuse_without("--state DIR", {*options, "drop_state", "from_savepoint", "savepoints", "restarts"})
         _refuse_without("--state DIR", {"http_savepoints"})
     if http is None:
         _refuse_without("--http PORT", {"http_host", "token", "tls_cert", "tls_key", "http_savepoints"})
@@ -131,7 +129,7 @@ def run(
         to_seconds(stop_timeout, "--stop-timeout")
         periodic = None if savepoints is None else Savepoints(savepoints, every=savepoint_every, keep=keep_savepoints)
         restart = Restart(restarts, restart_backoff) if restarts else None
-        checkpoints = None if state is None else Checkpoints(state, savepoints=periodic, **checkpoint_options)
+        checkpoints = None if state is None else Checkpoints(state, savepoints=periodic, **options)
     except FlowError as error:
         raise click.UsageError(str(error)) from error
     server = None
@@ -143,17 +141,8 @@ def run(
         server = Http(http, http_host, token, tls_cert, tls_key, http_savepoints, stop_timeout)
     handler = WorkerLog(log_level, as_json=log_format == "json")
     try:
-        job = Job(
-            load_flow(target),
-            checkpoints=checkpoints,
-            restart=restart,
-            from_savepoint=from_savepoint,
-            drop_state=drop_state,
-            batch_size=batch_size,
-            capacity=capacity,
-            chaining=chaining,
-            reporters=[make_reporter(where, report_every) for where in report],
-        )
+        flow, reporters = load_flow(target), [make_reporter(where, report_every) for where in report]
+        job = Job(flow, checkpoints=checkpoints, restart=restart, reporters=reporters, **job_options)
     except FlowError as error:
         raise click.ClickException(mask_text(str(error))) from error
     except click.ClickException as error:  # It may quote the flow's source.

@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Self, overload
+from typing import TYPE_CHECKING, Any, Self, TypedDict, overload
 
 from flowlet.checkpoint.history import CheckpointInfo
 from flowlet.checkpoint.options import Checkpoints
@@ -22,6 +22,17 @@ if TYPE_CHECKING:
     from flowlet.observe.reporter import Reporter
 
     from .supervisor import Supervisor
+
+
+class JobOptions(TypedDict, total=False):
+    checkpoints: Checkpoints | None
+    restart: Restart | None
+    from_savepoint: str | Path | None
+    drop_state: Collection[str]
+    batch_size: int
+    capacity: int
+    chaining: bool
+    reporters: "Sequence[Reporter]"
 
 
 class Job:

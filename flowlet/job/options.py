@@ -1,29 +1,14 @@
 """A job's options, and the mistakes that can be made with them."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, TypedDict
 
 from flowlet.checkpoint.options import Checkpoints, require_path
 from flowlet.core.errors import FlowError, brief
 from flowlet.core.options import require_count
 
 from .restart import Restart, policy_of
-
-if TYPE_CHECKING:
-    from flowlet.observe.reporter import Reporter
-
-
-class JobOptions(TypedDict, total=False):
-    checkpoints: Checkpoints | None
-    restart: Restart | None
-    from_savepoint: str | Path | None
-    drop_state: Collection[str]
-    batch_size: int
-    capacity: int
-    chaining: bool
-    reporters: "Sequence[Reporter]"
 
 
 @dataclass
@@ -55,8 +40,5 @@ class JobSettings:
         require_count(self.capacity, "capacity")
 
     def describe(self) -> dict[str, object]:
-        checkpoints, restart = self.checkpoints, self.restart
-        return vars(self) | {
-            "checkpoints": checkpoints and asdict(checkpoints),
-            "restart": restart and policy_of(restart),
-        }
+        policy = self.restart and policy_of(self.restart)
+        return vars(self) | {"checkpoints": self.checkpoints and asdict(self.checkpoints), "restart": policy}

@@ -130,9 +130,8 @@ class Observer:
     def history(self) -> JobHistory:
         kept = [reject for rejects in list(self.environment.rejects.values()) for reject in list(rejects.kept)]
         kept.sort(key=lambda reject: reject.time_ms)
-        return JobHistory(
-            self.samples, list(self.checkpoints.recent), list(self._timeline), list(self._exceptions), kept
-        )
+        events = list(self._timeline), list(self._exceptions)
+        return JobHistory(self.samples, list(self.checkpoints.recent), *events, kept)
 
     def metrics(self, *, channels: bool = True) -> JobMetrics:
         return self.observe(channels=channels).metrics

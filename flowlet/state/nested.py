@@ -1,6 +1,6 @@
 """Tables for the state that user code holds: one entry for a key, many, or a copy in every subtask."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from flowlet.store import addresses
@@ -8,7 +8,7 @@ from flowlet.store.base import Changes
 
 from .disk import PairsOnDisk
 from .scope import StateScope
-from .table import StateTable
+from .table import IndexedTable, StateTable
 
 # A key, and what tells its entries apart.
 Pair = tuple[Any, Any]
@@ -27,18 +27,11 @@ class PairTable(StateTable):
     layout = PairsOnDisk
 
 
-class NestedTable(PairTable):
-    """A PairTable that can list one key's entries: by an index in memory, and by their prefix on disk.
-
-    Change it through its methods only.
-    """
+class NestedTable(IndexedTable, PairTable):
+    """A PairTable that can list one key's entries: by an index in memory, and by their prefix on disk."""
 
     kind = "nested"
     _index_bytes = 60
-
-    def __init__(self, scope: StateScope, table_id: int, time: int = 0) -> None:
-        super().__init__(scope, table_id, time)
-        self._subkeys: dict[Any, set[Any]] = {}
 
     def entries_of(self, key: Any) -> dict[Any, Any]:
         """By subkey, in no particular order, for a caller that will not change them in place."""
@@ -65,16 +58,8 @@ class NestedTable(PairTable):
         super().delete(key)
         self._left_memory([key])
 
-    def load(self, keys: Iterable[Pair]) -> None:
-        for key in keys:
-            self.get(key)
-
-    def spill(self, changes: Changes) -> Iterator[None]:
-        yield from super().spill(changes)
-        self._subkeys = {}
-
-    def recovered(self) -> Iterator[None]:
-        return self._scope.in_pieces(self.saved, lambda keys: list(map(self._index, keys)))
+    def _reset_index(self) -> None:
+        self._subkeys: dict[Any, set[Any]] = {}
 
     def _left_memory(self, keys: list[Pair]) -> None:
         for key, subkey in keys:

@@ -269,3 +269,28 @@ class StateTable:
         self._growth.restart()
         self._needs_rewrite = False
         self._scanning = None
+
+
+class IndexedTable(StateTable):
+    """Keeps an index of its entries in memory, so change it through its methods only."""
+
+    def __init__(self, scope: StateScope, table_id: int, time: int = 0) -> None:
+        super().__init__(scope, table_id, time)
+        self._reset_index()
+
+    def load(self, keys: Iterable[Any]) -> None:
+        for key in keys:
+            self.get(key)
+
+    def spill(self, changes: Changes) -> Iterator[None]:
+        yield from super().spill(changes)
+        self._reset_index()
+
+    def recovered(self) -> Iterator[None]:
+        return self._scope.in_pieces(self.saved, lambda keys: list(map(self._index, keys)))
+
+    def _reset_index(self) -> None:
+        raise NotImplementedError
+
+    def _index(self, key: Any) -> None:
+        raise NotImplementedError

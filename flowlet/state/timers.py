@@ -1,6 +1,5 @@
 """State that falls due: entries filed under a time and a key, and taken in time order."""
 
-from collections.abc import Iterable, Iterator
 from heapq import heappop, heappush
 from itertools import count
 from typing import Any
@@ -8,11 +7,9 @@ from typing import Any
 from flowlet.core.times import END_OF_TIME, START_OF_TIME
 from flowlet.store import addresses
 from flowlet.store.addresses import Span
-from flowlet.store.base import Changes
 
 from .disk import PairTimersOnDisk, TimersOnDisk
-from .scope import StateScope
-from .table import StateTable
+from .table import IndexedTable
 
 # A time and a key.
 Due = tuple[int, Any]
@@ -24,21 +21,15 @@ _TOLERATED_STALE = 1024
 _SIFTED_PER_DELETE = 8
 
 
-class TimerTable(StateTable):
+class TimerTable(IndexedTable):
     """`{(time, key): value}`. Keys that are due at one time come in the order they were put, unless spilled.
 
-    Change it through its methods only: a heap indexes the entries in memory, and pages of those on disk
-    join it as their time comes near.
+    A heap indexes the entries in memory, and pages of those on disk join it as their time comes near.
     """
 
     kind = "timers"
     _index_bytes = 170
     layout = TimersOnDisk
-
-    def __init__(self, scope: StateScope, table_id: int, time: int = 0) -> None:
-        super().__init__(scope, table_id, time)
-        self._ranks = count()
-        self._reset_index()
 
     def first(self) -> Due | None:
         """The entry with the earliest time. It stays until it is deleted."""
@@ -68,17 +59,6 @@ class TimerTable(StateTable):
         super().delete(key)
         self._unindex(key)
 
-    def load(self, keys: Iterable[Due]) -> None:
-        for key in keys:
-            self.get(key)
-
-    def spill(self, changes: Changes) -> Iterator[None]:
-        yield from super().spill(changes)
-        self._reset_index()
-
-    def recovered(self) -> Iterator[None]:
-        return self._scope.in_pieces(self.saved, lambda keys: list(map(self._index, keys)))
-
     def _index(self, key: Due) -> None:
         rank = self._rank_of[key] = next(self._ranks)
         heappush(self._heap, (key[0], rank, key))
@@ -89,6 +69,7 @@ class TimerTable(StateTable):
             self._sift()
 
     def _reset_index(self) -> None:
+        self._ranks = count()
         self._heap: list[tuple[int, int, Due]] = []
         # The former heap, while what is still alive in it moves to the new one.
         self._sifting: list[tuple[int, int, Due]] = []

@@ -108,9 +108,8 @@ def _arguments(action: str, body: bytes) -> dict[str, Any]:
     fields = FIELDS[action]
     for name, value in arguments.items():
         if name not in fields:
-            raise HTTPException(
-                400, f"a {action} has no field {brief(name)}: it takes {' and '.join(fields) or 'none'}"
-            )
+            known = " and ".join(fields) or "none"
+            raise HTTPException(400, f"a {action} has no field {brief(name)}: it takes {known}")
         if type(value) not in fields[name]:
             raise HTTPException(400, f"{name} must be a {fields[name][-1].__name__}, not {brief(value)}")
     return arguments

@@ -87,9 +87,8 @@ def _awaits(span: Span, step: Step) -> bool:
 def _unexplained_lag(interval: Span) -> float:
     # A timer waits for a round of the loop, in which each step may have a turn or two.
     steps = 2 * sum(step.recent_hold_seconds * len(step.subtasks) for step in interval.last.steps.values())
-    return (
-        interval.last.process.loop_lag_seconds - min(steps, interval.on_loop) - interval.starved - interval.collecting
-    )
+    lag = interval.last.process.loop_lag_seconds
+    return lag - min(steps, interval.on_loop) - interval.starved - interval.collecting
 
 
 def _advice(step: Step, waits: bool) -> str:

@@ -15,20 +15,20 @@ from flowlet.core.selectors import Selector
 from flowlet.state.nested import PairTable
 from flowlet.state.table import ABSENT, StateTable
 
-from ..base import Context, Operator
+from ..base import Context
 from ..key_by import keys_of
+from ..stateless import Selecting
 from .base import TableOperator, shown_by
 
 # How many rows a group has, how many it has ever been given, and its accumulator.
 Group = tuple[int, int, Any]
 
 
-class Regroup(Operator):
+class Regroup(Selecting):
     """Emits `(group, key, value)` for a row that is in a group, with None as the value when it leaves."""
 
     def __init__(self, context: Context, selector: Selector) -> None:
-        super().__init__(context)
-        self._selector = selector
+        super().__init__(context, selector)
         self._group_of = context.state.table("groups", StateTable)
 
     def process(self, batch: Batch, port: int) -> None:
