@@ -42,7 +42,7 @@ async def work(
             await job.stop(drain, stop_timeout)
 
     handle_signals(on_signal, stop_timeout)
-    _tune_collector()
+    tune_collector()
     # Begun before the job, so that a signal also ends a start that waits for a lock or a server.
     helpers = [asyncio.create_task(stop_when_signalled())]
     if progress:
@@ -79,7 +79,7 @@ async def _show_progress(job: Job, log: Log) -> None:
             log.info("%s: %s", job.status, progress_line(job.metrics()))
 
 
-def _tune_collector() -> None:
+def tune_collector() -> None:
     """What the imports made lives for ever, and a batch of records should be gone before a collection sees it."""
     gc.freeze()
     gc.set_threshold(50_000, 20, 20)
