@@ -174,7 +174,7 @@ class Basket:
     deleted: bool = False
 
 
-async def test_typed_records_avro_keys_and_keyedtombstones(kafka, url):
+async def test_typed_records_avro_keys_and_keyed_tombstones(kafka, url):
     topic, size = await kafka.topic(), Enum("Size", {"LARGE": "L"})
     lines = {"type": "array", "items": record("Line", size="string")}
     schema = record("Basket", id="long", lines=lines, deleted="boolean")

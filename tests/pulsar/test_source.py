@@ -26,7 +26,7 @@ async def read_some(server, topic, state, count, **options):
     return items
 
 
-async def test_records_carry_key_properties_time_andtombstones(server):
+async def test_records_carry_key_properties_time_and_tombstones(server):
     plain, parted = server.topic(), server.topic(2)
     await server.send(plain, [{"a": 1}, None], batch=2, partition_key="é", properties={"p": "q"}, event_timestamp=5)
     await server.send(f"{parted}-partition-1", [None])
