@@ -1,4 +1,4 @@
-"""What the making of a step's node takes: its options and their checks, its inputs, and its connector."""
+"""Checks what a step is given, and fills in its node."""
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence

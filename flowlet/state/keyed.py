@@ -11,7 +11,7 @@ from flowlet.store.addresses import Span
 from flowlet.store.base import Changes
 
 from . import codec
-from .nested import BroadcastTable, NestedTable, PairTable, ValueTable
+from .kinds import BroadcastTable, NestedTable, PairTable, ValueTable
 from .scope import StateScope
 from .table import ScanPosition, StateTable
 from .timers import PairTimerQueue, TimerQueue, TimerTable

@@ -4,7 +4,7 @@ from bisect import bisect_left, bisect_right
 from typing import Any
 
 from flowlet.state.keyed import KeyedState
-from flowlet.state.nested import PairTable
+from flowlet.state.kinds import PairTable
 from flowlet.state.table import StateTable
 
 # A time, a frozen record, and whether it is still to be reported as unmatched.

@@ -11,7 +11,7 @@ from flowlet.core.process import Timer
 from flowlet.operators.base import Context, Operator
 from flowlet.operators.guard import Misuse
 from flowlet.state.keyed import KeyedState
-from flowlet.state.nested import BroadcastTable, PairTable
+from flowlet.state.kinds import BroadcastTable, PairTable
 from flowlet.state.timers import NEVER, TimerQueue
 
 from .function import Function, refuse_coroutine

@@ -21,7 +21,7 @@ from flowlet.operators.guard import Misuse
 from flowlet.operators.key_by import keys_of
 from flowlet.operators.stats import OperatorStats
 from flowlet.state import codec
-from flowlet.state.nested import BroadcastTable
+from flowlet.state.kinds import BroadcastTable
 from flowlet.state.timers import TimerQueue
 
 from .base import ProcessOperator, Row

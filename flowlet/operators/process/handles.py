@@ -10,7 +10,7 @@ from flowlet.core.errors import brief
 from flowlet.core.keys import encode_key
 from flowlet.core.times import START_OF_TIME
 from flowlet.core.ttl import Lifetime
-from flowlet.state.nested import BroadcastTable, NestedTable, PairTable, ValueTable
+from flowlet.state.kinds import BroadcastTable, NestedTable, PairTable, ValueTable
 from flowlet.state.table import ABSENT, StateTable
 
 from .key_context import KeyContext

@@ -9,7 +9,7 @@ from typing import Any
 from flowlet.core.times import START_OF_TIME
 from flowlet.core.ttl import Lifetime
 from flowlet.operators.guard import Misuse
-from flowlet.state.nested import PairTable
+from flowlet.state.kinds import PairTable
 from flowlet.state.timers import PairTimerQueue
 
 # Gives the table of a name and kind, or a draft of it.

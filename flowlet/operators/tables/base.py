@@ -10,7 +10,7 @@ from typing import Any
 from flowlet.agg.reduce import private_copy
 from flowlet.core.batch import Batch
 from flowlet.core.results import Change
-from flowlet.state.nested import ValueTable
+from flowlet.state.kinds import ValueTable
 
 from ..base import Context, Operator
 from ..guard import Guard

@@ -7,7 +7,7 @@ from flowlet.agg.reduce import private_copy
 from flowlet.core.batch import Batch
 from flowlet.core.results import Row
 from flowlet.core.selectors import Selector
-from flowlet.state.nested import ValueTable
+from flowlet.state.kinds import ValueTable
 
 from ..base import Context, Operator
 from ..key_by import keys_of

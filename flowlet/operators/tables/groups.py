@@ -12,7 +12,7 @@ from flowlet.core.errors import StepError
 from flowlet.core.keys import encode_key
 from flowlet.core.results import Row
 from flowlet.core.selectors import Selector
-from flowlet.state.nested import PairTable
+from flowlet.state.kinds import PairTable
 from flowlet.state.table import ABSENT, StateTable
 
 from ..base import Context
