@@ -55,7 +55,6 @@ async def fetch(
     answers = {}
     for place, code, highwater, stable, _, aborted, *_, data in by_partition(response.topics):
         batches: list[Any] = list(iter(MemoryRecords(data).next_batch, None)) if data else []
-        answers[place] = PartitionData(
-            code, stable if committed else highwater, len(data or b""), batches, aborted or []
-        )
+        end = stable if committed else highwater
+        answers[place] = PartitionData(code, end, len(data or b""), batches, aborted or [])
     return answers

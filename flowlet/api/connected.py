@@ -13,7 +13,7 @@ from flowlet.operators.process.function import Function, SecondMethod
 from flowlet.operators.process.plain import Process
 from flowlet.plan.graph import Node, Tap
 
-from .steps import StepOptions, keeps_keyed_state
+from .steps import StepOptions, add_right_side, keeps_keyed_state
 from .stream import Stream
 
 _DEFAULT_CONCURRENCY = 16
@@ -53,7 +53,7 @@ def process_step(
     with first._step("process", options) as node:
         method = None if second is None else _second_method(first, second, fn)
         if second is not None:
-            node.inputs.append(second._tap._replace(side=1, gates_watermark=method == "on_other"))
+            add_right_side(node, second._tap, gates_watermark=method == "on_other")
             timed = timed and (second._timed or method == "on_broadcast")
             if keyed:
                 node.parallelism = node.parallelism or first._tap.node.deals_to

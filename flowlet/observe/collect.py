@@ -55,6 +55,7 @@ class StepReader:
         totals |= {field: max([getattr(each, field) for each in subtasks]) for field in _GREATEST}
         watermark = _finite(min([each.output_watermark for each in stats], default=START_OF_TIME))
         reader, shared = (execution.readers.get(name), execution.shared[name]) if execution else (None, None)
+        outbox = shared if isinstance(shared, Outbox) else None
         backlog = reader.progress.backlog if reader else {}
         return StepMetrics(
             **totals,
@@ -65,7 +66,7 @@ class StepReader:
             watermark_lag_seconds=None if watermark is None else (self._now_ms - watermark) / 1000,
             backlog=sum(backlog.values()) if backlog else None,
             splits=self._splits(stats[0], backlog) if reader else (),
-            outbox=_outbox(shared) if isinstance(shared, Outbox) else None,
+            outbox=OutboxMetrics(outbox.bytes, outbox.limit_bytes, len(outbox.transactions)) if outbox else None,
             problem=None if connector is None else connector.problem,
         )
 
@@ -131,10 +132,6 @@ def checkpoint_metrics(history: CheckpointHistory, store_file: Path | None) -> C
         problem=history.problem,
         store_bytes=None if store_file is None else _bytes_on_disk(store_file),
     )
-
-
-def _outbox(outbox: Outbox) -> OutboxMetrics:
-    return OutboxMetrics(outbox.bytes, outbox.limit_bytes, len(outbox.transactions))
 
 
 def _bytes_on_disk(path: Path) -> int | None:

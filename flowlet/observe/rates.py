@@ -43,13 +43,18 @@ def _step_rates(before: StepMetrics, after: StepMetrics, per_second: float) -> S
 
 
 def _rates(before: Figures, after: Figures, per_second: float) -> Rates:
-    def rate(figure: str) -> float:
-        return float(getattr(after, figure) - getattr(before, figure)) * per_second
-
-    busy = min(1.0, rate("busy_seconds"))
-    backpressured = min(1 - busy, rate("backpressured_seconds"))
-    counts = rate("records_in"), rate("records_out"), rate("late"), rate("failed")
-    return Rates(*counts, busy, max(0.0, 1 - busy - backpressured), backpressured, min(1.0, rate("loop_seconds")))
+    busy = min(1.0, (after.busy_seconds - before.busy_seconds) * per_second)
+    backpressured = min(1 - busy, (after.backpressured_seconds - before.backpressured_seconds) * per_second)
+    return Rates(
+        (after.records_in - before.records_in) * per_second,
+        (after.records_out - before.records_out) * per_second,
+        (after.late - before.late) * per_second,
+        (after.failed - before.failed) * per_second,
+        busy,
+        max(0.0, 1 - busy - backpressured),
+        backpressured,
+        min(1.0, (after.loop_seconds - before.loop_seconds) * per_second),
+    )
 
 
 def sample_before(seconds: float, now: JobMetrics, samples: list[JobMetrics]) -> JobMetrics:

@@ -6,7 +6,8 @@ from flowlet.core.batch import Batch
 from flowlet.core.keys import encode_key, plainly_valid
 from flowlet.core.selectors import Selector
 
-from .base import Context, Operator
+from .base import Context
+from .stateless import Selecting
 from .stats import KeySample, OperatorStats
 
 
@@ -16,10 +17,9 @@ def _checked(key: Any) -> Any:
     return key
 
 
-class KeyBy(Operator):
+class KeyBy(Selecting):
     def __init__(self, context: Context, selector: Selector) -> None:
-        super().__init__(context)
-        self._selector = selector
+        super().__init__(context, selector)
         self._sample = KeySample()
 
     def process(self, batch: Batch, port: int) -> None:

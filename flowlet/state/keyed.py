@@ -191,6 +191,8 @@ class StateSize(NamedTuple):
 
 def state_size(state: KeyedState) -> StateSize:
     """At a cost that does not grow with the state."""
+    if not state.tables:
+        return StateSize()
     # A window step has a table for each slice of time. The largest are measured, and stand for the others.
     tables = sorted(state.tables.values(), key=_entries_at_most, reverse=True)
     measured = tables[:_MOST_TABLES]

@@ -117,10 +117,7 @@ class AsyncProcess(ProcessOperator):
     def unfinished(self) -> list[Batch]:
         if self._unfinished is None:
             requests = [*self._requests, *self._broadcasts]
-            rows = [
-                (request.kind, request.key, request.stored, request.timestamp_ms, request.position_ms)
-                for request in requests
-            ]
+            rows = [(each.kind, each.key, each.stored, each.timestamp_ms, each.position_ms) for each in requests]
             size = self.context.batch_size
             self._unfinished = [Batch(rows[start : start + size]) for start in range(0, len(rows), size)]
         return self._unfinished

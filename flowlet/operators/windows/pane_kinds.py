@@ -16,8 +16,8 @@ from .panes import Pane, Panes
 class FixedPanes(Panes):
     """Windows that follow from a record's time alone."""
 
-    def __init__(self, context: Context, assigner: Tumbling | Sliding | Global, *options: Any) -> None:
-        super().__init__(context, *options)
+    def __init__(self, context: Context, assigner: Tumbling | Sliding | Global, **options: Any) -> None:
+        super().__init__(context, **options)
         self._windows_of = window_finder(assigner)
         self._bounded = not isinstance(assigner, Global)
         self._tz = assigner.tz if isinstance(assigner, Tumbling) else None
@@ -31,8 +31,8 @@ class FixedPanes(Panes):
 
 
 class SessionPanes(Panes):
-    def __init__(self, context: Context, assigner: Session, *options: Any) -> None:
-        super().__init__(context, *options)
+    def __init__(self, context: Context, assigner: Session, **options: Any) -> None:
+        super().__init__(context, **options)
         self._gap = assigner.gap_ms
         # The `(start, end)` of each key's panes, in order.
         self._spans = context.state.table("spans", StateTable)
@@ -87,8 +87,8 @@ class CountPanes(Panes):
 
     _bounded = False
 
-    def __init__(self, context: Context, assigner: Count, *options: Any) -> None:
-        super().__init__(context, *options)
+    def __init__(self, context: Context, assigner: Count, **options: Any) -> None:
+        super().__init__(context, **options)
         self._size = assigner.size
         self._every = assigner.every
         self._seen = context.state.table("seen", StateTable)

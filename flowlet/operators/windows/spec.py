@@ -52,7 +52,7 @@ class WindowSpec:
 
     def _operator(self, context: Context, aggregator: Aggregation) -> WindowOperator:
         assigner, once = self.assigner, self.firing.once
-        options = aggregator, self.firing, self.timed, self.on_the_clock
+        options = {"firing": self.firing, "timed": self.timed, "on_the_clock": self.on_the_clock}
         match assigner:
             case Tumbling() if once:
                 return TumblingWindows(context, assigner, aggregator)
@@ -61,8 +61,8 @@ class WindowSpec:
             case Session() if once:
                 return SessionWindows(context, assigner, aggregator)
             case Session():
-                return SessionPanes(context, assigner, *options)
+                return SessionPanes(context, assigner, aggregator=aggregator, **options)
             case Count():
-                return CountPanes(context, assigner, *options)
+                return CountPanes(context, assigner, aggregator=aggregator, **options)
             case Tumbling() | Sliding() | Global():
-                return FixedPanes(context, assigner, *options)
+                return FixedPanes(context, assigner, aggregator=aggregator, **options)
