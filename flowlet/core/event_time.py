@@ -20,6 +20,7 @@ class TimeRules(NamedTuple):
     delay_ms: int
     idle_after_ms: int | None
     max_future_ms: int | None
+    advances_when_idle: bool
 
 
 class EventTime(Generic[T_contra]):
@@ -27,7 +28,8 @@ class EventTime(Generic[T_contra]):
 
     `fn` returns an aware datetime, an ISO 8601 string with an offset, or a number of `unit` since the epoch.
     A split's watermark trails its largest timestamp by `delay`. A split that has had nothing to read for
-    `idle_after` stops holding the watermark back. A time more than `max_future` ahead of the wall clock
+    `idle_after` stops holding the watermark back. While every split is idle, the watermark follows the clock,
+    or stays where it is with `when_all_idle="hold"`. A time more than `max_future` ahead of the wall clock
     is an error.
     """
 
@@ -39,15 +41,18 @@ class EventTime(Generic[T_contra]):
         delay: Duration = 0,
         idle_after: Duration | None = None,
         max_future: Duration | None = None,
+        when_all_idle: Literal["advance", "hold"] = "advance",
     ) -> None:
         if unit is not None:
             require_choice(unit, "EventTime's unit", NANOSECONDS)
+        require_choice(when_all_idle, "EventTime's when_all_idle", ("advance", "hold"))
         self._rules = TimeRules(
             None if fn is None else Selector(fn, "EventTime"),
             "ms" if fn is None else unit,
             to_ms(delay, "EventTime's delay"),
             None if idle_after is None else to_ms(idle_after, "EventTime's idle_after"),
             None if max_future is None else to_ms(max_future, "EventTime's max_future"),
+            when_all_idle == "advance",
         )
 
 

@@ -127,7 +127,8 @@ class StampEventTime(Stamp):
         quiet_ms = now.listening_ms - self._last_active.listening_ms
         self.idle = least == END_OF_TIME and not queued and quiet_ms >= self._idle_after_ms
         if self.idle:
-            self._follow_the_clock(now.wall_ms, quiet_ms - self._idle_after_ms)
+            if self._time.advances_when_idle:
+                self._follow_the_clock(now.wall_ms, quiet_ms - self._idle_after_ms)
         else:
             self._drift_ms = None
             if least < END_OF_TIME:
