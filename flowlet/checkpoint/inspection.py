@@ -1,16 +1,19 @@
 """Reads a stored checkpoint without a flow: what it holds, and whether it is whole."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from itertools import groupby
 from typing import Any, NamedTuple
 
-from flowlet.core.errors import StateError
 from flowlet.state import codec
 from flowlet.state.keyed import Slices
 from flowlet.store import addresses
 from flowlet.store.image import StoreImage
-from flowlet.store.lmdb_file import RESTORE
+from flowlet.store.lmdb_file import damaged
 
 from .manifest import Manifest, StoredStep, blobs_of
+
+Chunks = Iterator[tuple[bytes, bytes]]
+Decode = Callable[[bytes, str], Any]
 
 
 class Entry(NamedTuple):
@@ -19,6 +22,33 @@ class Entry(NamedTuple):
     time_ms: int | None
     key: Any
     value: Any
+
+
+class Replayed(NamedTuple):
+    """What a journal comes to. Both its kept and its deleted keys hide what the disk has under them."""
+
+    addresses: list[bytes]
+    kept: dict[Any, Any]
+    deleted: set[Any]
+
+
+def journals(image: StoreImage, step: StoredStep) -> Iterator[tuple[bytes, Chunks]]:
+    """Each of a step's journals, by the address of its chunks without their number."""
+    return groupby(_section(image, step, addresses.JOURNAL), lambda chunk: chunk[0][:-8])
+
+
+def replay(chunks: Chunks, step: str, decode: Decode = codec.decode) -> Replayed:
+    journal = Replayed([], {}, set())
+    for address, data in chunks:
+        journal.addresses.append(address)
+        keys, values = decode(data, step)
+        if values is None:
+            journal.deleted.update(keys)
+            for key in keys:
+                journal.kept.pop(key, None)
+        else:
+            journal.kept.update(zip(keys, values))
+    return journal
 
 
 def stored_bytes(image: StoreImage, step: StoredStep) -> int:
@@ -33,15 +63,10 @@ def entries(image: StoreImage, name: str, step: StoredStep) -> Iterator[Entry]:
     """Only the journals are held in memory, and they fit in the job's cache."""
     in_memory: dict[tuple[int, int], dict[Any, Any]] = {}
     deleted: set[tuple[tuple[int, int], Any]] = set()
-    for address, data in _section(image, step, addresses.JOURNAL):
-        table = _table_of(address, step)
-        keys, values = codec.decode(data, name)
-        if values is None:
-            deleted.update((table, key) for key in keys)
-            for key in keys:
-                in_memory.get(table, {}).pop(key, None)
-        else:
-            in_memory.setdefault(table, {}).update(zip(keys, values))
+    for prefix, chunks in journals(image, step):
+        table, journal = _table_of(prefix, step), replay(chunks, name)
+        in_memory.setdefault(table, {}).update(journal.kept)
+        deleted.update((table, key) for key in journal.deleted)
 
     def entry(table: tuple[int, int], key: Any, value: Any) -> Entry:
         table_name, kind = step["tables"][table[0]]
@@ -57,13 +82,13 @@ def entries(image: StoreImage, name: str, step: StoredStep) -> Iterator[Entry]:
 
 
 def check_contents(image: StoreImage, manifest: Manifest) -> int:
-    """Checks every checksum, and that the manifest and the entries agree. Returns how many entries there are."""
-    count = sum(1 for _ in image.scan())
+    """Checks every entry, and that the manifest and the entries agree. Returns how many entries there are."""
+    count = image.check()
     for number in blobs_of(manifest):
         image.require(addresses.blob(number))
     for name, step in manifest["steps"].items():
         if step["has_position"] and not any(_section(image, step, b"")):
-            raise StateError(f"{image.path} is damaged: the entries of step {name!r} are missing. {RESTORE}")
+            raise damaged(image.path, f"the entries of step {name!r} are missing")
     return count
 
 

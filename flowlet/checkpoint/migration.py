@@ -18,7 +18,6 @@ from flowlet.state import codec
 from flowlet.state.classes import ChangedClassError, for_migration
 from flowlet.state.scope import Catalog
 from flowlet.store import addresses
-from flowlet.store.addresses import Span
 from flowlet.store.base import Changes
 
 from .manifest import read_manifest
@@ -84,7 +83,7 @@ def _warn_of_surprises(functions: Functions, new: Functions, catalog: Catalog, l
 
 async def _clear_leftovers(writer: CheckpointWriter) -> None:
     """Of a migration that no checkpoint followed. Its step id will be given out again."""
-    unused = Span(addresses.step(read_manifest(writer.store)["next_step_id"]), addresses.step(2**32 - 1))
+    unused = addresses.steps_from(read_manifest(writer.store)["next_step_id"])
     if writer.store.page(unused, 1):
         changes = Changes()
         changes.clear(unused)

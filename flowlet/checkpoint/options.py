@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Literal, get_args
 
 from flowlet.core.errors import FlowError, brief
-from flowlet.core.options import require_choice, require_count
+from flowlet.core.options import local_path, require_choice, require_count
 from flowlet.core.times import Duration, to_ms, to_seconds
 
 Mode = Literal["unaligned", "aligned", "at_least_once"]
@@ -61,7 +61,7 @@ class Checkpoints:
 def require_path(path: object, what: str) -> Path:
     if not isinstance(path, str | Path) or not path:
         raise FlowError(f"{what} needs the path of a directory, not {brief(path)}")
-    return Path(path).expanduser().absolute()
+    return local_path(path, f"the path for {what}").absolute()
 
 
 def _require_a_millisecond(duration: Duration, what: str) -> None:

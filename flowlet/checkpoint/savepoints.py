@@ -11,6 +11,7 @@ from flowlet.store.copies import DRAFT, replace_store, write_copy
 from flowlet.store.image import StoreImage, open_image
 from flowlet.store.lmdb_file import FILE_NAME
 
+from .compaction import Compaction
 from .manifest import at_rest, read_manifest
 
 _PERIODIC_NAME = re.compile(r"savepoint-\d{8}T\d{6}\.\d{6}Z")
@@ -26,15 +27,17 @@ def require_free(path: Path) -> None:
         raise CheckpointError(f"cannot write a savepoint to {path}, which already exists: choose a new path")
 
 
-def write_savepoint(image: StoreImage, path: Path) -> None:
-    """Blocks. The folder appears whole, or not at all."""
+def write_savepoint(image: StoreImage, path: Path, *, may_import: bool = True) -> set[str]:
+    """Blocks. The folder appears whole, or not at all. Returns the steps that could not be compacted."""
     if not at_rest(read_manifest(image)):
         raise CheckpointError(
             f"the last checkpoint in {image.path.parent} holds records in flight, which a savepoint may not: "
             "stop the job cleanly first, or have it take the savepoint itself"
         )
     require_free(path)
-    write_copy(image, path)
+    compaction = Compaction(image, may_import=may_import)
+    write_copy(image, compaction.changes, path)
+    return compaction.skipped
 
 
 def fill_from_savepoint(directory: Path, savepoint: Path) -> bool:

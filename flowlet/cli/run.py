@@ -10,7 +10,7 @@ from typing import Any, get_args
 import click
 from click.core import ParameterSource
 
-from flowlet.checkpoint.options import Checkpoints, Mode, Savepoints
+from flowlet.checkpoint.options import Checkpoints, Mode, Savepoints, require_path
 from flowlet.core.errors import FlowError
 from flowlet.core.log import Log
 from flowlet.core.masking import mask_text
@@ -26,7 +26,7 @@ from .worker import work
 # These flags go to Job as they are, and the others that `run` does not name go to Checkpoints.
 _JOB_OPTIONS = ("from_savepoint", "drop_state", "batch_size", "capacity", "chaining")
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
-_FOLDER = click.Path(file_okay=False, resolve_path=True, path_type=Path)
+_FOLDER = click.Path(file_okay=False, path_type=Path)
 
 
 def _default(owner: Callable[..., object], parameter: str) -> Any:
@@ -130,6 +130,7 @@ def run(
         periodic = None if savepoints is None else Savepoints(savepoints, every=savepoint_every, keep=keep_savepoints)
         restart = Restart(restarts, restart_backoff) if restarts else None
         checkpoints = None if state is None else Checkpoints(state, savepoints=periodic, **options)
+        http_savepoints = http_savepoints and require_path(http_savepoints, "--http-savepoints")
     except FlowError as error:
         raise click.UsageError(str(error)) from error
     server = None

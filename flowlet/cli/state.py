@@ -10,15 +10,17 @@ import click
 import orjson
 
 from flowlet.checkpoint import inspection
+from flowlet.checkpoint.compaction import Compaction
 from flowlet.checkpoint.manifest import Manifest, batches_in, pending_output, read_manifest, unfinished_in
+from flowlet.checkpoint.options import require_path
+from flowlet.checkpoint.savepoints import write_savepoint
 from flowlet.core.errors import FlowletError, StateError, brief
 from flowlet.core.times import to_datetime
-from flowlet.job.directory import save_directory
 from flowlet.plan.planner import ChannelId
 from flowlet.store.copies import replace_store
-from flowlet.store.image import StoreImage, check_pages, open_image
-from flowlet.store.lmdb_file import FILE_NAME
-from flowlet.store.lock import lock_directory
+from flowlet.store.image import StoreImage, open_image, store_in
+from flowlet.store.lmdb_file import FILE_NAME, check_pages
+from flowlet.store.lock import LOCK_NAME, lock_directory
 
 from .plain_json import plain
 from .summary import columns, printable
@@ -71,7 +73,7 @@ def verify(directory: Path) -> None:
     """Check every page and every checksum. No job may be running there."""
 
     def check() -> None:
-        check_pages(directory)
+        check_pages(store_in(directory))
         with _reading(directory) as (image, manifest):
             count = inspection.check_contents(image, manifest)
         click.echo(f"{directory} is sound: checkpoint {manifest['checkpoint']}, {count:,} entries")
@@ -82,25 +84,37 @@ def verify(directory: Path) -> None:
 @state.command()
 @_directory
 @click.argument("savepoint", type=click.Path(path_type=Path))
-def savepoint(directory: Path, savepoint: Path) -> None:
+@_flow
+def savepoint(directory: Path, savepoint: Path, flow: str | None) -> None:
     """Copy the last checkpoint to a savepoint. It must hold no records in flight, as after a clean stop."""
-    with _reporting():
-        save_directory(directory, savepoint.absolute())
+    with _reading(directory, flow) as (image, _):
+        _warn_of(write_savepoint(image, require_path(savepoint, "the savepoint"), may_import=flow is not None))
     click.echo(f"wrote a savepoint to {savepoint}")
 
 
 @state.command()
 @_directory
-def compact(directory: Path) -> None:
-    """Give the store's free space back to the file system. No job may be running there."""
+@_flow
+def compact(directory: Path, flow: str | None) -> None:
+    """Remove what was deleted or replaced, and give the space back. No job may be running there."""
 
     def rewrite() -> None:
-        with _reading(directory) as (image, _):
-            before = image.path.stat().st_size
-            replace_store(image, directory)
+        with _reading(directory, flow) as (image, _):
+            before, compaction = image.path.stat().st_size, Compaction(image, may_import=flow is not None)
+            replace_store(image, directory, compaction.changes)
+        _warn_of(compaction.skipped)
         click.echo(f"{before:,} bytes are now {(directory / FILE_NAME).stat().st_size:,}")
 
     _exclusively(directory, rewrite)
+
+
+def _warn_of(uncompacted: set[str]) -> None:
+    for step in sorted(uncompacted):
+        click.echo(
+            f"Warning: step {printable(step)} may still hold values that were deleted or replaced, because the classes "
+            "in its state could not be loaded: pass --flow FILE, with the program that stored them",
+            err=True,
+        )
 
 
 @contextmanager
@@ -130,7 +144,7 @@ def _exclusively(directory: Path, work: Callable[[], None]) -> None:
 
     with _reporting():
         # No job has ever run in a savepoint, which may well be read-only.
-        asyncio.run(locked()) if any((directory / name).exists() for name in ("lock", "pid")) else work()
+        asyncio.run(locked()) if any((directory / name).exists() for name in (LOCK_NAME, "pid")) else work()
 
 
 def _step_rows(image: StoreImage, manifest: Manifest) -> list[list[str]]:

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import AsyncExitStack, suppress
+from functools import partial
 from typing import Any
 
 import anyio
@@ -20,6 +21,7 @@ from flowlet.delivery.delivery import Delivery
 from flowlet.plan.planner import Plan
 from flowlet.runtime.execution import Environment, Execution
 from flowlet.state.scope import Catalog
+from flowlet.store.base import Displaced
 
 from .connectors import LONGEST_CLOSE_SECONDS, Connectors, blaming, really_cancelled
 from .lifecycle import StopRequest
@@ -132,6 +134,8 @@ class Run:
         if self.coordinator is not None:
             self._start("checkpoints", self.coordinator.run)
             self._start("checkpoints", self.coordinator.budget.run)
+        if execution.store is not None:
+            self._start("checkpoints", partial(execution.store.scrub, execution.environment.clock))
         for step, acknowledger in self.delivery.acknowledgers.items():
             self._start(step, acknowledger.run)
         if self._finished_before:
@@ -187,8 +191,15 @@ class Run:
             if stopping:
                 await self._empty_the_channels()
             execution.scheduler.stop()
-            if self.coordinator is not None:
-                await self.coordinator.checkpoint(unaligned=True)
+            try:
+                if self.coordinator is not None:
+                    await self.coordinator.checkpoint(unaligned=True)
+            except Displaced:
+                if execution.ended or not stopping:
+                    raise
+                # A stop is the way out of this, and nothing that was confirmed depends on it.
+                self._log.error("stops without a last checkpoint, because its state directory is gone")
+                return
             self.superseded = self.temporary and not (stopping or execution.ended)
             if self.superseded:
                 return

@@ -81,7 +81,7 @@ class Saver:
                     self._log.error("a periodic savepoint failed: %s", error)
             last_ms = self._clock.now_ms()
 
-    async def _save(self, path: Path, write: Callable[[StoreImage, Path], None]) -> None:
+    async def _save(self, path: Path, write: Callable[[StoreImage, Path], object]) -> None:
         seconds = to_seconds(self._options.timeout, "timeout")
         with anyio.move_on_after(seconds) as waiting:
             image = await self._image_at_rest()

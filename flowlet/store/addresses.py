@@ -56,6 +56,10 @@ def step(step_id: int, section: bytes = b"") -> bytes:
     return b"s" + step_id.to_bytes(4) + section
 
 
+def steps_from(step_id: int) -> Span:
+    return Span(step(step_id), step(2**32 - 1))
+
+
 def memo(step_id: int, subtask: int) -> bytes:
     return step(step_id, MEMO) + subtask.to_bytes(2)
 

@@ -4,9 +4,16 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Protocol
 
+from flowlet.core.clock import Clock
+from flowlet.core.errors import CheckpointError
+
 from .addresses import Span, after
 from .image import StoreImage
 from .lmdb_file import missing
+
+
+class Displaced(CheckpointError):
+    """The store is no longer where the next start would look for it, so nothing in it counts as durable."""
 
 
 class Changes:
@@ -51,7 +58,7 @@ class Changes:
 class Store(Protocol):
     """Values in the order of their addresses. Reads do not wait, and raise StateError for what is damaged.
 
-    A store, or a wrapper around one, implements the first four methods. The others are built on them.
+    A store, or a wrapper around one, implements the first five methods. The others are built on them.
     """
 
     path: Path
@@ -66,6 +73,9 @@ class Store(Protocol):
 
     def image(self) -> StoreImage:
         """The store as it is now, until the image is closed."""
+
+    async def scrub(self, clock: Clock) -> None:
+        """Looks for damage in what the opening had no time for, beside reads and writes. It can be resumed."""
 
     def get(self, address: bytes) -> bytes | None:
         return self.get_many([address])[0]

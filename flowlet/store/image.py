@@ -1,6 +1,5 @@
 """A store as it was at one moment, for copying and inspection. Writers go on meanwhile."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,9 +9,13 @@ import lmdb
 from flowlet.core.errors import StateError
 
 from .addresses import Span
-from .lmdb_file import FILE_NAME, RESTORE, missing, open_environment, unsealed
+from .lmdb_file import FILE_NAME, missing, open_environment, require_all_entries, unsealed
+from .scrub import Scrub
 
 EVERYTHING = Span(b"\x00", b"\xff")
+
+_PAGE_ENTRIES = 2048
+_PAGE_BYTES = 8 << 20
 
 
 class StoreImage:
@@ -51,17 +54,31 @@ class StoreImage:
             cursor.value()
             found = cursor.next()
 
-    def copy_to(self, path: Path) -> None:
-        """Blocks. The copy has no free pages, and is durable."""
-        with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
-            self._environment.copyfd(file.fileno(), compact=True, txn=self._transaction)
-            os.fsync(file.fileno())
+    def check(self) -> int:
+        """Blocks. Looks at every entry, and returns how many there are."""
+        scrub = Scrub(self.path)
+        scrub.finish(self._transaction)
+        return scrub.passed
+
+    def sealed_pages(self) -> Iterator[dict[bytes, bytes]]:
+        """All entries in order, with checksums that are not checked: a copy keeps them, so damage stays visible."""
+        page: dict[bytes, bytes] = {}
+        size = found = 0
+        for address, stored in self._transaction.cursor():
+            page[address] = stored
+            size += len(stored)
+            if size > _PAGE_BYTES or len(page) == _PAGE_ENTRIES:
+                found += len(page)
+                yield page
+                page, size = {}, 0
+        require_all_entries(self.path, self._transaction, found + len(page))
+        yield page
 
 
 @contextmanager
 def open_image(directory: Path) -> Iterator[StoreImage]:
     """Opens a state directory or a savepoint without writing to it, also while another process runs a job there."""
-    path = _store_in(directory)
+    path = store_in(directory)
     # A reader must enter itself in the table of readers, unless no job has ever opened this file here.
     with open_environment(path, readonly=True, lock=Path(f"{path}-lock").exists(), ahead=True) as environment:
         image = StoreImage(path, environment)
@@ -73,20 +90,7 @@ def open_image(directory: Path) -> Iterator[StoreImage]:
             image.close()
 
 
-def check_pages(directory: Path) -> None:
-    """Walks the file in Python, because LMDB itself may abort the process on a damaged page."""
-    from lmdb.verify import VerifyError, verify
-
-    path = _store_in(directory)
-    try:
-        problems = verify(str(path), subdir=False)  # type: ignore[no-untyped-call]
-    except VerifyError as error:
-        problems = [str(error)]
-    if problems:
-        raise StateError(f"{path} is damaged: {'; '.join(problems[:3])}. {RESTORE}")
-
-
-def _store_in(directory: Path) -> Path:
+def store_in(directory: Path) -> Path:
     path = directory / FILE_NAME
     if not path.is_file():
         raise StateError(f"{directory} is not a state directory or a savepoint: it has no {FILE_NAME}")

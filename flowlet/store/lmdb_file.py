@@ -10,7 +10,7 @@ import lmdb
 from flowlet.core.errors import StateError
 
 FILE_NAME = "state.mdb"
-RESTORE = "Restore the directory from a backup or a savepoint"
+_RESTORE = "Restore the directory from a backup or a savepoint"
 
 # The map is only address space. Where that is limited, it starts smaller and grows.
 _MAP_SIZES = (1 << 40, 1 << 28)
@@ -20,12 +20,22 @@ _FIRST_READERS_BYTES = 4096
 _HEADER = struct.Struct("@NHHI IIPN IHH5N IHH5N NN")
 
 
-def map_file(path: Path, *, readonly: bool = False, lock: bool = True, ahead: bool = False) -> lmdb.Environment:
+def map_file(
+    path: Path, *, readonly: bool = False, lock: bool = True, ahead: bool = False, sync: bool = True
+) -> lmdb.Environment:
     """Reading `ahead` speeds up large values that are not in the page cache, and slows down scattered small ones."""
 
     def with_map(size: int) -> lmdb.Environment:
         return lmdb.open(
-            str(path), size, subdir=False, readonly=readonly, lock=lock, readahead=ahead, mode=0o600, lib_version=0
+            str(path),
+            size,
+            subdir=False,
+            readonly=readonly,
+            lock=lock,
+            readahead=ahead,
+            sync=sync,
+            mode=0o600,
+            lib_version=0,
         )
 
     if lock:
@@ -49,19 +59,19 @@ def _reserve_readers(table: Path) -> None:
 def open_environment(path: Path, *, readonly: bool = False, lock: bool = True, ahead: bool = False) -> lmdb.Environment:
     """Opens a file that exists, after the checks that cost nothing."""
     if path.stat().st_size == 0:  # LMDB would take it for a new store.
-        raise StateError(f"{path} is empty, which a store never is. {RESTORE}")
+        raise StateError(f"{path} is empty, which a store never is. {_RESTORE}")
     try:
         environment = map_file(path, readonly=readonly, lock=lock, ahead=ahead)
     except (lmdb.InvalidError, lmdb.VersionMismatchError, lmdb.CorruptedError) as error:
-        raise StateError(f"{path} is damaged: {error}. {RESTORE}") from error
+        raise damaged(path, str(error)) from error
     except (OSError, lmdb.Error) as error:
         raise StateError(f"cannot open {path}: {error}") from error
     if bytes_in_use(environment) > path.stat().st_size:  # LMDB would die of SIGBUS on the first page past the end.
         environment.close()
-        raise StateError(f"{path} is truncated. {RESTORE}")
+        raise StateError(f"{path} is truncated. {_RESTORE}")
     if not _headers_agree(path, environment):
         environment.close()
-        raise StateError(f"{path} is damaged: its two headers are not of consecutive transactions. {RESTORE}")
+        raise damaged(path, "its two headers are not of consecutive transactions")
     return environment
 
 
@@ -86,8 +96,26 @@ def sealed(address: bytes, value: bytes) -> bytes:
 def unsealed(path: Path, address: bytes, stored: bytes) -> bytes:
     value = stored[4:]
     if stored[:4] != crc32(value, crc32(address)).to_bytes(4):
-        raise StateError(f"{path} is damaged: the entry {address.hex()} fails its checksum. {RESTORE}")
+        raise damaged(path, f"the entry {address.hex()} fails its checksum")
     return value
+
+
+def require_all_entries(path: Path, transaction: lmdb.Transaction, found: int) -> None:
+    """LMDB keeps a count apart from its pages, and never compares the two."""
+    if found != (counted := transaction.stat()["entries"]):
+        raise damaged(path, f"its pages hold {found:,} entries, and should hold {counted:,}")
+
+
+def check_pages(path: Path) -> None:
+    """Walks the file in Python, because LMDB itself may abort the process on a damaged page."""
+    from lmdb.verify import VerifyError, verify
+
+    try:
+        problems = verify(str(path), subdir=False)  # type: ignore[no-untyped-call]
+    except VerifyError as error:
+        problems = [str(error)]
+    if problems:
+        raise damaged(path, "; ".join(problems[:3]))
 
 
 def sync_directory(directory: Path) -> None:
@@ -99,4 +127,8 @@ def sync_directory(directory: Path) -> None:
 
 
 def missing(path: Path, address: bytes) -> StateError:
-    return StateError(f"{path} is damaged: the entry {address.hex()} is missing. {RESTORE}")
+    return damaged(path, f"the entry {address.hex()} is missing")
+
+
+def damaged(path: Path, how: str) -> StateError:
+    return StateError(f"{path} is damaged: {how}. {_RESTORE}")

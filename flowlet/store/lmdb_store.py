@@ -2,40 +2,65 @@
 
 import asyncio
 import os
-from collections.abc import Iterable
-from contextlib import suppress
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from weakref import WeakSet
 
 import lmdb
 
+from flowlet.core.clock import Clock
 from flowlet.core.errors import CheckpointError, StateError
+from flowlet.core.pace import QUANTUM_SECONDS
 from flowlet.core.threads import run_blocking
 
-from .addresses import MANIFEST, Span
-from .base import Changes, Store
-from .image import StoreImage
-from .lmdb_file import FILE_NAME, bytes_in_use, map_file, open_environment, sealed, sync_directory, unsealed
+from .addresses import MANIFEST, Span, after
+from .base import Changes, Displaced, Store
+from .image import EVERYTHING, StoreImage
+from .lmdb_file import (
+    FILE_NAME,
+    bytes_in_use,
+    check_pages,
+    damaged,
+    map_file,
+    open_environment,
+    sealed,
+    sync_directory,
+    unsealed,
+)
+from .lock import LOCK_NAME
+from .scrub import Scrub
 
 _LONGEST_ENTRY_HEAD = 512
 _SPARE_BYTES = 1 << 20
 _LONGEST_KEPT_HOLE = 16 << 20
 _BETWEEN_LOOKS_SECONDS = 0.01
+# What a start can check in about a third of a second.
+_MOST_ENTRIES_AT_START = 50_000
+_MOST_BYTES_AT_START = 64 << 20
+_BETWEEN_SCRUBS_SECONDS = 0.009
 
 
 class LmdbStore(Store):
     """Owns the LMDB file of a state directory. A write is whole and durable when it returns, or has changed nothing.
 
-    Reads run on the event loop, each in a short transaction. Writes run on a thread, one at a time.
+    Reads run on the event loop, each in a short transaction. Writes run on a thread, one at a time. It changes
+    only the file that it opened, and a write counts only while that file is still at its path.
     """
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self._env = open_environment(path)
+        # From here on the path may lead to another job's file.
+        self._file = path.open("r+b", buffering=0)
+        self._opened = {each: each.stat() for each in (path, path.with_name(LOCK_NAME)) if each.exists()}
         # The file's length with the hole at its end, once this store has made one.
         self._length = 0
         # Some may still be open. Every other read has ended by the time the event loop runs.
         self._images: WeakSet[StoreImage] = WeakSet()
+        self._scrub = Scrub(path)
+        self._writing = asyncio.Lock()
 
     @classmethod
     def open(cls, directory: Path, first_manifest: bytes) -> "LmdbStore":
@@ -46,7 +71,13 @@ class LmdbStore(Store):
                 _create(path, first_manifest)
             except (OSError, lmdb.Error) as error:
                 raise StateError(f"cannot create {path}: {error}") from error
-        return cls(path)
+        store = cls(path)
+        try:
+            store._check_if_small()
+        except BaseException:
+            store.close()
+            raise
+        return store
 
     def close(self) -> None:
         if self._length:
@@ -54,35 +85,33 @@ class LmdbStore(Store):
                 self._resize(bytes_in_use(self._env))
             self._length = 0
         self._env.close()
+        self._file.close()
 
     def get_many(self, addresses: Iterable[bytes]) -> list[bytes | None]:
         wanted, path = list(addresses), self.path
-        try:
+        try:  # Not `_reading`, which costs about as much as the read of one entry.
             with self._env.begin() as transaction:
                 found = list(map(transaction.get, wanted))
                 if None in found:
                     cursor = transaction.cursor()
                     for address, stored in zip(wanted, found):
                         if stored is None:
-                            self._check_gap(cursor, address)
+                            self._check_gap(cursor, address, after(address))
         except lmdb.Error as error:
             raise self._unreadable(error) from error
         return [None if stored is None else unsealed(path, address, stored) for address, stored in zip(wanted, found)]
 
     def page(self, span: Span, limit: int) -> list[tuple[bytes, bytes]]:
         entries: list[tuple[bytes, bytes]] = []
-        try:
-            with self._env.begin() as transaction:
-                cursor = transaction.cursor()
-                self._check_gap(cursor, span.start)
-                found = cursor.set_range(span.start)
-                while found and len(entries) < limit and (address := cursor.key()) < span.stop:
-                    entries.append((address, unsealed(self.path, address, cursor.value())))
-                    found = cursor.next()
-                if len(entries) < limit:
-                    self._check_gap(cursor, span.stop)
-        except lmdb.Error as error:
-            raise self._unreadable(error) from error
+        with self._reading() as transaction:
+            cursor = transaction.cursor()
+            self._check_gap(cursor, span.start, span.start)
+            found = cursor.set_range(span.start)
+            while found and len(entries) < limit and (address := cursor.key()) < span.stop:
+                entries.append((address, unsealed(self.path, address, cursor.value())))
+                found = cursor.next()
+            if len(entries) < limit:
+                self._check_gap(cursor, span.stop, span.stop)
         return entries
 
     def image(self) -> StoreImage:
@@ -90,11 +119,22 @@ class LmdbStore(Store):
         self._images.add(image)
         return image
 
+    async def scrub(self, clock: Clock) -> None:
+        while not self._scrub.done:
+            async with self._writing:
+                deadline = clock.stopwatch() + QUANTUM_SECONDS
+                with self._reading() as transaction:
+                    for _ in self._scrub.go_on(transaction):
+                        if clock.stopwatch() >= deadline:
+                            break
+            await clock.sleep(_BETWEEN_SCRUBS_SECONDS)
+
     async def write(self, changes: Changes) -> None:
         try:
             while True:
                 try:
-                    return await run_blocking(self._write, changes)
+                    async with self._writing:
+                        return await run_blocking(self._write, changes)
                 except lmdb.MapFullError:
                     # Resizing would pull the map from under a savepoint's copy.
                     while not all(image.closed for image in self._images):
@@ -108,6 +148,7 @@ class LmdbStore(Store):
 
         So a hole at its end makes the file long enough beforehand, wherever a crash may fall.
         """
+        self._require_in_place()
         self._env.reader_check()  # A reader that was killed would keep every freed page from being reused.
         needed = bytes_in_use(self._env) + self._most_growth(changes)
         if needed > self._length:
@@ -117,6 +158,24 @@ class LmdbStore(Store):
         finally:
             if self._length > bytes_in_use(self._env) + _LONGEST_KEPT_HOLE:
                 self._resize(bytes_in_use(self._env) + _SPARE_BYTES)
+        self._require_in_place()
+
+    def _require_in_place(self) -> None:
+        """Without its lock's file, a second job could be writing here."""
+        for path, opened in self._opened.items():
+            with suppress(FileNotFoundError, NotADirectoryError):
+                if os.path.samestat(path.stat(), opened):
+                    continue
+            raise Displaced(
+                f"{path} has been moved, replaced or deleted under the running job, so nothing can be made durable. "
+                "Move it back, or stop the job"
+            )
+
+    def _check_if_small(self) -> None:
+        if self._env.stat()["entries"] <= _MOST_ENTRIES_AT_START and bytes_in_use(self._env) <= _MOST_BYTES_AT_START:
+            check_pages(self.path)
+            with self._reading() as transaction:
+                self._scrub.finish(transaction)
 
     def _most_growth(self, changes: Changes) -> int:
         in_use, tree, count = bytes_in_use(self._env), self._env.stat(), len(changes.values)
@@ -126,36 +185,53 @@ class LmdbStore(Store):
         return copied + list_of_free_pages + 3 * (changes.bytes_put + _LONGEST_ENTRY_HEAD * count) + _SPARE_BYTES
 
     def _resize(self, length: int) -> None:
-        os.truncate(self.path, length)
+        self._file.truncate(length)
         self._length = length
 
     def _commit(self, changes: Changes) -> None:
-        values = changes.values
-        ordered = sorted(values)
+        ordered, reached = sorted(changes.values), self._scrub.reached
+        scrubbed = bisect_left(ordered, reached)
         with self._env.begin(write=True) as transaction:
-            cursor = transaction.cursor()
-            for span in changes.cleared:
-                cursor.set_range(span.start)
-                while span.start <= cursor.key() < span.stop:
-                    cursor.delete()
-            for address in ordered:
-                if values[address] is None:
-                    transaction.delete(address)
-            puts = ((at, sealed(at, value)) for at in ordered if (value := values[at]) is not None)
-            transaction.cursor().putmulti(puts)
+            before = transaction.stat()["entries"]
+            _apply(transaction, changes, ordered[:scrubbed], Span(b"", reached))
+            added = transaction.stat()["entries"] - before
+            _apply(transaction, changes, ordered[scrubbed:], Span(reached, EVERYTHING.stop))
+        self._scrub.passed += added
 
-    def _check_gap(self, cursor: lmdb.Cursor, address: bytes) -> None:
-        """An entry with a damaged address passes for an absent one, but it lies beside the place of the search."""
+    def _check_gap(self, cursor: "lmdb.Cursor[bytes]", address: bytes, least: bytes) -> None:
+        """Damage can make an entry pass for an absent one, but then a search for it ends beside something wrong."""
+        following = preceding = None
         if cursor.set_range(address):
-            unsealed(self.path, *map(bytes, cursor.item()))
-            found = cursor.prev()
-        else:
-            found = cursor.last()
-        if found:
-            unsealed(self.path, *map(bytes, cursor.item()))
+            unsealed(self.path, following := cursor.key(), cursor.value())
+        if cursor.last() if following is None else cursor.prev():
+            unsealed(self.path, preceding := cursor.key(), cursor.value())
+        if (following is not None and following < least) or (preceding is not None and preceding >= address):
+            raise damaged(self.path, f"a search for the entry {address.hex()} went astray")
+
+    @contextmanager
+    def _reading(self) -> Iterator["lmdb.Transaction[bytes]"]:
+        try:
+            with self._env.begin() as transaction:
+                yield transaction
+        except lmdb.Error as error:
+            raise self._unreadable(error) from error
 
     def _unreadable(self, error: lmdb.Error) -> StateError:
         return StateError(f"cannot read {self.path}: {error}")
+
+
+def _apply(transaction: "lmdb.Transaction[bytes]", changes: Changes, addresses: list[bytes], within: Span) -> None:
+    values, cursor = changes.values, transaction.cursor()
+    for span in changes.cleared:
+        start, stop = max(span.start, within.start), min(span.stop, within.stop)
+        cursor.set_range(start)
+        while start <= cursor.key() < stop:
+            cursor.delete()
+    for address in addresses:
+        if values[address] is None:
+            transaction.delete(address)
+    puts = ((at, sealed(at, value)) for at in addresses if (value := values[at]) is not None)
+    transaction.cursor().putmulti(puts)
 
 
 def _create(path: Path, manifest: bytes) -> None:

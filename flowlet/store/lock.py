@@ -12,13 +12,15 @@ import filelock
 from flowlet.core.errors import StateError
 from flowlet.core.log import Log
 
+LOCK_NAME = "lock"
+
 _POLL_SECONDS = 0.05
 
 
 @asynccontextmanager
 async def lock_directory(directory: Path, timeout: float, log: Log | None = None) -> AsyncIterator[None]:
     """The system releases the lock when its holder dies, however that happens."""
-    lock = filelock.FileLock(directory / "lock", thread_local=False)
+    lock = filelock.FileLock(directory / LOCK_NAME, thread_local=False)
     # A file of its own, because a try for the lock may empty the lock's file.
     holder = directory / "pid"
     deadline = time.monotonic() + timeout

@@ -222,7 +222,7 @@ async def test_the_newest_periodic_savepoint_is_kept_although_the_clock_was_once
 async def test_copies_that_a_kill_cut_short_do_not_pile_up(tmp_path, monkeypatch):
     with monkeypatch.context() as killed:
         killed.setattr(shutil, "rmtree", lambda *_, **__: None)
-        killed.setattr(StoreImage, "copy_to", lambda image, path: path.touch() or 1 / 0)
+        killed.setattr(StoreImage, "sealed_pages", lambda image: 1 / 0)
         await finish(job_in(tmp_path / "state", piped(IterableSource([]), ListSink())))
         copies = [
             (write_savepoint, tmp_path / "kept" / "savepoint-19700101T000000.000000Z"),
