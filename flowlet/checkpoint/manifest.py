@@ -11,7 +11,7 @@ from flowlet.store import addresses
 from flowlet.store.base import Store
 from flowlet.store.image import StoreImage
 
-FORMAT = 1
+FORMAT = 2
 
 
 class StoredBatch(TypedDict):

@@ -29,6 +29,7 @@ class PendingCheckpoint:
         self.id = writer.manifest["checkpoint"] + 1
         self.state_bytes = self.in_flight_bytes = 0
         self._finished = writer.manifest["finished"]
+        self._time_ms = execution.processing_ms
         self._execution = execution
         self._delivery = delivery
         self._writer = writer
@@ -80,7 +81,7 @@ class PendingCheckpoint:
             "format": FORMAT,
             "flow": execution.plan.graph.name,
             "checkpoint": self.id,
-            "time_ms": execution.environment.clock.now_ms(),
+            "time_ms": self._time_ms,
             "finished": self._finished,
             "next_blob": writer.blobs.next_number,
             "steps": steps,

@@ -28,3 +28,24 @@ class Clock:
 
     async def sleep(self, seconds: float) -> None:
         await asyncio.sleep(seconds)
+
+
+class ProcessingClock(Clock):
+    """The clock of one task's operators. It is the job's, except that it can be held."""
+
+    def __init__(self, clock: Clock) -> None:
+        self.held_at_ms: int | None = None
+        self._clock = clock
+        self.stopwatch = clock.stopwatch  # type: ignore[method-assign]
+
+    def now_ms(self) -> int:
+        return self._clock.now_ms() if self.held_at_ms is None else self.held_at_ms
+
+    def hold(self, at_ms: int | None) -> None:
+        self.held_at_ms = at_ms
+
+    def call_at(self, at_ms: int, callback: Callable[[], object]) -> Alarm:
+        return self._clock.call_at(at_ms, callback)
+
+    async def sleep(self, seconds: float) -> None:
+        await self._clock.sleep(seconds)

@@ -11,7 +11,7 @@ from anyio.abc import TaskGroup
 
 from flowlet.checkpoint.coordinator import Coordinator
 from flowlet.checkpoint.history import CheckpointHistory
-from flowlet.checkpoint.manifest import in_flight
+from flowlet.checkpoint.manifest import at_rest, in_flight
 from flowlet.checkpoint.recovery import recover
 from flowlet.checkpoint.writer import CheckpointWriter
 from flowlet.core.counters import timed
@@ -19,6 +19,7 @@ from flowlet.core.errors import CheckpointError, JobError
 from flowlet.core.pace import run_paced
 from flowlet.delivery.delivery import Delivery
 from flowlet.plan.planner import Plan
+from flowlet.runtime.catch_up import CatchUp
 from flowlet.runtime.execution import Environment, Execution
 from flowlet.state.scope import Catalog
 from flowlet.store.base import Displaced
@@ -141,6 +142,9 @@ class Run:
         if self._finished_before:
             execution.scheduler.stop()
             return
+        manifest = self._writer and self._writer.manifest
+        if manifest and not at_rest(manifest) and manifest["time_ms"] < execution.processing_ms:
+            self._start("recovery", CatchUp(execution, manifest["time_ms"]).run)
         for task in execution.tasks:
             self._start(task.head.context.step, task.run)
             self._start_timed(task.head.context.step, task.head.context.subtask, task.head.run)

@@ -6,8 +6,9 @@ from flowlet.core.batch import Batch, Origin, clamp
 from flowlet.core.event_time import EventTime, IngestionTime, TimeRules, rules_of
 from flowlet.core.source import Source
 from flowlet.core.times import END_OF_TIME, START_OF_TIME
+from flowlet.state.timers import NEVER
 
-from .base import Context, Operator
+from .base import Context, Operator, Ticking
 from .splits import Moment, Splits
 from .stats import OperatorStats
 from .timestamps import TimestampReader
@@ -15,6 +16,9 @@ from .timestamps import TimestampReader
 # How often a quiet stream's watermark follows the clock.
 TICK_MS = 100
 _WHOLE_STREAM = Origin("")
+
+# Each split's watermark, and with `idle_after` also the drift that applies if nothing more comes.
+Memo = dict[str, int] | tuple[dict[str, int], int]
 
 
 class Stamp(Operator):
@@ -39,19 +43,37 @@ class Stamp(Operator):
 
 
 class StampIngestionTime(Stamp):
+    """At a source the reader notes the time at which it accepts a batch, so that a crash or a queue cannot move it."""
+
+    def __init__(self, context: Context, *, at_source: bool) -> None:
+        super().__init__(context)
+        self._at_source = at_source
+
     def recover(self, memo: Any, unfinished: list[Batch]) -> None:
         if self.context.watermarks_wanted and self.watermark < END_OF_TIME:
             self.alarm_ms = self.context.clock.now_ms()
 
+    def follows_clock(self) -> bool:
+        return not self._at_source
+
+    def ticking(self) -> Ticking:
+        return Ticking(TICK_MS)
+
     def _stamp(self, batch: Batch, origin: Origin) -> None:
-        self.outputs.advance(self.context.clock.now_ms())
-        # The watermark, since the wall clock can be set back.
-        self.outputs.emit(Batch(batch.values, [self.outputs.watermark] * len(batch), batch.keys))
+        if batch:
+            self.outputs.advance(self._time_of(batch))
+            # The watermark, since the wall clock can be set back.
+            self.outputs.emit(Batch(batch.values, [self.outputs.watermark] * len(batch), batch.keys))
 
     def work(self, limit: int) -> None:
+        self.outputs.advance(self._time_of(next(filter(None, self.context.host.waiting()), None)))
+        self.alarm_ms = self.context.clock.now_ms() + TICK_MS
+
+    def _time_of(self, batch: Batch | None) -> int:
         now = self.context.clock.now_ms()
-        self.outputs.advance(now)
-        self.alarm_ms = now + TICK_MS
+        # In format 1 a batch has no timestamps, or those of its source.
+        accepted = batch.timestamps[0] if self._at_source and batch and batch.timestamps else None
+        return min(accepted, now) if isinstance(accepted, int) else now
 
 
 class StampEventTime(Stamp):
@@ -61,11 +83,14 @@ class StampEventTime(Stamp):
         self._timestamps = TimestampReader(time, context.guard, context.clock)
         self._time = time
         self._idle_after_ms = time.idle_after_ms
+        self._tick_ms = max(1, min(TICK_MS, (time.idle_after_ms or 0) // 4))
         self._source = source
         self._own_watermarks = source is not None and source.own_watermarks
         self._last_active = self.now()
         # While all splits are idle: the watermark minus the wall clock.
         self._drift_ms: int | None = None
+        # The same from before a restart, until a record or an outage. It makes the time spent down count.
+        self._stored_drift_ms: int | None = None
 
     def now(self) -> Moment:
         wall_ms = self.context.clock.now_ms()
@@ -75,19 +100,38 @@ class StampEventTime(Stamp):
         splits = list(self.splits.unfinished.items())
         return super().stats()._replace(event_time=self._time, own_watermarks=self._own_watermarks, splits=splits)
 
-    def memo(self) -> dict[str, int]:
-        return {name: split.watermark for name, split in self.splits.unfinished.items()}
+    def memo(self) -> Memo:
+        watermarks = {name: split.watermark for name, split in self.splits.unfinished.items()}
+        drift_ms = self._drift_ms if self._drift_ms is not None else self._coming_drift(self.now())
+        return watermarks if drift_ms is None else (watermarks, drift_ms)
 
-    def recover(self, memo: dict[str, int] | None, unfinished: list[Batch]) -> None:
-        for name, watermark in (memo or {}).items():
+    def recover(self, memo: Memo | None, unfinished: list[Batch]) -> None:
+        watermarks, self._stored_drift_ms = memo if isinstance(memo, tuple) else (memo or {}, None)
+        for name, watermark in watermarks.items():
             self.splits.add(name, self.now()).watermark = watermark
         if self._idle_after_ms is not None and self.watermark < END_OF_TIME:
             self.alarm_ms = self.context.clock.now_ms()
 
+    def follows_clock(self) -> bool:
+        return False  # A split with records in flight is not idle, whatever the time.
+
+    def ticking(self) -> Ticking | None:
+        if self._idle_after_ms is None or self._unreachable:
+            return None
+        now = self.now()
+        waits = (self._idle_at(heard, now) for heard in (self._last_active, *self.splits.last_heard()))
+        return Ticking(
+            self._tick_ms, min((at_ms for at_ms in waits if at_ms > now.wall_ms - self._tick_ms), default=NEVER)
+        )
+
+    @property
+    def _unreachable(self) -> bool:
+        return self._source is not None and self._source.problem is not None
+
     def _stamp(self, batch: Batch, origin: Origin) -> None:
         self._last_active = self.now()
         split = self.splits.hear(origin.split, self._last_active)
-        self.idle, self._drift_ms = False, None
+        self.idle, self._drift_ms, self._stored_drift_ms = False, None, None
         others = self.splits.least(besides=split)
         batch = self._timestamps.read(batch)
         if batch.timestamps and (bounds := batch.bounds) and not self._own_watermarks:
@@ -99,7 +143,7 @@ class StampEventTime(Stamp):
         if origin.watermark is not None:
             split.watermark = max(split.watermark, origin.watermark)
         if origin.finished:
-            del self.splits.unfinished[origin.split]
+            self.splits.finish(origin.split)
         # When the last split has finished, more may come: only the end of the source is the end of time.
         self.outputs.advance(others if origin.finished and others < END_OF_TIME else min(split.watermark, others))
 
@@ -115,9 +159,9 @@ class StampEventTime(Stamp):
     def work(self, limit: int) -> None:
         assert self._idle_after_ms is not None
         now = self.now()
-        self.alarm_ms = now.wall_ms + max(1, min(TICK_MS, self._idle_after_ms // 4))
-        if self._source is not None and self._source.problem is not None:
-            self.idle, self._drift_ms, self._last_active = False, None, now
+        self.alarm_ms = now.wall_ms + self._tick_ms
+        if self._unreachable:
+            self.idle, self._drift_ms, self._stored_drift_ms, self._last_active = False, None, None, now
             for name in self.splits.unfinished:
                 self.splits.hear(name, now)
             return
@@ -127,22 +171,30 @@ class StampEventTime(Stamp):
         quiet_ms = now.listening_ms - self._last_active.listening_ms
         self.idle = least == END_OF_TIME and not queued and quiet_ms >= self._idle_after_ms
         if self.idle:
-            if self._time.advances_when_idle:
-                self._follow_the_clock(now.wall_ms, quiet_ms - self._idle_after_ms)
+            if self._drift_ms is None:
+                self._drift_ms = self._coming_drift(now)
+            if self._drift_ms is not None:
+                self.outputs.advance(now.wall_ms + self._drift_ms)
         else:
             self._drift_ms = None
             if least < END_OF_TIME:
                 self.outputs.advance(least)
 
-    def _follow_the_clock(self, now_ms: int, idle_for_ms: int) -> None:
-        if self._drift_ms is None:
-            splits = self.splits.unfinished.values()
-            stood_at = max([self.outputs.watermark, *(split.watermark for split in splits)])
-            if stood_at == START_OF_TIME:
-                return
-            since_ms = max([now_ms - idle_for_ms, *(split.idle_since_ms or 0 for split in splits)])
-            self._drift_ms = stood_at - since_ms
-        self.outputs.advance(now_ms + self._drift_ms)
+    def _coming_drift(self, now: Moment) -> int | None:
+        """The watermark moves on from where it stood, from the moment at which the last split goes idle."""
+        if self._idle_after_ms is None or not self._time.advances_when_idle:
+            return None
+        splits = self.splits.unfinished.values()
+        stood_at = max([self.outputs.watermark, *(split.watermark for split in splits)])
+        if stood_at == START_OF_TIME:
+            return None
+        idle_since = (split.idle_since_ms or self._idle_at(split.last_heard, now) for split in splits)
+        drift_ms = stood_at - max([self._idle_at(self._last_active, now), *idle_since])
+        return drift_ms if self._stored_drift_ms is None else max(drift_ms, self._stored_drift_ms)
+
+    def _idle_at(self, heard: Moment, now: Moment) -> int:
+        assert self._idle_after_ms is not None
+        return now.wall_ms + self._idle_after_ms - (now.listening_ms - heard.listening_ms)
 
 
 def stamp_operator(
@@ -150,7 +202,7 @@ def stamp_operator(
 ) -> Operator:
     if isinstance(time, EventTime):
         return StampEventTime(context, rules_of(time), source)
-    return Stamp(context) if time is None else StampIngestionTime(context)
+    return Stamp(context) if time is None else StampIngestionTime(context, at_source=source is not None)
 
 
 def needs_alarms(time: EventTime[Any] | IngestionTime) -> bool:

@@ -10,6 +10,7 @@ from flowlet.core.counters import Counters
 from flowlet.core.log import Log
 from flowlet.core.times import START_OF_TIME
 from flowlet.state.keyed import KeyedState, state_size
+from flowlet.state.timers import NEVER
 
 from .guard import Guard
 from .outputs import Outputs
@@ -21,7 +22,7 @@ class Host(Protocol):
 
     @property
     def stalled_ms(self) -> int:
-        """How long it has been without credit, in all."""
+        """How long it has not been looking for input, in all: without credit, or with its source paused."""
 
     def waiting(self) -> Iterable[Batch]:
         """The batches queued at its inputs."""
@@ -67,6 +68,12 @@ class OperatorSnapshot(NamedTuple):
     unfinished: Sequence[Batch] = ()
 
 
+class Ticking(NamedTuple):
+    every_ms: int
+    # When the alarm next has something else to do.
+    until_ms: int = NEVER
+
+
 class Operator:
     """Owns what one subtask of a step knows: its tables, its watermark and its unfinished work.
 
@@ -110,9 +117,21 @@ class Operator:
         self.outputs.advance(watermark)
         return True
 
+    def next_due(self) -> int:
+        """No watermark before this one makes it emit, or lets its state expire."""
+        return NEVER
+
     def owes_output(self) -> bool:
-        """Whether a later watermark will make it emit. Until then it is not idle, or that output could be late."""
-        return False
+        """Whether it waits for a later watermark. Until then it is not idle, or its output could be late."""
+        return self.next_due() < NEVER
+
+    def follows_clock(self) -> bool:
+        """Whether it matters to it if a record comes before or after some processing time."""
+        return self.alarm_ms is not None
+
+    def ticking(self) -> Ticking | None:
+        """Says so if its alarm does no more than move its watermark with the clock."""
+        return None
 
     def work(self, limit: int) -> None:
         """Does what `has_work` or `alarm_ms` announced, and updates them."""
@@ -142,6 +161,11 @@ class Operator:
         return OperatorStats(self.outputs.watermark, self.idle, state_size(self.context.state), self.context.lateness)
 
     # The same for all operators
+
+    def skip_ticks(self, until_ms: int) -> None:
+        """Leaves out all ticks up to then but the last."""
+        if self.alarm_ms is not None and self.alarm_ms < until_ms and (ticking := self.ticking()):
+            self.alarm_ms = until_ms - (until_ms - self.alarm_ms) % ticking.every_ms
 
     def cancel_alarm(self) -> None:
         self.alarm_ms = None

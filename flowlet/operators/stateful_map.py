@@ -73,9 +73,8 @@ class ExpiringStatefulMap(StatefulMap):
         self._sweeper = Sweeper(context.state)
         self._sweeper.handles[_TABLE] = Value(self._sweeper.key_context, _TABLE, None, self._table)
 
-    def owes_output(self) -> bool:
-        """No output, but expiry needs the watermark as much."""
-        return self._key_context.expiries[True].next_ms < NEVER
+    def next_due(self) -> int:
+        return self._key_context.expiries[True].next_ms
 
     def recover(self, memo: Any, unfinished: list[Batch]) -> None:
         self._review()

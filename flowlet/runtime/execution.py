@@ -112,6 +112,11 @@ class Execution:
         return any(task.changed for task in self.tasks) or any(reader.progress.moved_splits for reader in readers)
 
     @property
+    def processing_ms(self) -> int:
+        """The time that every step has reached."""
+        return min(task.processing_clock.now_ms() for task in self.tasks)
+
+    @property
     def preloading(self) -> bool:
         return any(reader.preload and not reader.progress.caught_up for reader in self.readers.values())
 
@@ -151,7 +156,7 @@ class Execution:
             guard=Guard(step.name, step.node.on_error, outputs, counters, rejects, log),
             state=KeyedState(StateScope(self.catalogs[step.name], groups, environment.clock, self.store)),
             counters=counters,
-            clock=environment.clock,
+            clock=task.processing_clock,
             log=log,
             host=task,
             batch_size=environment.batch_size,

@@ -13,7 +13,7 @@ from flowlet.core.pace import QUANTUM_SECONDS, Pace
 from flowlet.core.results import describe_error
 from flowlet.core.source import Chunk, Source
 from flowlet.core.times import END_OF_TIME, START_OF_TIME
-from flowlet.operators.assign_time import StampEventTime
+from flowlet.operators.assign_time import StampEventTime, StampIngestionTime
 from flowlet.plan.planner import Step
 
 from .channel import Channel, Signal
@@ -38,6 +38,8 @@ class SourceProgress:
         self._on_caught_up = on_caught_up
         self._stamp = task.head if isinstance(task.head, StampEventTime) else None
         self._added: set[str] = set()
+        # The splits that have a backlog, until the source has caught up.
+        self._behind: set[str] = set()
 
     @property
     def limit(self) -> int:
@@ -60,9 +62,16 @@ class SourceProgress:
         self.backlog.update(backlog)
         if self._stamp is not None:
             self._stamp.splits.report(backlog, self._stamp.now())
-        if not self.caught_up and not any(self.backlog.values()):
-            self.caught_up = True
-            self._on_caught_up()
+        if not self.caught_up:
+            self._behind.update(backlog)
+            self._behind.difference_update(split for split, amount in backlog.items() if not amount)
+            if not self._behind:
+                self.caught_up = True
+                self._on_caught_up()
+
+    def finish_split(self, split: str) -> None:
+        self.backlog.pop(split, None)
+        self._behind.discard(split)
 
     def watermark_ms(self, split: str) -> int | None:
         known = None if self._stamp is None else self._stamp.splits.unfinished.get(split)
@@ -107,6 +116,8 @@ class Reader:
         self._waker = Waker(scheduler)
         self._scope = anyio.CancelScope()
         self._suspensions = 0
+        self._stamps = isinstance(task.head, StampIngestionTime)
+        task.set_listening(False)
         for channel in (self.channel, *task.outputs):
             channel.wake_senders.append(self._waker.wake)
 
@@ -125,9 +136,11 @@ class Reader:
     def pause(self) -> None:
         """Asks for no further chunk until `resume`. One that the source is working on still arrives."""
         self._pauses += 1
+        self._task.set_listening(False)
 
     def resume(self) -> None:
         self._pauses -= 1
+        self._task.set_listening(not self._pauses)
         self._waker.wake()
 
     def stop(self, drain: bool) -> None:
@@ -142,6 +155,7 @@ class Reader:
         self.channel.put_signal(Signal.END)
 
     async def run(self) -> None:
+        self._task.set_listening(not self._pauses)
         if not self.ended:
             await self._read()
         if self.ended or self._draining:
@@ -212,6 +226,8 @@ class Reader:
             self._context.guard.reject(*chunk.failures[0])
         if records:
             timestamps: Any = None if chunk.timestamps is None else list(chunk.timestamps)
+            if self._stamps:
+                timestamps = [self._context.clock.now_ms()] * len(records)
             keys = [split] * len(records) if self._deals_by_split else None
             self.channel.put(Batch(list(records), timestamps, keys, None, Origin(split)))
         if chunk.failures or chunk.finished or chunk.watermark_ms is not None:
@@ -220,4 +236,4 @@ class Reader:
         if chunk.position is not None and (records or chunk.position != self.progress.positions.get(split)):
             self.progress.set_position(split, chunk.position)
         if chunk.finished:
-            self.progress.backlog.pop(split, None)
+            self.progress.finish_split(split)

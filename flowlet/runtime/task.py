@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 
 from flowlet.core.batch import Batch, clamp
-from flowlet.core.clock import Alarm, Clock
+from flowlet.core.clock import Alarm, Clock, ProcessingClock
 from flowlet.core.pace import QUANTUM_SECONDS, Pace
 from flowlet.operators.base import Operator, OperatorSnapshot
 
@@ -61,6 +61,7 @@ class Task:
         self._waker = Waker(scheduler)
         self.wake = self._waker.wake
         self._clock = clock
+        self.processing_clock = ProcessingClock(clock)
         self._on_rest = on_rest
         self._record_pace = Pace(batch_size)
         self._firing_pace = Pace(batch_size)
@@ -69,6 +70,7 @@ class Task:
         self._announced_idle = False
         self._alarm: Alarm | None = None
         self._alarm_ms: int | None = None
+        self._listening = True
         self._stalled_ms = 0
         self._stalled_since_ms: int | None = None
 
@@ -117,6 +119,22 @@ class Task:
 
     def note_change(self) -> None:
         self._moved = True
+
+    # Time
+
+    def set_listening(self, listening: bool) -> None:
+        """A source that nobody asks for records says nothing by its silence."""
+        self._listening = listening
+        self._note_stall(self.credit())
+
+    def hold_clock(self, at_ms: int | None) -> None:
+        """Processing time stands there, until this is called with None."""
+        self.processing_clock.hold(at_ms)
+        self.wake()
+
+    def skip_ticks(self, until_ms: int) -> None:
+        self.head.skip_ticks(until_ms)
+        self._set_alarm(self.head.alarm_ms)
 
     # Checkpoints
 
@@ -206,8 +224,8 @@ class Task:
         if self.blocked:
             return False
         credit = self.credit()
-        if (credit <= 0) != (self._stalled_since_ms is not None):
-            self._note_stall(credit <= 0)
+        if credit <= 0 or self._stalled_since_ms is not None:
+            self._note_stall(credit)
         firing, may_work = self.firing, head.has_work or head.alarm_ms is not None
         if credit > 0:
             if firing:
@@ -279,7 +297,7 @@ class Task:
 
     def _has_work(self) -> bool:
         head = self.head
-        return head.has_work or (head.alarm_ms is not None and head.alarm_ms <= self._clock.now_ms())
+        return head.has_work or (head.alarm_ms is not None and head.alarm_ms <= self.processing_clock.now_ms())
 
     def _finish(self, credit: int) -> bool:
         if self.ended or self.head.busy or not self.inputs.ended:
@@ -304,13 +322,15 @@ class Task:
         for channel in self.outputs:
             channel.put_signal(signal)
 
-    def _note_stall(self, stalled: bool) -> None:
-        self._stalled_ms = self.stalled_ms
-        self._stalled_since_ms = self._clock.now_ms() if stalled else None
+    def _note_stall(self, credit: int) -> None:
+        stalled = credit <= 0 or not self._listening
+        if stalled != (self._stalled_since_ms is not None):
+            self._stalled_ms = self.stalled_ms
+            self._stalled_since_ms = self._clock.now_ms() if stalled else None
 
     def _set_alarm(self, at_ms: int | None) -> None:
         # An alarm that is due but could not be served needs no timer: credit or a resume will wake the task.
-        if at_ms is not None and (self.blocked or self.credit() <= 0):
+        if at_ms is not None and (self.blocked or self.credit() <= 0 or self.processing_clock.held_at_ms is not None):
             at_ms = None
         if at_ms != self._alarm_ms:
             if self._alarm is not None:

@@ -1,5 +1,6 @@
 """What the engine asks of a store, and the changes that it hands to one."""
 
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Protocol
@@ -26,12 +27,20 @@ class Changes:
         return bool(self.cleared or self.values)
 
     @property
+    def values(self) -> dict[bytes, bytes | None]:
+        """Spans are cleared first. A value of None deletes its address."""
+        if self._unswept:
+            self._sweep()
+        return self._values
+
+    @property
     def bytes_pending(self) -> int:
         return self.bytes_put - self._bytes_replaced
 
     def put(self, address: bytes, value: bytes) -> None:
+        values = self.values
         self.delete(address)
-        self.values[address] = value
+        values[address] = value
         self.bytes_put += len(value)
 
     def put_all(self, addresses: list[bytes], values: list[bytes]) -> None:
@@ -40,19 +49,26 @@ class Changes:
         self.bytes_put += sum(map(len, values))
 
     def delete(self, address: bytes) -> None:
-        self._bytes_replaced += len(self.values.get(address) or b"")
-        self.values[address] = None
+        self._bytes_replaced += len(self._values.get(address) or b"")
+        self._values[address] = None
 
     def clear(self, span: Span) -> None:
         self.cleared.append(span)
-        for address in [address for address in self.values if span.start <= address < span.stop]:
-            del self.values[address]
+        self._unswept.append(span)
 
     def reset(self) -> None:
-        # Spans are cleared first. A value of None deletes its address.
         self.cleared: list[Span] = []
-        self.values: dict[bytes, bytes | None] = {}
+        self._values: dict[bytes, bytes | None] = {}
+        self._unswept: list[Span] = []
         self.bytes_put = self._bytes_replaced = 0
+
+    def _sweep(self) -> None:
+        """Takes back the values in cleared spans, in one pass: a checkpoint may clear one for each window."""
+        ordered = sorted(self._values)
+        for start, stop in self._unswept:
+            for address in ordered[bisect_left(ordered, start) : bisect_left(ordered, stop)]:
+                self._values.pop(address, None)
+        self._unswept = []
 
 
 class Store(Protocol):

@@ -28,6 +28,7 @@ from flowlet.store.image import open_image
 from flowlet.store.lmdb_file import FILE_NAME
 
 from .clock import VirtualClock
+from .fast_forward import FastForward
 from .stand_ins import AtLeastOnceSink, ExactlyOnceSink, ScriptedSource
 
 # Rounds of the loop after which a flow that has not settled is taken to wait for real time.
@@ -102,7 +103,7 @@ class Harness:
     async def advance(self, duration: Duration) -> None:
         """Moves processing time, and stops at each timer on the way."""
         until_ms = self.now_ms + to_ms(duration, "the time to advance")
-        await self._do(lambda: self._clock.advance(max(0, until_ms - self.now_ms), self.settle))
+        await self._do(partial(self._advance_to, until_ms))
 
     async def restart(self, flow: Flow | None = None, **options: Any) -> None:
         """Checkpoints, crashes and recovers; as another `flow`, or with other options of Job, if given."""
@@ -177,6 +178,15 @@ class Harness:
         if source.ended:
             raise JobError(f"the source {name!r} has ended")
         await self._do(partial(self._release, source, source.append(chunk)))
+
+    async def _advance_to(self, until_ms: int) -> None:
+        fast_forward = FastForward()
+        await self._clock.advance(0, self.settle)
+        while (now_ms := self.now_ms) < until_ms:
+            run = supervisor_of(self.job).run
+            assert run is not None
+            tasks = [] if run.execution.scheduler.stopped else run.execution.tasks
+            await self._clock.advance(fast_forward.skip(tasks, now_ms, until_ms) - now_ms, self.settle)
 
     async def _release(self, source: ScriptedSource, chunks: int) -> None:
         source.release(chunks)

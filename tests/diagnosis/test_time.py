@@ -165,3 +165,9 @@ async def test_a_silent_split_is_no_finding_where_nothing_waits_for_the_watermar
     keyed(flow, source).sink(Discard())
     async with skipping(flow) as job:
         assert not any(await run_splits(job, source, 15, a=0))
+
+
+@pytest.mark.parametrize("when_all_idle", ["advance", "hold"])
+async def test_the_advice_on_late_records_names_a_watermark_that_follows_the_clock(when_all_idle):
+    _, [found] = await finished(counted(disordered(), idle_after=60, when_all_idle=when_all_idle))
+    assert ("when_all_idle='hold'" in found.advice) == (when_all_idle == "advance")

@@ -123,3 +123,39 @@ async def test_a_quiet_streams_window_results_are_not_late_for_the_next_window(f
         await run.send(busy, 2, 5000)
         await run.advance(4000)
         assert (out, late) == ([(0, 2), (5000, 1)], [])
+
+
+@pytest.mark.parametrize(("when_all_idle", "expected_late"), [("advance", [3000, 14_000, 25_000]), ("hold", [])])
+async def test_an_outage_of_the_producers_makes_nothing_late_if_the_watermark_holds(flow, when_all_idle, expected_late):
+    source = Scripted()
+    _, late = counted(flow.source(source, time=own_time(idle_after=5, when_all_idle=when_all_idle)), 10_000)
+    async with driven(flow) as run:
+        await run.send(source, 1000, 2000)
+        await run.advance(60_000)
+        await run.send(source, 3000, 14_000, 25_000)
+    assert late == expected_late
+
+
+async def test_a_watermark_that_holds_still_leaves_out_an_idle_split_and_an_idle_source(flow):
+    quiet, busy = Scripted(), Scripted(splits="ab")
+    streams = [flow.source(source, time=own_time(idle_after=1, when_all_idle="hold")) for source in (quiet, busy)]
+    out, _ = counted(streams[0].union(streams[1]))
+    async with driven(flow) as run:
+        for ms in (1, 2, 30):
+            await run.send(busy, ms, split="a")
+            await run.advance(600)
+        assert out == [(0, 2)]
+
+
+async def test_a_source_does_not_go_idle_while_nobody_asks_it_for_records(flow):
+    reference = Scripted()
+    collect(flow.source(reference, preload=True, name="reference"))
+    source, stream = quiet_source(flow, "ab", name="events")
+    source.add(50, split="a")
+    source.add(5, split="b")
+    _, late = counted(stream)
+    async with driven(flow) as run:
+        await run.advance(5000)
+        reference.end()
+        await run.settle()
+        assert (run.watermark("events"), late) == (5, [])

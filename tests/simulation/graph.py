@@ -12,6 +12,7 @@ from . import straight_steps as straight
 from . import timed_steps as timed
 from .line import Line, ms
 from .outside import Database, Endpoint, File, Partitions, difference
+from .sends import confirmed_sends
 
 # What a record that comes twice makes of these is the same, twice.
 _REPEATABLE_STEPS = [
@@ -74,6 +75,12 @@ class Graph:
             self._add(Line("dead letters", list(chain(*failures)), lambda life: life.flow.dead_letters.map("record")))
         used = {each for line in self.lines for each in line.inputs}
         ends = [line for line in self._open if line not in used or random.random() < 0.1]
+        self.senders = []
+        if exact and random.random() < 0.2:
+            sender, line = confirmed_sends(world, self._size.records)
+            self.senders.append(sender)
+            self.lines.append(line)
+            ends.append(line)
         self.targets = {line: random.choice([Database, Database, File, File, Endpoint])(world) for line in ends}
 
     def _add(self, line):

@@ -103,6 +103,7 @@ class _Simulation:
                 self._go_back(*self._savepoints.pop())
             elif status == "finished":
                 break
+            await world.stay_down()
         world.begin_life()
         status = await self._live(Job.wait, timeout=600)
         assert status == "finished", f"a job that was left alone is {status}"
@@ -145,9 +146,12 @@ class _Simulation:
     async def _live(self, use, timeout):
         world, job = self._world, self._job(timeout)
 
+        sending = []
+
         async def program():
             async with job:
                 self._check_recovery(job._supervisor.observer.checkpoints)
+                sending.extend(asyncio.create_task(sender.run()) for sender in self._graph.senders)
                 await use(job)
 
         running = asyncio.create_task(program())
@@ -159,6 +163,7 @@ class _Simulation:
         except FlowletError as error:
             if not _was_provoked(error):
                 raise
+        await asyncio.gather(*sending)
         assert not world.violations, "; ".join(world.violations)
         world.seen["restart"] += job._supervisor.observer.restarts
         world.note("end", str(job.status))

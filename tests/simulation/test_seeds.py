@@ -21,7 +21,8 @@ def test_output_is_the_models_through_every_kind_of_step_fault_and_crash():
     steps = [step.__name__ for step in STEPS + STRAIGHT_STEPS]
     faults = [f"fault: {stage}" for stage in ("writing", "durable", "publishing", "published", "calling")]
     crashes = [f"crash: {stage}" for stage in STAGES if not stage.startswith("evict")]
-    others = ["evicted", "restored in flight", "restart", "stop", "back to a savepoint"]
+    others = ["evicted", "restored in flight", "restart", "stop", "back to a savepoint", "down", "confirmed"]
+    others += [f"sends meet {time}" for time in ("a timer", "a processing-time window", "IngestionTime")]
     assert [event for event in steps + faults + crashes + others if not seen[event]] == []
 
 

@@ -6,10 +6,12 @@ from flowlet import CheckpointError
 from flowlet.checkpoint.pending import PendingCheckpoint
 from flowlet.delivery.committer import Committer, _Transaction
 from flowlet.delivery.delivery import Acknowledger
+from flowlet.operators.assign_time import StampIngestionTime
 from flowlet.operators.asynchronous.map_async import MapAsync
 from flowlet.runtime.barriers import BarrierAligner
 from flowlet.runtime.channel import Channel
 from flowlet.runtime.reader import Reader
+from flowlet.runtime.task import Task
 from flowlet.state.journal import Journal
 from flowlet.state.keyed import KeyedState
 from flowlet.state.table import StateTable
@@ -83,7 +85,16 @@ def deleted_entry_comes_back_from_disk(delete, table, key):
     table.tombstones.discard(key)
 
 
+def downtime_overtakes_recovered_records(hold, task, at_ms):
+    pass
+
+
+def stamped_at_the_restart(time_of, stamp, batch):
+    return time_of(stamp, None)
+
+
 CAUGHT_SOON = [
+    (Task, "hold_clock", downtime_overtakes_recovered_records),
     (PendingCheckpoint, "_encode_channel", dropped_in_flight_batch),
     (Journal, "append_deletions", lost_deletion),
     (Committer, "seal", early_commit),
@@ -96,6 +107,7 @@ CAUGHT_SOON = [
     (MapAsync, "_pass_watermark", watermark_overtakes_calls),
 ]
 CAUGHT_SLOWLY = [
+    (StampIngestionTime, "_time_of", stamped_at_the_restart),
     (BarrierAligner, "expect", barriers_not_aligned),
     (KeyedState, "resume_scans", firing_starts_over_after_a_crash),
     (StateTable, "delete", deleted_entry_comes_back_from_disk),

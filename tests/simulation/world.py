@@ -4,6 +4,9 @@ import asyncio
 from collections import Counter
 from math import inf
 
+# Far longer than a life of the job, so that only downtime ends one.
+ERA_SECONDS = 100_000
+
 STAGES = (
     "reading",
     "cutting",
@@ -52,6 +55,11 @@ class World:
         self.death = self.loop.create_future()
         self._doomed_stage, self._passes = doom or (None, 0)
         self._fault_rates = fault_rates or {}
+
+    async def stay_down(self):
+        seconds = self.random.choice([0, 0.01, ERA_SECONDS - self.loop.now % ERA_SECONDS + 1])
+        self.note("down", seconds)
+        await asyncio.sleep(seconds)
 
     def back_up(self):
         self.backup = [(part, dict(vars(part))) for part in self.outside]

@@ -52,6 +52,12 @@ def _advice(case: Case, name: str, behind: Counter[int]) -> str:
             f"The watermark is in the future, at {instant(watermark)}, so a timestamp or its unit was wrong. "
             "EventTime(max_future=) keeps such a record from moving it. If that time is right:"
         )
+    for origin, stamp in stamps.items():
+        if (time := stamp.event_time) and time.idle_after_ms is not None and time.advances_when_idle:
+            advice.append(
+                f"If they came after a silence of {origin!r}, its watermark had followed the clock meanwhile, "
+                "which EventTime(when_all_idle='hold') prevents. Otherwise:"
+            )
     if delays:
         settings = " and ".join(
             f"delay={option_seconds(delay + worst_ms)} on {origin!r} (now {delay / 1000:.15g})"

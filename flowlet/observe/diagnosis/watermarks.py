@@ -117,5 +117,7 @@ def _advice(time: TimeRules, held: _Progress, stands: bool) -> str:
         )
     return (
         "Check what produces its records. If it may be quiet, set EventTime(idle_after=) to the longest silence "
-        "worth waiting for, and the watermark goes on without it."
+        "worth waiting for, and the watermark goes on without it. While every split is quiet it then follows the "
+        "clock, so an outage of the producers can make their records late: add when_all_idle='hold' to prevent that, "
+        "at the price that the last windows wait for the next record."
     )

@@ -5,7 +5,7 @@ from typing import Any
 
 from flowlet.core.batch import Batch
 from flowlet.core.times import END_OF_TIME, START_OF_TIME
-from flowlet.state.timers import NEVER, TimerQueue
+from flowlet.state.timers import TimerQueue
 
 from ..base import Context, Operator
 from ..key_by import keys_of
@@ -55,8 +55,8 @@ class Join(Operator, ABC):
     def recover(self, memo: Any, unfinished: list[Batch]) -> None:
         self.has_work = self._due.look() <= self.watermark
 
-    def owes_output(self) -> bool:
-        return self._due.next_ms < NEVER
+    def next_due(self) -> int:
+        return self._due.next_ms
 
     def process(self, batch: Batch, port: int) -> int:
         assert batch.timestamps is not None

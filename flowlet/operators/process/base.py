@@ -83,9 +83,11 @@ class ProcessOperator(Operator):
         self.broadcast_view = MappingProxyType(self.broadcast_table.entries)
         self._warned_of_last_timers = False
 
-    def owes_output(self) -> bool:
-        """Expiry needs the watermark as much as a timer does."""
-        return min(self.timers.event.next_ms, self.sweeper.key_context.expiries[True].next_ms) < NEVER
+    def next_due(self) -> int:
+        return min(self.timers.event.next_ms, self.sweeper.key_context.expiries[True].next_ms)
+
+    def follows_clock(self) -> bool:
+        return self.takes_timers or super().follows_clock()
 
     def ignore_last_timer(self) -> None:
         if not self._warned_of_last_timers:

@@ -49,8 +49,8 @@ class ExpiringWindowRows(WindowRows):
     def recover(self, memo: Any, unfinished: list[Batch]) -> None:
         self._due.look()
 
-    def owes_output(self) -> bool:
-        return self.watermark < END_OF_TIME and self._due.next_ms < NEVER
+    def next_due(self) -> int:
+        return self._due.next_ms if self.watermark < END_OF_TIME else NEVER
 
     def process(self, batch: Batch, port: int) -> int:
         assert batch.timestamps is not None

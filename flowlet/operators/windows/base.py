@@ -8,7 +8,6 @@ from flowlet.agg.aggregation import Aggregation
 from flowlet.agg.reduce import private_copy
 from flowlet.core.batch import Batch
 from flowlet.core.results import WindowResult
-from flowlet.state.timers import NEVER
 from flowlet.triggers import Every, OnWatermark, Repeating, Trigger, trigger_definition
 
 from ..base import Context, Operator
@@ -61,13 +60,6 @@ class WindowOperator(Operator):
     def __init__(self, context: Context, aggregator: Aggregation) -> None:
         super().__init__(context)
         self._aggregator = aggregator
-
-    def next_due(self) -> int:
-        """No watermark before this one fires anything."""
-        raise NotImplementedError
-
-    def owes_output(self) -> bool:
-        return self.next_due() < NEVER
 
     def _emit_on_time(self, results: list[WindowResult[Any, Any]]) -> None:
         """They are in the order of their ends."""

@@ -8,7 +8,7 @@ from flowlet.core.times import END_OF_TIME
 from flowlet.state.timers import NEVER
 
 from ..assign_time import TICK_MS
-from ..base import Context, Operator
+from ..base import Context, Operator, Ticking
 from .base import WindowOperator
 
 
@@ -31,6 +31,12 @@ class OnTheClock(Operator):
 
     def owes_output(self) -> bool:
         return self._windows.owes_output()
+
+    def follows_clock(self) -> bool:
+        return True
+
+    def ticking(self) -> Ticking | None:
+        return Ticking(TICK_MS, self._windows.next_due()) if self.context.watermarks_wanted else None
 
     def process(self, batch: Batch, port: int) -> int | None:
         self._now = max(self._now, self.context.clock.now_ms())

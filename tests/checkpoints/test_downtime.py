@@ -1,0 +1,211 @@
+"""Processing time that passes while a job is down."""
+
+import asyncio
+import sys
+import time
+
+import pytest
+
+from flowlet import Checkpoints, Flow, IngestionTime, agg, windows
+from flowlet.connectors.app import Inbox
+from flowlet.runtime import catch_up
+from tests.engine.flows import collect, counted, driven, own_time
+from tests.helpers import Gated, Scripted, crash, until
+
+from .killing import READY, worker
+from .parts import job_in
+
+HOUR_MS = 3_600_000
+
+
+class CountUntilTheDeadline:
+    def __init__(self, deadline_ms=1000):
+        self._deadline_ms = deadline_ms
+
+    def on_record(self, record, ctx):
+        ctx.value("count").set(ctx.value("count").get(0) + 1)
+        ctx.set_timer(self._deadline_ms, time="processing")
+
+    def on_timer(self, timer, ctx):
+        ctx.emit(ctx.value("count").get())
+        ctx.value("count").clear()
+
+
+def count_for_a_second(count, record):
+    count = (count or 0) + 1
+    return count, count
+
+
+def in_seconds(stream, **options):
+    return stream.window(windows.Tumbling(1), **options).aggregate(agg.Count()).map("value")
+
+
+STEPS = {
+    "timer": lambda stream: stream.key_by(lambda _: 0).process(CountUntilTheDeadline()),
+    "window": lambda stream: in_seconds(stream, time="processing"),
+    "ingestion time in mid-stream": lambda stream: in_seconds(stream.assign_time(IngestionTime())),
+    "ttl": lambda stream: stream.key_by(lambda _: 0).stateful_map(count_for_a_second, ttl=1).filter(lambda n: n == 500),
+    "ingestion time": in_seconds,
+}
+
+
+def behind_a_gate(step, gate):
+    """Only the first record gets through a closed gate."""
+
+    async def wait(record):
+        if record:
+            await gate.wait()
+        return record
+
+    flow, inbox = Flow("test"), Inbox()
+    stream = flow.source(inbox, time=IngestionTime() if step == "ingestion time" else None)
+    return flow, inbox, collect(STEPS[step](stream.map_async(wait)))
+
+
+@pytest.mark.parametrize("crashes", [1, 2])
+@pytest.mark.parametrize("step", STEPS)
+async def test_recovered_records_go_before_what_fell_due_meanwhile(tmp_path, step, crashes):
+    gate, checkpoints = asyncio.Event(), Checkpoints(tmp_path, interval=None)
+    for life in range(crashes):
+        flow, inbox, _ = behind_a_gate(step, gate)
+        async with driven(flow, life * HOUR_MS, checkpoints=checkpoints) as run:
+            if not life:
+                await inbox.send(0)
+                await run.settle()
+                await asyncio.gather(*map(inbox.send, range(1, 500)))
+            await run.job.checkpoint()
+            await crash(run.job)
+    gate.set()
+    flow, _, out = behind_a_gate(step, gate)
+    async with driven(flow, 5 * HOUR_MS, checkpoints=checkpoints) as run:
+        await run.advance(200)
+        await until(lambda: out)
+    assert out == [500]
+
+
+async def test_ingestion_time_is_that_of_the_send_even_before_the_source_has_had_its_turn(tmp_path):
+    def build(sink):
+        flow, source = Flow("test"), Scripted()
+        records = flow.source(source, time=IngestionTime())
+        records.sink(sink)
+        return flow, source, counted(records, 1000)[0]
+
+    options = {"checkpoints": Checkpoints(tmp_path, interval=None), "batch_size": 2, "capacity": 2}
+    flow, source, _ = build(Gated())
+    async with driven(flow, **options) as run:
+        await run.send(source, *range(500))
+        await run.advance(5000)
+        assert (await run.job.checkpoint()).in_flight_records > 490
+        await crash(run.job)
+    flow, _, out = build(sink := Gated())
+    sink.gate.set()
+    async with driven(flow, HOUR_MS, **options) as run:
+        await run.advance(200)
+    assert out == [(0, 500)]
+
+
+async def test_new_records_wait_and_get_the_present_time_while_other_sources_go_on(tmp_path):
+    gate, checkpoints = asyncio.Event(), Checkpoints(tmp_path, interval=None)
+    flow, inbox, _ = behind_a_gate("window", gate)
+    async with driven(flow, checkpoints=checkpoints) as run:
+        await inbox.send(1)
+        await crash(run.job)
+    flow, inbox, out = behind_a_gate("window", gate)
+    others = collect(flow.source(other := Scripted(), name="other"), name="others")
+    async with driven(flow, HOUR_MS, checkpoints=checkpoints) as run:
+        sending = asyncio.gather(inbox.send(0), inbox.send(0))
+        await run.send(other, "unrelated")
+        assert (others, sending.done()) == (["unrelated"], False)
+        gate.set()
+        await sending
+        await run.advance(1000)
+    assert out == [1, 2]
+
+
+async def test_a_call_that_never_returns_holds_the_clock_only_for_a_while(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(catch_up, "_LONGEST_SECONDS", 0)
+    for life in range(2):
+        flow, inbox, out = behind_a_gate("timer", asyncio.Event())
+        async with driven(flow, life * HOUR_MS, checkpoints=Checkpoints(tmp_path, interval=None)) as run:
+            if life:
+                await until(lambda: out)  # noqa: B023
+            else:
+                await inbox.send(0)
+                await run.settle()
+                await inbox.send(1)
+            await crash(run.job)
+    assert out == [1] and "processing time goes on without them" in caplog.text
+
+
+def quiet_flow(*chunks, **time):
+    flow, source = Flow("test"), Scripted(*chunks)
+    return flow, source, *counted(flow.source(source, time=own_time(idle_after=5, **time)), 20_000)
+
+
+@pytest.mark.parametrize("stopped_at", [[1000], [7000], [1000, 9000]], ids=["not yet idle", "idle", "twice"])
+async def test_time_spent_down_counts_once_the_source_is_found_idle_again(tmp_path, stopped_at):
+    checkpoints, now_ms, chunks = Checkpoints(tmp_path, interval=None), 0, []
+    for stop_ms in stopped_at:
+        flow, source, *_ = quiet_flow(*chunks)
+        async with driven(flow, now_ms, checkpoints=checkpoints) as run:
+            if not chunks:
+                await run.send(source, 1000, 2000)
+            await run.advance(stop_ms - now_ms)
+        now_ms, chunks = stop_ms + 5000, source.chunks
+    flow, _, out, _ = quiet_flow(*chunks)
+    async with driven(flow, now_ms, checkpoints=checkpoints) as run:
+        # Idle from 5 s on, and the watermark had 18 s to go.
+        await run.advance(22_900 - now_ms)
+        assert out == []
+        await run.advance(100)
+        assert out == [(0, 2)]
+
+
+async def test_time_spent_down_makes_nothing_late_if_the_source_has_records_for_it(tmp_path):
+    checkpoints = Checkpoints(tmp_path, interval=None)
+    flow, source, *_ = quiet_flow()
+    async with driven(flow, checkpoints=checkpoints) as run:
+        await run.send(source, 1000)
+        await run.advance(6000)
+    flow, source, out, late = quiet_flow(*source.chunks)
+    async with driven(flow, HOUR_MS, checkpoints=checkpoints) as run:
+        await run.advance(4000)
+        await run.send(source, 9000)
+        await run.advance(6000)
+        assert (out, late, run.watermark()) == ([], [], 10_000)
+
+
+def with_a_deadline(directory, deadline_ms, gate):
+    async def wait(record):
+        if record:
+            await gate.wait()
+
+    flow, inbox = Flow("test"), Inbox()
+    out = collect(flow.source(inbox).map_async(wait).key_by(lambda _: 0).process(CountUntilTheDeadline(deadline_ms)))
+    return job_in(directory, flow, batch_size=1024, capacity=8192), inbox, out
+
+
+async def send_and_wait_to_be_killed(directory):
+    deadline_ms = time.time_ns() // 1_000_000 + 200
+    job, inbox, _ = with_a_deadline(directory, deadline_ms, asyncio.Event())
+    # However slow the machine, the deadline passes while the job is down.
+    job._supervisor.environment.clock.now_ms = lambda: deadline_ms - 200
+    async with job:
+        await asyncio.gather(*map(inbox.send, range(500)))
+        print(READY, deadline_ms, flush=True)
+        await job.wait()
+
+
+async def test_confirmed_sends_count_before_a_timer_that_fell_due_after_a_sigkill(tmp_path):
+    with worker(__name__, tmp_path) as process:
+        deadline_ms = int(process.stdout.readline().removeprefix(READY))
+    await until(lambda: time.time() * 1000 > deadline_ms)
+    (gate := asyncio.Event()).set()
+    job, _, out = with_a_deadline(tmp_path, deadline_ms, gate)
+    async with job:
+        await until(lambda: out)
+    assert out == [500]
+
+
+if __name__ == "__main__":
+    asyncio.run(send_and_wait_to_be_killed(sys.argv[1]))

@@ -1,0 +1,97 @@
+"""Confirmed sends that meet processing time. Each must count in the era of its send, however long the job is down."""
+
+import asyncio
+from contextlib import suppress
+
+from flowlet import IngestionTime, agg, windows
+from flowlet.connectors.app import Inbox, InboxClosed
+
+from .line import Line
+from .world import ERA_SECONDS
+
+_ERA_MS = ERA_SECONDS * 1000
+
+
+class Sender:
+    """Sends its records once each, going on from what the job has kept. Each carries the era in which it is sent."""
+
+    def __init__(self, world, records):
+        self._world = world
+        self._records = records
+        self._confirmed = 0
+        world.outside.append(self)
+
+    def new_inbox(self):
+        sender, self._life = self, {}
+
+        class Watched(Inbox):
+            async def open(self, context):
+                kept, confirmed = context.positions.get("", 0), sender._confirmed
+                sender._world.require(kept >= confirmed, f"{confirmed} sends were confirmed, but {kept} came back")
+                sender._life.setdefault("kept", kept)
+                await super().open(context)
+
+        self._life["inbox"] = Watched()
+        return self._life["inbox"]
+
+    async def run(self):
+        world, inbox = self._world, self._life["inbox"]
+        sent = self._life.get("kept", len(self._records))
+        last = min(len(self._records), sent + world.ration)
+        with suppress(InboxClosed):
+            while sent < last:
+                group = self._records[sent : sent + world.random.randint(1, 6)]
+                era = int(world.loop.now // ERA_SECONDS)
+                sends = (inbox.send((key, era, value)) for key, _, value in group)
+                for refusal in filter(None, await asyncio.gather(*sends, return_exceptions=True)):
+                    raise refusal
+                if world.dead:
+                    return
+                self._confirmed = sent = sent + len(group)
+                world.note("confirmed", sent)
+                world.just_read.set()
+            if sent == len(self._records):
+                await inbox.close()
+
+
+def _eras_late(records, at_ms):
+    return [(key, at_ms // _ERA_MS - era, value) for key, era, value in records]
+
+
+class _AtTheEndOfTheEra:
+    def on_record(self, record, ctx):
+        ctx.list(f"era {ctx.now_ms // _ERA_MS}").append(record)
+        ctx.set_timer(at_ms=(ctx.now_ms // _ERA_MS + 1) * _ERA_MS - 1, time="processing")
+
+    def on_timer(self, timer, ctx):
+        records = ctx.list(f"era {timer.at_ms // _ERA_MS}")
+        for record in _eras_late(records, timer.at_ms):
+            ctx.emit(record)
+        records.clear()
+
+
+def confirmed_sends(world, count):
+    random = world.random
+    records = [(random.randrange(3), 0, random.randint(1, 9999)) for _ in range(count)]
+    sender, slow = Sender(world, records), random.random() < 0.5
+    meets = random.choice(["a timer", "a processing-time window", "IngestionTime", "IngestionTime in mid-stream"])
+
+    async def linger(record):
+        await world.linger(0.004)
+        return record
+
+    def build(life):
+        stream = life.flow.source(sender.new_inbox(), time=IngestionTime() if meets == "IngestionTime" else None)
+        if slow:
+            stream = stream.map_async(linger, concurrency=2)
+        if meets == "a timer":
+            return stream.key_by(0).process(_AtTheEndOfTheEra(), **life.layout())
+        if meets == "IngestionTime in mid-stream":
+            stream = stream.assign_time(IngestionTime())
+        time = "processing" if meets == "a processing-time window" else "event"
+        eras = stream.key_by(0).window(windows.Tumbling(ERA_SECONDS), time=time)
+        results = eras.aggregate(agg.Collect(), **life.layout())
+        return results.flat_map(lambda result: _eras_late(result.value, result.start_ms))
+
+    world.note(f"sends meet {meets}")
+    return sender, Line(f"sends that meet {meets}{', slowly' * slow}", records, build)
