@@ -1,7 +1,6 @@
 """The LMDB file, with a checksum on every value."""
 
 import asyncio
-import os
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -29,7 +28,7 @@ from .lmdb_file import (
     sync_directory,
     unsealed,
 )
-from .lock import LOCK_NAME
+from .lock import LOCK_NAME, in_place
 from .scrub import Scrub
 
 _LONGEST_ENTRY_HEAD = 512
@@ -163,13 +162,11 @@ class LmdbStore(Store):
     def _require_in_place(self) -> None:
         """Without its lock's file, a second job could be writing here."""
         for path, opened in self._opened.items():
-            with suppress(FileNotFoundError, NotADirectoryError):
-                if os.path.samestat(path.stat(), opened):
-                    continue
-            raise Displaced(
-                f"{path} has been moved, replaced or deleted under the running job, so nothing can be made durable. "
-                "Move it back, or stop the job"
-            )
+            if not in_place(path, opened):
+                raise Displaced(
+                    f"{path} has been moved, replaced or deleted under the running job, so nothing can be made "
+                    "durable. Move it back, or stop the job"
+                )
 
     def _check_if_small(self) -> None:
         if self._env.stat()["entries"] <= _MOST_ENTRIES_AT_START and bytes_in_use(self._env) <= _MOST_BYTES_AT_START:

@@ -26,12 +26,15 @@ async def lock_directory(directory: Path, timeout: float, log: Log | None = None
     deadline = time.monotonic() + timeout
     try:
         directory.mkdir(parents=True, exist_ok=True)
+        found = directory.stat()
         if timeout and log is not None and not _try(lock):
             log.info("waits as a standby, because %s is in use", directory)
         while not lock.is_locked and not _try(lock):
             if time.monotonic() >= deadline:
                 raise StateError(_in_use(directory, holder))
             await asyncio.sleep(_POLL_SECONDS)
+            if not in_place(directory, found):  # The next try would make it anew, and the job would start afresh.
+                raise StateError(f"{directory} was moved or deleted while this job waited for it as a standby")
     except OSError as error:
         raise StateError(f"cannot use {directory} as a state directory: {error}") from error
     try:
@@ -40,6 +43,14 @@ async def lock_directory(directory: Path, timeout: float, log: Log | None = None
         yield
     finally:
         lock.release()
+
+
+def in_place(path: Path, opened: os.stat_result) -> bool:
+    """Whether the path still leads to the same file."""
+    try:
+        return os.path.samestat(path.stat(), opened)
+    except (FileNotFoundError, NotADirectoryError):
+        return False
 
 
 def _try(lock: filelock.BaseFileLock) -> bool:

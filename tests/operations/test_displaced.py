@@ -6,10 +6,10 @@ import shutil
 import pytest
 from click.testing import CliRunner
 
-from flowlet import CheckpointError, Checkpoints, Flow, FlowError, Job, Savepoints, agg
+from flowlet import CheckpointError, Checkpoints, Flow, FlowError, Job, Savepoints, StateError, agg
 from flowlet.cli import main
 from flowlet.connectors.app import Inbox, InboxUnconfirmed
-from tests.checkpoints.parts import Marked, at_rest, finish, job_in
+from tests.checkpoints.parts import Marked, at_rest, finish, job_in, piped
 from tests.helpers import until
 
 
@@ -94,6 +94,17 @@ async def test_the_end_of_the_input_is_a_failure_since_its_output_cannot_be_publ
             await inbox.close()
             await job.wait()
     assert target.items == []
+
+
+async def test_a_standby_does_not_start_afresh_when_the_directory_is_moved(tmp_path, caplog):
+    caplog.set_level("INFO")
+    async with service(tmp_path / "state")[0]:
+        standby = asyncio.create_task(finish(job_in(tmp_path / "state", piped(Inbox(), Marked()), lock_timeout=60)))
+        await until(lambda: "waits as a standby" in caplog.text)
+        (tmp_path / "state").rename(tmp_path / "aside")
+        with pytest.raises(StateError, match="moved or deleted"):
+            await standby
+    assert not (tmp_path / "state").exists()
 
 
 async def test_a_url_never_becomes_a_local_folder(tmp_path, monkeypatch):
