@@ -20,5 +20,5 @@ class Aggregation:
         self.add_at, self.retract_at, self.add_input, self.fold = own._add_at, own._retract_at, own._adder(), own._fold
         self.can_merge, self.can_unmerge, self.can_retract = own._can_merge(), own._can_unmerge(), own._can_retract()
         self.orders_by_time, self.shows_records = own._orders_by_time, own._shows_records
-        self.grows_with_records = own._grows_with_records
+        self.grows_with_records, self.is_outdated = own._grows_with_records, own._is_outdated
         self.input = own._input if isinstance(own, OfValues) else None

@@ -60,6 +60,10 @@ class Aggregator(ABC, Generic[T, A, R]):
         """One with the same results that keeps enough to retract, if there is one. Ask it `_can_retract`."""
         return self
 
+    def _is_outdated(self, accumulator: A) -> bool:
+        """Whether an earlier release stored it in a form that has a result, but must be made anew to change."""
+        return False
+
     def _definition(self) -> dict[str, Any]:
         """What must stay the same for stored accumulators to keep their meaning."""
         return {"aggregator": type(self).__name__}

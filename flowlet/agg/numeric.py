@@ -1,4 +1,7 @@
-"""Aggregators whose accumulator is a plain value, which the garbage collector need not visit."""
+"""Aggregators whose accumulator is a plain value, which the garbage collector need not visit.
+
+As in SQL, those that read a value pass over None, and give None if there is nothing else.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -8,6 +11,8 @@ from flowlet.core.selectors import Field
 from flowlet.core.typevars import T, V
 
 from .base import Aggregator, OfValues
+from .exact import RetractableMean, RetractableSum
+from .nan import SIMPLE, without_nan
 from .ranked import RetractableMax, RetractableMin
 
 
@@ -44,7 +49,7 @@ class Count(Aggregator[Any, int, int]):
 
 @final
 class Sum(OfValues[T, Any, V]):
-    """The sum of the records, or of `fn` of each."""
+    """The sum of the records, or of `fn` of each. It passes over None, and is None if there is nothing else."""
 
     if TYPE_CHECKING:
 
@@ -55,25 +60,37 @@ class Sum(OfValues[T, Any, V]):
         def __init__(self, fn: Any = None) -> None: ...
 
     def create(self) -> Any:
-        return 0
+        return None
 
     def _add_value(self, accumulator: Any, value: Any) -> Any:
-        return accumulator + value
+        if value is None:
+            return accumulator
+        return (0 if accumulator is None else accumulator) + value
 
     def result(self, accumulator: Any, /) -> Any:
         return accumulator
 
     def merge(self, accumulator: Any, other: Any, /) -> Any:
-        return accumulator + other
+        return self._add_value(accumulator, other)
 
     def retract(self, accumulator: Any, record: T, /) -> Any:
-        return accumulator - self._value_of(record)
+        value = self._value_of(record)
+        return accumulator if value is None else (0 if accumulator is None else accumulator) - value
+
+    def _retractable(self) -> Aggregator[T, Any, V]:
+        return RetractableSum(self._fn)
 
     def _fold(self, changed: dict[Any, Any], saved: dict[Any, Any], keys: Iterator[Any], inputs: Iterator[Any]) -> None:
         recent, older = changed.get, saved.get
         for key, value in zip(keys, inputs):
             total = recent(key)
-            changed[key] = (older(key, 0) if total is None else total) + value
+            try:
+                changed[key] = (older(key, 0) if total is None else total) + value
+            except TypeError:  # Costs nothing until one of the two is None.
+                total = older(key) if total is None else total
+                if total is not None and value is not None:
+                    raise
+                changed[key] = self._add_value(total, value)
 
 
 class _Extreme(OfValues[T, Any, V]):
@@ -84,17 +101,12 @@ class _Extreme(OfValues[T, Any, V]):
         return accumulator
 
     def merge(self, accumulator: Any, other: Any, /) -> Any:
-        return accumulator if other is None else self._add_value(accumulator, other)
-
-    def _first(self, value: Any) -> Any:
-        if value is None:
-            raise TypeError(f"agg.{type(self).__name__} cannot compare None: filter such records out first")
-        return value
+        return self._add_value(accumulator, other)
 
 
 @final
 class Min(_Extreme[T, V]):
-    """The least record, or value of `fn`."""
+    """The least record, or value of `fn`. It passes over None, and NaN is above every number."""
 
     if TYPE_CHECKING:
 
@@ -105,9 +117,11 @@ class Min(_Extreme[T, V]):
         def __init__(self, fn: Any = None) -> None: ...
 
     def _add_value(self, accumulator: Any, value: Any) -> Any:
-        if accumulator is None:
-            return self._first(value)
-        return value if value < accumulator else accumulator
+        if type(value) is type(accumulator) in SIMPLE and value >= accumulator:  # As most are.
+            return accumulator
+        if accumulator is None or value is None:
+            return accumulator if value is None else value
+        return value if without_nan(value) < without_nan(accumulator) else accumulator
 
     def _retractable(self) -> Aggregator[T, Any, V]:
         return RetractableMin(self._fn)
@@ -115,7 +129,7 @@ class Min(_Extreme[T, V]):
 
 @final
 class Max(_Extreme[T, V]):
-    """The largest record, or value of `fn`."""
+    """The largest record, or value of `fn`. It passes over None, and NaN is above every number."""
 
     if TYPE_CHECKING:
 
@@ -126,9 +140,11 @@ class Max(_Extreme[T, V]):
         def __init__(self, fn: Any = None) -> None: ...
 
     def _add_value(self, accumulator: Any, value: Any) -> Any:
-        if accumulator is None:
-            return self._first(value)
-        return value if value > accumulator else accumulator
+        if type(value) is type(accumulator) in SIMPLE and value <= accumulator:  # As most are.
+            return accumulator
+        if accumulator is None or value is None:
+            return accumulator if value is None else value
+        return value if without_nan(value) > without_nan(accumulator) else accumulator
 
     def _retractable(self) -> Aggregator[T, Any, V]:
         return RetractableMax(self._fn)
@@ -136,20 +152,23 @@ class Max(_Extreme[T, V]):
 
 @final
 class Mean(OfValues[T, tuple[Any, int], float]):
-    """The mean of the records, or of `fn` of each."""
+    """The mean of the records, or of `fn` of each. It passes over None, and is None if there is nothing else."""
 
     def create(self) -> tuple[Any, int]:
         return 0, 0
 
     def _add_value(self, accumulator: tuple[Any, int], value: Any) -> tuple[Any, int]:
-        return accumulator[0] + value, accumulator[1] + 1
+        return accumulator if value is None else (accumulator[0] + value, accumulator[1] + 1)
 
     def result(self, accumulator: tuple[Any, int], /) -> float:
-        mean: float = accumulator[0] / accumulator[1]
-        return mean
+        return cast(float, accumulator[0] / accumulator[1] if accumulator[1] else None)
 
     def merge(self, accumulator: tuple[Any, int], other: tuple[Any, int], /) -> tuple[Any, int]:
         return accumulator[0] + other[0], accumulator[1] + other[1]
 
     def retract(self, accumulator: tuple[Any, int], record: T, /) -> tuple[Any, int]:
-        return accumulator[0] - self._value_of(record), accumulator[1] - 1
+        value = self._value_of(record)
+        return accumulator if value is None else (accumulator[0] - value, accumulator[1] - 1)
+
+    def _retractable(self) -> Aggregator[T, Any, float]:
+        return RetractableMean(self._fn)

@@ -9,6 +9,7 @@ from flowlet.core.selectors import Field
 from flowlet.core.typevars import T, V
 
 from .base import Aggregator, Deferred, InTimeOrder, inserted, never_added, removed
+from .nan import without_nan
 
 # A time and a value.
 Timed = tuple[int, Any]
@@ -44,7 +45,7 @@ class _Listing(InTimeOrder[T, list[Timed], V]):
             return Deferred(removed, accumulator, bisect_left(accumulator, time, key=itemgetter(0)))
         value = self._value_of(record)
         for index, (_, kept) in enumerate(accumulator):
-            if kept is value or kept == value:
+            if kept is value or without_nan(kept) == without_nan(value):
                 return Deferred(removed, accumulator, index)
         raise never_added(self)
 

@@ -2,24 +2,29 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable
-from operator import itemgetter
 from typing import Any, final
 
-from flowlet.core.errors import brief
 from flowlet.core.options import require_count
 from flowlet.core.selectors import Field
 from flowlet.core.typevars import R, T
 
 from .base import Aggregator, Deferred, InTimeOrder, inserted, never_added, removed
+from .nan import SIMPLE, without_nan
 
 # Entries of `(score, minus the time, item)`, with the best last. Of equal scores the earlier record is the better.
 Ranking = list[tuple[Any, int, Any]]
 
-_RANK = itemgetter(0, 1)
+
+def _score(entry: tuple[Any, int, Any]) -> Any:
+    return without_nan(entry[0])
+
+
+def _rank(entry: tuple[Any, int, Any]) -> tuple[Any, int]:
+    return without_nan(entry[0]), entry[1]
 
 
 class _Ranked(InTimeOrder[T, Ranking, R]):
-    """Keeps every record, since any may become the best when others are retracted."""
+    """Passes over a record whose score is None."""
 
     _defers_changes = True
 
@@ -27,18 +32,26 @@ class _Ranked(InTimeOrder[T, Ranking, R]):
         return []
 
     def _add_at(self, accumulator: Ranking, record: T, time: int) -> Ranking:
-        return self._insert(accumulator, *self._place(accumulator, record, time, self._value_of(record)))
+        score = self._value_of(record)
+        if score is None or self._is_too_low(accumulator, score):
+            return accumulator
+        return self._insert(accumulator, *self._place(accumulator, record, time, score))
 
     def merge(self, accumulator: Ranking, other: Ranking, /) -> Ranking:
-        return sorted(other + accumulator, key=_RANK)
+        return sorted(other + accumulator, key=_rank)
 
-    def _plan_add(self, accumulator: Ranking, record: T, time: int) -> Deferred:
-        return Deferred(self._insert, accumulator, *self._place(accumulator, record, time, self._value_of(record)))
+    def _plan_add(self, accumulator: Ranking, record: T, time: int) -> Ranking | Deferred:
+        score = self._value_of(record)
+        if score is None or self._is_too_low(accumulator, score):
+            return accumulator
+        return Deferred(self._insert, accumulator, *self._place(accumulator, record, time, score))
+
+    def _is_too_low(self, accumulator: Ranking, score: Any) -> bool:
+        return False
 
     def _place(self, accumulator: Ranking, record: T, time: int, score: Any) -> tuple[int, Any]:
-        if score is None or score != score:
-            raise TypeError(f"{brief(score)} cannot be compared: filter such records out first")
-        return bisect_left(accumulator, (score, -time), key=_RANK), (score, -time, self._item_of(record))
+        entry = score, -time, self._item_of(record)
+        return bisect_left(accumulator, _rank(entry), key=_rank), entry
 
     def _insert(self, accumulator: Ranking, index: int, entry: Any) -> Ranking:
         return inserted(accumulator, index, entry)
@@ -48,30 +61,38 @@ class _Ranked(InTimeOrder[T, Ranking, R]):
 
 
 class _Retractable(_Ranked[T, R]):
+    """Keeps every record, since any may become the best when others are retracted."""
+
     _grows_with_records = True
 
     def retract(self, accumulator: Ranking, record: T, /) -> Ranking:
-        self._plan_retract(accumulator, record)()
-        return accumulator
+        plan = self._plan_retract(accumulator, record)
+        return plan() if isinstance(plan, Deferred) else plan
 
-    def _plan_retract(self, accumulator: Ranking, record: T, time: int | None = None) -> Deferred:
-        score, item = self._value_of(record), self._item_of(record)
+    def _plan_retract(self, accumulator: Ranking, record: T, time: int | None = None) -> Ranking | Deferred:
+        score = without_nan(self._value_of(record))
+        if score is None:
+            return accumulator
         if time is not None:
-            index = bisect_left(accumulator, (score, -time), key=_RANK)
+            index = bisect_left(accumulator, (score, -time), key=_rank)
             if index == len(accumulator) or accumulator[index][1] != -time:
                 raise never_added(self)
             return Deferred(removed, accumulator, index)
-        for index in range(bisect_right(accumulator, score, key=itemgetter(0)) - 1, -1, -1):
-            if accumulator[index][0] != score:
+        item = without_nan(self._item_of(record))
+        for index in range(bisect_right(accumulator, score, key=_score) - 1, -1, -1):
+            if _score(accumulator[index]) != score:
                 break
-            if accumulator[index][2] == item:
+            if without_nan(accumulator[index][2]) == item:
                 return Deferred(removed, accumulator, index)
         raise never_added(self)
 
 
 @final
 class TopK(_Ranked[T, list[T]]):
-    """The `k` records with the largest `by`, largest first. Of equal ones, the earlier comes first."""
+    """The `k` records with the largest `by`, largest first. Of equal ones, the earlier comes first.
+
+    It passes over a record whose `by` is None, and NaN is above every number.
+    """
 
     def __init__(self, k: int, by: Field | Callable[[T], Any] | None = None) -> None:
         super().__init__(by)
@@ -83,11 +104,14 @@ class TopK(_Ranked[T, list[T]]):
     def merge(self, accumulator: Ranking, other: Ranking, /) -> Ranking:
         return super().merge(accumulator, other)[-self._k :]
 
-    def _add_at(self, accumulator: Ranking, record: T, time: int) -> Ranking:
-        score = self._value_of(record)
-        if len(accumulator) == self._k and score is not None and score < accumulator[0][0]:  # As most are.
-            return accumulator
-        return self._insert(accumulator, *self._place(accumulator, record, time, score))
+    def _is_too_low(self, accumulator: Ranking, score: Any) -> bool:
+        """As most are."""
+        if len(accumulator) < self._k:
+            return False
+        lowest = accumulator[0][0]
+        if type(score) is type(lowest) in SIMPLE and score < lowest:
+            return True
+        return bool(without_nan(score) < without_nan(lowest))
 
     def _insert(self, accumulator: Ranking, index: int, entry: Any) -> Ranking:
         accumulator.insert(index, entry)

@@ -7,6 +7,7 @@ objects with its state, so they never change one, and give user code a copy.
 from collections.abc import Callable
 from typing import Any
 
+from flowlet.agg.nan import is_nan
 from flowlet.agg.reduce import private_copy
 from flowlet.core.batch import Batch
 from flowlet.core.results import Change
@@ -23,7 +24,7 @@ CHANGES = "changes"
 
 def same(old: Any, new: Any) -> bool:
     try:
-        return type(old) is type(new) and bool(old == new)
+        return type(old) is type(new) and bool(old == new or (type(old) is not int and is_nan(new) and is_nan(old)))
     except Exception:  # Such as arrays, whose comparison is neither true nor false.
         return False
 

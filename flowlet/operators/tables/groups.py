@@ -19,6 +19,7 @@ from ..base import Context
 from ..key_by import keys_of
 from ..stateless import Selecting
 from .base import TableOperator, shown_by
+from .members import MemberFinder
 
 # How many rows a group has, how many it has ever been given, and its accumulator.
 Group = tuple[int, int, Any]
@@ -69,6 +70,7 @@ class AggregateGroups(TableOperator):
         self._aggregator = aggregator
         # `{(group, key): (value, its number among those that the group was given)}`
         self._members = context.state.table("members", PairTable)
+        self._finder: MemberFinder | None = None
 
     def value_of(self, entry: Group) -> Any:
         result = self._aggregator.result(entry[2])
@@ -84,6 +86,8 @@ class AggregateGroups(TableOperator):
             entry = table.get(group)
             if followed and group not in latest:
                 latest[group] = entry and shown_by(self.value_of, entry)
+            if entry is not None and self._aggregator.is_outdated(entry[2]):
+                entry = entry[0], entry[1], self._accumulate_anew(group)
             entry = self._add(self._retract(entry, group, key), group, key, value)
             if entry is None:
                 table.delete(group)
@@ -97,6 +101,17 @@ class AggregateGroups(TableOperator):
             self._publish(batch, olds, news)
         else:
             self._tell_watchers(batch)
+
+    def _accumulate_anew(self, group: Any) -> Any:
+        self._finder = self._finder or MemberFinder(self._members)
+        accumulator = self._aggregator.create()
+        for number, key, value in self._finder.take(group):
+            row = Row(key, private_copy(value))
+            try:
+                accumulator = self._aggregator.add_at(accumulator, row, number)
+            except Exception as error:  # Not for `on_error`: the row is in the group already.
+                raise StepError(self.context.step, error, row) from error
+        return accumulator
 
     def _retract(self, entry: Group | None, group: Any, key: Any) -> Group | None:
         member = self._members.peek((group, key))
