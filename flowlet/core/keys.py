@@ -5,9 +5,14 @@ stored format, and no key's bytes are a prefix of another's.
 """
 
 import struct
+import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import UTC, date, datetime, timedelta
+from decimal import Decimal
 from enum import Enum, Flag
+from fractions import Fraction
+from operator import is_not
 from typing import Any
 from uuid import UUID
 from zlib import crc32
@@ -17,6 +22,9 @@ from .errors import brief, type_name
 KEY_GROUPS = 128
 
 _ALWAYS_VALID = frozenset({type(None), bool, int, str, bytes, UUID, date})
+# On each side of a Decimal's point. Every float fits, and 1e999999999 would take hours to encode.
+_MOST_DIGITS = 2000
+_NO_NAN = "NaN cannot be a key, because it does not equal itself: map it to None"
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
 
@@ -38,6 +46,51 @@ def _encode_datetime(key: datetime) -> bytes:
     return _integer(b"t" if first.utcoffset() == second.utcoffset() else b"T", (first - _EPOCH) // _MICROSECOND)
 
 
+def _encode_exact(key: Decimal | Fraction) -> bytes:
+    """As the equal int or float, if there is one."""
+    if isinstance(key, Decimal):
+        if key.is_nan():
+            raise ValueError(_NO_NAN)
+        if key.is_infinite() or not key:
+            return encode_key(float(key))
+        if key.adjusted() >= _MOST_DIGITS or -int(key.as_tuple().exponent) > _MOST_DIGITS:
+            raise ValueError(
+                f"{brief(key)} cannot be a key, because it has more than {_MOST_DIGITS:,} digits before or after "
+                "its point: use its text"
+            )
+    numerator, denominator = key.as_integer_ratio()
+    if denominator == 1:
+        return _integer(b"i", numerator)
+    with suppress(OverflowError):
+        if (nearest := numerator / denominator).as_integer_ratio() == (numerator, denominator):
+            return encode_key(nearest)
+    return _integer(b"r", numerator) + _integer(b"", denominator)
+
+
+def _from_numpy(key: Any) -> Any:
+    """The equal built-in number for one of NumPy's, and any other key as it is."""
+    numpy = sys.modules.get("numpy")
+    if numpy is None or not isinstance(key, numpy.generic) or key.dtype.kind not in "biuf":
+        return key
+    if not isinstance(number := key.item(), numpy.generic):
+        return number
+    nearest = float(number)  # A long double.
+    return Fraction(*number.as_integer_ratio()) if numpy.isfinite(number) and nearest != number else nearest
+
+
+def checked_key(key: Any) -> Any:
+    """The key to use for this value. NumPy's numbers become Python's, since a Decimal fails to compare with them."""
+    if type(key) in _ALWAYS_VALID:
+        return key
+    if not isinstance(key, tuple):
+        key = _from_numpy(key)
+        encode_key(key)
+    elif any(map(is_not, parts := list(map(checked_key, key)), key)):
+        key = tuple.__new__(type(key), parts)
+    hash(key)
+    return key
+
+
 def encode_key(key: object) -> bytes:
     """Raises TypeError or ValueError for a value that cannot be a key."""
     if isinstance(key, str):
@@ -50,7 +103,7 @@ def encode_key(key: object) -> bytes:
         return b"n"
     if isinstance(key, float):
         if key != key:
-            raise ValueError("NaN cannot be a key, because it does not equal itself: map it to None")
+            raise ValueError(_NO_NAN)
         return _integer(b"i", int(key)) if key.is_integer() else b"f" + struct.pack(">d", key)
     if isinstance(key, bytes):
         return _sized(b"b", key)
@@ -64,9 +117,13 @@ def encode_key(key: object) -> bytes:
         # A Flag may have no name, or one that depends on the order of its class's members.
         member = key.value if isinstance(key, Flag) else key.name
         return _sized(b"e", f"{type(key).__qualname__}.{member}".encode())
+    if isinstance(key, Decimal | Fraction):
+        return _encode_exact(key)
+    if (number := _from_numpy(key)) is not key:
+        return encode_key(number)
     raise TypeError(
-        f"{brief(key)}, of type {type_name(key)}, cannot be a key: use None, a bool, int, float, str, bytes, "
-        "UUID, date, aware datetime, enum member, or a tuple of these"
+        f"{brief(key)}, of type {type_name(key)}, cannot be a key: use None, a bool, int, float, Decimal, Fraction, "
+        "str, bytes, UUID, date, aware datetime, enum member, or a tuple of these"
     )
 
 

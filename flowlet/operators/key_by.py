@@ -3,18 +3,12 @@
 from typing import Any
 
 from flowlet.core.batch import Batch
-from flowlet.core.keys import encode_key, plainly_valid
+from flowlet.core.keys import checked_key, plainly_valid
 from flowlet.core.selectors import Selector
 
 from .base import Context
 from .stateless import Selecting
 from .stats import KeySample, OperatorStats
-
-
-def _checked(key: Any) -> Any:
-    encode_key(key)
-    hash(key)
-    return key
 
 
 class KeyBy(Selecting):
@@ -25,7 +19,7 @@ class KeyBy(Selecting):
     def process(self, batch: Batch, port: int) -> None:
         batch, keys = self.guard.select(self._selector, batch)
         if not plainly_valid(keys):
-            batch, keys = self.guard.apply(_checked, batch, keys)
+            batch, keys = self.guard.apply(checked_key, batch, keys)
         self._sample.note(keys)
         self.outputs.emit(batch.with_keys(keys))
 

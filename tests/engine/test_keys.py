@@ -1,10 +1,12 @@
 from datetime import UTC, date, datetime, timedelta, timezone, tzinfo
 from decimal import Decimal
 from enum import Enum, Flag, IntEnum, StrEnum
+from fractions import Fraction
 from itertools import combinations
 from typing import NamedTuple
 from uuid import UUID
 
+import numpy
 import pytest
 
 from flowlet import StepError
@@ -34,18 +36,24 @@ AMBIGUOUS = NOON.replace(tzinfo=ClocksGoBack())
 # Each row is one key in all its forms, with its bytes and key group. These are stored: they can never change.
 KEYS = [
     ([None], b"n", 82),
-    ([0, 0.0, -0.0, False], b"i\x01\x00", 124),
-    ([1, 1.0, True, Level.LOW], b"i\x01\x01", 106),
-    ([-1, -1.0], b"i\x01\xff", 113),
+    ([0, 0.0, -0.0, False, Decimal("-0.00"), Decimal("0e999999999"), numpy.False_], b"i\x01\x00", 124),
+    ([1, 1.0, True, Level.LOW, Decimal("1.00"), Fraction(1), numpy.int64(1), numpy.True_], b"i\x01\x01", 106),
+    ([-1, -1.0, Decimal(-1), numpy.int8(-1), numpy.float16(-1)], b"i\x01\xff", 113),
     ([128], b"i\x02\x00\x80", 91),
-    ([2**70, 2.0**70], b"i\t@\x00\x00\x00\x00\x00\x00\x00\x00", 28),
-    ([0.5], b"f?\xe0\x00\x00\x00\x00\x00\x00", 70),
-    ([float("inf")], b"f\x7f\xf0\x00\x00\x00\x00\x00\x00", 101),
+    ([2**70, 2.0**70, Decimal(2**70)], b"i\t@\x00\x00\x00\x00\x00\x00\x00\x00", 28),
+    (
+        [0.5, Decimal("0.50"), Fraction(1, 2), numpy.float32(0.5), numpy.float64(0.5), numpy.longdouble(0.5)],
+        b"f?\xe0\x00\x00\x00\x00\x00\x00",
+        70,
+    ),
+    ([0.1, Decimal.from_float(0.1)], b"f?\xb9\x99\x99\x99\x99\x99\x9a", 16),
+    ([Decimal("0.1"), Decimal("0.10"), Fraction(1, 10)], b"r\x01\x01\x01\n", 63),
+    ([float("inf"), Decimal("Infinity")], b"f\x7f\xf0\x00\x00\x00\x00\x00\x00", 101),
     ([""], b"s\x00", 74),
-    (["a", Letter.A], b"s\x01a", 20),
+    (["a", Letter.A, numpy.str_("a")], b"s\x01a", 20),
     (["é\ud800"], b"s\x05\xc3\xa9\xed\xa0\x80", 69),
     (["x" * 255], b"s\xff\x00\x00\x00\x00\x00\x00\x00\xff" + b"x" * 255, 32),
-    ([b"a"], b"b\x01a", 83),
+    ([b"a", numpy.bytes_(b"a")], b"b\x01a", 83),
     ([UUID(int=1)], b"u\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00\x00\x01", 84),
     ([date(2024, 5, 1)], b"d\x03\x0bF\xbf", 1),
     ([NOON, NOON.astimezone(timezone(timedelta(hours=2)))], b"t\x07\x06\x17c9\xd90\x00", 13),
@@ -53,7 +61,11 @@ KEYS = [
     ([Colour.RED], b"e\nColour.RED", 26),
     ([Access.READ | Access.WRITE, Access(3)], b"e\x08Access.3", 89),
     ([()], b"()", 57),
-    ([(1, "a"), (True, Letter.A), Pair(1, "a")], b"(i\x01\x01s\x01a)", 102),
+    (
+        [(1, "a"), (True, Letter.A), Pair(1, "a"), (Decimal(1), "a"), Pair(numpy.int64(1), "a")],
+        b"(i\x01\x01s\x01a)",
+        102,
+    ),
     ([((1,), "a")], b"((i\x01\x01)s\x01a)", 82),
 ]
 
@@ -90,7 +102,14 @@ async def test_equal_keys_share_state_and_unequal_keys_do_not(parallelism):
         ((1, {}), "type dict"),
         (frozenset(), "type frozenset"),
         (bytearray(), "type bytearray"),
-        (Decimal(1), "type decimal.Decimal"),
+        (Decimal("NaN"), "NaN"),
+        (Decimal("sNaN"), "NaN"),
+        (numpy.float32("nan"), "NaN"),
+        (Decimal("1e999999999"), "2,000 digits"),
+        ((1, Decimal("1e-999999999")), "2,000 digits"),
+        (numpy.timedelta64(1, "ns"), "type numpy.timedelta64"),
+        (numpy.datetime64(1, "ns"), "type numpy.datetime64"),
+        (numpy.array([1]), "type numpy.ndarray"),
         (1j, "type complex"),
         (object(), "type object"),
     ],

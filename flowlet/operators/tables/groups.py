@@ -9,7 +9,7 @@ from flowlet.agg.aggregation import Aggregation
 from flowlet.agg.reduce import private_copy
 from flowlet.core.batch import Batch
 from flowlet.core.errors import StepError
-from flowlet.core.keys import encode_key
+from flowlet.core.keys import checked_key
 from flowlet.core.results import Row
 from flowlet.core.selectors import Selector
 from flowlet.state.kinds import PairTable
@@ -54,12 +54,10 @@ class Regroup(Selecting):
 
     def _choose(self, key: Any, value: Any) -> Any:
         try:
-            group = self._selector.get(Row(key, private_copy(value)))
-            encode_key(group)
+            return checked_key(self._selector.get(Row(key, private_copy(value))))
         except Exception as error:
             self.guard.reject(Row(key, private_copy(value)), error)
             return ABSENT
-        return group
 
 
 class AggregateGroups(TableOperator):

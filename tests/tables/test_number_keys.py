@@ -1,0 +1,40 @@
+"""Equal numbers are one key, whatever their types, in memory and on disk."""
+
+from decimal import Decimal
+from fractions import Fraction
+
+import numpy
+import pytest
+
+from flowlet import agg
+from flowlet.testing import Harness
+
+from .flows import contents, log_changes, start
+
+FORMS = [Decimal("7.0"), numpy.int64(7), Fraction(7), 7, numpy.float32(7), numpy.uint8(7)]
+
+
+@pytest.mark.parametrize("cache_bytes", [1, 1 << 30], ids=["on disk", "in memory"])
+async def test_in_tables_and_groups(cache_bytes):
+    flow, stream = start()
+    counts = stream.key_by(0, parallelism=3).aggregate(agg.Count(), name="counts")
+    pairs = stream.key_by(lambda record: ("n", record[0]), parallelism=2).aggregate(agg.Count(), name="pairs")
+    latest = stream.key_by(1).aggregate(agg.Last(0), name="latest")
+    groups = latest.group_by("value", name="by").aggregate(agg.Count(), name="groups", parallelism=3)
+    keys = [*FORMS, Decimal("0.1"), Fraction(1, 10), 0.1]
+    async with Harness(flow, cache_bytes=cache_bytes) as h:
+        await h.send("in", *[(key, row) for row, key in enumerate(keys)][::2])
+        await h.restart()
+        await h.send("in", *[(key, row) for row, key in enumerate(keys)][1::2])
+        expected = {7: 6, Decimal("0.1"): 2, 0.1: 1}
+        assert await contents(h.job, counts) == await contents(h.job, groups) == expected
+        assert await contents(h.job, pairs) == {("n", key): count for key, count in expected.items()}
+        assert [await h.job.table(counts).get(key) for key in (7, Decimal(7), Fraction(1, 10))] == [6, 6, 2]
+
+
+async def test_numpys_numbers_come_out_as_pythons_and_a_decimal_as_it_is():
+    flow, stream = start()
+    log_changes(stream.key_by(lambda key: key).aggregate(agg.Count()))
+    async with Harness(flow) as h:
+        await h.send("in", numpy.int64(2), numpy.True_, ("a", (numpy.float32(0.5),)), Decimal("2.50"))
+        assert repr([key for key, _, _ in h.take("changes")]) == "[2, True, ('a', (0.5,)), Decimal('2.50')]"
