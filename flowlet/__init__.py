@@ -24,6 +24,7 @@ from flowlet.core.log import connector_log
 from flowlet.core.process import ListState, ProcessContext, SideOutput, Timer, ValueState
 from flowlet.core.results import Change, ErrorInfo, Failure, Row, WindowResult
 from flowlet.core.retry import Retry
+from flowlet.core.selectors import field
 from flowlet.core.sink import Sink, SinkContext, Transaction, TransactionalSink
 from flowlet.core.source import Chunk, Source, SourceContext
 from flowlet.core.status import Finding, JobStatus
@@ -79,6 +80,7 @@ __all__ = [
     "WindowedStream",
     "agg",
     "connector_log",
+    "field",
     "run_blocking",
     "triggers",
     "windows",

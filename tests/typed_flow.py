@@ -1,9 +1,9 @@
 """Never run: mypy checks it against the installed wheel, to show that each step knows its element type."""
 
 from dataclasses import dataclass
-from typing import assert_type
+from typing import Any, assert_type
 
-from flowlet import Change, EventTime, Flow, Job, KeyedStream, Stream, Table, WindowResult, agg, windows
+from flowlet import Change, EventTime, Flow, Job, KeyedStream, Stream, Table, WindowResult, agg, field, windows
 from flowlet.connectors.memory import IterableSource, ListSink
 
 
@@ -28,6 +28,8 @@ assert_type(bids.filter(lambda bid: bid.price > 0), Stream[Bid])
 assert_type(bids.map(lambda bid: bid.price), Stream[int])
 assert_type(bids.flat_map(lambda bid: bid.user.split()), Stream[str])
 assert_type(bids.map_async(describe), Stream[bytes])
+assert_type(bids.map(field("user", 0)), Stream[Any])
+assert_type(bids.key_by(field("user", 0)), KeyedStream[Any, Bid])
 
 by_user = bids.key_by(lambda bid: bid.user)
 assert_type(by_user.stateful_map(spend), KeyedStream[str, float])

@@ -1,62 +1,187 @@
-"""A function of a record, or the name or index of a field standing in for one."""
+"""A function of a record, or the name, index or path of a field standing in for one."""
 
-from collections.abc import Callable, Mapping
-from operator import attrgetter, itemgetter
-from typing import Any, cast
+import json
+from collections.abc import Callable, Mapping, Sized
+from itertools import islice
+from typing import Any, cast, final
 
+from .errors import FlowError, brief, type_name
 from .options import require_sync
 
 Field = str | int
+Path = tuple[Field, ...]
 
 # Stands for any function in a step's stored definition: code may change between runs.
 ANY_FUNCTION = "<function>"
 
 _INDEXED = (tuple, list, dict)
+_MOST_FIELDS_SHOWN = 30
+
+
+@final
+class FieldPath:
+    """What `field` returns."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.read = _reader(path)
+
+    def __call__(self, record: Any, /) -> Any:
+        return self.read(record)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return field, self.path
+
+    def __repr__(self) -> str:
+        return _spelled(self.path)
+
+
+def field(*path: Field) -> FieldPath:
+    """Reads a nested field: `field("user", "id")` gives `record["user"]["id"]`, or `record.user.id`.
+
+    Each part is a name or an index, and a dot is part of a name. It serves wherever a field or a function does.
+    """
+    if not path or not all(map(_is_field, path)):
+        raise FlowError(f'field needs names or indexes, as in field("user", "id"), not {brief(path)}')
+    return FieldPath(path)
 
 
 class Selector:
     def __init__(self, choice: Field | Callable[[Any], Any], what: str) -> None:
-        self.field: Field | None = None
+        self._path: Path = ()
         self.get: Callable[[Any], Any]
-        if isinstance(choice, str | int) and not isinstance(choice, bool):
-            self.field = choice
-            self.get = _field_reader(choice)
+        if _is_field(choice):
+            choice = field(cast(Field, choice))
+        if isinstance(choice, FieldPath):
+            self._path, self.get = choice.path, choice.read
         else:
             require_sync(choice, what)
             self.get = cast(Callable[[Any], Any], choice)
 
     @property
-    def definition(self) -> Field:
-        return ANY_FUNCTION if self.field is None else self.field
+    def definition(self) -> Field | list[Field]:
+        """As JSON has it."""
+        return list(self._path) if len(self._path) > 1 else self._path[0] if self._path else ANY_FUNCTION
 
     def whole_column(self, records: list[Any]) -> list[Any] | None:
         """The field of every record, or None if they have to be read one by one.
 
         Only for built-in containers: a property is user code, which must not run again after a neighbour fails.
         """
-        field = self.field
-        if field is None or not records or not isinstance(records[0], _INDEXED if isinstance(field, int) else dict):
+        if not self._path or not records:
             return None
-        try:
-            return [record[field] for record in records]
-        except Exception:
-            return None
+        for part in self._path:
+            if not isinstance(records[0], _INDEXED if isinstance(part, int) else dict):
+                return None
+            try:
+                records = [record[part] for record in records]
+            except Exception:
+                return None
+        return records
 
     def getter_for(self, records: list[Any]) -> Callable[[Any], Any]:
-        """The quickest function that does what `get` does, for these records."""
-        field = self.field
-        if not isinstance(field, str) or "." in field:
-            return self.get
-        mappings = {issubclass(kind, Mapping) for kind in set(map(type, records))}
-        if len(mappings) != 1:
-            return self.get
-        return itemgetter(field) if True in mappings else attrgetter(field)
+        return self.get
 
 
-def _field_reader(field: Field) -> Callable[[Any], Any]:
+def _is_field(choice: object) -> bool:
+    return isinstance(choice, str | int) and not isinstance(choice, bool)
+
+
+def _reader(path: Path) -> Callable[[Any], Any]:
+    readers = [_part_reader(path, depth) for depth in range(len(path))]
+    if len(readers) == 1:
+        return readers[0]
+
     def read(record: Any) -> Any:
-        if isinstance(field, int) or isinstance(record, dict | Mapping):
-            return record[field]
-        return getattr(record, field)
+        value = record
+        for part in path:
+            if type(value) is not dict or part not in value:
+                break
+            value = value[part]
+        else:
+            return value
+        for read_part in readers:
+            record = read_part(record)
+        return record
 
     return read
+
+
+def _part_reader(path: Path, depth: int) -> Callable[[Any], Any]:
+    part: Any = path[depth]
+    is_index = isinstance(part, int)
+    # A stream mostly has one kind of record, and asking `Mapping` costs ten times the read.
+    last_with_attributes = None
+
+    def read(holder: Any) -> Any:
+        nonlocal last_with_attributes
+        try:
+            if type(holder) is dict or is_index:
+                return holder[part]
+            if type(holder) is not last_with_attributes:
+                if isinstance(holder, Mapping):
+                    return holder[part]
+                last_with_attributes = type(holder)
+            return getattr(holder, part)
+        except (LookupError, AttributeError) as error:
+            _explain(error, holder, path, depth)
+            raise
+
+    return read
+
+
+class _MissingKey(str):
+    """A KeyError's message is the repr of its key. This one says more, and is still equal to the name."""
+
+    explanation: str
+
+    def __repr__(self) -> str:
+        return self.explanation
+
+
+def _explain(error: Exception, holder: Any, path: Path, depth: int) -> None:
+    """Changes only the error's message, and leaves alone one that comes from within a property."""
+    part = path[depth]
+    if isinstance(error, AttributeError):
+        missing = error.name == part and not hasattr(type(holder), str(part))
+    elif isinstance(error, KeyError):
+        missing = isinstance(holder, Mapping) and error.args == (part,)
+    else:
+        missing = isinstance(part, int) and isinstance(holder, Sized)
+    if not missing:
+        return
+    where = f"the record's {_spelled(path[:depth])}" if depth else "the record"
+    message = f"{part!r} is not a field of {where}, which {_contents(holder)}"
+    if isinstance(part, str) and "." in part:
+        nested = [int(name) if name.isdecimal() else name for name in part.split(".")]
+        fix = _spelled((*path[:depth], *nested, *path[depth + 1 :]))
+        message += f". A dot is part of a name: for a nested field, use flowlet.{fix}"
+    if isinstance(error, KeyError):
+        error.args = (key := _MissingKey(part),)
+        key.explanation = message
+    else:
+        error.args = (message,)
+
+
+def _contents(holder: Any) -> str:
+    if holder is None:
+        return "is None"
+    if isinstance(holder, Mapping):
+        names = list(islice(holder, _MOST_FIELDS_SHOWN + 1))
+    elif isinstance(holder, list | tuple) and not hasattr(holder, "_fields"):
+        return f"is a {type_name(holder)} of length {len(holder)}"
+    else:
+        names = [name for name in (*_declared(type(holder)), *getattr(holder, "__dict__", ())) if name[:1] != "_"]
+        if not names:
+            return f"is of type {type_name(holder)}"
+    more = ", ..." if len(names) > _MOST_FIELDS_SHOWN else ""
+    return f"has the fields {', '.join(map(brief, names[:_MOST_FIELDS_SHOWN]))}{more}" if names else "is empty"
+
+
+def _declared(cls: Any) -> list[str]:
+    slots = [vars(base).get("__slots__", ()) for base in reversed(cls.__mro__)]
+    return [*getattr(cls, "_fields", ()), *(name for names in slots if not isinstance(names, str) for name in names)]
+
+
+def _spelled(path: Path) -> str:
+    return f"field({json.dumps(path, ensure_ascii=False)[1:-1]})"

@@ -89,4 +89,4 @@ class Guard:
 
     def select(self, selector: Selector, batch: Batch) -> tuple[Batch, list[Any]]:
         column = selector.whole_column(batch.values)
-        return self.apply(selector.getter_for(batch.values), batch) if column is None else (batch, column)
+        return self.apply(selector.get, batch) if column is None else (batch, column)
