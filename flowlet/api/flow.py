@@ -6,10 +6,12 @@ from typing import TYPE_CHECKING, Unpack
 
 from flowlet.core.errors import FlowError, brief
 from flowlet.core.event_time import EventTime, IngestionTime
+from flowlet.core.options import require_choice
 from flowlet.core.results import Failure
 from flowlet.core.source import Source
 from flowlet.core.typevars import T
 from flowlet.job.job import Job, JobOptions
+from flowlet.operators.guard import ON_ERROR_CHOICES, OnError
 from flowlet.operators.outputs import MAIN
 from flowlet.plan.graph import Graph, Tap
 
@@ -22,12 +24,16 @@ if TYPE_CHECKING:
 
 
 class Flow:
-    """Describes sources, steps and sinks. Nothing runs until a Job does."""
+    """Describes sources, steps and sinks. Nothing runs until a Job does.
 
-    def __init__(self, name: str) -> None:
+    `on_error` is the default of its steps, apart from those that consume dead letters, whose default is "fail".
+    """
+
+    def __init__(self, name: str, on_error: OnError = "fail") -> None:
         if not isinstance(name, str) or not name:
             raise FlowError(f"a flow's name must be a string that is not empty, not {brief(name)}")
-        self._graph = Graph(name)
+        require_choice(on_error, "a flow's on_error", ON_ERROR_CHOICES)
+        self._graph = Graph(name, on_error)
 
     @property
     def name(self) -> str:
@@ -66,7 +72,8 @@ class Flow:
         if self._graph.dead_letters is None:
             # It gives way to a step of the user's with this name, which is the obvious one for its sink.
             taken = any(node.name == "dead_letters" for node in self._graph.nodes)
-            with new_step(self._graph, "dead_letters", [], {"name": None if taken else "dead_letters"}) as node:
+            options: StepOptions = {"name": None if taken else "dead_letters", "on_error": "fail"}
+            with new_step(self._graph, "dead_letters", [], options) as node:
                 node.heads_chain, node.parallelism, node.named = True, 1, False
             self._graph.dead_letters = node
         return Stream(self._graph, Tap(self._graph.dead_letters, MAIN), timed=False)

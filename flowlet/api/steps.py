@@ -37,6 +37,7 @@ class StepOptions(TypedDict, total=False):
     chain: Chain
     """With "head" the step is not fused with the one before it, and with "never" with neither neighbour."""
     on_error: OnError
+    """The default is the flow's."""
     migrate: Migrate | None
     """Converts each of the step's stored values, once."""
 
@@ -56,7 +57,18 @@ def new_step(
         yield node
     except FlowError as error:
         raise FlowError(f"step {node.name!r}: {error}") from None
+    if "on_error" not in options and graph.on_error != "fail" and not _reads_dead_letters(node, graph):
+        node.on_error = graph.on_error
     graph.add(node)
+
+
+def _reads_dead_letters(node: Node, graph: Graph) -> bool:
+    """Through any number of steps. One that gave a dead letter up would lose it, or feed it to itself."""
+    reached, latest = {node}, {node}
+    while latest and graph.dead_letters is not None:
+        latest = {tap.node for each in latest for tap in each.inputs} - reached
+        reached |= latest
+    return graph.dead_letters in reached
 
 
 def _apply(options: StepOptions, node: Node) -> None:

@@ -77,7 +77,7 @@ class Table(NamedTable[K, V]):
             node.build = partial(Regroup, selector=Selector(fn, "group_by"))
             divide_by_key(node)
         moves: Stream[Any] = Stream(self._graph, Tap(node, MAIN), self._timed)
-        return GroupedTable(moves.key_by(0))
+        return GroupedTable(moves.key_by(0, on_error="fail"))
 
     @overload
     def join(

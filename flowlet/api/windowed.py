@@ -25,6 +25,9 @@ from .steps import StepOptions, keeps_keyed_state, new_step, refuse_retractions
 from .stream import Stream
 from .table import Table, keeps_a_table
 
+# For a step that runs none of the user's code, where a record that is given up would leave a row wrong.
+_OWN_STEP: StepOptions = {"on_error": "fail"}
+
 
 class WindowOptions(TypedDict, total=False):
     time: Literal["event", "processing"]
@@ -45,7 +48,7 @@ class WindowedStream(Generic[K, T]):
         self._options = options
         self._keyed = keyed
         # The first step made from these windows. It exists ahead of time, so that `.late` can be used before it.
-        self._first = Node("window")
+        self._first = Node("window", inputs=[stream._tap])
 
     def aggregate(
         self, aggregator: Aggregator[T, Any, R], **options: Unpack[StepOptions]
@@ -77,9 +80,11 @@ class WindowedStream(Generic[K, T]):
         results: Stream[Any] = windowed.aggregate(aggregator, **options | {"name": name and f"{name} windows"})
         window = results._tap.node
         if window.definition.get("accumulation") == "retracting":
-            merges = results.key_by("key").stateful_map(settle_merges, name=f"{window.name} merges")
-            results = merges.flat_map(iter, name=f"{window.name} rows")
-        with results.key_by(row_key)._step("window_table", {"name": name, "parallelism": window.parallelism}) as node:
+            by_key = results.key_by("key", **_OWN_STEP)
+            merges = by_key.stateful_map(settle_merges, **_OWN_STEP | {"name": f"{window.name} merges"})
+            results = merges.flat_map(iter, **_OWN_STEP | {"name": f"{window.name} rows"})
+        rows = results.key_by(row_key, **_OWN_STEP)
+        with rows._step("window_table", _OWN_STEP | {"name": name, "parallelism": window.parallelism}) as node:
             if accumulation == "discarding":
                 raise FlowError("a row holds all of its window's records: remove accumulation='discarding'")
             if keep is None:

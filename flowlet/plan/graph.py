@@ -73,8 +73,10 @@ class Node:
 
 
 class Graph:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, on_error: OnError = "fail") -> None:
         self.name = name
+        # For the steps that are given none.
+        self.on_error = on_error
         self.nodes: list[Node] = []
         # Where the failures of all steps meet, once the flow has asked for them.
         self.dead_letters: Node | None = None
