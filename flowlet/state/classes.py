@@ -1,7 +1,8 @@
-"""Pickles dataclasses, named tuples and enums with the names of their parts, so that a changed class is noticed.
+"""Pickles records and enums with the names of their parts, so that a changed class is noticed.
 
-Plain pickle restores them by position or number, which swaps reordered fields and members. Stored pickles call
-`blank`, `fill`, `named_tuple`, `enum_by_name` and `enum_by_value` by name, so those are part of the stored format.
+Plain pickle leaves a new field unset, and restores by position or number, which swaps reordered fields and members.
+Stored pickles call `blank`, `fill`, `blank_model`, `fill_model`, `struct`, `named_tuple`, `enum_by_name` and
+`enum_by_value` by name, so those are part of the stored format.
 """
 
 import copyreg
@@ -12,10 +13,12 @@ from contextvars import ContextVar
 from enum import Enum, Flag
 from functools import lru_cache
 from operator import methodcaller
-from types import MemberDescriptorType, SimpleNamespace
+from types import MemberDescriptorType, MethodDescriptorType, SimpleNamespace
 from typing import Any, NoReturn
 
 from flowlet.core.errors import brief
+
+from . import models
 
 Reducer = Callable[[Any], Any]
 Names = tuple[str, ...]
@@ -23,6 +26,8 @@ Names = tuple[str, ...]
 PROTOCOL = 5
 
 _HOOKS = ("__new__", "__reduce__", "__reduce_ex__", "__getstate__", "__setstate__", "__getnewargs__")
+# The modules whose hooks store an object's attributes, and nothing else.
+_GENERATORS = ("dataclasses", "pydantic.main", "attr._make")
 _migrating = ContextVar("migrating", default=False)
 
 
@@ -62,6 +67,10 @@ class Reducers(dict[type, Reducer]):
             self[cls] = _dataclass_reducer(cls)
         elif issubclass(cls, tuple) and hasattr(cls, "_fields") and not any(_customises(cls, h) for h in _HOOKS[1:5]):
             self[cls] = _reduce_named_tuple
+        elif is_model(cls):
+            self[cls] = _model_reducer(cls)
+        elif is_struct(cls):
+            self[cls] = _reduce_struct
         else:
             self[cls] = methodcaller("__reduce_ex__", PROTOCOL)
         return self[cls]
@@ -73,7 +82,20 @@ def _refuse_former(value: Former) -> NoReturn:
 
 def _customises(cls: type, hook: str) -> bool:
     method = getattr(cls, hook, None)
-    return method is not getattr(object, hook, None) and getattr(method, "__module__", None) != "dataclasses"
+    return method is not getattr(object, hook, None) and getattr(method, "__module__", None) not in _GENERATORS
+
+
+def is_model(cls: type) -> bool:
+    """Whether it is a pydantic model or an attrs class that leaves pickling to its library."""
+    declared = models.is_pydantic(cls) or models.is_attrs(cls)
+    return declared and not dataclasses.is_dataclass(cls) and not any(_customises(cls, hook) for hook in _HOOKS)
+
+
+def is_struct(cls: type) -> bool:
+    """Whether it is a msgspec.Struct that leaves pickling to its library."""
+    if not hasattr(cls, "__struct_fields__"):
+        return False
+    return type(cls.__reduce__) is MethodDescriptorType and not _customises(cls, "__reduce_ex__")
 
 
 def _dataclass_reducer(cls: type) -> Reducer:
@@ -86,6 +108,23 @@ def _dataclass_reducer(cls: type) -> Reducer:
         return blank, arguments, attributes, None, None, fill
 
     return reduce
+
+
+def _model_reducer(cls: type) -> Reducer:
+    arguments = (cls, _field_names(cls))
+
+    def reduce(value: Any) -> Any:
+        state = value.__getstate__() or {}
+        if not isinstance(state, dict):  # An attrs class with slots that has turned its own hooks off.
+            return value.__reduce_ex__(PROTOCOL)
+        return blank_model, arguments, state, None, None, fill_model
+
+    return reduce
+
+
+def _reduce_struct(value: Any) -> tuple[Any, ...]:
+    names = value.__struct_fields__
+    return struct, (type(value), names, tuple([getattr(value, name) for name in names]))
 
 
 def _reduce_named_tuple(value: Any) -> tuple[Any, ...]:
@@ -104,7 +143,7 @@ def _reduce_member(member: Any) -> tuple[Any, ...]:
     return enum_by_name, (cls, member.name)
 
 
-def _changed(problem: str, /, **stored: Any) -> Former:
+def changed(problem: str, /, **stored: Any) -> Former:
     if not _migrating.get():
         raise ChangedClassError(problem)
     return Former(**stored)
@@ -115,27 +154,30 @@ def _other_fields(cls: type, stored: Names, now: Names) -> str:
 
 
 def _field_names(cls: Any) -> Names:
-    return tuple(field.name for field in dataclasses.fields(cls)) if dataclasses.is_dataclass(cls) else ()
+    return tuple(models.fields_of(cls) or ())
 
 
 @lru_cache(maxsize=1024)
-def _gained_fields(cls: Any, stored: Names) -> list[dataclasses.Field[Any]] | None:
+def _gained_fields(cls: Any, stored: Names) -> dict[str, models.Default] | None:
     """None if a field is gone, which may be a renaming, or if a new one has no default."""
-    if not dataclasses.is_dataclass(cls) or not set(stored) <= set(_field_names(cls)):
+    fields = models.fields_of(cls)
+    if fields is None or not fields.keys() >= set(stored):
         return None
-    gained = [field for field in dataclasses.fields(cls) if field.name not in stored]
-    missing = dataclasses.MISSING
-    return None if any(f.default is missing and f.default_factory is missing for f in gained) else gained
+    gained = {name: default for name, default in fields.items() if name not in stored and default is not None}
+    return gained if len(gained) + len(stored) == len(fields) else None
+
+
+def _misfit(cls: Any, stored: Names, values: tuple[Any, ...] = ()) -> Former:
+    return changed(_other_fields(cls, stored, _field_names(cls)), **dict(zip(stored, values)))
 
 
 def blank(cls: Any, stored: Names) -> Any:
     gained = _gained_fields(cls, stored)
-    if gained is None:
-        return _changed(_other_fields(cls, stored, _field_names(cls)))
-    value = object.__new__(cls)
-    for field in gained:
-        default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
-        object.__setattr__(value, field.name, default)
+    if gained is None or not dataclasses.is_dataclass(cls):
+        return _misfit(cls, stored)
+    value = object.__new__(cls)  # type: ignore[arg-type]
+    for name, default in gained.items():
+        object.__setattr__(value, name, default(value))
     return value
 
 
@@ -144,23 +186,40 @@ def fill(value: Any, attributes: dict[str, Any]) -> None:
         object.__setattr__(value, name, attribute)
 
 
+def blank_model(cls: Any, stored: Names) -> Any:
+    return _misfit(cls, stored) if _gained_fields(cls, stored) is None else object.__new__(cls)
+
+
+def fill_model(value: Any, state: models.State) -> None:
+    models.set_state(value, state)
+
+
+def struct(cls: Any, stored: Names, values: tuple[Any, ...]) -> Any:
+    try:
+        return cls(**dict(zip(stored, values)))
+    except TypeError:
+        if set(stored) == set(_field_names(cls)):
+            raise
+        return _misfit(cls, stored, values)
+
+
 def named_tuple(cls: Any, stored: Names, values: tuple[Any, ...]) -> Any:
     """No change is made good: it may be a key, and would then no longer find its state."""
     now = getattr(cls, "_fields", ())
     if now == stored:
         return tuple.__new__(cls, values)
-    return _changed(_other_fields(cls, stored, now), **dict(zip(stored, values)))
+    return changed(_other_fields(cls, stored, now), **dict(zip(stored, values)))
 
 
 def enum_by_name(cls: Any, name: str) -> Any:
     if name in cls.__members__:
         return cls[name]
-    return _changed(f"{cls.__qualname__}.{name} is no longer a member", name=name)
+    return changed(f"{cls.__qualname__}.{name} is no longer a member", name=name)
 
 
 def enum_by_value(cls: Any, value: Any, members: dict[str, Any]) -> Any:
     """`members` are those that the value stood for."""
     for name, former in members.items():
         if name not in cls.__members__ or cls[name].value != former:
-            return _changed(f"{cls.__qualname__}.{name} is no longer {former!r}", name="|".join(members), value=value)
+            return changed(f"{cls.__qualname__}.{name} is no longer {former!r}", name="|".join(members), value=value)
     return cls(value)

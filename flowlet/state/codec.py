@@ -8,6 +8,7 @@ from typing import Any
 from flowlet.core.errors import StateError, StepError, type_name
 
 from .classes import PROTOCOL, ChangedClassError, Reducers
+from .unpickling import loads
 
 _DEEPEST_SEARCH = 12
 
@@ -42,7 +43,7 @@ def encode(value: object, step: str, what: str) -> bytes:
 
 def decode(data: bytes, step: str) -> Any:
     try:
-        return pickle.loads(data)
+        return loads(data)
     except ChangedClassError as error:
         raise UnloadableError(
             f"what is stored for step {step!r} cannot be loaded: {error}. Change the class back, convert old values "
