@@ -93,7 +93,7 @@ def _total(subtotals: Subtotals) -> Any:
             units += amounts.pop("other") << _FLOAT_BITS
         amounts["float"] = 0.0 if amounts.keys() & {"inf", "-inf"} else _to_float(units)
     values = list(amounts.values())
-    if any([isinstance(value, Decimal) for value in values]):
+    if any(isinstance(value, Decimal) for value in values):
         return +reduce(_WIDE.add, values)
     return reduce(add, values) if values else None
 

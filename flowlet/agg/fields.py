@@ -85,7 +85,7 @@ class Fields(Aggregator[T, Parts, dict[str, Any]]):
         return Fields(**{name: self._fields[name]._retractable() for name, _ in self._shown})
 
     def _is_outdated(self, accumulator: Parts) -> bool:
-        return any([part._is_outdated(own) for part, own in zip(self._parts, accumulator)])
+        return any(part._is_outdated(own) for part, own in zip(self._parts, accumulator))
 
     def _definition(self) -> dict[str, Any]:
         return {"aggregator": "Fields", "of": {name: part._definition() for name, part in self._fields.items()}}

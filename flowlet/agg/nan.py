@@ -5,6 +5,7 @@ from typing import Any
 
 # Between two values of one of these types, a comparison that is true can be trusted.
 SIMPLE = frozenset({int, float, str})
+_SEQUENCES = (tuple, list)
 
 
 @total_ordering
@@ -20,9 +21,9 @@ def without_nan(value: Any, stand_in: object = _ABOVE_ALL) -> Any:
     """The value to compare, in which NaN has a stand-in, also within tuples and lists."""
     if type(value) in SIMPLE:
         return value if value == value else stand_in
-    if isinstance(value, tuple | list):
+    if isinstance(value, _SEQUENCES):
         for part in value:
-            if without_nan(part, stand_in) is not part:
+            if part != part if type(part) in SIMPLE else without_nan(part, stand_in) is not part:
                 parts = [without_nan(each, stand_in) for each in value]
                 return tuple(parts) if isinstance(value, tuple) else parts
         return value

@@ -61,6 +61,10 @@ class WindowResult(_Zoned, Generic[K_co, V_co]):
     if not TYPE_CHECKING:
         _tz: InitVar[tzinfo | None] = None
 
+        def __post_init__(self, _tz):
+            """For a subclass that is a dataclass too."""
+            self._tz = _tz
+
     def __init__(
         self,
         key: K_co,
@@ -78,10 +82,6 @@ class WindowResult(_Zoned, Generic[K_co, V_co]):
         self.end_ms = end_ms
         self.timing = timing
         self.retracted = retracted
-        self._tz = _tz
-
-    def __post_init__(self, _tz: tzinfo | None = None) -> None:
-        """For a subclass that is a dataclass too."""
         self._tz = _tz
 
     @property

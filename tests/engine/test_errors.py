@@ -161,7 +161,7 @@ async def test_a_value_that_an_aggregator_cannot_take_leaves_its_result_alone(ag
     fields = agg.Fields(n=agg.Count(), v=aggregator("v"))
     together = collect(stream.window(MINUTE).aggregate(fields, on_error="skip").map("value"))
     await flow.run()
-    assert (alone, together) == ([value], [{"n": 2, "v": value}])
+    assert (alone, together) == ([value], [{"n": 3, "v": value}])  # None is no failure.
 
 
 async def test_dead_letters_of_parallel_steps_meet_and_pickle_whatever_was_raised():
