@@ -3,8 +3,7 @@
 from functools import total_ordering
 from typing import Any
 
-# Between two values of one of these types, a comparison that is true can be trusted.
-SIMPLE = frozenset({int, float, str})
+_SIMPLE = frozenset({int, float, str})
 _SEQUENCES = (tuple, list)
 
 
@@ -17,13 +16,25 @@ class _AboveAll:
 _ABOVE_ALL = _AboveAll()
 
 
+def is_below(one: Any, other: Any) -> bool:
+    try:
+        # A comparison that a NaN decides is false or fails, so one that is true can be trusted.
+        if other > one:
+            return True
+        if one > other:
+            return False
+    except Exception:
+        pass
+    return bool(without_nan(one) < without_nan(other))
+
+
 def without_nan(value: Any, stand_in: object = _ABOVE_ALL) -> Any:
     """The value to compare, in which NaN has a stand-in, also within tuples and lists."""
-    if type(value) in SIMPLE:
+    if type(value) in _SIMPLE:
         return value if value == value else stand_in
     if isinstance(value, _SEQUENCES):
         for part in value:
-            if part != part if type(part) in SIMPLE else without_nan(part, stand_in) is not part:
+            if part != part if type(part) in _SIMPLE else without_nan(part, stand_in) is not part:
                 parts = [without_nan(each, stand_in) for each in value]
                 return tuple(parts) if isinstance(value, tuple) else parts
         return value

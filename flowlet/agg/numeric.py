@@ -12,7 +12,7 @@ from flowlet.core.typevars import T, V
 
 from .base import Aggregator, OfValues
 from .exact import RetractableMean, RetractableSum
-from .nan import SIMPLE, without_nan
+from .nan import is_below
 from .ranked import RetractableMax, RetractableMin
 
 
@@ -82,10 +82,12 @@ class Sum(OfValues[T, Any, V]):
 
     def _fold(self, changed: dict[Any, Any], saved: dict[Any, Any], keys: Iterator[Any], inputs: Iterator[Any]) -> None:
         recent, older = changed.get, saved.get
-        for key, value in zip(keys, inputs):
-            total = recent(key)
+        while True:
             try:
-                changed[key] = (older(key, 0) if total is None else total) + value
+                for key, value in zip(keys, inputs):
+                    total = recent(key)
+                    changed[key] = (older(key, 0) if total is None else total) + value
+                return
             except TypeError:  # Costs nothing until one of the two is None.
                 total = older(key) if total is None else total
                 if total is not None and value is not None:
@@ -117,11 +119,9 @@ class Min(_Extreme[T, V]):
         def __init__(self, fn: Any = None) -> None: ...
 
     def _add_value(self, accumulator: Any, value: Any) -> Any:
-        if type(value) is type(accumulator) in SIMPLE and value >= accumulator:  # As most are.
-            return accumulator
         if accumulator is None or value is None:
             return accumulator if value is None else value
-        return value if without_nan(value) < without_nan(accumulator) else accumulator
+        return value if is_below(value, accumulator) else accumulator
 
     def _retractable(self) -> Aggregator[T, Any, V]:
         return RetractableMin(self._fn)
@@ -140,11 +140,9 @@ class Max(_Extreme[T, V]):
         def __init__(self, fn: Any = None) -> None: ...
 
     def _add_value(self, accumulator: Any, value: Any) -> Any:
-        if type(value) is type(accumulator) in SIMPLE and value <= accumulator:  # As most are.
-            return accumulator
         if accumulator is None or value is None:
             return accumulator if value is None else value
-        return value if without_nan(value) > without_nan(accumulator) else accumulator
+        return value if is_below(accumulator, value) else accumulator
 
     def _retractable(self) -> Aggregator[T, Any, V]:
         return RetractableMax(self._fn)

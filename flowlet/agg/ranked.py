@@ -9,7 +9,7 @@ from flowlet.core.selectors import Field
 from flowlet.core.typevars import R, T
 
 from .base import Aggregator, Deferred, InTimeOrder, inserted, never_added, removed
-from .nan import SIMPLE, without_nan
+from .nan import is_below, without_nan
 
 # Entries of `(score, minus the time, item)`, with the best last. Of equal scores the earlier record is the better.
 Ranking = list[tuple[Any, int, Any]]
@@ -106,12 +106,7 @@ class TopK(_Ranked[T, list[T]]):
 
     def _is_too_low(self, accumulator: Ranking, score: Any) -> bool:
         """As most are."""
-        if len(accumulator) < self._k:
-            return False
-        lowest = accumulator[0][0]
-        if type(score) is type(lowest) in SIMPLE and score < lowest:
-            return True
-        return bool(without_nan(score) < without_nan(lowest))
+        return len(accumulator) == self._k and is_below(score, accumulator[0][0])
 
     def _insert(self, accumulator: Ranking, index: int, entry: Any) -> Ranking:
         accumulator.insert(index, entry)

@@ -87,22 +87,17 @@ def _is_field(choice: object) -> bool:
     return isinstance(choice, str | int) and not isinstance(choice, bool)
 
 
-def _reader(path: Path) -> Callable[[Any], Any]:
-    readers = [_part_reader(path, depth) for depth in range(len(path))]
-    if len(readers) == 1:
-        return readers[0]
+def _reader(path: Path, depth: int = 0) -> Callable[[Any], Any]:
+    read_first = _part_reader(path, depth)
+    if depth + 1 == len(path):
+        return read_first
+    read_rest = _reader(path, depth + 1)
+    first, second, *more = path[depth:]
 
-    def read(record: Any) -> Any:
-        value = record
-        for part in path:
-            if type(value) is not dict or part not in value:
-                break
-            value = value[part]
-        else:
-            return value
-        for read_part in readers:
-            record = read_part(record)
-        return record
+    def read(holder: Any) -> Any:
+        if not more and type(holder) is dict and type(inner := holder.get(first)) is dict and second in inner:
+            return inner[second]  # The usual case, without two more calls.
+        return read_rest(read_first(holder))
 
     return read
 
