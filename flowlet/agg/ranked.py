@@ -2,6 +2,7 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Any, final
 
 from flowlet.core.options import require_count
@@ -14,6 +15,8 @@ from .nan import is_below, without_nan
 # Entries of `(score, minus the time, item)`, with the best last. Of equal scores the earlier record is the better.
 Ranking = list[tuple[Any, int, Any]]
 
+_RANK_IF_NO_NAN = itemgetter(0, 1)
+
 
 def _score(entry: tuple[Any, int, Any]) -> Any:
     return without_nan(entry[0])
@@ -21,6 +24,13 @@ def _score(entry: tuple[Any, int, Any]) -> Any:
 
 def _rank(entry: tuple[Any, int, Any]) -> tuple[Any, int]:
     return without_nan(entry[0]), entry[1]
+
+
+def _index_of(ranking: Ranking, score: Any, time: int) -> int:
+    highest = ranking[-1][0] if ranking else score
+    if type(score) is type(highest) in (int, float, str) and score == score and highest == highest:
+        return bisect_left(ranking, (score, -time), key=_RANK_IF_NO_NAN)
+    return bisect_left(ranking, (without_nan(score), -time), key=_rank)
 
 
 class _Ranked(InTimeOrder[T, Ranking, R]):
@@ -50,8 +60,7 @@ class _Ranked(InTimeOrder[T, Ranking, R]):
         return False
 
     def _place(self, accumulator: Ranking, record: T, time: int, score: Any) -> tuple[int, Any]:
-        entry = score, -time, self._item_of(record)
-        return bisect_left(accumulator, _rank(entry), key=_rank), entry
+        return _index_of(accumulator, score, time), (score, -time, self._item_of(record))
 
     def _insert(self, accumulator: Ranking, index: int, entry: Any) -> Ranking:
         return inserted(accumulator, index, entry)
@@ -70,15 +79,15 @@ class _Retractable(_Ranked[T, R]):
         return plan() if isinstance(plan, Deferred) else plan
 
     def _plan_retract(self, accumulator: Ranking, record: T, time: int | None = None) -> Ranking | Deferred:
-        score = without_nan(self._value_of(record))
+        score = self._value_of(record)
         if score is None:
             return accumulator
         if time is not None:
-            index = bisect_left(accumulator, (score, -time), key=_rank)
+            index = _index_of(accumulator, score, time)
             if index == len(accumulator) or accumulator[index][1] != -time:
                 raise never_added(self)
             return Deferred(removed, accumulator, index)
-        item = without_nan(self._item_of(record))
+        score, item = without_nan(score), without_nan(self._item_of(record))
         for index in range(bisect_right(accumulator, score, key=_score) - 1, -1, -1):
             if _score(accumulator[index]) != score:
                 break
