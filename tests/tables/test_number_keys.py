@@ -6,7 +6,8 @@ from fractions import Fraction
 import numpy
 import pytest
 
-from flowlet import agg
+from flowlet import EventTime, agg, windows
+from flowlet.connectors.memory import ListSink
 from flowlet.testing import Harness
 
 from .flows import contents, log_changes, start
@@ -38,3 +39,31 @@ async def test_numpys_numbers_come_out_as_pythons_and_a_decimal_as_it_is():
     async with Harness(flow) as h:
         await h.send("in", numpy.int64(2), numpy.True_, ("a", (numpy.float32(0.5),)), Decimal("2.50"))
         assert repr([key for key, _, _ in h.take("changes")]) == "[2, True, ('a', (0.5,)), Decimal('2.50')]"
+
+
+@pytest.mark.parametrize("cache_bytes", [1, 1 << 30], ids=["on disk", "in memory"])
+@pytest.mark.parametrize("number", [Decimal, Fraction, numpy.int64, numpy.float32])
+async def test_as_the_key_of_a_map(number, cache_bytes):
+    class Tally:
+        def on_record(self, key, ctx):
+            seen = ctx.map("seen")
+            seen[key] = seen.get(key, 0) + 1
+            ctx.emit((len(seen), seen[key]))
+
+    flow, stream = start()
+    stream.key_by(lambda _: "all").process(Tally()).sink(ListSink(), name="out")
+    async with Harness(flow, cache_bytes=cache_bytes) as h:
+        await h.send("in", number(7), 7)
+        await h.restart()
+        await h.send("in", 7.0, number(7))
+        assert h.take("out") == [(1, 1), (1, 2), (1, 3), (1, 4)]
+
+
+async def test_in_a_join():
+    flow, stream = start(time=EventTime(lambda _: 0, unit="s"))
+    left, right = (stream.key_by(side, parallelism=3) for side in (0, 1))
+    left.join(right, windows.Tumbling(1)).sink(ListSink(), name="out")
+    async with Harness(flow) as h:
+        await h.send("in", (Decimal("7.0"), numpy.int64(7)), (Decimal("0.1"), 0.1))
+        await h.end()
+        assert h.take("out") == [((7, 7), (7, 7))]
