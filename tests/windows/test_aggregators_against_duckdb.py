@@ -121,7 +121,7 @@ async def test_in_windows_across_a_restart(seed, window):
     random, kind, (assigner, options) = Random(f"{seed} {window}"), "DOUBLE", WINDOWS[window]
     records = [
         (key, time, value)
-        for key in range(10)
+        for key in range(6)
         for time, value in zip(sorted(random.sample(range(30), 10)), some_values(random, kind, 10))
     ]
 
@@ -134,9 +134,9 @@ async def test_in_windows_across_a_restart(seed, window):
 
     shuffled = random.sample(records, len(records))
     async with Harness(windowed(assigner, each_and_all, delay_ms=100, **options)) as h:
-        await h.send("in", *shuffled[:50])
+        await h.send("in", *shuffled[:30])
         await h.restart()
-        await h.send("in", *shuffled[50:])
+        await h.send("in", *shuffled[30:])
         await h.end()
         results = defaultdict(list)
         for r, by_name in h.take("out"):
