@@ -1,12 +1,13 @@
 """How records and their parts become bytes, which is the same in every sink."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from decimal import Decimal
 from typing import Any
 from uuid import UUID
 
 import orjson
 
+import flowlet
 from flowlet import ConnectorError
 
 from .arguments import require_function
@@ -29,9 +30,7 @@ def as_json(value: object) -> object:
 
 def reader_of(pick: Pick | None, what: str) -> Callable[[Any], Any] | None:
     if isinstance(pick, str | int):
-        field: Any = pick
-        by_index = isinstance(pick, int)
-        return lambda r: r[field] if type(r) is dict or by_index or isinstance(r, Mapping) else getattr(r, field)
+        return flowlet.field(pick)
     if pick is not None:
         require_function(pick, what)
     return pick

@@ -8,6 +8,7 @@ from types import MappingProxyType, SimpleNamespace
 import pytest
 
 from flowlet import EventTime, FlowError, StateError, StepError, agg, field, windows
+from flowlet.connectors.payloads import reader_of
 from flowlet.testing import Harness
 
 from .flows import collect, start, through
@@ -152,3 +153,9 @@ async def test_stored_state_belongs_to_the_path(before, after, fits):
         else:
             with pytest.raises(StateError, match=r"definition has changed from .*\['a', 'x'\]"):
                 await h.restart(program(after))
+
+
+def test_a_connector_reads_and_explains_a_field_as_a_step_does():
+    assert reader_of(field("user", "id"), "key")({"user": {"id": 1}}) == 1
+    with pytest.raises(KeyError, match=r'use flowlet.field\("user", "id"\)'):
+        reader_of("user.id", "key")({"user": {"id": 1}})
