@@ -27,6 +27,7 @@ from .writer import CheckpointWriter
 _BYTES_PER_TRANSACTION = 8 << 20
 _ENTRIES_PER_TRANSACTION = 20_000
 _NAMELESS = ("<lambda>", "partial")
+_NONE_WHEN_EMPTY = ("Sum", "Min", "Max")
 
 # By the name of the state that each converts, or None for all of the step's.
 Functions = dict[str | None, Convert]
@@ -129,6 +130,8 @@ def _converter(node: Node, table: str, table_kind: str, done: Done) -> Convert |
     convert = _blaming(fn, node.name)
     if node.definition.get("aggregator") == Reduce.STORED_NAME:
         return lambda entry: shape(entry, lambda accumulator: tuple(map(convert, accumulator)))
+    if node.definition.get("aggregator") in _NONE_WHEN_EMPTY:
+        return lambda entry: shape(entry, lambda accumulator: None if accumulator is None else convert(accumulator))
     return lambda entry: shape(entry, convert)
 
 

@@ -12,6 +12,7 @@ from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 from enum import Enum, Flag
 from fractions import Fraction
+from math import inf
 from operator import is_not
 from typing import Any
 from uuid import UUID
@@ -125,6 +126,13 @@ def encode_key(key: object) -> bytes:
         f"{brief(key)}, of type {type_name(key)}, cannot be a key: use None, a bool, int, float, Decimal, Fraction, "
         "str, bytes, UUID, date, aware datetime, enum member, or a tuple of these"
     )
+
+
+def whole_number(key: object) -> int | None:
+    """The int that a valid key equals, if there is one."""
+    if isinstance(key, int | float | Decimal | Fraction) and key not in (inf, -inf) and key == int(key):
+        return int(key)
+    return None
 
 
 def all_ints(column: Sequence[Any]) -> bool:

@@ -79,9 +79,6 @@ class Selector:
                 return None
         return records
 
-    def getter_for(self, records: list[Any]) -> Callable[[Any], Any]:
-        return self.get
-
 
 def _is_field(choice: object) -> bool:
     return isinstance(choice, str | int) and not isinstance(choice, bool)

@@ -8,7 +8,7 @@ from typing import Any, Generic, overload
 
 from flowlet.agg.reduce import private_copy
 from flowlet.core.errors import FlowError, JobError, StepError, brief
-from flowlet.core.keys import encode_key
+from flowlet.core.keys import checked_key
 from flowlet.core.pace import QUANTUM_SECONDS
 from flowlet.core.typevars import K, V
 from flowlet.operators.tables.base import same
@@ -46,8 +46,7 @@ class TableView(Generic[K, V]):
 
     async def get(self, key: K) -> V | None:
         """The key's value, or None if it has no row."""
-        self._require_key(key)
-        return await self._read(key)
+        return await self._read(self._checked(key))
 
     async def items(self) -> AsyncGenerator[tuple[K, V], None]:
         """Each `(key, value)`, in no set order. A row that comes or goes meanwhile may be left out."""
@@ -67,8 +66,7 @@ class TableView(Generic[K, V]):
 
         None means no row. A slow reader gets only the newest value of each key. It ends when the job does.
         """
-        self._require_key(key)
-        return self._news(None) if key is None else self._watch_one(key)
+        return self._news(None) if key is None else self._watch_one(self._checked(key))
 
     async def _watch_one(self, key: K) -> AsyncGenerator[V | None, None]:
         last = ABSENT
@@ -132,9 +130,9 @@ class TableView(Generic[K, V]):
             raise StepError(self._name, error, key) from error
         return value
 
-    def _require_key(self, key: object) -> None:
+    def _checked(self, key: K) -> Any:
         try:
-            encode_key(key)
+            return checked_key(key)
         except (TypeError, ValueError) as error:
             raise FlowError(f"the table {self._name!r} can have no such key: {error}") from None
 

@@ -34,7 +34,7 @@ class Map(Selecting):
 
 class Filter(Selecting):
     def process(self, batch: Batch, port: int) -> None:
-        keep, values = self._selector.getter_for(batch.values), batch.values
+        keep, values = self._selector.get, batch.values
         bare = batch.timestamps is None and batch.keys is None
         kept: list[Any] = []
         mask: list[bool] = []
@@ -59,7 +59,7 @@ class FlatMap(Selecting):
     """One record's expansion is atomic: if it fails halfway, none of it is emitted."""
 
     def process(self, batch: Batch, port: int) -> None:
-        expand = self._selector.getter_for(batch.values)
+        expand = self._selector.get
         results: list[Any] = []
         parents: list[int] = []
         remaining = enumerate(batch.values)

@@ -5,7 +5,7 @@ from random import Random
 from typing import Any
 
 from flowlet.core.batch import Batch
-from flowlet.core.keys import key_group, subtask_of_group
+from flowlet.core.keys import key_group, subtask_of_group, whole_number
 from flowlet.core.times import END_OF_TIME
 from flowlet.operators.key_by import keys_of
 from flowlet.plan.planner import Edge
@@ -71,6 +71,6 @@ class Router:
         return [turn % width for turn in range(first, first + size)]
 
     def _owner(self, key: Any) -> int:
-        if self._routing == "partition" and isinstance(key, int | float) and key % 1 == 0:
-            return int(key) % len(self._channels)
+        if self._routing == "partition" and (number := whole_number(key)) is not None:
+            return number % len(self._channels)
         return subtask_of_group(key_group(key), len(self._channels))

@@ -30,7 +30,7 @@ async def test_in_tables_and_groups(cache_bytes):
         expected = {7: 6, Decimal("0.1"): 2, 0.1: 1}
         assert await contents(h.job, counts) == await contents(h.job, groups) == expected
         assert await contents(h.job, pairs) == {("n", key): count for key, count in expected.items()}
-        assert [await h.job.table(counts).get(key) for key in (7, Decimal(7), Fraction(1, 10))] == [6, 6, 2]
+        assert [await h.job.table(counts).get(key) for key in (*FORMS, Fraction(1, 10))] == [6] * 6 + [2]
 
 
 async def test_numpys_numbers_come_out_as_pythons_and_a_decimal_as_it_is():
@@ -67,3 +67,12 @@ async def test_in_a_join():
         await h.send("in", (Decimal("7.0"), numpy.int64(7)), (Decimal("0.1"), 0.1))
         await h.end()
         assert h.take("out") == [((7, 7), (7, 7))]
+
+
+@pytest.mark.parametrize("key", FORMS, ids=type)
+async def test_a_whole_number_picks_its_subtask(key):
+    flow, stream = start()
+    stream.partition_by(lambda key: key).map(str, name="map", parallelism=5).sink(ListSink())
+    async with Harness(flow) as h:
+        await h.send("in", key)
+        assert [subtask.records_in for subtask in h.job.metrics().steps["map"].subtasks] == [0, 0, 1, 0, 0]

@@ -7,8 +7,9 @@ from math import inf, isnan, nan
 import numpy
 import pytest
 
-from flowlet import Job, StepError, agg
+from flowlet import Job, StepError, agg, windows
 from flowlet.testing import Harness
+from tests.windows.flows import windowed
 
 from .flows import contents, log_changes, start
 
@@ -136,3 +137,18 @@ async def test_sums_that_release_0_1_stored_are_made_anew_from_their_rows(monkey
         ]
         [groups] = h.job._supervisor.run.execution.operators["groups"]
         assert groups._members.on_disk == (cache_bytes == 1)
+
+
+async def test_migrate_is_not_given_an_empty_sum():
+    def program(**options):
+        return windowed(windows.Sliding(6, 2), lambda window: window.aggregate(agg.Sum(2), name="sums", **options))
+
+    def to_cents(total):
+        return total * 100
+
+    async with Harness(program()) as h:
+        await h.send("in", *[("a", second * 1000, 1) for second in (0, 2, 4)], ("b", 6000, None))
+        await h.restart(program(migrate=to_cents))
+        h.take("out")
+        await h.end()
+        assert {(r.key, r.value) for r in h.take("out")} == {("a", 200), ("a", 100), ("b", None)}
