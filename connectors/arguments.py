@@ -10,6 +10,7 @@ from typing import Any, Literal, get_args
 from flowlet import FlowError
 from flowlet.core import options
 from flowlet.core.errors import MissingExtra
+from flowlet.core.options import local_path as local_path
 from flowlet.core.options import require_count as require_count
 from flowlet.core.times import epoch_ms as epoch_ms
 from flowlet.core.times import to_seconds as to_seconds

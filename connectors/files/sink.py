@@ -8,7 +8,7 @@ from typing import Any, BinaryIO, Literal, get_args
 
 from flowlet import ConnectorError, FlowError, SinkContext, Transaction, TransactionalSink, run_blocking
 
-from ..arguments import require_choice, require_count
+from ..arguments import local_path, require_choice, require_count
 from ..typevars import T
 from .content import is_gzip
 from .fingerprint import fingerprint, read_before
@@ -27,7 +27,7 @@ class FileSink(TransactionalSink[T]):
 
     def __init__(self, path: str | Path, if_exists: IfExists = "fail", *, max_bytes: int | None = None) -> None:
         require_choice(if_exists, "if_exists", get_args(IfExists))
-        self._path = Path(path).expanduser()
+        self._path = local_path(path, f"{type(self).__name__}'s path")
         if is_gzip(self._path):
             raise FlowError(f"{path} would not be compressed: drop the .gz, and compress the parts of max_bytes= later")
         self._if_exists = if_exists

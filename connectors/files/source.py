@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 from flowlet import Chunk, ConnectorError, Source, SourceContext, run_blocking
 
-from ..arguments import require_count, to_seconds
+from ..arguments import local_path, require_count, to_seconds
 from ..typevars import T
 from .content import Changed
 from .followed import Followed
@@ -41,7 +41,7 @@ class FileSource(Source[T]):
         self._poll_seconds = to_seconds(poll_interval, "poll_interval", zero=False)
         encoding = require_encoding(encoding).removesuffix("-sig")  # A BOM is dropped in any case.
         self._reading = Reading(encoding, follow, require_count(max_line_bytes, "max_line_bytes"), self._CR_ENDS_LINES)
-        self._path = Path(path).expanduser()
+        self._path = local_path(path, f"{type(self).__name__}'s path")
         self._due: dict[str, LineFile] = {}
         self._gone: dict[str, Followed] = {}
         self._follower: Follower | None = None

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from flowlet import FlowError
 
-from ..arguments import Guarantee
+from ..arguments import Guarantee, local_path
 from ..typevars import T
 from .database import Database
 from .sink import MARKER_TABLE, SqlSink
@@ -31,7 +31,7 @@ class SqliteSink(SqlSink[T]):
         super().__init__(table, key, columns, guarantee, marker_table, refused_table, take_over)
         if not isinstance(path, str | os.PathLike) or str(path) in ("", ":memory:"):
             raise FlowError(f"SqliteSink's path must be that of a database file, not {path!r}")
-        self._path = Path(path)
+        self._path = local_path(path, "SqliteSink's path")
 
     def describe(self) -> Mapping[str, object]:
         return {"path": str(self._path), **super().describe()}

@@ -1,9 +1,15 @@
 """Checks of the arguments that users pass."""
 
 import inspect
+import os
+import re
 from collections.abc import Collection
+from pathlib import Path
 
 from .errors import FlowError, brief
+
+# One slash is enough, since `Path` makes one of two. Some schemes are chained, as `jdbc:sqlite:/x` is.
+_URL = re.compile(r"\s*([a-z][a-z0-9+.:-]+):(?:/|$)", re.IGNORECASE)
 
 
 def require_count(value: object, what: str, most: int | None = None, *, least: int = 1) -> int:
@@ -18,6 +24,19 @@ def require_choice(value: object, what: str, choices: Collection[object], *, kin
     if not isinstance(value, kind) or value not in choices:
         listed = ", ".join(map(repr, choices))
         raise FlowError(f"{what} must be {'one of ' if len(choices) > 1 else ''}{listed}, not {brief(value)}")
+
+
+def local_path(path: object, what: str) -> Path:
+    """With `~` expanded. The error leaves out all of a URL but its scheme, since the rest may hold a password."""
+    text = os.fspath(path) if isinstance(path, os.PathLike) else path
+    if not isinstance(text, str) or "\0" in text:
+        raise FlowError(f"{what} must be a path, not {brief(path)}")
+    if url := _URL.match(text):
+        raise FlowError(
+            f"{what} is a URL ({url[1]}://...), but must be a path on this machine, such as that of a mounted volume. "
+            f"If a folder is really called '{url[1]}:', give its absolute path"
+        )
+    return Path(text).expanduser()
 
 
 def is_async(fn: object) -> bool:
