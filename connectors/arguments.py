@@ -1,4 +1,4 @@
-"""Checks of the arguments that several connectors take."""
+"""Checks of the arguments that several connectors take, and the engine's readers of times."""
 
 import difflib
 import inspect
@@ -12,6 +12,9 @@ from flowlet.core import options
 from flowlet.core.errors import MissingExtra
 from flowlet.core.options import local_path as local_path
 from flowlet.core.options import require_count as require_count
+from flowlet.core.time_text import parse_date as parse_date
+from flowlet.core.time_text import parse_datetime as parse_datetime
+from flowlet.core.time_text import parse_time as parse_time
 from flowlet.core.times import epoch_ms as epoch_ms
 from flowlet.core.times import to_seconds as to_seconds
 

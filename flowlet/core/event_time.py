@@ -1,13 +1,15 @@
 """How a stream gets its time."""
 
 from collections.abc import Callable
-from datetime import datetime
+from datetime import date, tzinfo
 from typing import Any, Generic, Literal, NamedTuple
 
 from .options import require_choice
 from .selectors import Field, Selector
+from .time_text import TimeFormat
 from .times import Duration, to_ms
 from .typevars import T_contra
+from .zones import require_zone
 
 NANOSECONDS = {"s": 1_000_000_000, "ms": 1_000_000, "us": 1_000, "ns": 1}
 
@@ -21,12 +23,15 @@ class TimeRules(NamedTuple):
     idle_after_ms: int | None
     max_future_ms: int | None
     advances_when_idle: bool
+    tz: tzinfo | None
+    format: TimeFormat | None
 
 
 class EventTime(Generic[T_contra]):
     """Takes each record's time from `fn`, or from the source's own timestamps.
 
-    `fn` returns an aware datetime, an ISO 8601 string with an offset, or a number of `unit` since the epoch.
+    `fn` returns a datetime, a date, text, or a number of `unit` since the epoch. `tz` is the zone of those
+    that have no offset, and `format` a `strptime` format for text that could be read in several ways.
     A split's watermark trails its largest timestamp by `delay`. A split that has had nothing to read for
     `idle_after` stops holding the watermark back. While every split is idle, the watermark follows the clock,
     or stays where it is with `when_all_idle="hold"`. A time more than `max_future` ahead of the wall clock
@@ -35,13 +40,15 @@ class EventTime(Generic[T_contra]):
 
     def __init__(
         self,
-        fn: Field | Callable[[T_contra], datetime | str | float] | None = None,
+        fn: Field | Callable[[T_contra], date | str | float] | None = None,
         *,
         unit: Literal["s", "ms", "us", "ns"] | None = None,
         delay: Duration = 0,
         idle_after: Duration | None = None,
         max_future: Duration | None = None,
         when_all_idle: Literal["advance", "hold"] = "advance",
+        tz: tzinfo | str | None = None,
+        format: str | None = None,
     ) -> None:
         if unit is not None:
             require_choice(unit, "EventTime's unit", NANOSECONDS)
@@ -53,6 +60,8 @@ class EventTime(Generic[T_contra]):
             None if idle_after is None else to_ms(idle_after, "EventTime's idle_after"),
             None if max_future is None else to_ms(max_future, "EventTime's max_future"),
             when_all_idle == "advance",
+            require_zone(tz, "EventTime's tz"),
+            None if format is None else TimeFormat(format, "EventTime's format"),
         )
 
 

@@ -4,10 +4,10 @@ from bisect import bisect_left
 from collections import deque
 from datetime import timedelta, tzinfo
 
-from .times import EARLIEST_MS, LATEST_MS, to_datetime
+from .times import EARLIEST_MS, LATEST_MS, MILLISECOND, to_datetime
+from .zones import NEARBY
 
-# More than any UTC offset, and less than lies between two changes of one.
-_NEARBY_MS = 25 * 3_600_000
+_NEARBY_MS = NEARBY // MILLISECOND
 _REMEMBERED = 16
 
 
@@ -44,4 +44,4 @@ class LocalGrid:
 
     def _shift(self, time: int) -> int:
         offset = to_datetime(min(max(time, EARLIEST_MS), LATEST_MS), self._tz).utcoffset()
-        return (offset or timedelta()) // timedelta(milliseconds=1)
+        return (offset or timedelta()) // MILLISECOND

@@ -10,8 +10,8 @@ Duration = timedelta | float
 START_OF_TIME = -(2**62)
 END_OF_TIME = 2**62
 
-_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
-_MILLISECOND = timedelta(milliseconds=1)
+EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+MILLISECOND = timedelta(milliseconds=1)
 
 
 def to_seconds(duration: Duration, what: str, *, signed: bool = False, zero: bool = True) -> float:
@@ -33,11 +33,11 @@ def to_ms(duration: Duration, what: str, *, signed: bool = False) -> int:
 
 
 def epoch_ms(moment: datetime) -> int:
-    return (moment - _EPOCH) // _MILLISECOND
+    return (moment - EPOCH) // MILLISECOND
 
 
 def to_datetime(ms: int, tz: tzinfo | None = None) -> datetime:
-    moment = _EPOCH + _MILLISECOND * ms
+    moment = EPOCH + MILLISECOND * ms
     return moment if tz is None else moment.astimezone(tz)
 
 
