@@ -3,7 +3,6 @@
 import csv
 import io
 from collections.abc import Iterator, Sequence
-from itertools import chain
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -87,15 +86,17 @@ class CsvSink(FileSink[Any]):
 
     async def commit(self, transaction: Transaction) -> CsvPosition:
         position, header, dialect = transaction.position
-        batches = transaction.batches()
-        if header is None and (first := next(batches, None)):
-            header, batches = first[0][1], chain([first], batches)
+        if header is None and (first := next(transaction.batches(), None)):
+            header = first[0][1]
         if header is None:
             return position, None, dialect
         if self._header is None:  # Before any wait: a restarted job is about to encode its next record.
             self._header = header
-        rows = (list(self._in_order_of(header, batch)) for batch in batches)
-        return await run_blocking(self._append, position, rows, self._header_bytes(header)), header, dialect
+
+        def rows() -> Iterator[list[bytes]]:
+            return (list(self._in_order_of(header, batch)) for batch in transaction.batches())
+
+        return await self._publish(position, rows, self._header_bytes(header)), header, dialect
 
     def _keys_of_first(self, fields: Any) -> Columns:
         if not fields or not all(isinstance(key, str) and key.strip() for key in fields):

@@ -1,16 +1,20 @@
 """What all sinks to a file have in common: it only ever grows, by committed records, exactly once."""
 
+import errno
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, Literal, get_args
 
 from flowlet import ConnectorError, FlowError, SinkContext, Transaction, TransactionalSink, run_blocking
 
 from ..arguments import local_path, require_choice, require_count
+from ..outages import Health, Outage
 from ..typevars import T
-from .content import is_gzip
+from .compression import compression_of, why_unreadable
 from .fingerprint import fingerprint, read_before
 from .part import CollectedPart, Part, changed, claim, in_use, sync_folder
 
@@ -28,8 +32,11 @@ class FileSink(TransactionalSink[T]):
     def __init__(self, path: str | Path, if_exists: IfExists = "fail", *, max_bytes: int | None = None) -> None:
         require_choice(if_exists, "if_exists", get_args(IfExists))
         self._path = local_path(path, f"{type(self).__name__}'s path")
-        if is_gzip(self._path):
-            raise FlowError(f"{path} would not be compressed: drop the .gz, and compress the parts of max_bytes= later")
+        if compression_of(self._path.name) or why_unreadable(self._path.name):
+            raise FlowError(
+                f"{path} would not be compressed, but plain text: "
+                f"drop the {self._path.suffix}, and compress the parts of max_bytes= later"
+            )
         self._if_exists = if_exists
         self._max_bytes = None if max_bytes is None else require_count(max_bytes, "max_bytes")
         self._durable = True
@@ -46,11 +53,32 @@ class FileSink(TransactionalSink[T]):
         return await run_blocking(self._open, context.position)
 
     async def commit(self, transaction: Transaction) -> Any:
-        return await run_blocking(self._append, transaction.position, transaction.batches())
+        return await self._publish(transaction.position, transaction.batches)
 
     async def close(self) -> None:
         if self._claim is not None:
             self._claim.close()
+
+    async def _publish(
+        self, position: Position, batches: Callable[[], Iterable[list[bytes]]], header: bytes = b""
+    ) -> Position:
+        """Waits out a full disk. Each attempt adds what the one before has left out, as after a crash."""
+
+        def attempt() -> Position:
+            with self._needing_room():
+                return self._append(position, batches(), header)
+
+        health = Health(partial(setattr, self, "problem"))
+        return await health.persist(str(self._path), partial(run_blocking, attempt))
+
+    @contextmanager
+    def _needing_room(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            raise Outage(f"{self._path} cannot be written until its disk has room: {error.strerror}") from error
 
     def _accept_content(self, path: Path) -> None:
         """Blocks. Raises if records cannot follow what the file holds."""
@@ -72,15 +100,16 @@ class FileSink(TransactionalSink[T]):
                 f"max_bytes has been added to or taken from the sink for {self._path}, which changes its files' names: "
                 "undo that, or start it anew with drop_state for this sink"
             )
-        numbers = self._numbers()
-        if position is None:
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-        elif not numbers:
-            raise changed(self._path_of(_number_in(position)), "is gone")
-        self._take_claim(max(numbers, default=1))
-        if self._numbers()[-1] != self._newest:  # The other sink rolled meanwhile.
-            raise in_use(self._path)
-        return self._append(position or self._start(numbers, header), [], header)
+        with self._needing_room():
+            numbers = self._numbers()
+            if position is None:
+                self._path.parent.mkdir(parents=True, exist_ok=True)
+            elif not numbers:
+                raise changed(self._path_of(_number_in(position)), "is gone")
+            self._take_claim(max(numbers, default=1))
+            if self._numbers()[-1] != self._newest:  # The other sink rolled meanwhile.
+                raise in_use(self._path)
+            return self._append(position or self._start(numbers, header), [], header)
 
     def _take_claim(self, number: int) -> None:
         """Makes the file if it is missing."""

@@ -6,12 +6,14 @@ import subprocess
 import sys
 from contextlib import suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import pytest
 
-from flowlet import CheckpointError, StateError
+from flowlet import CheckpointError, Checkpoints, Flow, Job, StateError
+from flowlet.connectors.files import CsvSink, JsonLinesSink
 from tests.checkpoints.parts import Marked, at_rest, finish, job_in, numbered
-from tests.helpers import Scripted, crash
+from tests.helpers import Scripted, crash, until
 
 KEYS = 3000
 
@@ -55,13 +57,46 @@ async def live_through_a_full_disk(disk):
     assert sorted(sink.items) == sorted([(key, 1) for key in range(10 * KEYS)] + [(key, 2) for key in range(KEYS)])
 
 
+async def wait_for_room_for_output(disk):
+    sinks = [JsonLinesSink(disk / "a"), CsvSink(disk / "b", max_bytes=9000), CsvSink(disk / "c", encoding="utf-16")]
+    for sink, checkpoints in zip(sinks, [True, True, False]):
+        flow, source = Flow("output"), Scripted()
+        flow.source(source).map(lambda n: {"n": n}).sink(sink, name="out")
+        with TemporaryDirectory() as state:
+            async with Job(flow, checkpoints=Checkpoints(state, interval=0.01) if checkpoints else None) as job:
+                (disk / "some").write_bytes(bytes(10_000))
+                fill(disk)
+                (disk / "some").unlink()  # The disk then fills up in the middle of a record.
+                source.add(*range(10_000))
+                source.end()
+                await until(lambda job=job: job.status == "unhealthy")
+                assert "No space left" in job.problems["out"]
+                (disk / "ballast").unlink()
+                await job.wait()
+                assert not job.problems
+    numbers = list(map(str, range(10_000)))
+    assert (disk / "a").read_text().split() == [f'{{"n":{n}}}' for n in numbers]
+    assert [n for part in sorted(disk.glob("b-*")) for n in part.read_text().removeprefix("n").split()] == numbers
+    assert (disk / "c").read_text("utf-16").split() == ["n", *numbers]
+
+
 def test_a_full_disk_fails_starts_savepoints_and_checkpoints_clearly_and_loses_nothing(tmp_path):
+    run_on_a_small_disk(live_through_a_full_disk, tmp_path)
+
+
+def test_file_sinks_wait_for_room_and_lose_and_double_nothing(tmp_path):
+    run_on_a_small_disk(wait_for_room_for_output, tmp_path)
+
+
+def run_on_a_small_disk(scenario, tmp_path):
     mount = 'mount -t tmpfs -o size=16m small "$0" && exec "$@"'
     on_small_disk = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, tmp_path]
     if not shutil.which("unshare") or subprocess.run([*on_small_disk, "true"], check=False).returncode:
         pytest.skip("this user cannot have a mount namespace")
-    subprocess.run([*on_small_disk, sys.executable, "-m", __name__, tmp_path], check=True, timeout=50)
+    subprocess.run(
+        [*on_small_disk, sys.executable, "-m", __name__, scenario.__name__, tmp_path], check=True, timeout=50
+    )
 
 
 if __name__ == "__main__":
-    asyncio.run(live_through_a_full_disk(Path(sys.argv[1])))
+    asyncio.run(globals()[sys.argv[1]](Path(sys.argv[2])))
