@@ -4,7 +4,7 @@ import csv
 import re
 import reprlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import pairwise
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -88,6 +88,19 @@ class HeaderSearch:
             return None
         self._refuse_doubts(guess, header_line)
         return self._header_of(guess)
+
+    def find_after_a_hole(self, separator: str | None, header_line: int | None, before: Header | None) -> Header | None:
+        """The header went with what was cut off, unless it has been written again. `before` is the one from then."""
+        if before is not None:
+            rows = list(islice(self._rows(before.separator, 0), before.last_line + 1))
+            again = next((row for row in rows if [cell.strip() for cell in row.cells] == before.names), None)
+            return before._replace(last_line=again.last_line if again else 0) if rows else None
+        found = self.find(separator, header_line)
+        if found and not self._wanted and any(map(_NUMBER_OR_DATE.fullmatch, found.names)):
+            raise self._error(
+                found.line, "follows the NUL bytes of a truncation and is no header: pass header_line=0 and columns="
+            )
+        return found
 
     def _text(self, index: int) -> str:
         try:

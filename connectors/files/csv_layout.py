@@ -1,5 +1,6 @@
 """Makes records of the rows below one file's header."""
 
+import re
 import reprlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -10,8 +11,7 @@ from flowlet import ConnectorError
 from .csv_header import Header, plain_name
 from .csv_types import Parser, parser_for
 
-# Spreadsheets write these in places where 1.234 is over a thousand.
-_SEPARATORS_OF_DECIMAL_COMMAS = ";\t"
+_MAY_BE_NULL = re.compile(r"\D{1,12}|#DIV/0!|0000-00-00.*")
 
 
 class BadRow(Exception):
@@ -22,7 +22,13 @@ class Layout:
     """A column that the user named gets the user's spelling. With `columns`, the others are left out."""
 
     def __init__(
-        self, path: Path, found: Header, columns: Sequence[str] | None, types: Mapping[str, Parser], decimal: str | None
+        self,
+        path: Path,
+        found: Header,
+        columns: Sequence[str] | None,
+        types: Mapping[str, Parser],
+        decimal: str | None,
+        nulls: frozenset[str],
     ) -> None:
         self._path = path
         self._header = header = found.names
@@ -40,9 +46,9 @@ class Layout:
         self._names = list(kept)
         self._places = None if list(kept.values()) == list(range(len(header))) else list(kept.values())
         self._unnamed = [] if columns else [place for place, name in enumerate(header) if not name]
-        doubtful = found.separator in _SEPARATORS_OF_DECIMAL_COMMAS
+        self._nulls = nulls
         self._parsers = [
-            (name, kind, parser_for(kind, decimal, doubtful and kept[name] not in found.pointed))
+            (name, kind, parser_for(kind, decimal, found.separator, kept[name] in found.pointed))
             for name, kind in types.items()
             if kind is not str
         ]
@@ -59,6 +65,8 @@ class Layout:
         if self._places is not None:
             self._require_empty_where_unnamed(cells)
             cells = [cells[place] for place in self._places]
+        if self._nulls:
+            cells = ["" if cell.strip() in self._nulls else cell for cell in cells]
         record: dict[str, Any] = dict(zip(self._names, cells))
         for name, kind, parse in self._parsers:
             text = record[name].strip()
@@ -66,7 +74,9 @@ class Layout:
                 record[name] = parse(text) if text else None
             except Exception as error:
                 wanted = getattr(kind, "__name__", "its type")
-                raise BadRow(f", column {name!r}: {reprlib.repr(text)} does not fit {wanted}: {error}") from None
+                shown = reprlib.repr(text)
+                hint = f". If it stands for an empty cell, pass nulls=[{shown}]" if _MAY_BE_NULL.fullmatch(text) else ""
+                raise BadRow(f", column {name!r}: {shown} does not fit {wanted}: {error}{hint}") from None
         return record
 
     def _is_header(self, cells: list[str]) -> bool:

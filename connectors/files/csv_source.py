@@ -1,7 +1,7 @@
 """Reads CSV files as dicts by their header."""
 
 import csv
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from datetime import timedelta
 from itertools import islice
 from pathlib import Path
@@ -30,6 +30,7 @@ class CsvSource(FileSource[Record]):
 
     Cells are text, except in the columns that `types` names. The separator and the header's line are found for
     each file unless they are given. `header_line=0` is for files with no header, whose cells `columns` names.
+    `nulls` are further spellings of an empty cell, such as "NA".
     """
 
     def __init__(
@@ -45,6 +46,7 @@ class CsvSource(FileSource[Record]):
         encoding: str = "utf-8",
         max_line_bytes: int = MAX_LINE_BYTES,
         poll_interval: float | timedelta = POLL_SECONDS,
+        nulls: Collection[str] = (),
     ) -> None:
         super().__init__(
             path, follow=follow, encoding=encoding, max_line_bytes=max_line_bytes, poll_interval=poll_interval
@@ -53,6 +55,9 @@ class CsvSource(FileSource[Record]):
         if not isinstance(types, Mapping) or not all(isinstance(n, str) and callable(t) for n, t in types.items()):
             raise FlowError(f"types must give a type or a function by column name, as {{'n': int}} does, not {types!r}")
         require_choice(decimal, "decimal", (None, ".", ","))
+        if isinstance(nulls, str) or not isinstance(nulls, Collection) or not all(isinstance(n, str) for n in nulls):
+            raise FlowError(f"nulls must be a list of spellings, such as ['NA'], not {nulls!r}")
+        self._nulls = frozenset(spelling.strip() for spelling in nulls)
         self._types = dict(types)
         self._decimal = decimal
         self._columns = None if columns is None else require_columns(columns)
@@ -66,7 +71,8 @@ class CsvSource(FileSource[Record]):
     def describe(self) -> dict[str, object]:
         types = {name: name_of(kind) for name, kind in self._types.items()}
         layout = {"separator": self._separator, "header_line": self._header_line, "decimal": self._decimal}
-        return {**super().describe(), "types": types, "columns": self._columns, **layout}
+        nulls = {"nulls": sorted(self._nulls)} if self._nulls else {}
+        return {**super().describe(), "types": types, "columns": self._columns, **layout, **nulls}
 
     def _cut(self, file: LineFile, block: Block, limit: Callable[[], int]) -> Iterator[Piece]:
         lines, start = block.data[block.start :].splitlines(keepends=True), block.start
@@ -76,7 +82,7 @@ class CsvSource(FileSource[Record]):
                 file.move(block, len(block.data), len(lines))
                 yield [], []
             return
-        layout = Layout(file.path, header, self._columns, self._types, self._decimal)
+        layout = Layout(file.path, header, self._columns, self._types, self._decimal, self._nulls)
         rows = _Rows(file, lines, header, block.last)
         moved, most = 0, 1 + _CELLS_IN_A_CHUNK // (len(header.names) + 4 * (1 + len(self._types)))
         while True:
@@ -95,7 +101,12 @@ class CsvSource(FileSource[Record]):
         """It is found at the top of a file, and kept in its position from then on."""
         if not file.offset:
             search = HeaderSearch(file.path, lines, self._columns or list(self._types), more_to_come=not block.last)
-            if found := search.find(self._separator, self._header_line):
+            before = Header(*file.notes["header"]) if "header" in file.notes else None
+            if file.hole:
+                found = search.find_after_a_hole(self._separator, self._header_line, before)
+            else:
+                found = search.find(self._separator, self._header_line)
+            if found:
                 file.notes["header"] = tuple(found)
             return found
         if not lines and "header" not in file.notes:

@@ -3,20 +3,13 @@
 import os
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from flowlet import ConnectorError
 
-from .content import is_gzip
-from .line_file import LineFile, Position, Reading, identity_of
-
-_HEAD_BYTES = 512
-
-
-def _read_head(path: Path, reading: Reading) -> bytes:
-    """Empty if it cannot be read. The error is for the read that wants the records."""
-    with suppress(ConnectorError, FileNotFoundError):
-        return LineFile(path, None, reading).read(_HEAD_BYTES)[1]
-    return b""
+from .heads import HEAD_BYTES, head_of
+from .line_file import START, LineFile, Position, Reading
+from .listing import identity_of
 
 
 class Followed:
@@ -24,11 +17,13 @@ class Followed:
 
     def __init__(self, root: Path, split: str, position: Position | None, reading: Reading, since_ns: int) -> None:
         self._root = root
-        notes = {"name": split, "origin": split, "identity": (0, 0), "head": b"", "size": 0, "since_ns": since_ns}
+        notes: dict[str, Any] = {"name": split, "origin": split, "since_ns": since_ns}
+        notes |= {"identity": (0, 0), "head": b"", "size": 0}
         if position is not None and position[4:]:
             notes |= position[4]
-        self.file = LineFile(root / str(notes["name"]), position, reading)
-        self.file.notes |= notes
+        if "link" in notes and notes["link"][0] != os.path.abspath(root / notes["origin"]):  # The folder has moved.
+            del notes["link"]
+        self.file = LineFile(root / notes["name"], (*(position or START)[:4], notes), reading)
         self._seen: tuple[object, ...] = ()
         self.changed = True
         """Whether it is due to be read."""
@@ -44,7 +39,13 @@ class Followed:
 
     @property
     def head(self) -> bytes:
-        return bytes(self.file.notes["head"])
+        """Release 0.1 counted a hole as part of it."""
+        return bytes(self.file.notes["head"]).lstrip(b"\0")
+
+    @property
+    def target(self) -> str | None:
+        """The real path that it was written under, if it was reached through a symbolic link."""
+        return str(self.file.notes["link"][1]) if "link" in self.file.notes else None
 
     @property
     def size(self) -> int:
@@ -62,8 +63,8 @@ class Followed:
         if (file.path, file.identity) != (path, identity_of(status)):
             file = LineFile(path, file.position, file.reading)
             file.identity = identity_of(status)
-        head = _read_head(path, file.reading)
-        if not head.startswith(self.head):
+        head = head_of(file)
+        if not head.lstrip(b"\0").startswith(self.head):
             return False
         try:
             file.check()
@@ -74,12 +75,11 @@ class Followed:
 
     def was_read_past(self, name: str, status: os.stat_result) -> bool:
         """Whether that is a copy made before the last lines that were read, which the truncation then removed."""
-        path, reading = self._root / name, self.file.reading
-        head = _read_head(path, reading)
+        copy = LineFile(self._root / name, None, self.file.reading)
+        head = head_of(copy)
         # Its first line alone may be a header, which shows nothing.
-        if b"\n" not in head[:-1] or not self.head.startswith(head) or is_gzip(path):
+        if b"\n" not in head[:-1] or not self.head.startswith(head) or copy.compression:
             return False
-        copy = LineFile(path, None, reading)
         with suppress(ConnectorError, FileNotFoundError):
             copy.skip_to_end()
         if not 0 < copy.offset < self.file.offset:
@@ -90,26 +90,38 @@ class Followed:
 
     def was_repaired(self, status: os.stat_result) -> bool:
         """Whether the file under its name differs only in what has not been read."""
-        self.file.notes["head"] = self.head[: self.file.offset]
+        self.file.notes["head"] = self.file.notes["head"][: self.file.offset]
         return self.goes_on_in(self.name, status)
 
+    def was_left_behind(self) -> bool:
+        """Whether another file under its name shows no loss: a link points elsewhere, or all that is cut was read."""
+        if self.target not in (None, os.path.realpath(self.file.path)):
+            return True
+        now = LineFile(self.file.path, None, self.file.reading)
+        with suppress(ConnectorError, FileNotFoundError):
+            now.read(1)
+        return now.hole == self.file.hole + self.file.offset
+
     def may_be_copied_to(self, other: "Followed") -> bool:
-        """It reads this file anew, which may have grown or been truncated since the other was found."""
-        if not self.head.startswith(other.head) and not other.head.startswith(self.head):
-            return False
+        """For one that begins alike. It reads this file anew, which may have grown or been truncated meanwhile."""
         now = LineFile(self.file.path, None, self.file.reading)
         now.identity = self.file.identity
         try:
-            head = now.read(_HEAD_BYTES)[1]
+            head = now.read(HEAD_BYTES)[1]
         except (ConnectorError, FileNotFoundError):
             return True
-        fits = is_gzip(other.file.path) or other.size <= now.size
+        fits = other.file.compression is not None or other.size <= now.size
         return not head.startswith(self.head) or (fits and head.startswith(other.head))
 
     def look_again(self) -> None:
         self._seen = ()
 
     def _settle(self, file: LineFile, name: str, status: os.stat_result, head: bytes) -> None:
+        if name == self.origin and self._seen[:2] != (name, identity_of(status)):
+            given, real = os.path.abspath(file.path), os.path.realpath(file.path)
+            file.notes.pop("link", None)
+            if given != real:
+                file.notes["link"] = (given, real)
         file.notes.update(name=name, identity=identity_of(status), head=head, size=status.st_size)
         self.file, self.changed = file, True
         self._seen = (name, identity_of(status), status.st_size, status.st_mtime_ns)

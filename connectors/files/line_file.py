@@ -1,24 +1,28 @@
 """Reads one file as blocks of whole lines, from a position that can be stored."""
 
+import errno
 import os
 from codecs import BOM_UTF8
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from flowlet import ConnectorError
 
-from .content import Changed, Conversion, is_gzip
+from .compression import compression_of
+from .content import Changed, Conversion
 from .fingerprint import FINGERPRINT_BYTES, fingerprint, read_before
+from .listing import Identity, identity_of
 
 _BLOCK_BYTES = 4 << 20
 # A block in which CR ends lines too is split into lines in one call, on the event loop.
 _SPLIT_BLOCK_BYTES = 128 << 10
+_NULS = bytes(256 << 10)
 
 # Bytes read, lines read, the fingerprint there, and whether that is the end of the file. A dict of notes follows
-# if the file is converted, is followed or has a header.
+# if the file is converted or followed, or has a header, a hole or several names.
 Position = tuple[Any, ...]
-Identity = tuple[int, int]
+START: Position = (0, 0, fingerprint(b""), False)
 
 
 class Reading(NamedTuple):
@@ -53,12 +57,20 @@ class Lines(NamedTuple):
     divider: bytes
 
 
-def identity_of(status: os.stat_result) -> Identity:
-    return status.st_dev, status.st_ino
+def _next_data(file: BinaryIO, place: int) -> int:
+    """Steps over what the file system has not stored, however many gigabytes that is."""
+    end = file.seek(0, os.SEEK_END)
+    try:
+        return file.seek(place, os.SEEK_DATA)
+    except OSError as error:
+        return max(place, end) if error.errno == errno.ENXIO else place
 
 
 class LineFile:
-    """It holds no handle between blocks, so a thousand files need no more handles than one."""
+    """It holds no handle between blocks, so a thousand files need no more handles than one.
+
+    A file that is truncated under its writer begins with a hole of NUL bytes. Offsets count from the end of that.
+    """
 
     def __init__(self, path: Path, position: Position | None, reading: Reading) -> None:
         self.path = path
@@ -66,11 +78,15 @@ class LineFile:
         self.size = 0
         self.identity: Identity | None = None
         """If set, another file under the same path is not read."""
-        self._place: tuple[int, int, int, bool] = position[:4] if position else (0, 0, fingerprint(b""), False)
+        self._place: tuple[int, int, int, bool] = (position or START)[:4]
         self.notes: dict[str, Any] = dict(position[4]) if position and position[4:] else {}
+        if not self.offset:  # The hole is measured anew.
+            self.notes.pop("hole", None)
+            self.notes.pop("anchor", None)
+        self.compression = compression_of(path.name)
         self._conversion: Conversion | None = None
-        if is_gzip(path) or reading.encoding != "utf-8":
-            self._conversion = Conversion(is_gzip(path), reading.encoding, reading.follow, self.notes)
+        if self.compression is not None or reading.encoding != "utf-8":
+            self._conversion = Conversion(self.compression, reading.encoding, reading.follow, self.notes)
         self._bytes_per_line = 1.0
         # The offset and size of the last read, if that did not reach the end.
         self._tried = (-1, 0)
@@ -78,12 +94,16 @@ class LineFile:
     @property
     def position(self) -> Position:
         if self._conversion is not None:
-            self.notes.update(kind=self._conversion.kind, anchor=self._conversion.anchor(self.offset))
+            self.notes.update(kind=self._conversion.kind, anchor=self._conversion.anchor(self.hole + self.offset))
         return (*self._place, self.notes.copy()) if self.notes else self._place
 
     @property
     def offset(self) -> int:
         return self._place[0]
+
+    @property
+    def hole(self) -> int:
+        return int(self.notes.get("hole", 0))
 
     @property
     def line(self) -> int:
@@ -97,7 +117,8 @@ class LineFile:
     @property
     def taken(self) -> int:
         """How many of the bytes on disk are surely done with."""
-        return self.offset if self._conversion is None else self._conversion.anchor(self.offset)[2]
+        place = self.hole + self.offset
+        return place if self._conversion is None else self._conversion.anchor(place)[2]
 
     @property
     def backlog(self) -> int:
@@ -114,10 +135,11 @@ class LineFile:
             status = os.fstat(file.fileno())
             if self.identity not in (None, identity_of(status)):
                 raise Changed(self.path, offset)
-            if self._conversion is None:
-                before, data = read_before(file, offset), file.read(size)
+            if not offset and size:
+                before, data = b"", self._read_after_the_hole(file, size)
             else:
-                before, data = self._conversion.read(file, offset, size)
+                before, data = self._read_at(file, self.hole + offset, size)
+                before = before[max(0, len(before) - offset) :]
         if len(before) < min(offset, FINGERPRINT_BYTES) or fingerprint(before) != expected:
             raise Changed(self.path, offset)
         # Near the top, what is before the offset may be a header that the next generation has too.
@@ -125,6 +147,17 @@ class LineFile:
             raise Changed(self.path, offset)
         self.size = status.st_size
         return before, data
+
+    def read_head(self, size: int) -> bytes:
+        """Blocks. What follows the hole, which is not measured again once lines have been read."""
+        top = LineFile(self.path, None, self.reading)
+        top.identity = self.identity
+        if not self.offset:
+            return top.read(size)[1]
+        with self.path.open("rb") as file:
+            if self.identity not in (None, identity_of(os.fstat(file.fileno()))):
+                raise Changed(self.path, self.offset)
+            return top._read_at(file, self.hole, size)[1]
 
     def read_block(self) -> Block:
         """Blocks. If the last block held no whole record, this one is larger."""
@@ -137,7 +170,8 @@ class LineFile:
             size = min(2 * self._tried[1], most + len(BOM_UTF8) + 2)
         before, data = self.read(size)
         long_line = self._find_long_line(data)
-        if long_line == 0:
+        # A writer leaves a hole only by writing after it. With nothing there, the file is damaged or unfinished.
+        if long_line == 0 or (self.hole > most and not before and not data and not self.reading.follow):
             raise self.too_long(self.line + 1)
         reached_end = long_line is None and len(data) < size
         last = reached_end and (not self.reading.follow or (self._conversion is not None and self._conversion.sealed))
@@ -166,7 +200,7 @@ class LineFile:
 
     def release(self) -> None:
         if self._conversion is not None:
-            self._conversion.release(self.offset)
+            self._conversion.release(self.hole + self.offset)
 
     def cut(self, block: Block, limit: Callable[[], int], divider: bytes) -> Iterator[Lines]:
         """Cuts a block into pieces of at most `limit()` lines, and moves the position past each as it is yielded."""
@@ -178,6 +212,24 @@ class LineFile:
             if end == len(block.data):
                 return
             start = end
+
+    def _read_at(self, file: BinaryIO, place: int, size: int) -> tuple[bytes, bytes]:
+        if self._conversion is None:
+            return read_before(file, place), file.read(size)
+        return self._conversion.read(file, place, size)
+
+    def _read_after_the_hole(self, file: BinaryIO, size: int) -> bytes:
+        hole = 0 if self._conversion is None else self.hole  # A conversion cannot go back, and notices a change itself.
+        while (data := self._read_at(file, hole, size)[1]).startswith(b"\0"):
+            if self._conversion is None:
+                hole = _next_data(file, hole)
+            while (data := self._read_at(file, hole, len(_NULS))[1]) == _NULS:
+                hole += len(data)
+            hole += len(data) - len(data.lstrip(b"\0"))
+        self.notes.pop("hole", None)
+        if hole:
+            self.notes["hole"] = hole
+        return data
 
     def _next_lines(self, block: bytes, start: int, most: int, divider: bytes) -> tuple[int, Lines]:
         """Aims by the length of earlier lines, since splitting into lines would cost a tenth of parsing them."""

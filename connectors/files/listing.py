@@ -1,54 +1,57 @@
-"""Which files a path, folder or pattern means, what each is called as a split, and which is read next."""
+"""Files by name, the one name of a file that has several, and which file is read next."""
 
-import glob
+import errno
 import heapq
 import math
 import os
 import stat
 from collections.abc import Iterable
-from contextlib import suppress
-from itertools import takewhile
 from pathlib import Path
 
-from flowlet import ConnectorError, SourceContext
+from flowlet import SourceContext
 
 # By name, which leaves out the folder that all share, so that the folder can be moved.
 Listing = dict[str, os.stat_result]
+Identity = tuple[int, int]
+
+_LEADS_NOWHERE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
 
 
-class Pattern:
-    """Blocks when it is made, since the disk decides whether `[1]` is part of a name."""
+def identity_of(status: os.stat_result) -> Identity:
+    return status.st_dev, status.st_ino
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self._is_literal = path.is_file() or not (path.is_dir() or glob.has_magic(str(path)))
-        if self._is_literal:
-            self.root, self._below_root = path.parent, glob.escape(path.name)
-        elif path.is_dir():
-            self.root, self._below_root = path, "**/*"
-        else:
-            self.root = Path(*takewhile(lambda part: not glob.has_magic(part), path.parts))
-            self._below_root = str(path.relative_to(self.root))
-        if path.exists() and not path.is_file() and not path.is_dir():
-            raise ConnectorError(f"{path} is a pipe or a device, where a job cannot resume: save its data to a file")
 
-    def matches(self) -> Listing:
-        names = glob.glob(self._below_root, root_dir=self.root, recursive=True)
-        return self.look_at(sorted(names, key=lambda name: name.split("/")))
+def look_at(root: Path, names: Iterable[str]) -> Listing:
+    """Those that are regular files."""
+    found = {}
+    for name in names:
+        try:
+            if stat.S_ISREG((status := os.stat(os.path.join(root, name))).st_mode):
+                found[name] = status
+        except OSError as error:
+            if error.errno not in _LEADS_NOWHERE:
+                raise
+    return found
 
-    def look_at(self, names: Iterable[str]) -> Listing:
-        """Those that are regular files."""
-        found = {}
-        for name in names:
-            with suppress(FileNotFoundError):
-                if stat.S_ISREG((status := os.stat(f"{self.root}/{name}")).st_mode):
-                    found[name] = status
-        return found
 
-    def nothing_found(self) -> ConnectorError:
-        if self._is_literal:
-            return ConnectorError(f"{self.path} does not exist")
-        return ConnectorError(f"no file {'is in' if self.root == self.path else 'matches'} {self.path}")
+def target_of(root: Path, name: str) -> str | None:
+    """The name that it leads to, if it is a symbolic link or lies in a linked folder."""
+    path = os.path.join(root, name)
+    if "/" not in name and not os.path.islink(path):
+        return None
+    target = os.path.relpath(os.path.realpath(path), os.path.realpath(root))
+    return None if target == name else target
+
+
+def own_names(root: Path, listing: Listing) -> dict[Identity, str]:
+    """For each file its first name, but rather one that is no link, since that cannot be pointed elsewhere."""
+    names: dict[Identity, str] = {}
+    for name, status in listing.items():
+        first = names.setdefault(identity_of(status), name)
+        if first != name and target_of(root, first) and not target_of(root, name):
+            del names[identity_of(status)]  # The order is that of the names that count.
+            names[identity_of(status)] = name
+    return names
 
 
 class FileQueue:

@@ -2,21 +2,23 @@
 
 import asyncio
 from abc import abstractmethod
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, ClassVar
 
-from flowlet import Chunk, ConnectorError, Source, SourceContext, run_blocking
+from flowlet import Chunk, ConnectorError, Source, SourceContext, connector_log, run_blocking
 
 from ..arguments import local_path, require_count, to_seconds
 from ..typevars import T
 from .content import Changed
 from .followed import Followed
 from .follower import Follower
-from .line_file import Block, LineFile, Position, Reading
-from .listing import FileQueue, Pattern
+from .line_file import Block, LineFile, Reading
+from .listing import FileQueue
 from .options import require_encoding
+from .pattern import Pattern
+from .resuming import Resumption, is_void, missing
 
 Failures = list[tuple[Any, Exception]]
 
@@ -60,11 +62,22 @@ class FileSource(Source[T]):
 
     async def open(self, context: SourceContext) -> None:
         pattern = await run_blocking(Pattern, self._path)
+        for split in [split for split, position in context.positions.items() if is_void(split, position)]:
+            context.forget_split(split)
         if self._reading.follow:
             self._follower = await run_blocking(Follower, pattern, context.positions, self._reading)
             await self._look(self._follower, context)
         else:
-            self._announce(await run_blocking(self._find_unfinished, pattern, context.positions), context)
+            self._resume(await run_blocking(Resumption, pattern, context.positions, self._reading), context)
+        self._warn_of_no_match(await run_blocking(pattern.unmatched))
+
+    def _resume(self, found: Resumption, context: SourceContext) -> None:
+        for split in found.moved:
+            context.forget_split(split)
+        for split, file in found.files.items():
+            if (file.offset or file.finished) and (position := file.position) != context.positions.get(split):
+                context.set_position(split, position)
+        self._announce({split: file for split, file in found.files.items() if not file.finished}, context)
 
     async def read(self, context: SourceContext) -> AsyncIterator[Chunk[T]]:
         while True:
@@ -81,6 +94,10 @@ class FileSource(Source[T]):
                     for piece in self._cut(file, block, lambda: context.limit):
                         yield self._chunk(piece, split, file)
                     file.release()
+                    if file.hole and not block.offset and (file.offset or file.finished):
+                        connector_log.warning(
+                            "%s begins with %d NUL bytes, which are passed over", file.path, file.hole
+                        )
                 if block.reached_end:
                     queue.remove_first()
                     del self._due[split]
@@ -109,7 +126,7 @@ class FileSource(Source[T]):
             if self._follower is not None:
                 self._follower.files[split].look_again()
                 return None
-            raise error if isinstance(error, Changed) else self._missing(split, file.offset) from None
+            raise error if isinstance(error, Changed) else missing(self._path, split, file.offset) from None
         except OSError as error:
             raise ConnectorError(f"{file.path} cannot be read: {error.strerror}") from error
 
@@ -132,25 +149,10 @@ class FileSource(Source[T]):
             context.add_split(split)
         context.report_backlog({split: file.backlog for split, file in due.items()})
 
-    def _find_unfinished(self, pattern: Pattern, positions: Mapping[str, Position]) -> dict[str, LineFile]:
-        names = pattern.matches()
-        if not names and not positions:
-            raise pattern.nothing_found()
-        for split, (offset, _, _, finished, *notes) in positions.items():
-            if notes and notes[0].get("name", split) != split:
-                raise ConnectorError(f"{split} was rotated while it was followed: keep follow=True, or use drop_state")
-            if not finished and split not in names:
-                raise self._missing(split, offset)
-        files = {name: LineFile(pattern.root / name, positions.get(name), self._reading) for name in names}
-        for file in files.values():
-            file.check()
-        return {split: file for split, file in files.items() if not file.finished}
-
-    def _missing(self, split: str, offset: int) -> ConnectorError:
-        return ConnectorError(
-            f"{split} was read up to byte {offset} and is no longer found by {self._path}. "
-            "Put it back, or start over with drop_state for this source"
-        )
+    def _warn_of_no_match(self, patterns: list[str]) -> None:
+        if patterns:
+            named = ", ".join(patterns[:3]) + (f" and {len(patterns) - 3} more" if patterns[3:] else "")
+            connector_log.warning("no file matches %s%s", named, " yet. Waiting for one" * self._reading.follow)
 
 
 def _left_unread(followed: Followed) -> Failures:

@@ -7,10 +7,11 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 from functools import cached_property
 
-from .line_file import Identity, identity_of
-from .listing import Listing, Pattern
+from .compression import without_compression
+from .listing import Identity, Listing, identity_of, look_at, own_names
+from .pattern import Pattern
 
-_NUMBERED = re.compile(r"[-_.][-_.\dT]*\d(\.gz)?")
+_NUMBERED = re.compile(r"[-_.][-_.\dT]*\d")
 _JOINT = re.compile(r"[-_.]")
 
 
@@ -39,22 +40,27 @@ class Survey:
         self.matched = set(self.files)
         self._followed = {*self.files, *origins}
         self._other_names = [name for name in self._list_folders() if name not in self.files]
-        generations = pattern.look_at(name for name in self._other_names if self.generation_of(name))
+        generations = look_at(pattern.root, (name for name in self._other_names if self.generation_of(name)))
         self.files |= {name: status for name, status in generations.items() if status.st_mtime_ns > since_ns}
-        self._by_identity = {identity_of(status): name for name, status in self.files.items()}
+        self._by_identity = own_names(pattern.root, self.files)
 
     def generation_of(self, name: str) -> str | None:
+        name = without_compression(name)
         numbered = (stem for stem in prefixes(name) if stem in self._followed and _NUMBERED.fullmatch(name, len(stem)))
         return next(numbered, None)
 
-    def oldest_first(self, names: Collection[str]) -> list[str]:
-        """By name, except that a file's generations come before it."""
+    def oldest_first(self, claimed: Collection[Identity]) -> list[str]:
+        """One name of each of the other files. By name, except that a file's generations come before it."""
+        names = (name for identity, name in self._by_identity.items() if identity not in claimed)
 
         def age(name: str) -> tuple[list[str], bool, int]:
             origin = self.generation_of(name)
             return (origin or name).split("/"), origin is None, self.files[name].st_mtime_ns
 
         return sorted(sorted(names, reverse=True), key=age)
+
+    def has(self, name: str) -> bool:
+        return name in self.files or name in self._others
 
     def status(self, name: str) -> os.stat_result:
         return self.files.get(name) or self._others[name]
@@ -64,23 +70,21 @@ class Survey:
             return last_name
         return self._by_identity.get(identity) or self._others_by_identity.get(identity)
 
-    def named_like(self, *names: str) -> list[str]:
-        """Newest first."""
-        found = {name for stem in stems(*names) for name in self._by_prefix.get(stem, ())}
-        return sorted(found, key=lambda name: (-self.status(name).st_mtime_ns, name))
+    def beginning_with(self, stem: str) -> list[str]:
+        return self._by_prefix.get(stem, [])
 
     def _list_folders(self) -> Iterator[str]:
         for folder in {name[: name.rfind("/") + 1] for name in self._followed}:
-            with suppress(FileNotFoundError):
+            with suppress(FileNotFoundError, NotADirectoryError):
                 yield from [folder + name for name in os.listdir(self._pattern.root / folder)]
 
     @cached_property
     def _others(self) -> Listing:
-        return self._pattern.look_at(self._other_names)
+        return look_at(self._pattern.root, self._other_names)
 
     @cached_property
     def _others_by_identity(self) -> dict[Identity, str]:
-        return {identity_of(status): name for name, status in self._others.items()}
+        return own_names(self._pattern.root, self._others)
 
     @cached_property
     def _by_prefix(self) -> dict[str, list[str]]:

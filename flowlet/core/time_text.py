@@ -94,7 +94,10 @@ def parse_time(text: str) -> time:
     """Of the zones, only an offset means anything without a date."""
     if not re.fullmatch(r"\d\d?:\d\d[^/]*", text):
         raise ValueError("it is not written like 23:59:00")
-    return parse_datetime(f"2000-01-01 {text}").timetz()
+    moment = parse_datetime(f"2000-01-01 {text}")
+    if moment.day != 1:
+        raise ValueError("it belongs to the next day")
+    return moment.timetz()
 
 
 def _parts_after(clock: re.Match[str]) -> dict[str, list[str]]:

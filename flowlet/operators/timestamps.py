@@ -28,6 +28,10 @@ _UNSET = (
     "stands for a time that was never set, as Go's zero time, .NET's default DateTime and MySQL's zero date do: "
     "have the producer set it, filter such records out first, or set on_error"
 )
+_TOMBSTONE = (
+    "the record is a tombstone (None, which in Kafka and Pulsar deletes a key), so it has no field with a time. Use "
+    "the broker's timestamps with EventTime(), filter tombstones out and then call assign_time, or pass on_error='skip'"
+)
 
 
 class TimestampReader:
@@ -165,13 +169,6 @@ class _TombstoneGuard(Guard):
     def reject(self, record: Any, error: Exception) -> None:
         is_tombstone = record is None or getattr(record, "tombstone", None) is True
         if is_tombstone and not isinstance(error, StateError | Misuse):
-            cause, error = (
-                error,
-                ValueError(
-                    "the record is a tombstone (None, which in Kafka and Pulsar deletes a key), so it has no field with a "
-                    "time. Use the broker's timestamps with EventTime(), or filter tombstones out and then call "
-                    "assign_time, or pass on_error='skip'"
-                ),
-            )
-            error.__cause__ = cause
+            explained = ValueError(_TOMBSTONE)
+            explained.__cause__, error = error, explained
         super().reject(record, error)

@@ -1,11 +1,14 @@
 """Drives the file connectors as a job does, but a step at a time."""
 
 import asyncio
+import os
 import pickle
+import time
 from contextlib import asynccontextmanager
 from types import SimpleNamespace
 
 from flowlet import Flow
+from flowlet.connectors.files import LinesSource
 from flowlet.connectors.memory import IterableSource, ListSink
 from tests.helpers import until
 
@@ -139,3 +142,13 @@ class Tail:
 def append(path, text):
     with path.open("ab") as file:
         file.write(text if isinstance(text, bytes) else text.encode())
+
+
+def tail_of(path, kind=LinesSource, **options):
+    return Tail(lambda: kind(path, follow=True, poll_interval=0.001, **options))
+
+
+def write(path, text):
+    """With a time that is surely after the source's start, which the file system's coarse clock need not give."""
+    append(path, text)
+    os.utime(path, ns=(time.time_ns(),) * 2)

@@ -1,7 +1,7 @@
 import csv
 import io
 import tracemalloc
-from datetime import date, datetime, time
+from datetime import UTC, date, datetime, time
 from decimal import Decimal
 
 import pytest
@@ -143,15 +143,22 @@ async def test_named_columns_are_found_in_any_case_and_spacing_and_keep_the_give
     ("kind", "decimal", "right", "refused"),
     [
         (int, None, {" -5 ": -5, "007": 7, "": None}, ["1,234", "1.234", "1_000", "1.2E+11", "5%", "(5)"]),
-        (float, None, {"125": 125.0, "1e3": 1000.0}, ["1,5", "1.234", "1 234", "$5", "2_1"]),
+        (float, None, {"125": 125.0, "1e3": 1000.0}, ["1,500", "1.234", "1 234", "$5", "2_1"]),
+        (int, None, {"1.0": 1, "-3.00": -3, "12,0": 12, "9007199254740993.0": 2**53 + 1}, ["1.5", "1.000", "1,000"]),
+        (int, None, {"1e+05": 100_000, "1.5e+07": 15_000_000}, ["1e-1", "nan", "inf", "1e999999999", "12,50", "."]),
+        (int, ".", {"1.000": 1, "1,000.0": 1000}, ["1.001"]),
+        (float, None, {"12,50": 12.5, "-0,125": -0.125, "1.234,5": 1234.5, "1,5E+3": 1500.0}, ["1,234", "1,2,3"]),
+        (Decimal, None, {"12,50": Decimal("12.50"), "1234,567": Decimal("1234.567")}, ["-1,234", "1,234,567"]),
         (float, None, {"1.234": 1.234, "12.5": 12.5}, ["1,234.25", "\u22127", "(7)", "7-", "n/a", "#DIV/0!"]),
         (float, ",", {"1,5": 1.5, "1.234": 1234.0, "-1\u00a0234,5": -1234.5}, ["1.5", "1,234.5", "12.34,5", "1,2,3"]),
         (Decimal, ".", {"1.234": Decimal("1.234"), "1,234.50": Decimal("1234.50")}, ["1,5", "1.234,5", "0,123"]),
         (int, ",", {"1.234.567": 1234567}, ["1,5", "1.234 567"]),
-        (bool, None, {"FALSE": False, "yes": True, "0": False}, ["falsch", "2"]),
+        (bool, None, {"FALSE": False, "yes": True, "0": False, "t": True, "1.0": True}, ["falsch", "2"]),
+        (date, None, {"2 Jan 2024": date(2024, 1, 2), "2024/01/02 00:00": date(2024, 1, 2)}, ["2024-01-02 03:04"]),
+        (datetime, None, {"2024-01-02 03:04:00.0 UTC": datetime(2024, 1, 2, 3, 4, tzinfo=UTC)}, ["2024-01-02+02:00"]),
         (date, None, {"2024-01-02": date(2024, 1, 2)}, ["01/02/2024", "2.1.2024", "45293", "2024-02-30"]),
         (datetime, None, {"2024-01-02 03:04": datetime(2024, 1, 2, 3, 4)}, ["1701011200000", "1/2/24 3:04"]),
-        (time, None, {"03:04": time(3, 4)}, ["03:04 PM", "0304"]),
+        (time, None, {"03:04": time(3, 4), "3:04 PM": time(15, 4)}, ["03:04.5", "0304", "24:00", "25:00"]),
         (lambda text: datetime.strptime(text, "%d.%m.%Y"), None, {"2.1.2024": datetime(2024, 1, 2)}, ["1/2/2024"]),
     ],
 )
@@ -162,6 +169,29 @@ async def test_a_typed_cell_is_right_or_refused(source, kind, decimal, right, re
     assert len(problems_of(chunks)) == len(refused)
     for line, (cell, problem) in enumerate(zip(refused, problems_of(chunks)), 2):
         assert f"in.csv, line {line}, column 'value': {cell!r}" in problem
+
+
+async def test_a_comma_in_a_comma_separated_number_needs_decimal(source):
+    with pytest.raises(ConnectorError, match="decimal=','"):
+        await read(source('a,b\n"12,50",x\n', types={"a": float}))
+
+
+@pytest.mark.parametrize("kind", [int, float, Decimal, bool, date, datetime, lambda text: text[9]])
+@pytest.mark.parametrize("spelling", ["NA", "\\N", "#N/A"])
+async def test_nulls_are_read_as_empty_cells_and_an_error_names_them(source, kind, spelling):
+    content = f"a,b,c\n {spelling},{spelling},{spelling}x\n"
+    with pytest.raises(ConnectorError) as refusal:
+        await read(source(content, types={"a": kind}))
+    assert f"nulls=[{spelling!r}]" in str(refusal.value)
+    assert await read(source(content, types={"a": kind}, nulls=[spelling])) == [
+        {"a": None, "b": "", "c": f"{spelling}x"}
+    ]
+
+
+async def test_a_row_of_nulls_is_a_record(source):
+    assert await read(source("n\nNA\n-999\n1\n", types={"n": int}, nulls={"NA", "-999"})) == [{"n": None}] * 2 + [
+        {"n": 1}
+    ]
 
 
 async def test_a_bad_row_follows_on_error_with_its_line_and_text(source):
@@ -267,6 +297,8 @@ async def test_another_separator_in_the_middle_of_a_file_is_refused(source):
         {"types": {"a": int}, "columns": ["b"]},
         {"header_line": 0},
         {"decimal": "comma"},
+        {"nulls": "NA"},
+        {"nulls": [None]},
         {"encoding": "ansi-x"},
         {"poll_interval": 0},
     ],

@@ -2,15 +2,15 @@ import gzip
 import os
 import random
 import shutil
-import time
 from contextlib import nullcontext
 
 import pytest
 
 from flowlet import Checkpoints, ConnectorError, EventTime, Flow, Job, agg, windows
-from flowlet.connectors.files import CsvSource, JsonLinesSource, LinesSource, follower, line_file, listing
+from flowlet.connectors.files import CsvSource, JsonLinesSource, LinesSource, follower, line_file
+from flowlet.connectors.files.pattern import Pattern
 from flowlet.connectors.memory import ListSink
-from tests.files.parts import Tail, append, chunks_from
+from tests.files.parts import append, chunks_from, tail_of, write
 from tests.helpers import until
 
 
@@ -18,16 +18,6 @@ from tests.helpers import until
 def log(tmp_path):
     (tmp_path / "logs").mkdir()
     return tmp_path / "logs" / "app.log"
-
-
-def tail_of(path, kind=LinesSource, **options):
-    return Tail(lambda: kind(path, follow=True, poll_interval=0.001, **options))
-
-
-def write(path, text):
-    """With a time that is surely after the source's start, which the file system's coarse clock need not give."""
-    append(path, text)
-    os.utime(path, ns=(time.time_ns(),) * 2)
 
 
 def compress(path, to):
@@ -161,10 +151,10 @@ async def test_a_rotation_in_the_middle_of_a_look_doubles_nothing(log, monkeypat
         write(log, "3\n")
         return found
 
-    matches = listing.Pattern.matches
+    matches = Pattern.matches
     append(log, "1\n")
     async with (tail := tail_of(log)).running():
-        monkeypatch.setattr(listing.Pattern, "matches", matches_and_rotation)
+        monkeypatch.setattr(Pattern, "matches", matches_and_rotation)
     assert (tail.records, tail.problems) == (["1", "2", "3"], [])
 
 
