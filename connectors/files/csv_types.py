@@ -51,6 +51,10 @@ def _unmarked_number(kind: Parser, convert: Parser, point_is_doubtful: bool, tak
             raise ValueError(f"its point {_EITHER_MARK}")
         return convert(text)
     if "," not in text:
+        if (plain := _without_marks(".", text)) and not text.isascii():  # A no-break space has no other meaning.
+            return convert(plain)
+        if plain or _without_marks(",", text):
+            raise ValueError("it seems to have marks between thousands, which need decimal='.' or decimal=','")
         raise ValueError("it is not a plain number. For another spelling give a function in types")
     if _THOUSAND_OR_FRACTION.fullmatch(text):
         raise ValueError(f"its comma {_EITHER_MARK}")

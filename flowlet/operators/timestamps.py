@@ -21,6 +21,7 @@ from .guard import Guard, Misuse
 
 _MILLISECOND = NANOSECONDS["ms"]
 _NUMBER = re.compile(r"\s*[-+]?\d{1,30}(\.\d*)?(e[-+]?\d+)?\s*", re.ASCII | re.IGNORECASE)
+_NUMBERS = (float, int, Real, Decimal)  # The abstract class is slow to ask.
 _MISSING = ("", "NaT", "<NA>")
 _YEAR_ONE_MS = epoch_ms(datetime.min.replace(tzinfo=EPOCH.tzinfo))
 _DAY_MS = 86_400_000
@@ -89,7 +90,7 @@ class TimestampReader:
                 return self._count_ms(float(time) if number.lastindex else int(time))
             moment = self._parse(time)
         elif not isinstance(time, datetime):
-            if isinstance(time, Real | Decimal) and not isinstance(time, bool):
+            if isinstance(time, _NUMBERS) and not isinstance(time, bool):
                 if self._unit is None and self._time.format is not None and isinstance(time, Integral):
                     return self._to_ms(str(time))
                 return self._count_ms(time)
@@ -152,7 +153,7 @@ class TimestampReader:
     def _why_out_of_range(self, time: Any, ms: int) -> str:
         if abs(ms - _YEAR_ONE_MS) <= _DAY_MS:
             return _UNSET
-        if isinstance(time, Real | Decimal) or (self._unit is not None and _NUMBER.fullmatch(str(time))):
+        if isinstance(time, _NUMBERS) or (self._unit is not None and _NUMBER.fullmatch(str(time))):
             return "is not in the years 2 to 9998: check EventTime's unit"
         return (
             "is not in the years 2 to 9998, and may stand for 'never' or 'unknown': "

@@ -7,7 +7,7 @@ from contextlib import nullcontext
 import pytest
 
 from flowlet import Checkpoints, ConnectorError, EventTime, Flow, Job, agg, windows
-from flowlet.connectors.files import CsvSource, JsonLinesSource, LinesSource, follower, line_file
+from flowlet.connectors.files import CsvSource, JsonLinesSource, LinesSource, followed, follower, line_file
 from flowlet.connectors.files.pattern import Pattern
 from flowlet.connectors.memory import ListSink
 from tests.files.parts import append, chunks_from, tail_of, write
@@ -222,6 +222,28 @@ async def test_a_copied_folder_resumes(log, tmp_path):
     (moved := tail_of(tmp_path / "copy")).context = tail.context
     await moved.run()
     assert moved.records == ["2"]
+
+
+async def test_ten_times_the_files_with_one_stem_take_ten_times_the_comparisons(tmp_path, monkeypatch):
+    async def heads_looked_at(count):
+        def add(folder, numbers):
+            for n in numbers:
+                write(folder / f"app.log.{n}", f"{n}\n")
+
+        (first := tmp_path / f"first-{count}").mkdir()
+        add(first, range(count))
+        await (tail := tail_of(first)).run()
+        second = shutil.copytree(first, tmp_path / f"second-{count}")  # Each file must then be found by its content.
+        add(second, range(count, 2 * count))
+        (moved := tail_of(second)).context = tail.context
+        looks.clear()
+        await moved.run()
+        assert sorted(map(int, moved.records)) == list(range(count, 2 * count))
+        return len(looks)
+
+    looks, head = [], followed.Followed.head.fget
+    monkeypatch.setattr(followed.Followed, "head", property(lambda each: looks.append(1) or head(each)))
+    assert await heads_looked_at(60) <= 15 * await heads_looked_at(6)
 
 
 async def test_a_removed_file_is_forgotten_and_what_was_unread_follows_on_error(log):
