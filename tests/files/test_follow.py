@@ -2,15 +2,15 @@ import gzip
 import os
 import random
 import shutil
-import time
 from contextlib import nullcontext
 
 import pytest
 
 from flowlet import Checkpoints, ConnectorError, EventTime, Flow, Job, agg, windows
-from flowlet.connectors.files import CsvSource, JsonLinesSource, LinesSource, follower, line_file, listing
+from flowlet.connectors.files import CsvSource, JsonLinesSource, LinesSource, followed, follower, line_file
+from flowlet.connectors.files.pattern import Pattern
 from flowlet.connectors.memory import ListSink
-from tests.files.parts import Tail, append, chunks_from
+from tests.files.parts import append, chunks_from, tail_of, write
 from tests.helpers import until
 
 
@@ -18,16 +18,6 @@ from tests.helpers import until
 def log(tmp_path):
     (tmp_path / "logs").mkdir()
     return tmp_path / "logs" / "app.log"
-
-
-def tail_of(path, kind=LinesSource, **options):
-    return Tail(lambda: kind(path, follow=True, poll_interval=0.001, **options))
-
-
-def write(path, text):
-    """With a time that is surely after the source's start, which the file system's coarse clock need not give."""
-    append(path, text)
-    os.utime(path, ns=(time.time_ns(),) * 2)
 
 
 def compress(path, to):
@@ -161,10 +151,10 @@ async def test_a_rotation_in_the_middle_of_a_look_doubles_nothing(log, monkeypat
         write(log, "3\n")
         return found
 
-    matches = listing.Pattern.matches
+    matches = Pattern.matches
     append(log, "1\n")
     async with (tail := tail_of(log)).running():
-        monkeypatch.setattr(listing.Pattern, "matches", matches_and_rotation)
+        monkeypatch.setattr(Pattern, "matches", matches_and_rotation)
     assert (tail.records, tail.problems) == (["1", "2", "3"], [])
 
 
@@ -232,6 +222,28 @@ async def test_a_copied_folder_resumes(log, tmp_path):
     (moved := tail_of(tmp_path / "copy")).context = tail.context
     await moved.run()
     assert moved.records == ["2"]
+
+
+async def test_ten_times_the_files_with_one_stem_take_ten_times_the_comparisons(tmp_path, monkeypatch):
+    async def heads_looked_at(count):
+        def add(folder, numbers):
+            for n in numbers:
+                write(folder / f"app.log.{n}", f"{n}\n")
+
+        (first := tmp_path / f"first-{count}").mkdir()
+        add(first, range(count))
+        await (tail := tail_of(first)).run()
+        second = shutil.copytree(first, tmp_path / f"second-{count}")  # Each file must then be found by its content.
+        add(second, range(count, 2 * count))
+        (moved := tail_of(second)).context = tail.context
+        looks.clear()
+        await moved.run()
+        assert sorted(map(int, moved.records)) == list(range(count, 2 * count))
+        return len(looks)
+
+    looks, head = [], followed.Followed.head.fget
+    monkeypatch.setattr(followed.Followed, "head", property(lambda each: looks.append(1) or head(each)))
+    assert await heads_looked_at(60) <= 15 * await heads_looked_at(6)
 
 
 async def test_a_removed_file_is_forgotten_and_what_was_unread_follows_on_error(log):
