@@ -14,12 +14,31 @@ from ..typevars import T
 _SKIP_AT_ONCE = 10_000
 # An iterator that never waits holds the event loop for this long at most.
 _QUANTUM_SECONDS = 0.0005
+# A loop over a frame gives its columns or fails. By package and class, the call that gives its rows.
+_ROWS_OF_FRAMES = {
+    ("pandas", "DataFrame"): 'to_dict("records")',
+    ("polars", "DataFrame"): "to_dicts()",
+    ("polars", "LazyFrame"): "collect().to_dicts()",
+    ("pyarrow", "Table"): "to_pylist()",
+    ("pyarrow", "RecordBatch"): "to_pylist()",
+}
+
+
+def _refuse_frame(items: object) -> None:
+    for cls in type(items).__mro__:
+        package = cls.__module__.partition(".")[0]
+        if rows := _ROWS_OF_FRAMES.get((package, cls.__name__)):
+            raise FlowError(
+                f"IterableSource cannot take a {package} {cls.__name__}, because a loop over it does not give its "
+                f"rows: use IterableSource(frame.{rows})"
+            )
 
 
 class IterableSource(Source[T]):
     """The items of an iterable. It resumes by skipping as many as it had read, so they must repeat in order."""
 
     def __init__(self, items: Iterable[T]) -> None:
+        _refuse_frame(items)
         if not isinstance(items, Iterable):
             hint = ": use AsyncIterableSource" if isinstance(items, AsyncIterable) else ""
             raise FlowError(f"IterableSource needs an iterable, not {type(items).__name__}{hint}")

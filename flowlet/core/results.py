@@ -5,9 +5,9 @@ Checkpoints pickle them, so each is stored under its public name and its fields 
 
 import traceback
 from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import InitVar, dataclass
 from datetime import datetime, tzinfo
-from typing import Any, Generic, Literal
+from typing import TYPE_CHECKING, Any, Generic, Literal
 
 from .errors import message_of
 from .times import to_datetime
@@ -42,8 +42,13 @@ class Change(Generic[K_co, V_co]):
         return Change, (self.key, self.old, self.new)
 
 
-@dataclass(slots=True)
-class WindowResult(Generic[K_co, V_co]):
+class _Zoned:
+    __slots__ = ("_tz",)
+    _tz: Any
+
+
+@dataclass(slots=True, init=False)
+class WindowResult(_Zoned, Generic[K_co, V_co]):
     """What one key's window `[start, end)` holds."""
 
     key: K_co
@@ -52,7 +57,32 @@ class WindowResult(Generic[K_co, V_co]):
     end_ms: int
     timing: Timing = "on_time"
     retracted: bool = False
-    _tz: tzinfo | None = field(default=None, repr=False, compare=False)
+    # No field, so that `asdict`, frames and sinks leave it out. As an InitVar it is kept by `dataclasses.replace`.
+    if not TYPE_CHECKING:
+        _tz: InitVar[tzinfo | None] = None
+
+    def __init__(
+        self,
+        key: K_co,
+        value: V_co,
+        start_ms: int,
+        end_ms: int,
+        timing: Timing = "on_time",
+        retracted: bool = False,
+        _tz: tzinfo | None = None,
+    ) -> None:
+        # The generated one would call `__post_init__` for every result.
+        self.key = key
+        self.value = value
+        self.start_ms = start_ms
+        self.end_ms = end_ms
+        self.timing = timing
+        self.retracted = retracted
+        self._tz = _tz
+
+    def __post_init__(self, _tz: tzinfo | None = None) -> None:
+        """For a subclass that is a dataclass too."""
+        self._tz = _tz
 
     @property
     def start(self) -> datetime:
@@ -67,6 +97,9 @@ class WindowResult(Generic[K_co, V_co]):
     def __reduce__(self) -> tuple[Any, ...]:
         fields = (self.key, self.value, self.start_ms, self.end_ms, self.timing, self.retracted, self._tz)
         return WindowResult, fields
+
+
+del WindowResult._tz  # The default, which would hide the slot.
 
 
 @dataclass(frozen=True)
