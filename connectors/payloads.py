@@ -1,30 +1,72 @@
-"""How records and their parts become bytes, which is the same in every sink."""
+"""How records and their parts become fields, JSON and bytes, which is the same in every sink."""
 
+import dataclasses
+import reprlib
+from collections import deque
 from collections.abc import Callable, Mapping
+from datetime import date, time
 from decimal import Decimal
+from enum import Enum
+from functools import lru_cache
 from typing import Any
 from uuid import UUID
 
 import orjson
 
-from flowlet import ConnectorError
+from flowlet import ConnectorError, ErrorInfo, Failure
 
 from .arguments import require_function
 
 Pick = str | int | Callable[[Any], Any]
+Fields = Mapping[Any, Any]
+
+# orjson's own way with a dataclass leaves out each field whose name begins with an underscore.
+_OPTIONS = orjson.OPT_PASSTHROUGH_DATACLASS | orjson.OPT_NON_STR_KEYS
+_LINE_OPTIONS = _OPTIONS | orjson.OPT_APPEND_NEWLINE
+_KEY_OPTIONS = orjson.OPT_PASSTHROUGH_DATACLASS | orjson.OPT_SORT_KEYS
+_ORJSON_INTEGERS = range(-(2**63), 2**64)
+_ORJSON_LEVELS = 254
+_MOST_CLASSES = 1024
 
 
-def as_json(value: object) -> object:
-    """For `orjson.dumps`, which calls it with what it does not know."""
-    if isinstance(value, tuple) and hasattr(value, "_asdict"):
-        return value._asdict()
-    if isinstance(value, set | frozenset):
-        return list(value)
-    if isinstance(value, Decimal):
-        return str(value)
-    if isinstance(value, bytes):  # Dead letters hold undecodable input as bytes.
-        return value.decode(errors="backslashreplace")
-    raise TypeError
+@lru_cache(_MOST_CLASSES)
+def field_names(kind: type) -> tuple[str, ...] | None:
+    """Those of a dataclass or a named tuple."""
+    if dataclasses.is_dataclass(kind):
+        return tuple(field.name for field in dataclasses.fields(kind))
+    return getattr(kind, "_fields", None) if issubclass(kind, tuple) else None
+
+
+def fields_of(record: Any) -> Fields | None:
+    """None unless the record is a mapping, a dataclass or a named tuple."""
+    kind: type = type(record)
+    if kind is dict:
+        return record  # type: ignore[no-any-return]
+    if kind is Failure:
+        return _dead_letter(record)
+    names = field_names(kind)
+    if names is None or isinstance(record, dict):
+        return record if isinstance(record, Mapping) else None
+    return {name: getattr(record, name) for name in names}
+
+
+def dumps(value: Any) -> bytes:
+    """Writes JSON as flowlet's sinks do: every field of a record, and integers of any size. NaN is `null`."""
+    try:
+        return orjson.dumps(value, _known_form, _OPTIONS)
+    except TypeError:
+        return _dumps_widely(value, _known_form, _OPTIONS)
+
+
+def dumps_line(record: Any) -> bytes:
+    try:
+        return orjson.dumps(record, _known_form, _LINE_OPTIONS)
+    except TypeError:
+        return _dumps_widely(record, _known_form, _LINE_OPTIONS)
+
+
+def bytes_as_text(data: bytes | bytearray | memoryview) -> str:
+    return str(data, "utf-8", "backslashreplace")
 
 
 def reader_of(pick: Pick | None, what: str) -> Callable[[Any], Any] | None:
@@ -46,6 +88,134 @@ def to_bytes(value: object, what: str) -> bytes | None:
 
 
 def key_bytes(key: object) -> bytes | None:
+    """They choose the partition, so they are fixed for good."""
     if isinstance(key, bytes | bytearray | memoryview | str):
         return to_bytes(key, "a key")
-    return str(key).encode() if isinstance(key, UUID) else orjson.dumps(key, as_json, orjson.OPT_SORT_KEYS)
+    return str(key).encode() if isinstance(key, UUID) else _key_json(key)
+
+
+def _key_json(key: object) -> bytes:
+    try:
+        return orjson.dumps(key, _known_form_in_key, _KEY_OPTIONS)
+    except TypeError:
+        return _dumps_widely(key, _known_form_in_key, _KEY_OPTIONS)
+
+
+def _known_form_in_key(value: Any) -> Any:
+    """A dict's keys are sorted, but a dataclass keeps the order of its fields."""
+    form = _known_form(value)
+    if not dataclasses.is_dataclass(value):
+        return form
+    return orjson.Fragment(b"{%b}" % b",".join(b"%b:%b" % (dumps(name), _key_json(form[name])) for name in form))
+
+
+def _known_form(value: Any) -> Any:
+    """For `orjson.dumps`, which calls it with what it does not know."""
+    kind: type = type(value)
+    return _converter(kind)(value)
+
+
+@lru_cache(_MOST_CLASSES)
+def _converter(kind: type) -> Callable[[Any], Any]:
+    names = field_names(kind)
+    if kind is Failure:
+        return _dead_letter
+    if names is not None and dataclasses.is_dataclass(kind):
+        if "__slots__" in vars(kind):
+            return lambda value: {name: getattr(value, name) for name in names}
+        declared = dict.fromkeys(names).keys()
+        return lambda value: found if (found := vars(value)).keys() == declared else _attributes(value, names)
+    if issubclass(kind, tuple) and hasattr(kind, "_asdict"):
+        return kind._asdict  # type: ignore[no-any-return]
+    return next((convert for bases, convert in _CONVERTERS if issubclass(kind, bases)), _number_of_numpy)
+
+
+def _attributes(value: object, names: tuple[str, ...]) -> Fields:
+    """Public attributes count too. A field may be in a slot of a base class, or only on the class."""
+    found = {name: part for name, part in vars(value).items() if name in names or not name.startswith("_")}
+    return found | {name: getattr(value, name) for name in names if name not in found and hasattr(value, name)}
+
+
+def _number_of_numpy(value: Any) -> Any:
+    if type(value).__module__ == "numpy" and value.dtype.kind in "biuf":
+        return value.tolist()
+    raise TypeError
+
+
+_CONVERTERS: list[tuple[Any, Callable[[Any], Any]]] = [
+    (set | frozenset | deque | tuple, list),
+    (Mapping, dict),
+    (Decimal, str),
+    (bytes | bytearray | memoryview, bytes_as_text),
+    (float, float),
+    # Subclasses, such as the Timestamp of pandas, whose NaT differs from itself.
+    (date | time, lambda moment: moment.isoformat() if moment == moment else None),
+]
+
+
+def _dumps_widely(value: Any, known_form: Callable[[Any], Any], options: int) -> bytes:
+    """For what orjson has refused. Either it has an integer beyond 64 bits, or this raises."""
+    try:
+        return orjson.dumps(_widened(value, known_form, 0), None, options)
+    except RecursionError:
+        raise _too_deep() from None
+
+
+def _widened(value: Any, known_form: Callable[[Any], Any], level: int) -> Any:
+    if level > _ORJSON_LEVELS:
+        raise _too_deep()
+    kind = type(value)
+    if isinstance(value, Enum):
+        return _widened(value.value, known_form, level)
+    if isinstance(value, int):
+        return orjson.Fragment(_digits(value)) if _is_wide(value) else value
+    if isinstance(value, dict):
+        return {_digits(k) if _is_wide(k) else k: _widened(v, known_form, level + 1) for k, v in value.items()}
+    if isinstance(value, list) or kind is tuple:
+        return [_widened(part, known_form, level + 1) for part in value]
+    try:
+        orjson.dumps(value, None, _OPTIONS)
+    except TypeError as refusal:
+        try:
+            form = known_form(value)
+        except TypeError as error:
+            raise (error if error.args else refusal) from None
+        return _widened(form, known_form, level)
+    return value
+
+
+def _is_wide(value: object) -> bool:
+    return isinstance(value, int) and int(value) not in _ORJSON_INTEGERS
+
+
+def _digits(number: int) -> str:
+    return int.__repr__(number)
+
+
+def _too_deep() -> TypeError:
+    return TypeError(f"the record contains itself, or is nested more than {_ORJSON_LEVELS} levels deep, JSON's limit")
+
+
+def _dead_letter(failure: Failure) -> Fields:
+    """It can always be written, though its record may be one that another sink has just refused."""
+    record, error = failure.record, failure.error
+    try:
+        dumps([[[record]]])  # With room for the levels that a dead letter is wrapped in.
+    except Exception:
+        record = _writable(_description(record))
+    texts = map(_writable, (error.type, error.message, error.traceback))
+    return {"step": failure.step, "record": record, "error": ErrorInfo(*texts)}
+
+
+def _description(record: object) -> str:
+    for describe in (repr, reprlib.repr):
+        try:
+            return describe(record)
+        except Exception:  # It is too deep, or has an integer of too many digits.
+            continue
+    return f"<{type(record).__name__}>"
+
+
+def _writable(text: str) -> str:
+    """Without lone surrogates."""
+    return text.encode(errors="backslashreplace").decode()

@@ -3,19 +3,22 @@
 import csv
 import io
 from collections.abc import Iterator, Sequence
+from dataclasses import is_dataclass
 from itertools import chain
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from flowlet import ConnectorError, SinkContext, Transaction, run_blocking
+from flowlet import ConnectorError, SinkContext, Transaction, connector_log, run_blocking
 
+from ..payloads import Fields, fields_of
 from .content import not_in_encoding
-from .csv_cells import as_text, cell_of, fields_of
+from .csv_cells import as_text, cell_of
 from .options import require_columns, require_encoding, require_separator
 from .sink import FileSink, IfExists, Position
 
 Columns = tuple[str, ...]
+Keys = tuple[str | None, ...]
 # A row's bytes, and the columns that it was made for. A batch's pickle holds those once.
 Row = tuple[bytes, Columns]
 # With the header's cells, once they are known, and the separator and encoding that the file is in.
@@ -27,8 +30,8 @@ _MOST_HEADER_CHARACTERS = 1 << 20
 class CsvSink(FileSink[Any]):
     """Writes each dict, dataclass or named tuple as a row, exactly once, below a header.
 
-    Without `columns`, they are those of the file that is appended to, or else of the first record. A record
-    with other columns follows `on_error`.
+    Without `columns`, they are those of the file that is appended to, or else of the first record. A field
+    that a record lacks is an empty cell, and a record with a field that has no column follows `on_error`.
     """
 
     def __init__(
@@ -52,14 +55,16 @@ class CsvSink(FileSink[Any]):
         # `writerow` returns what `write` does.
         self._format = csv.writer(SimpleNamespace(write=str), delimiter=separator).writerow
         self._header: Columns | None = None
-        self._keys: Columns | None = None
+        # The keys of the last record that had every column.
+        self._keys: Keys = ()
+        self._left_out: set[str] = set()
 
     def describe(self) -> dict[str, object]:
         text = {"separator": self._separator, "encoding": self._encoding, "escape_formulas": self._escape_formulas}
         return {**super().describe(), "columns": self._given, **text}
 
     async def open(self, context: SinkContext) -> CsvPosition:
-        self._durable, self._header, self._keys = context.checkpointing, None, self._given
+        self._durable, self._header, self._keys = context.checkpointing, None, ()
         position, dialect = None, (self._separator, self._encoding)
         if context.position is not None:
             position, self._header, stored = context.position if len(context.position) == 3 else (None, None, None)
@@ -76,14 +81,22 @@ class CsvSink(FileSink[Any]):
 
     def encode(self, record: Any) -> Row:
         fields = fields_of(record)
-        keys = self._keys or self._keys_of_first(fields)
-        if len(fields) != len(keys) or not all(map(fields.__contains__, keys)):
-            raise self._other_columns(keys, list(fields))
-        cells = [cell_of(fields[key]) for key in keys]
+        if fields is None:
+            kind = type(record).__name__
+            raise ConnectorError(f"a CSV row is made of a dict, a dataclass or a named tuple, not a {kind}")
+        header, keys = self._header, self._keys
+        if header is None or not keys or len(fields) != len(keys) or not all(map(fields.__contains__, keys)):
+            header = header or self._header_of_first(fields)
+            keys = self._keys_in_order_of(header, fields, is_dataclass(record))
+            cells = ["" if key is None else cell_of(fields[key]) for key in keys]
+        else:
+            cells = [cell_of(fields[key]) for key in keys]
         row = self._bytes(self._format(map(as_text, cells) if self._escape_formulas else cells))
-        if self._keys is None or self._header is None:  # Only now: a record that fails does not set the columns.
-            self._keys, self._header = keys, self._escaped(keys)
-        return row, self._header
+        # Only now: a record that fails does not set the columns.
+        self._header = header
+        if None not in keys:
+            self._keys = keys
+        return row, header
 
     async def commit(self, transaction: Transaction) -> CsvPosition:
         position, header, dialect = transaction.position
@@ -92,31 +105,43 @@ class CsvSink(FileSink[Any]):
             header, batches = first[0][1], chain([first], batches)
         if header is None:
             return position, None, dialect
-        if self._header is None:  # Before any wait: a restarted job is about to encode its next record.
-            self._header = header
+        if self._header != header:  # Before any wait: a restarted job is about to encode its next record.
+            self._header, self._keys = header, ()
         rows = (list(self._in_order_of(header, batch)) for batch in batches)
         return await run_blocking(self._append, position, rows, self._header_bytes(header)), header, dialect
 
-    def _keys_of_first(self, fields: Any) -> Columns:
+    def _header_of_first(self, fields: Fields) -> Columns:
         if not fields or not all(isinstance(key, str) and key.strip() for key in fields):
             raise ConnectorError(f"a CSV file's columns need names, which {list(fields)} are not")
-        if self._header is None:
-            self._header_bytes(self._escaped(tuple(fields)))  # The encoding may lack one of its letters.
-            return tuple(fields)
+        header = self._escaped(tuple(fields))
+        self._header_bytes(header)  # The encoding may lack one of its letters.
+        return header
+
+    def _keys_in_order_of(self, header: Columns, fields: Fields, of_dataclass: bool) -> Keys:
+        """None stands for a column that the record lacks."""
+        if not all(isinstance(key, str) for key in fields):
+            raise self._other_columns(header, list(fields))
         by_cell = dict(zip(self._escaped(tuple(fields)), fields))
-        if by_cell.keys() != set(self._header):
-            raise self._other_columns(self._header, list(fields))
-        return tuple(by_cell[cell] for cell in self._header)
+        keys = tuple([by_cell.pop(cell, None) for cell in header])
+        if len(keys) - keys.count(None) < len(fields):
+            extra = [key for key in fields if key not in keys]
+            # A header may stem from a release that left such fields out, and a job must be able to go on below it.
+            if not (of_dataclass and all(key.startswith("_") for key in extra)):
+                raise self._other_columns(tuple(key or cell for key, cell in zip(keys, header)), list(fields))
+            if not self._left_out.issuperset(extra):
+                self._left_out.update(extra)
+                connector_log.warning("the header of %s has no column for %s, which is left out", self._path, extra)
+        return keys
 
     def _in_order_of(self, header: Columns, batch: list[Row]) -> Iterator[bytes]:
         """A sink that wraps this one can hold back the commit that tells what the first record's order was."""
         for row, columns in batch:
             if columns != header:
-                if set(columns) != set(header):
+                if not set(columns) <= set(header):
                     raise self._other_columns(header, list(columns))
                 text = io.StringIO((self._bom + row).decode(self._encoding), newline="")
                 cells = dict(zip(columns, next(csv.reader(text, delimiter=self._separator))))
-                row = self._bytes(self._format(cells[name] for name in header))
+                row = self._bytes(self._format(cells.get(name, "") for name in header))
             yield row
 
     def _accept_content(self, path: Path) -> None:
@@ -147,7 +172,7 @@ class CsvSink(FileSink[Any]):
         missing, extra = [key for key in columns if key not in found], [key for key in found if key not in columns]
         return ConnectorError(
             f"the record does not fit the header of {self._path} (missing: {missing}, unexpected: {extra}). "
-            "Give every record the same columns, with None for an empty cell"
+            "Take the unexpected fields out of the record, or write a new file with all of them in columns="
         )
 
     def _escaped(self, names: Columns) -> Columns:

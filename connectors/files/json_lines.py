@@ -2,14 +2,14 @@
 
 import secrets
 from collections.abc import Callable, Iterator
+from json import JSONDecodeError
 from pathlib import Path
 from typing import Any
 
-import orjson
-
 from flowlet import ConnectorError
 
-from ..payloads import as_json
+from ..decoding import load_plain_items, loads
+from ..payloads import dumps_line
 from .line_file import Block, LineFile, Lines
 from .sink import FileSink
 from .source import Failures, FileSource
@@ -20,7 +20,6 @@ _DIVIDER = 10**15 + secrets.randbelow(10**15)
 _BETWEEN_LINES = b",%d," % _DIVIDER
 # Where no line has an array, any divider will do, since neither an object nor a string can hold this one.
 _BETWEEN_FLAT_LINES = b",0,\n"
-_WRITING = orjson.OPT_APPEND_NEWLINE | orjson.OPT_NON_STR_KEYS
 
 
 class JsonLinesSource(FileSource[Any]):
@@ -32,13 +31,10 @@ class JsonLinesSource(FileSource[Any]):
         return file.cut(block, limit, _BETWEEN_LINES if b"[" in block.data else _BETWEEN_FLAT_LINES)
 
     def _decode(self, lines: Lines, file: LineFile) -> tuple[list[Any], Failures]:
+        records, values = load_plain_items(b"[%b]" % lines.divided, 2) or ([], [])
         flat = lines.divider == _BETWEEN_FLAT_LINES
-        try:
-            values = orjson.loads(b"[%b]" % lines.divided)
-        except orjson.JSONDecodeError:
-            return _decode_each(lines, file.path)
         if len(values) == 2 * lines.size - 1 and (flat or values[1::2].count(_DIVIDER) == lines.size - 1):
-            return values[::2], []
+            return records, []
         return _decode_each(lines, file.path)
 
 
@@ -48,14 +44,16 @@ def _decode_each(lines: Lines, path: Path) -> tuple[list[Any], Failures]:
     for number, line in enumerate(lines.text.split(b"\n"), lines.first):
         if line.strip():
             try:
-                records.append(orjson.loads(line))
-            except orjson.JSONDecodeError as error:
+                records.append(loads(line))
+            except ValueError as error:
                 problem = f"{path}, line {number}: {_explain(line, error)}"
                 failures.append((line.removesuffix(b"\r"), ConnectorError(problem)))
     return records, failures
 
 
-def _explain(line: bytes, error: orjson.JSONDecodeError) -> str:
+def _explain(line: bytes, error: ValueError) -> str:
+    if not isinstance(error, JSONDecodeError):
+        return str(error)
     try:
         text = line.decode()
     except UnicodeDecodeError as undecodable:
@@ -73,5 +71,4 @@ def _explain(line: bytes, error: orjson.JSONDecodeError) -> str:
 class JsonLinesSink(FileSink[Any]):
     """Writes each record as a line of JSON, exactly once. `if_exists` is for content that this job did not write."""
 
-    def encode(self, record: Any) -> bytes:
-        return orjson.dumps(record, as_json, _WRITING)
+    encode = staticmethod(dumps_line)  # A method around it would cost a tenth of the writing.

@@ -1,6 +1,5 @@
 """Avro in the Confluent wire format: a zero byte, the schema's id in four bytes, and the value."""
 
-import dataclasses
 import struct
 import time
 from collections.abc import Callable, Iterable, Mapping
@@ -13,7 +12,7 @@ from flowlet import ConnectorError, FlowError
 
 from ..arguments import needs_extra, require_text
 from ..outages import Health
-from ..payloads import Pick, reader_of
+from ..payloads import Pick, fields_of, reader_of
 from .record import KafkaRecord
 from .remote import RemoteDecoder, RemoteEncoder
 
@@ -182,12 +181,8 @@ def _content(record: Any) -> Any:
 
 
 def _plain(value: Any) -> Any:
-    if dataclasses.is_dataclass(value):
-        return {field.name: _plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
-    if isinstance(value, tuple) and hasattr(value, "_asdict"):
-        value = value._asdict()
-    if isinstance(value, Mapping):
-        return {name: _plain(each) for name, each in value.items()}
+    if (fields := fields_of(value)) is not None:
+        return {name: _plain(each) for name, each in fields.items()}
     if isinstance(value, list):
         return [_plain(each) for each in value]
     return value.value if isinstance(value, Enum) else value

@@ -6,6 +6,7 @@ from typing import Any
 from flowlet import Chunk
 
 from ..brokers import undecodable
+from ..decoding import decode_each
 from .partition import Partition
 from .record import KafkaRecord
 
@@ -18,9 +19,10 @@ class Decoder:
         self._as_records = as_records
 
     def chunk(self, partition: Partition, messages: list[Any]) -> Chunk[Any]:
-        values, errors = self._values(messages)
+        values, errors = decode_each(self._decode, [message.value for message in messages])
         failures = [self._failure(partition, messages[index], error) for index, error in errors.items()]
         if errors:
+            values = [value for index, value in enumerate(values) if index not in errors]
             messages = [message for index, message in enumerate(messages) if index not in errors]
         timestamps = [message.timestamp for message in messages]
         if _NO_TIMESTAMP in timestamps:
@@ -33,20 +35,6 @@ class Decoder:
             failures=failures,
             finished=partition.finished,
         )
-
-    def _values(self, messages: list[Any]) -> tuple[list[Any], dict[int, Exception]]:
-        """`decode` runs once for each message, whichever of them fail."""
-        decode, remaining = self._decode, iter(messages)
-        values: list[Any] = []
-        errors: dict[int, Exception] = {}
-        while True:
-            try:
-                for message in remaining:
-                    data = message.value
-                    values.append(None if data is None else decode(data))
-                return values, errors
-            except Exception as error:
-                errors[len(values) + len(errors)] = error
 
     def _failure(self, partition: Partition, message: Any, cause: Exception) -> tuple[Any, Exception]:
         error = undecodable(f"at {partition.place}, offset {message.offset}", cause)

@@ -5,13 +5,12 @@ from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime
 from typing import Any
 
-import orjson
 from aiokafka.record.default_records import DefaultRecordBatchBuilder
 
 from flowlet import ConnectorError
 
 from ..arguments import require_function
-from ..payloads import Pick, as_json, key_bytes, reader_of, to_bytes
+from ..payloads import Pick, dumps, key_bytes, reader_of, to_bytes
 from .options import TOPIC_NAME, TOPIC_NAME_RULE
 from .record import Headers, KafkaRecord
 from .remote import RemoteEncoder
@@ -69,7 +68,7 @@ class Encoder:
         elif tombstone:
             value = None
         else:
-            value = content if type(content) is bytes else orjson.dumps(content, as_json, orjson.OPT_NON_STR_KEYS)
+            value = content if type(content) is bytes else dumps(content)
 
         if self._key is not None:
             key = self._key(record)

@@ -8,12 +8,11 @@ from datetime import datetime
 from functools import partial
 from typing import Any, Literal, TypedDict, Unpack, overload
 
-import orjson
-
 from flowlet import Chunk, FlowError, Source, SourceContext, connector_log
 
-from ..arguments import epoch_ms, name_of, require_choice, require_function, require_text
+from ..arguments import epoch_ms, name_of, require_choice, require_text
 from ..brokers import V
+from ..decoding import decoder_of, loads
 from ..typevars import T
 from .assignment import Assignment, Subscription
 from .cluster import Cluster
@@ -78,14 +77,13 @@ class KafkaSource(Source[T]):
         group: str | None = None,
         start: Start = "earliest",
         bounded: bool = False,
-        decode: Callable[[bytes], Any] | RemoteDecoder[Any] = orjson.loads,
+        decode: Callable[[bytes], Any] | RemoteDecoder[Any] = loads,
         records: bool = False,
         on_data_loss: Literal["fail", "skip"] = "fail",
         config: Mapping[str, Any] | None = None,
     ) -> None:
         self._remote = decode if isinstance(decode, RemoteDecoder) else None
-        decode = decode._decode if isinstance(decode, RemoteDecoder) else decode
-        require_function(decode, "KafkaSource's decode")
+        decode = decoder_of(decode._decode if isinstance(decode, RemoteDecoder) else decode, "KafkaSource's decode")
         require_choice(on_data_loss, "KafkaSource's on_data_loss", ("fail", "skip"))
         if group is not None or start == "group":
             require_text(group, "KafkaSource's group", "the name of a consumer group")

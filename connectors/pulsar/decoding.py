@@ -7,6 +7,7 @@ from typing import Any
 from flowlet import Chunk
 
 from ..brokers import undecodable
+from ..decoding import decode_each
 from .partition import Partition, spell
 from .record import PulsarRecord
 
@@ -17,12 +18,14 @@ class Decoder:
         self._as_records = as_records
 
     def chunk(self, partition: Partition, messages: list[Any]) -> Chunk[Any]:
-        decode, as_records = self._decode, self._as_records
+        payloads = [None if not (data := each.data()) and each.has_null_value() else data for each in messages]
+        values, errors = decode_each(self._decode, payloads)
+        as_records = self._as_records
         records, timestamps, failures = [], [], []
-        for message in messages:
-            data = message.data()
+        for index, (message, value) in enumerate(zip(messages, values)):
             try:
-                value = None if not data and message.has_null_value() else decode(data)
+                if index in errors:
+                    raise errors[index]
                 records.append(_record(partition, message, value) if as_records else value)
             except Exception as error:
                 failures.append(self._failure(partition, message, error))

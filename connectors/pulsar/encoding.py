@@ -6,12 +6,10 @@ from datetime import datetime
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-import orjson
-
 from flowlet import ConnectorError
 
 from ..arguments import epoch_ms, require_function
-from ..payloads import Pick, as_json, key_bytes, reader_of, to_bytes
+from ..payloads import Pick, dumps, key_bytes, reader_of, to_bytes
 from .record import PulsarRecord
 
 # What a batch takes beside its messages and its producer's name, and a message beside its value, key and properties.
@@ -64,7 +62,7 @@ class Encoder:
         elif tombstone:
             value = None
         else:
-            value = content if type(content) is bytes else orjson.dumps(content, as_json, orjson.OPT_NON_STR_KEYS)
+            value = content if type(content) is bytes else dumps(content)
         size = _MESSAGE_FRAMING_BYTES + (len(value) if value else 0)
 
         if self._key is not None:

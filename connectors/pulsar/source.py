@@ -7,12 +7,11 @@ from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from functools import partial
 from typing import Any, Literal, NotRequired, TypedDict, Unpack, overload
 
-import orjson
-
 from flowlet import Chunk, Source, SourceContext
 
-from ..arguments import name_of, require_choice, require_function, require_text
+from ..arguments import name_of, require_choice, require_text
 from ..brokers import V
+from ..decoding import decoder_of, loads
 from ..outages import backoff_seconds
 from ..typevars import T
 from ..waiting import cancel_all
@@ -76,13 +75,13 @@ class PulsarSource(Source[T]):
         subscription: str,
         start: Literal["earliest", "latest"] = "earliest",
         bounded: bool = False,
-        decode: Callable[[bytes], Any] = orjson.loads,
+        decode: Callable[[bytes], Any] = loads,
         records: bool = False,
         on_data_loss: Literal["fail", "skip"] = "fail",
         admin_url: str | None = None,
         config: Mapping[str, Any] | None = None,
     ) -> None:
-        require_function(decode, "PulsarSource's decode")
+        decode = decoder_of(decode, "PulsarSource's decode")
         require_choice(start, "PulsarSource's start", ("earliest", "latest"))
         require_choice(on_data_loss, "PulsarSource's on_data_loss", ("fail", "skip"))
         require_text(subscription, "PulsarSource's subscription", "a name of this job's own")

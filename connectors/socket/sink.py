@@ -8,12 +8,10 @@ from datetime import timedelta
 from functools import partial
 from typing import Any
 
-import orjson
-
 from flowlet import ConnectorError, SinkContext, Transaction, TransactionalSink
 
 from ..arguments import name_of, require_function
-from ..payloads import as_json
+from ..payloads import dumps
 from ..typevars import T
 from .link import DISCONNECTS, Link
 
@@ -23,7 +21,7 @@ _CR, _LF = b"\r\n"
 
 
 def _text_or_json(record: Any) -> str | bytes:
-    return record if isinstance(record, str | bytes) else orjson.dumps(record, as_json, orjson.OPT_NON_STR_KEYS)
+    return record if isinstance(record, str | bytes) else dumps(record)
 
 
 class SocketSink(TransactionalSink[T]):
@@ -71,7 +69,7 @@ class SocketSink(TransactionalSink[T]):
         if _LF in line or _CR in line:
             raise ConnectorError(
                 "the record has a line break, so the server would read it as two: "
-                "escape it, for example with encode=orjson.dumps"
+                "escape it, for example with encode=flowlet.connectors.json.dumps"
             )
         return line
 

@@ -10,7 +10,8 @@ import anyio
 
 from flowlet import Chunk, ConnectorError, Source, SourceContext, connector_log
 
-from ..arguments import name_of, require_count, require_function
+from ..arguments import name_of, require_count
+from ..decoding import decode_each, decoder_of
 from ..typevars import T
 from .lines import Failure, LineCutter
 from .link import DISCONNECTS, Link, explain
@@ -49,9 +50,8 @@ class SocketSource(Source[T]):
         connect_timeout: timedelta | float = 10,
         backoff: timedelta | float = 0.1,
     ) -> None:
-        require_function(decode, "SocketSource's decode")
+        self._decode = decoder_of(decode, "SocketSource's decode")
         self._link = Link("SocketSource", host, port, tls, connect_timeout, backoff, partial(setattr, self, "problem"))
-        self._decode = decode
         self._reconnect = reconnect
         self._max_line_bytes = require_count(max_line_bytes, "SocketSource's max_line_bytes")
 
@@ -97,15 +97,10 @@ class SocketSource(Source[T]):
             yield Chunk([], failures=too_long)
 
     def _decoded(self, lines: list[bytes]) -> Chunk[T]:
-        records: list[T] = []
-        failures: list[Failure] = []
-        decode = self._decode
-        for line in lines:
-            try:
-                records.append(decode(line))
-            except Exception as error:
-                failures.append((line, error))
-        return Chunk(records, failures=failures)
+        records, errors = decode_each(self._decode, lines)
+        if errors:
+            records = [record for index, record in enumerate(records) if index not in errors]
+        return Chunk(records, failures=[(lines[index], error) for index, error in errors.items()])
 
     def _last_chunk(self, error: Exception, unfinished: bytes) -> Chunk[T]:
         address = self._link.address

@@ -1,14 +1,14 @@
 """Turns a record into a stored row, and refuses what the table would refuse."""
 
-import dataclasses
 import reprlib
 from collections.abc import Iterator, Mapping
-from functools import cache, lru_cache
-from operator import call
+from functools import lru_cache
+from operator import call, getitem
 from typing import Any
 
-from flowlet import Change, ConnectorError, WindowResult
+from flowlet import Change, ConnectorError, Failure, WindowResult
 
+from ..payloads import field_names, fields_of
 from .table import Column, Names, Shape, StoredRow, Table, Values, listed
 from .values import Convert
 
@@ -116,35 +116,23 @@ def _flattened(key: object) -> Iterator[object]:
         yield key
 
 
-@cache
-def _field_names(kind: type) -> Names | None:
-    if dataclasses.is_dataclass(kind):
-        names = (field.name for field in dataclasses.fields(kind))
-        return tuple(name for name in names if not (kind is WindowResult and name.startswith("_")))
-    return getattr(kind, "_fields", None) if issubclass(kind, tuple) else None
-
-
 def _has_fields(value: object) -> bool:
     kind: type = type(value)
-    return isinstance(value, Mapping) or _field_names(kind) is not None
+    return isinstance(value, Mapping) or field_names(kind) is not None
 
 
 def _fields(value: Any, columns: Names | None) -> Mapping[Any, Any]:
     kind: type = type(value)
-    if isinstance(value, Mapping):
-        if columns is None:
-            return value
+    if (columns is None or kind is Failure) and (fields := fields_of(value)) is not None:
+        return fields if columns is None else _fields(fields, columns)
+    if columns is not None and _has_fields(value):
+        # An attribute need not be a field, as a window's `start` is not.
+        read = getitem if isinstance(value, Mapping) else getattr
         try:
-            return {name: value[name] for name in columns}
-        except KeyError as error:
-            raise ConnectorError(f"the record has no field {error}, which is one of the sink's columns") from None
-    if (names := _field_names(kind)) is not None:
-        try:
-            return {name: getattr(value, name) for name in (names if columns is None else columns)}
-        except AttributeError as error:
-            raise ConnectorError(
-                f"the record has no field {error.name!r}, which is one of the sink's columns"
-            ) from None
+            return {name: read(value, name) for name in columns}
+        except (KeyError, AttributeError) as error:
+            name = repr(error.name) if isinstance(error, AttributeError) else error
+            raise ConnectorError(f"the record has no field {name}, which is one of the sink's columns") from None
     if columns is None:
         raise ConnectorError(
             f"a row must be a dict, a dataclass or a named tuple, not {kind.__name__}. "

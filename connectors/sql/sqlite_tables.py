@@ -6,6 +6,7 @@ from decimal import Decimal
 from enum import Enum
 from typing import Any
 
+from ..payloads import fields_of
 from . import values
 from .table import Column, Table
 
@@ -71,7 +72,7 @@ def _text(value: Any) -> str:
             return value.isoformat()
         if isinstance(value, Decimal):
             return str(value)
-        if isinstance(value, dict | list | tuple):
+        if isinstance(value, list | tuple | set | frozenset) or fields_of(value) is not None:
             return values.json(value)
     return values.text(value)
 

@@ -14,9 +14,7 @@ from enum import Enum
 from typing import Any
 from uuid import UUID
 
-import orjson
-
-from ..payloads import as_json
+from ..payloads import dumps
 
 Convert = Callable[[Any], Any]
 
@@ -148,8 +146,8 @@ def json(value: Any) -> str:
     if value is None:
         raise TypeError("a value")
     try:
-        return orjson.dumps(value, as_json, orjson.OPT_NON_STR_KEYS).decode()
-    except orjson.JSONEncodeError as error:
+        return dumps(value).decode()
+    except (TypeError, ValueError) as error:
         raise TypeError(f"what JSON can hold ({error})") from None
 
 

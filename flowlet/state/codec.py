@@ -1,8 +1,13 @@
 """How state and in-flight records become bytes. They must come back as the same types, hence pickle."""
 
 import pickle
+import sys
+from collections import deque
 from collections.abc import Iterator
 from io import BytesIO
+from itertools import count
+from operator import getitem
+from types import FunctionType, ModuleType
 from typing import Any
 
 from flowlet.core.errors import StateError, StepError, type_name
@@ -10,6 +15,7 @@ from flowlet.core.errors import StateError, StepError, type_name
 from .classes import PROTOCOL, ChangedClassError, Reducers
 
 _DEEPEST_SEARCH = 12
+_LEVELS_BETWEEN_LANDINGS = 16
 
 
 class UnloadableError(StateError):
@@ -20,15 +26,47 @@ class _Pickler(pickle.Pickler):
     dispatch_table = Reducers()
 
 
+class _InnermostFirst:
+    """Pickles as its value. pickle does not descend into what it has seen, so it never recurses far."""
+
+    def __init__(self, value: object) -> None:
+        self._value = value
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Each part of a level, with its ancestor on the last landing. Only one with much below it is pickled early:
+        # a shallow part may be one that its owner's `__getstate__` leaves out.
+        level, seen, early = [(self._value, self._value)], {id(self._value)}, [self._value]
+        for depth in count(1):
+            parts = {id(part): (part, top) for each, top in level for part in _parts(each) if _may_hold_data(part)}
+            level = [pair for identity, pair in parts.items() if identity not in seen]
+            seen.update(parts)
+            if not level:
+                break
+            if depth % _LEVELS_BETWEEN_LANDINGS == 0:
+                early += [top for _, top in level]
+                level = [(part, part) for part, _ in level]
+        return getitem, (early[::-1], -1)
+
+
 def dumps(value: object) -> bytes:
     buffer = BytesIO()
-    _Pickler(buffer, PROTOCOL).dump(value)
+    try:
+        _Pickler(buffer, PROTOCOL).dump(value)
+    except RecursionError:  # One deep record would otherwise fail this checkpoint, and that of every later start.
+        buffer = BytesIO()
+        _Pickler(buffer, PROTOCOL).dump(_InnermostFirst(value))
     return buffer.getvalue()
 
 
 def encode(value: object, step: str, what: str) -> bytes:
     try:
         return dumps(value)
+    except RecursionError as error:
+        raise StepError(
+            step,
+            f"its {what} cannot be checkpointed, because a value is nested too deeply: pickling it passes Python's "
+            f"limit of {sys.getrecursionlimit()} levels of recursion. Keep a long chain of objects as a list",
+        ) from error
     except Exception as error:
         path = [type_name(part) for part in _path_to_unpicklable(value)]
         holder = next((name for name in path[:-1] if "." in name), None)
@@ -69,12 +107,16 @@ def _path_to_unpicklable(value: object) -> Iterator[object]:
 def _parts(value: object) -> list[object]:
     if isinstance(value, dict):
         return [*value, *value.values()]
-    if isinstance(value, list | tuple | set | frozenset):
+    if isinstance(value, list | tuple | set | frozenset | deque):
         return list(value)
     if not _pickles(type(value)):
         return []
     slots = [getattr(value, name, None) for name in getattr(value, "__slots__", ())]
     return [*slots, *getattr(value, "__dict__", {}).values()]
+
+
+def _may_hold_data(value: object) -> bool:
+    return not isinstance(value, str | int | float | bytes | type | FunctionType | ModuleType | None)
 
 
 def _pickles(value: object) -> bool:

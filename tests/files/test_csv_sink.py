@@ -82,7 +82,6 @@ async def test_formulas_stay_text_and_numbers_stay_numbers(path):
 @pytest.mark.parametrize(
     ("record", "cause"),
     [
-        ({"a": 1}, r"missing: \['b'\]"),
         ({"a": 1, "b": 2, "c": 3}, r"unexpected: \['c'\]"),
         ({"a": 1, "B": 2}, r"missing: \['b'\], unexpected: \['B'\]"),
         ([1, 2], "not a list"),

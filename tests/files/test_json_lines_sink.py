@@ -142,7 +142,7 @@ async def test_types_that_json_lacks_are_written_as_documented(path):
     assert read_json_lines(path) == [expected for _, expected in written]
 
 
-@pytest.mark.parametrize(("record", "cause"), [(2**64, "64-bit"), (1j, "complex"), ("\ud800", "UTF-8")])
+@pytest.mark.parametrize(("record", "cause"), [(1j, "complex"), ("\ud800", "UTF-8")])
 async def test_a_record_that_json_cannot_hold_follows_on_error(path, record, cause):
     with pytest.raises(StepError, match=cause):
         await write(path, [record])

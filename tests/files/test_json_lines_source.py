@@ -65,7 +65,7 @@ async def test_a_malformed_line_names_its_file_and_line_and_follows_on_error(pat
         ['"a', 'b"', "1,2,3"],
         ["[1", "2],3,4"],
         ["1],[2"],
-        ["NaN"],
+        ["nan"],
         ['{"a":1', '"b":2}', "3,0,4"],
         ['"a', 'b"', "1,0,2"],
         ["1]", "2,0,3"],
