@@ -81,9 +81,9 @@ def decode_each(decode: Decode, payloads: Iterable[bytes | None]) -> tuple[list[
         except Exception as error:
             errors[len(values)] = error
             values.append(None)
-    if decode is not loads and _too_deep(values):
+    if decode is not loads and too_deep(values):
         for index, value in enumerate(values):
-            if _too_deep([value]):
+            if too_deep([value]):
                 values[index], errors[index] = None, LimitError(_TOO_DEEP)
         errors = dict(sorted(errors.items()))
     return values, errors
@@ -99,7 +99,7 @@ def _json_too_deep(values: list[Any]) -> bool:
     return not _CONTAINERS.isdisjoint(map(type, level))
 
 
-def _too_deep(level: list[Any]) -> bool:
+def too_deep(level: list[Any]) -> bool:
     """For any values. Unlike those of JSON, they may share parts, or lead through a class to the whole program."""
     for _ in range(MOST_LEVELS):
         containers = {id(each): each for each in filter(is_tracked, level) if type(each) in _CONTAINERS}

@@ -11,6 +11,7 @@ from typing import Any, Literal
 from flowlet import ConnectorError, FlowError
 
 from ..arguments import needs_extra, require_text
+from ..decoding import MOST_LEVELS, too_deep
 from ..outages import Health
 from ..payloads import Pick, fields_of, reader_of
 from .record import KafkaRecord
@@ -19,7 +20,7 @@ from .remote import RemoteDecoder, RemoteEncoder
 with needs_extra("avro", "Avro"):
     import fastavro
 
-    from .avro_schemas import Schema, as_text, parse, parse_option, reader_for
+    from .avro_schemas import Schema, as_text, parse, parse_option, reader_for, refers_to_itself
     from .schema_registry import Reference, SchemaRegistry, Session
 
 __all__ = ["AvroDecoder", "AvroEncoder", "SchemaRegistry"]
@@ -150,14 +151,16 @@ class AvroEncoder(RemoteEncoder):
             schema = parse_option(text, f"the schema for {subject!r}", await session.referenced(references))
             if schema_id is None:
                 schema_id = await session.id_of(subject, text, references, register=self._register)
-        return partial(self._encode, _HEADER.pack(0, schema_id), schema)
+        return partial(self._encode, _HEADER.pack(0, schema_id), schema, refers_to_itself(schema))
 
-    def _encode(self, header: bytes, schema: Any, record: Any) -> bytes | None:
+    def _encode(self, header: bytes, schema: Any, recursive: bool, record: Any) -> bytes | None:
         value = None if record is None else self._value(record)
         if value is None:
             return None
         if type(value) is not dict:
             value = _plain(value)
+        if recursive and too_deep([value]):  # The time to validate it grows with the square of its depth.
+            raise ConnectorError(f"the record is nested more than {MOST_LEVELS} levels deep, which is the limit")
         stream = BytesIO()
         stream.write(header)
         try:

@@ -45,14 +45,14 @@ def parse_option(schema: Schema, what: str, referenced: Mapping[str, str] | None
 
 def reader_for(schema: Any) -> Callable[..., Any]:
     """The compiled reader would end the process on a deeply nested message. The one in Python raises."""
-    return _read_py.schemaless_reader if _refers_to_itself(schema, ()) else schemaless_reader
+    return _read_py.schemaless_reader if refers_to_itself(schema) else schemaless_reader
 
 
-def _refers_to_itself(schema: Any, enclosing: tuple[str, ...]) -> bool:
+def refers_to_itself(schema: Any, enclosing: tuple[str, ...] = ()) -> bool:
     if isinstance(schema, list):
-        return any(_refers_to_itself(each, enclosing) for each in schema)
+        return any(refers_to_itself(each, enclosing) for each in schema)
     if not isinstance(schema, dict):
         return schema in enclosing
     if "fields" in schema:
-        return _refers_to_itself([field["type"] for field in schema["fields"]], (*enclosing, schema["name"]))
-    return _refers_to_itself([schema.get(part) for part in ("type", "items", "values")], enclosing)
+        return refers_to_itself([field["type"] for field in schema["fields"]], (*enclosing, schema["name"]))
+    return refers_to_itself([schema.get(part) for part in ("type", "items", "values")], enclosing)

@@ -35,4 +35,7 @@ def plain(value: Any, depth: int = 0) -> Any:
             return [plain(pair, depth + 1) for pair in value.items()]
         case list() | tuple() | set() | frozenset():
             return [plain(item, depth + 1) for item in value]
-    return repr(value)
+    try:
+        return repr(value)
+    except (RecursionError, ValueError):  # A chain of objects, or an int of thousands of digits.
+        return brief(value)

@@ -1,0 +1,62 @@
+"""Values and keys are exact from topic to topic, and so are dead letters."""
+
+import json
+from dataclasses import replace
+
+from flowlet import Flow
+from flowlet.connectors.json import loads
+from flowlet.connectors.kafka import KafkaSink, KafkaSource
+from flowlet.connectors.kafka.avro import AvroEncoder
+from flowlet.connectors.memory import IterableSource, ListSink
+from tests.kafka.flows import ON_ONE_BROKER, read_all
+from tests.kafka.registry import Registry
+from tests.test_docs import BLOCK, ROOT
+
+pytestmark = ON_ONE_BROKER
+
+
+def chain(levels):
+    return b'{"id":' * levels + b"null" + b"}" * levels
+
+
+async def test_wide_integers_and_nan_are_read_and_a_message_too_deep_follows_on_error(kafka):
+    origin, target, wide = await kafka.topic(), await kafka.topic(), b'{"id":18446744073709551617}'
+    await kafka.write(origin, [wide, chain(201), b'{"id":NaN}', chain(200)])
+    flow, failures = Flow("copy"), ListSink()
+    records = flow.source(KafkaSource(kafka.address, origin, bounded=True), on_error="dead_letter")
+    records.sink(KafkaSink(kafka.address, target, key=lambda record: [record["id"]]))
+    flow.dead_letters.sink(failures)
+    await flow.run()
+    messages = await kafka.messages(target, 3)
+    assert [message.value() for message in messages] == [wide, b'{"id":null}', chain(200)]
+    assert messages[0].key() == b"[18446744073709551617]"
+    assert [failure.record for failure in failures.items] == [chain(201)]
+
+
+async def test_a_record_too_deep_for_avro_follows_on_error(kafka):
+    schema = {"type": "record", "name": "Link", "fields": [{"name": "id", "type": ["null", "Link"]}]}
+    topic, flow, failures = await kafka.topic(), Flow("avro"), ListSink()
+    with Registry() as registry:
+        sink = KafkaSink(kafka.address, topic, encode=AvroEncoder(registry.url, schema))
+        flow.source(IterableSource([json.loads(chain(201)), json.loads(chain(200))])).sink(sink, on_error="dead_letter")
+        flow.dead_letters.sink(failures)
+        await flow.run()
+    assert [message.value()[5:] for message in await kafka.messages(topic, 1)] == [b"\2" * 199 + b"\0"]
+    assert ["more than 200 levels" in failure.error.message for failure in failures.items] == [True]
+
+
+async def test_the_round_trip_in_the_docs_keeps_every_byte_and_the_place(kafka):
+    page = {"Flow": Flow, "loads": loads}
+    exec(BLOCK.findall((ROOT / "docs" / "dead-letters.md").read_text())[-1][1], page)
+    orders, dead, euros = await kafka.topic(), await kafka.topic(), ListSink()
+    values = [b'{"cents": 250}', b"\xff\\xff\0", b'{ "cents": "1.10" }', None]
+    await kafka.write(orders, values, key=lambda _: b"\xfe", headers=[("trace", b"\xfd"), ("trace", None)])
+    await page["billing"](kafka.address, orders, dead, euros).run()
+    notes = [dict(letter.headers()) for letter in await kafka.messages(dead, 3)]
+    places = [(note["dead.topic"].decode(), note["dead.partition"], note["dead.offset"]) for note in notes]
+    assert (euros.items, places) == ([2.5], [(orders, b"0", b"%d" % offset) for offset in (1, 2, 3)])
+
+    await page["replaying"](kafka.address, dead).run()
+    await kafka.messages(orders, 7)
+    records = await read_all(kafka.address, orders, decode=bytes, records=True)
+    assert [replace(record, offset=record.offset - 3) for record in records[4:]] == records[1:4]
