@@ -1,5 +1,6 @@
 """Mistakes that only show in the whole graph."""
 
+from collections import defaultdict
 from graphlib import CycleError, TopologicalSorter
 
 from flowlet.core.errors import FlowError
@@ -46,9 +47,13 @@ def _check_connectors(graph: Graph) -> None:
 
 
 def _reaches_a_terminal(start: Node | None, inputs: dict[Node, list[Tap]]) -> bool:
-    reached = {start}
-    while fed := {n for n, taps in inputs.items() if n not in reached and any(t.node in reached for t in taps)}:
-        reached |= fed
+    fed: defaultdict[Node | None, list[Node]] = defaultdict(list)
+    for node, taps in inputs.items():
+        for tap in taps:
+            fed[tap.node].append(node)
+    reached = [start]
+    for each in reached:
+        reached += fed.pop(each, ())
     return any(node is not None and node.terminal for node in reached)
 
 

@@ -1,5 +1,6 @@
 """The logical graph: steps, and the streams between them."""
 
+from collections import Counter
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field, replace
@@ -45,7 +46,7 @@ class Tap(NamedTuple):
 class Node:
     kind: str
     build: Callable[[Context], Operator] = Forward
-    inputs: list[Tap] = field(default_factory=list)
+    inputs: list[Tap] = field(default_factory=list, repr=False)
     name: str = ""
     named: bool = False
     # None takes the parallelism of a forward input.
@@ -76,6 +77,8 @@ class Graph:
     def __init__(self, name: str) -> None:
         self.name = name
         self.nodes: list[Node] = []
+        self._by_name: dict[str, Node] = {}
+        self._kinds: Counter[str] = Counter()
         # Where the failures of all steps meet, once the flow has asked for them.
         self.dead_letters: Node | None = None
         # Entered in order before any connector opens, and left after all have closed.
@@ -89,7 +92,7 @@ class Graph:
         copies = {node: replace(node) for node in self.nodes}
         for node in copies.values():
             node.inputs = [tap._replace(node=copies.get(tap.node, tap.node)) for tap in node.inputs]
-        graph.nodes = list(copies.values())
+            graph.add(node)
         graph.dead_letters = self.dead_letters and copies[self.dead_letters]
         graph.resources = self.resources.copy()
         graph.instruments = self.instruments
@@ -97,16 +100,17 @@ class Graph:
 
     def default_name(self, kind: str) -> str:
         """The kind and its rank, or the next rank that is free."""
-        rank = sum(node.kind == kind for node in self.nodes)
-        taken = {node.name for node in self.nodes}
-        return next(name for number in count(rank + 1) if (name := f"{kind}-{number}") not in taken)
+        names = (f"{kind}-{number}" for number in count(self._kinds[kind] + 1))
+        return next(name for name in names if name not in self._by_name)
 
     def add(self, node: Node) -> Node:
-        for other in self.nodes:
-            if other.name == node.name:
-                if other.named:
-                    raise FlowError(f"two steps are named {node.name!r}: give each a name of its own")
-                other.name = self.default_name(other.kind)
+        if other := self._by_name.get(node.name):
+            if other.named:
+                raise FlowError(f"two steps are named {node.name!r}: give each a name of its own")
+            other.name = self.default_name(other.kind)
+            self._by_name[other.name] = other
+        self._by_name[node.name] = node
+        self._kinds[node.kind] += 1
         self.nodes.append(node)
         return node
 

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import NamedTuple
 
 from .checks import checked_inputs
 from .graph import Graph, Node, Routing, Tap
+
+Origins = frozenset[tuple[str, int]]
 
 
 class ChannelId(NamedTuple):
@@ -31,10 +32,12 @@ class StepLayout(NamedTuple):
 class Step:
     node: Node
     parallelism: int
-    inputs: list["Edge"] = field(default_factory=list)
-    outputs: list["Edge"] = field(default_factory=list)
+    inputs: list["Edge"] = field(default_factory=list, repr=False)
+    outputs: list["Edge"] = field(default_factory=list, repr=False)
     # Whether any later step acts on this one's watermarks.
     watermarks_wanted: bool = False
+    # For each subtask, the steps and subtasks that make the watermarks it passes on.
+    time_origins: list[Origins] = field(default_factory=list)
 
     @property
     def name(self) -> str:
@@ -51,20 +54,11 @@ class Step:
     @property
     def chain(self) -> list["Step"]:
         """This step and those fused to it."""
-        return [self, *(step for edge in self.outputs if edge.chained for step in edge.receiver.chain)]
-
-    @cached_property
-    def time_origins(self) -> list[frozenset[tuple[str, int]]]:
-        """For each subtask, the steps and subtasks that make the watermarks it passes on."""
-        if self.node.makes_watermarks:
-            return [frozenset({(self.name, subtask)}) for subtask in range(self.parallelism)]
-        found: list[set[tuple[str, int]]] = [set() for _ in range(self.parallelism)]
-        for edge in self.inputs:
-            if edge.tap.gates_watermark:
-                for subtask, origins in enumerate(edge.sender.time_origins):
-                    for target in edge.targets(subtask):
-                        found[target] |= origins
-        return [frozenset(origins) for origins in found]
+        chain, unvisited = [], [self]
+        while unvisited:
+            chain.append(step := unvisited.pop())
+            unvisited += [edge.receiver for edge in reversed(step.outputs) if edge.chained]
+        return chain
 
 
 @dataclass(eq=False)
@@ -137,9 +131,22 @@ def make_plan(graph: Graph, *, chaining: bool = True, keep: Mapping[str, StepLay
             edge = Edge(sender, step, tap, repeat, routing, chained)
             sender.outputs.append(edge)
             step.inputs.append(edge)
+        step.time_origins = _time_origins(step)
     for step in reversed(steps.values()):
         step.watermarks_wanted = any(edge.carries_watermarks for edge in step.outputs)
     return Plan(graph, steps, chaining)
+
+
+def _time_origins(step: Step) -> list[Origins]:
+    if step.node.makes_watermarks:
+        return [frozenset({(step.name, subtask)}) for subtask in range(step.parallelism)]
+    found: list[Origins] = [frozenset()] * step.parallelism
+    for edge in step.inputs:
+        if edge.tap.gates_watermark:
+            for subtask, origins in enumerate(edge.sender.time_origins):
+                for target in edge.targets(subtask):
+                    found[target] = found[target] | origins if found[target] else origins
+    return found
 
 
 def _parallelism(node: Node, taps: list[Tap], steps: Mapping[str, Step]) -> int:

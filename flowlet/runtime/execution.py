@@ -163,7 +163,8 @@ class Execution:
     def _connect(self, edge: Edge, subtask: int, sender: Operator) -> None:
         receivers = self.operators[edge.receiver.name]
         if edge.chained:
-            sender.outputs.connect(edge.tap.port, Chained(receivers[subtask], self._task_of[sender]))
+            fused = receivers[subtask]
+            sender.outputs.chain(edge.tap.port, Chained(fused, self._task_of[sender]), fused.outputs)
             return
         task = self._task_of[sender]
         channels = [
