@@ -11,7 +11,8 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from flowlet import Checkpoints, agg, windows
-from flowlet.operators.joins import base, timelines
+from flowlet.operators.joins import base
+from flowlet.state import timelines
 from flowlet.testing import Harness
 
 from .flows import exactly_once, over, stored_entries, two_sides, within

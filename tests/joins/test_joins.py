@@ -8,7 +8,7 @@ import pytest
 
 from flowlet import Checkpoints, Flow, FlowError, Job, StateError, StepError, windows
 from flowlet.connectors.memory import IterableSource, ListSink
-from flowlet.operators.joins import timelines
+from flowlet.state import timelines
 from flowlet.testing import Harness
 from tests.helpers import Gated, crash, until, until_still
 

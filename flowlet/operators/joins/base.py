@@ -5,13 +5,13 @@ from typing import Any
 
 from flowlet.core.batch import Batch
 from flowlet.core.times import END_OF_TIME, START_OF_TIME
+from flowlet.state.timelines import Timelines
 from flowlet.state.timers import NEVER, TimerQueue
 
 from ..base import Context, Operator
 from ..key_by import keys_of
 from ..late import divert_late
 from .frozen import freeze
-from .timelines import Timelines
 
 # The other side is 1.
 LEFT = 0
@@ -30,7 +30,8 @@ class Join(Operator, ABC):
     def __init__(self, context: Context, queue: type[TimerQueue] = TimerQueue, lag_ms: int = 0) -> None:
         super().__init__(context)
         self._step = context.step
-        self._sides = Timelines(context.state, "left"), Timelines(context.state, "right")
+        # An entry is a time, a frozen record, and whether it is still to be reported as unmatched.
+        self._sides = Timelines(context.state.table, "left"), Timelines(context.state.table, "right")
         self._due = context.state.table("agenda", queue)
         # How far the output's watermark trails the input's.
         self._lag_ms = lag_ms
