@@ -15,9 +15,11 @@ EVENTS = int(os.environ.get("EVENTS", "2000000"))
 BURSTS = {
     "tumbling": (windows.Tumbling(1), {}),
     "sliding": (windows.Sliding(1, 1), {}),
+    "sliding, in 5 windows": (windows.Sliding(1, 0.2), {}),
     "session": (windows.Session(1), {}),
     "with lateness": (windows.Tumbling(1), {"allowed_lateness": 1}),
 }
+MOST_CHECKPOINT_MS = 100
 SLICES = (5, 50, 500)
 
 
@@ -40,6 +42,7 @@ async def until(condition):
 
 async def burst(assigner, options):
     flow, source, sink = Flow("burst"), Burst(), flows.WindowTotals(None)
+    results = KEYS * (assigner.size_ms // assigner.every_ms if isinstance(assigner, windows.Sliding) else 1)
     keyed = flow.source(source, time=EventTime(lambda key: 0, unit="ms")).key_by(int)
     keyed.window(assigner, **options).aggregate(agg.Count(), name="window").sink(sink)
     with tempfile.TemporaryDirectory() as directory:
@@ -50,11 +53,12 @@ async def burst(assigner, options):
             source.close_windows.set()
             await until(lambda: sink.count)
             info, fired = await job.checkpoint(), sink.count
-            await until(lambda: sink.count >= KEYS)
+            await until(lambda: sink.count >= results)
             seconds = time.perf_counter() - started
-    if (sink.count, sink.total) != (KEYS, KEYS):
-        raise SystemExit(f"{KEYS} windows gave {sink.count} results")
-    return f"{seconds * 1000:.0f}", f"{info.duration * 1000:.0f}", f"{fired:,}", verdict(fired < KEYS)
+    if (sink.count, sink.total) != (results, results):
+        raise SystemExit(f"{results} windows gave {sink.count} results")
+    quick = fired < KEYS and info.duration * 1000 < MOST_CHECKPOINT_MS
+    return f"{seconds * 1000:.0f}", f"{info.duration * 1000:.0f}", f"{fired:,}", verdict(quick)
 
 
 def sliding(path, slices):
@@ -66,7 +70,7 @@ def sliding(path, slices):
 def main():
     show(
         f"A checkpoint while {KEYS:,} windows fire",
-        ("window", "burst, ms", "checkpoint, ms", "fired by then", "did not wait"),
+        ("window", "burst, ms", "checkpoint, ms", "fired by then", f"under {MOST_CHECKPOINT_MS} ms"),
         [(name, *asyncio.run(burst(*case))) for name, case in BURSTS.items()],
     )
     measured = in_turns({slices: (sliding, bids_file(EVENTS), slices) for slices in SLICES})

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+from .windows.queues import GONE
+
 Convert = Callable[[Any], Any]
 # Rebuilds one stored entry around its converted values.
 Shape = Callable[[Any, Convert], Any]
@@ -27,12 +29,24 @@ def _parts(parts: dict[int, Any], convert: Convert) -> dict[int, Any]:
 
 def _queue(queue: tuple[Any, ...], convert: Convert) -> tuple[Any, ...]:
     ends, parts, total, front = queue
-    return ends, list(map(convert, parts)), convert(total), front
+    return ends, [None if end == GONE else convert(part) for end, part in zip(ends, parts)], convert(total), front
+
+
+def _counted(entry: tuple[Any, ...], convert: Convert) -> tuple[Any, ...]:
+    queue, filling = entry
+    return _queue(queue, convert), tuple(map(convert, filling))
 
 
 def _sessions(entry: tuple[Any, ...], convert: Convert) -> tuple[Any, ...]:
     start, end, accumulator, earlier = entry
-    return start, end, convert(accumulator), earlier and [(*each[:2], convert(each[2])) for each in earlier]
+    if isinstance(earlier, list):
+        earlier = list(_page_of_sessions(tuple(earlier), convert))
+    return start, end, convert(accumulator), earlier
+
+
+def _page_of_sessions(page: Any, convert: Convert) -> Any:
+    """A timeline's root may be a directory instead, which is a list."""
+    return page if isinstance(page, list) else tuple((*each[:2], convert(each[2])) for each in page)
 
 
 # By the step's kind, and then by the first word of the table's name and the table's kind.
@@ -48,7 +62,10 @@ _SHAPES: dict[str, dict[tuple[str, str], Shape]] = {
         ("windows", "slices"): _whole,
         ("stragglers", "slices"): _parts,
         ("queues", "slices"): _queue,
+        ("count", "values"): _counted,
         ("sessions", "values"): _sessions,
+        ("earlier", "values"): _page_of_sessions,
+        ("earlier", "pairs"): _page_of_sessions,
         ("panes", "timers"): _second,
     },
     "aggregate": {("rows", "steady"): _whole},

@@ -1,8 +1,13 @@
 """The flow and the aggregators that the window tests share. A record is `(key, time in ms, value)`."""
 
+from contextlib import contextmanager
+from unittest.mock import patch
+
 from flowlet import EventTime, Flow, agg
 from flowlet.connectors.files import JsonLinesSink
 from flowlet.connectors.memory import IterableSource
+from flowlet.operators.windows import merging, panes, queues, sessions, spec
+from flowlet.state import timelines
 
 
 def windowed(assigner, finish, *, keyed=True, timed=True, delay_ms=0, parallelism=None, **options):
@@ -35,6 +40,20 @@ class Mergeable(Unmergeable):
     def merge(self, accumulator, other):
         accumulator += other
         return accumulator
+
+
+@contextmanager
+def cramped():
+    """Makes a few records take the paths that are meant for thousands."""
+    with (
+        patch.object(timelines, "_PAGE_SIZE", 2),
+        patch.object(sessions, "_MOST_LISTED", 0),
+        patch.object(merging, "_LOPSIDED", 1),
+        patch.object(panes, "_LARGEST_HEAP_SEARCHED", 1),
+        patch.object(queues, "_MOST_MOVED_PER_SLICE", 2),
+        patch.object(spec, "_FEW_WINDOWS", 1),
+    ):
+        yield
 
 
 def tables_of(job, step="window"):

@@ -49,3 +49,25 @@ async def test_a_checkpoint_completes_in_the_middle_of_a_burst(name, cache_bytes
         await until(lambda: len(free.items) >= KEYS * results_per_key)
         await job.stop()
     assert sorted((r.key, r.value) for r in free.items) == sorted([(key, 1) for key in range(KEYS)] * results_per_key)
+
+
+@pytest.mark.parametrize("assigner", [windows.Sliding(1, 1), windows.Sliding(5, 1), windows.Sliding(2.5, 1)])
+@pytest.mark.parametrize("windows_before", [0, 1])
+async def test_a_checkpoint_writes_only_the_sliding_windows_that_have_fired(assigner, windows_before, tmp_path):
+    flow, source, sink = Flow("burst"), Scripted(), Gated()
+    keyed = flow.source(source, time=EventTime(1, unit="ms", delay=100)).key_by(0)
+    keyed.window(assigner).aggregate(agg.Count(), name="window").sink(sink)
+    first_end, keys = assigner.size_ms % 1000 or 1000, 2 * KEYS
+    async with Job(flow, checkpoints=Checkpoints(tmp_path, interval=None), capacity=20) as job:
+        source.add(*[(key, time) for key in range(keys) for time in (0, 700, 1200)])
+        await until(lambda: job.metrics().steps["window"].records_in == 3 * keys)
+        if windows_before:
+            sink.gate.set()
+            source.add(watermark_ms=first_end)
+            await until(lambda: len(sink.items) == keys)
+            sink.gate.clear()
+        whole, calls = await job.checkpoint(), sink.calls
+        source.add(watermark_ms=first_end + 1000 * windows_before)
+        await until(lambda: sink.calls > calls)
+        assert (await job.checkpoint()).state_bytes < whole.state_bytes / 5
+        await crash(job)

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from contextlib import nullcontext
 from operator import itemgetter
 
 import pytest
@@ -11,7 +12,7 @@ from hypothesis import strategies as st
 from flowlet import agg, triggers, windows
 from flowlet.testing import Harness
 
-from .flows import Mergeable, Unmergeable, tables_of, windowed
+from .flows import Mergeable, Unmergeable, cramped, tables_of, windowed
 from .model import Case, Model, Rule
 
 EXAMPLES = int(os.environ.get("EXAMPLES", "12"))
@@ -61,7 +62,7 @@ def cases(draw, kind, plain):
         "tumbling": (st.integers(1, 25), st.integers(-30, 30)),
         "sliding": (st.integers(3, 30), st.integers(1, 7)),
         "session": (st.integers(2, 14), st.just(0)),
-        "count": (st.integers(1, 5), st.integers(1, 5)),
+        "count": (st.integers(1, 12), st.integers(1, 5)),
         "global": (st.just(0), st.just(0)),
     }[kind]
     in_time = kind not in ("count", "global")
@@ -166,7 +167,7 @@ async def compare(case, aggregate, script, keyed, parallelism, **options):
 @pytest.mark.parametrize(
     ("kind", "plain"),
     [(kind, False) for kind in ("tumbling", "sliding", "session", "count", "global")]
-    + [(kind, True) for kind in ("tumbling", "sliding", "session")],
+    + [(kind, True) for kind in ("tumbling", "sliding", "session", "count")],
 )
 @settings(max_examples=EXAMPLES, derandomize=True, deadline=None, database=None, phases=[Phase.generate])
 @given(data=st.data(), random=st.randoms(use_true_random=True))
@@ -181,4 +182,5 @@ def test_windows_agree_with_a_record_by_record_model(kind, plain, data, random):
         "chaining": random.random() < 0.5,
         "cache_bytes": random.choice([1, 1 << 28]),
     }
-    asyncio.run(compare(case, aggregate, list(script_of(random, "abc" if keyed else [None])), keyed, **options))
+    with cramped() if random.random() < 0.5 else nullcontext():
+        asyncio.run(compare(case, aggregate, list(script_of(random, "abc" if keyed else [None])), keyed, **options))

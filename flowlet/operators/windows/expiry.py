@@ -12,6 +12,14 @@ from flowlet.state.timers import NEVER
 Filings = defaultdict[int, dict[Any, int]]
 
 
+def roundest_between(after: int, until: int) -> int:
+    """The time in `(after, until]` that ends in the most zero bits. A falling `until` gives few different ones."""
+    if after < 0 <= until:
+        return 0
+    zeros = (after ^ until).bit_length() - 1
+    return until >> zeros << zeros
+
+
 class Expiry:
     """Keys are stored in coarse buckets of time, and only the bucket that the watermark is in is sorted, in memory.
 

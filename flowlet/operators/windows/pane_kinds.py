@@ -1,15 +1,14 @@
-"""Which panes a record goes to, for each kind of window."""
+"""Which panes a record goes to, for each kind of window in time."""
 
-from bisect import bisect_left, bisect_right
-from functools import reduce
-from operator import itemgetter
 from typing import Any
 
 from flowlet.state.table import StateTable
+from flowlet.state.timelines import Timelines
 from flowlet.triggers import Every
-from flowlet.windows import ALL_TIME, Count, Global, Session, Sliding, Tumbling, window_finder
+from flowlet.windows import Global, Session, Sliding, Tumbling, window_finder
 
 from ..base import Context
+from .merging import MOST_JOINED, merged_with
 from .panes import Pane, Panes
 
 
@@ -34,28 +33,29 @@ class SessionPanes(Panes):
     def __init__(self, context: Context, assigner: Session, **options: Any) -> None:
         super().__init__(context, **options)
         self._gap = assigner.gap_ms
-        # The `(start, end)` of each key's panes, in order.
-        self._spans = context.state.table("spans", StateTable)
+        # The `(end, start)` of each key's panes.
+        self._spans = Timelines(context.state.table, "pane spans")
+        # The first release kept a list of `(start, end)` for each key.
+        self._listed = context.state.table("spans", StateTable)
 
     def _take(self, key: Any, record: Any, time: int) -> bool:
-        spans = self._spans.get(key, [])
+        self._adopt_listed(key)
         start, end = time, time + self._gap
-        first = bisect_right(spans, start, key=itemgetter(1))
-        last = bisect_left(spans, end, first, key=itemgetter(0))
-        if first < last:
-            start, end = min(start, spans[first][0]), max(end, spans[last - 1][1])
+        spans = [span for span in self._spans.starting_at(key, time + 1, MOST_JOINED) if span[1] < end]
+        if spans:
+            start, end = min(start, spans[0][1]), max(end, spans[-1][0])
         if end + self._lateness <= self._now:
             return False
-        joined: dict[int, Pane] = {own_end: self._panes.get((own_end, key)) for _, own_end in spans[first:last]}
-        aggregator, parts = self._aggregator, [pane[1] for pane in joined.values()]
+        joined: dict[int, Pane] = {own_end: self._panes.get((own_end, key)) for own_end, _ in spans}
+        parts = [(pane[0], own_end, pane[1]) for own_end, pane in joined.items()]
         try:
-            accumulator = parts[0] if len(parts) == 1 else reduce(aggregator.merge, parts, aggregator.create())
-            accumulator = aggregator.add_at(accumulator, record, time)
+            accumulator = merged_with(self._aggregator, parts, self._aggregator.add_at, record, time)
         except Exception as error:
             self.guard.reject(record, error)
             return True
-        spans[first:last] = [(start, end)]
-        self._spans.put(key, spans)
+        for own_end in joined:
+            self._spans.remove(key, own_end)
+        self._spans.add(key, (end, start))
         self._added(key, end, self._replace(key, joined, start, end, accumulator), time)
         return True
 
@@ -76,41 +76,11 @@ class SessionPanes(Panes):
 
     def _expire(self, key: Any, end: int, result_time: int) -> None:
         super()._expire(key, end, result_time)
-        spans = self._spans.get(key)
-        del spans[0]
-        if not spans:
-            self._spans.delete(key)
+        self._adopt_listed(key)
+        self._spans.remove(key, end)
 
-
-class CountPanes(Panes):
-    """A pane's end is the number of its last record, counted from a time that only the end of input reaches."""
-
-    _bounded = False
-
-    def __init__(self, context: Context, assigner: Count, **options: Any) -> None:
-        super().__init__(context, **options)
-        self._size = assigner.size
-        self._every = assigner.every
-        self._seen = context.state.table("seen", StateTable)
-
-    def _take(self, key: Any, record: Any, time: int) -> bool:
-        seen, every = self._seen.peek(key, 0), self._every
-        for last in range(seen - seen % every + every, seen + self._size + 1, every):
-            if not self._add(key, 0, ALL_TIME[1] + last, record, time):
-                return True
-        seen += 1
-        self._seen.put(key, seen)
-        if seen % every == 0:
-            super()._expire(key, ALL_TIME[1] + seen, time)
-            if self._size <= every:
-                self._seen.delete(key)
-        return True
-
-    def _expire(self, key: Any, end: int, result_time: int) -> None:
-        """At the end of input, a key's first pane shows its last records, unless a full one has just done that."""
-        if self._seen.peek(key, 0) % self._every:
-            super()._expire(key, end, result_time)
-        else:
-            self._disarm(key, end, self._panes.peek((end, key)))
-            self._panes.delete((end, key))
-        self._seen.delete(key)
+    def _adopt_listed(self, key: Any) -> None:
+        if not self._listed.empty and (spans := self._listed.peek(key)):
+            self._listed.delete(key)
+            for start, end in spans:
+                self._spans.add(key, (end, start))

@@ -1,7 +1,7 @@
 """Windows with any trigger, lateness and accumulation: one pane for each key and window, and timers for it."""
 
-from bisect import bisect_left, insort
 from datetime import tzinfo
+from heapq import heappop, heappush
 from typing import Any
 
 from flowlet.agg.aggregation import Aggregation
@@ -21,6 +21,8 @@ from .base import Firing, WindowOperator, repeatable_result
 # and the `(value, start, end, timing)` of each result that its next one retracts.
 Pane = tuple[int, Any, int, int | None, tuple[Any, ...]]
 
+_LARGEST_HEAP_SEARCHED = 64
+
 
 class Panes(WindowOperator):
     """A subclass says which panes a record goes to."""
@@ -39,7 +41,7 @@ class Panes(WindowOperator):
         self._accumulation = firing.accumulation
         self._timed = timed
         self._result = repeatable_result(aggregator)
-        # All are filed under `(time, key)`. A pane's time is its end, and an Every timer holds its panes' ends.
+        # All are filed under `(time, key)`. A pane's time is its end, and an Every timer has a heap of panes' ends.
         self._panes = context.state.table("panes", TimerTable)
         self._ends = context.state.table("ends", TimerTable)
         self._event_timers = context.state.table("event timers", TimerTable)
@@ -150,7 +152,7 @@ class Panes(WindowOperator):
         self._disarm(key, end, pane)
         timers = self._timers[trigger.time]
         ends = timers.get((due, key), [])
-        insort(ends, end)
+        heappush(ends, end)
         timers.put((due, key), ends)
         if timers is self._event_timers:
             self._soonest = min(self._soonest, due)
@@ -163,7 +165,7 @@ class Panes(WindowOperator):
         assert isinstance(trigger, Every)
         timers = self._timers[trigger.time]
         ends = timers.get((due, key))
-        del ends[bisect_left(ends, end)]
+        _cancel(ends, end)
         if not ends:
             timers.delete((due, key))
 
@@ -232,6 +234,18 @@ class Panes(WindowOperator):
         watermarks = self._watermarks if self._timed and self.context.watermarks_wanted else None
         self.outputs.emit(Batch(self._results, self._times if self._timed else None, None, watermarks))
         self._results, self._times, self._watermarks = [], [], []
+
+
+def _cancel(ends: list[int], end: int) -> None:
+    """In a large heap an end is cancelled by a second copy, and the two go when they come to the top."""
+    if len(ends) <= _LARGEST_HEAP_SEARCHED:
+        ends.remove(end)
+        ends.sort()
+    else:
+        heappush(ends, end)
+    while len(ends) > 1 and ends[0] == min(ends[1:3]):
+        heappop(ends)
+        heappop(ends)
 
 
 def _first_time(table: TimerTable, later_by: int = 0) -> int:

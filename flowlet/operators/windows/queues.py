@@ -2,6 +2,8 @@
 
 A queue is `(ends, parts, total, front)`: the slices' ends in order, an accumulator for each, and two values whose
 meaning depends on the kind of queue. Each method may change the lists in place.
+
+A long queue may begin with slices that have left it, whose end is `GONE`. They count in every index.
 """
 
 from bisect import bisect_right
@@ -9,8 +11,12 @@ from functools import reduce
 from typing import Any
 
 from flowlet.agg.aggregation import Aggregation
+from flowlet.core.times import START_OF_TIME
 
 Queue = tuple[list[int], list[Any], Any, int]
+
+GONE = START_OF_TIME
+_MOST_MOVED_PER_SLICE = 64
 
 
 class Queues:
@@ -56,9 +62,10 @@ class RunningTotal(Queues):
 
     def evict(self, queue: Queue, count: int) -> Queue:
         ends, parts, total, _ = queue
-        for _ in range(count):
-            total = self._unmerge(total, parts.pop(0))
-        del ends[:count]
+        gone = bisect_right(ends, GONE)
+        for part in parts[gone:count]:
+            total = self._unmerge(total, part)
+        _drop(ends, parts, gone, count)
         return ends, parts, total, 0
 
 
@@ -78,20 +85,22 @@ class TwoStacks(Queues):
             total = self._merge(total, part)
         else:
             own = self._merge(self._merge(self._create(), part), parts[index])
-            parts[:index] = [self._merge(older, part) for older in parts[:index]]
+            gone = bisect_right(ends, GONE)
+            parts[gone:index] = [self._merge(older, part) for older in parts[gone:index]]
             part, front = own, front + 1
         _insert(queue, index, end, part)
         return ends, parts, total, front
 
     def total(self, queue: Queue) -> Any:
-        _, parts, total, front = queue
-        return self._merge(self._merge(self._create(), parts[0]), total) if front else total
+        ends, parts, total, front = queue
+        gone = bisect_right(ends, GONE)
+        return self._merge(self._merge(self._create(), parts[gone]), total) if front > gone else total
 
     def evict(self, queue: Queue, count: int) -> Queue:
         ends, parts, total, front = queue
-        del ends[:count], parts[:count]
         if count <= front:
-            return ends, parts, total, front - count
+            return ends, parts, total, front - _drop(ends, parts, bisect_right(ends, GONE), count)
+        del ends[:count], parts[:count]
         for index in range(len(parts) - 2, -1, -1):
             parts[index] = self._merge(parts[index], parts[index + 1])
         return ends, parts, self._create(), len(parts)
@@ -100,6 +109,16 @@ class TwoStacks(Queues):
 def _insert(queue: Queue, index: int, end: int, part: Any) -> None:
     queue[0].insert(index, end)
     queue[1].insert(index, part)
+
+
+def _drop(ends: list[int], parts: list[Any], gone: int, count: int) -> int:
+    """Returns how many places that frees. Closing the gap moves all the other slices, so it waits until it is wide."""
+    if len(ends) <= _MOST_MOVED_PER_SLICE * count:
+        del ends[:count], parts[:count]
+        return count
+    for index in range(gone, count):
+        ends[index], parts[index] = GONE, None
+    return 0
 
 
 def queues_for(aggregator: Aggregation) -> type[Queues]:

@@ -41,7 +41,7 @@ class SlicedWindows(WindowOperator):
         raise NotImplementedError
 
     def _fire_some(self, limit: int) -> int:
-        """Works on the window that is due next, and returns how many entries that took."""
+        """Works on the window that is due next, and returns how much of `limit` that took."""
         raise NotImplementedError
 
     def advance(self, watermark: int, limit: int) -> bool:
@@ -120,8 +120,9 @@ class TumblingWindows(SlicedWindows):
         end = self.next_due()
         entries, complete = self._slices.tables[end].scan(limit)
         self._show(entries, self._aggregator.result, *self._slice_of(end - 1), self._tz)
-        if complete:
-            self._slices.drop(end)
+        if not complete:
+            return limit
+        self._slices.drop(end)
         return len(entries)
 
     def _slice_of(self, time: int) -> tuple[int, int]:

@@ -1,12 +1,11 @@
 """Sliding windows that fire once. A record is added to one slice, however many windows it is in."""
 
 from bisect import bisect_right
-from collections.abc import Callable
 from typing import Any
 
 from flowlet.agg.aggregation import Aggregation
 from flowlet.core.batch import Batch
-from flowlet.state.keyed import Slices
+from flowlet.state.table import StateTable
 from flowlet.state.timers import NEVER
 from flowlet.windows import Sliding
 
@@ -22,8 +21,9 @@ Entries = list[tuple[Any, Any]]
 class SlidingWindows(SlicedWindows):
     """Time is cut at each window's start and end. When a window is due, its new slices join each key's queue.
 
-    The queues then move on to the next window's table, since a table cannot change while it is scanned. So which
-    tables exist says how far the firing has come, and a checkpoint can fall anywhere in it.
+    The window's tables are scanned one after another. A key is taken out of all the others when it is met, and fires
+    at once. Its queue then moves on to the next window's table, since a table cannot change while it is scanned.
+    So a checkpoint can fall anywhere in a firing, and has only the keys to write that have fired.
     """
 
     def __init__(self, context: Context, assigner: Sliding, aggregator: Aggregation) -> None:
@@ -41,18 +41,28 @@ class SlidingWindows(SlicedWindows):
         return self._first_end(min(firsts) - 1) if firsts else NEVER
 
     def _fire_some(self, limit: int) -> int:
-        stages: list[tuple[Slices, Callable[[Entries, int], None]]] = [
-            (self._stragglers, self._enqueue_stragglers),
-            (self._slices, self._enqueue_slice),
-            (self._queued, self._fire),
-        ]
         end = self.next_due()
-        tables, work = next(stage for stage in stages if stage[0].times and stage[0].times[0] <= end)
-        time = tables.times[0]
-        entries, complete = tables.tables[time].scan(limit)
-        work(entries, time)
-        if complete:
-            tables.drop(time)
+        places = (self._queued, end), (self._stragglers, end), (self._slices, self._slice_of(end - 1)[0])
+        due = {each.at(time): (each, time) for each, time in (*places, (self._slices, end)) if time in each.tables}
+        scanned = next((table for table in due if table.scan_position), None) or next(iter(due))
+        entries, complete = scanned.scan(limit)
+        keys = [key for key, _ in entries]
+        queues: dict[Any, Queue] = {}
+        for table, (each, time) in due.items():
+            found = entries if table is scanned else _take_out(table, keys)
+            if each is self._queued:
+                queues.update(found)
+            elif each is self._slices:
+                self._enqueue(queues, found, time)
+            else:
+                for key, parts in found:
+                    for slice_end, part in parts.items():
+                        self._enqueue(queues, [(key, part)], slice_end)
+        self._fire(list(queues.items()), end)
+        if not complete:
+            return limit
+        each, time = due[scanned]
+        each.drop(time)
         return len(entries)
 
     def _slice_of(self, time: int) -> tuple[int, int]:
@@ -81,21 +91,11 @@ class SlidingWindows(SlicedWindows):
                 self.guard.reject(record, error)
         self._divert(behind.pick(late))
 
-    def _enqueue_stragglers(self, entries: Entries, window_end: int) -> None:
-        for key, parts in entries:
-            for end, part in parts.items():
-                self._enqueue([(key, part)], end, window_end)
-
-    def _enqueue_slice(self, entries: Entries, end: int) -> None:
-        self._enqueue(entries, end, self._first_end(end - 1))
-
-    def _enqueue(self, entries: Entries, end: int, window_end: int) -> None:
-        table, push, empty = self._queued.at(window_end), self._queues.push, self._queues.empty
-        table.load(key for key, _ in entries)
-        changed, recent, older = table.changed, table.changed.get, table.saved.get
+    def _enqueue(self, queues: dict[Any, Queue], entries: Entries, end: int) -> None:
+        push, empty, queue_of = self._queues.push, self._queues.empty, queues.get
         for key, part in entries:
             try:
-                changed[key] = push(recent(key) or older(key) or empty(), end, part)
+                queues[key] = push(queue_of(key) or empty(), end, part)
             except Exception as error:
                 self.guard.reject((key, part), error)
 
@@ -113,3 +113,12 @@ class SlidingWindows(SlicedWindows):
                     self.guard.reject((key, queue[1]), error)
         if staying:
             self._queued.at(end + self._every).changed.update(staying)
+
+
+def _take_out(table: StateTable, keys: list[Any]) -> Entries:
+    table.load(keys)
+    changed, saved, delete = table.changed, table.saved, table.delete
+    found = [(key, changed[key] if key in changed else saved[key]) for key in keys if key in changed or key in saved]
+    for key, _ in found:
+        delete(key)
+    return found

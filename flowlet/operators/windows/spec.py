@@ -4,16 +4,22 @@ from dataclasses import dataclass
 from typing import Any
 
 from flowlet.agg.aggregation import Aggregation
+from flowlet.agg.reduce import Reduce
 from flowlet.windows import Assigner, Count, Global, Session, Sliding, Tumbling, assigner_definition
 
 from ..base import Context, Operator
 from .base import Firing, WindowOperator
+from .counts import CountPanes, SlidingCounts
 from .on_the_clock import OnTheClock
-from .pane_kinds import CountPanes, FixedPanes, SessionPanes
+from .pane_kinds import FixedPanes, SessionPanes
 from .queues import queues_for
 from .sessions import SessionWindows
 from .sliced import TumblingWindows
 from .sliding import SlidingWindows
+
+# Up to this many count windows, adding a record to each costs no more than a queue of slices does.
+# Stored state depends on it.
+_FEW_WINDOWS = 4
 
 
 @dataclass(frozen=True)
@@ -62,7 +68,14 @@ class WindowSpec:
                 return SessionWindows(context, assigner, aggregator)
             case Session():
                 return SessionPanes(context, assigner, aggregator=aggregator, **options)
+            case Count() if once and assigner.size > _FEW_WINDOWS * assigner.every and _merges_by_choice(aggregator):
+                return SlidingCounts(context, assigner, aggregator=aggregator, **options)
             case Count():
                 return CountPanes(context, assigner, aggregator=aggregator, **options)
             case Tumbling() | Sliding() | Global():
                 return FixedPanes(context, assigner, aggregator=aggregator, **options)
+
+
+def _merges_by_choice(aggregator: Aggregation) -> bool:
+    """In a count window `reduce` takes the records one by one, so its function need not be associative."""
+    return aggregator.can_merge and aggregator.definition["aggregator"] != Reduce.STORED_NAME
