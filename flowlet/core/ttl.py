@@ -15,7 +15,7 @@ class TTL:
     duration: Duration
     _: KW_ONLY
     time: Literal["processing", "event"] = "processing"
-    """In event time it counts from the record's timestamp, and ends when the watermark gets there."""
+    """In event time it counts from the latest timestamp that has refreshed it, until the watermark gets there."""
     refresh: Literal["write", "read", "never"] = "write"
     """With "read", reads and writes both start it anew. With "never" it counts from the first write."""
     _ms: int = field(init=False, repr=False, compare=False)

@@ -44,6 +44,28 @@ class TimerTable(IndexedTable):
             else:
                 return heap[0][2] if heap else None
 
+    def all_due_by(self, time: int, limit: int) -> list[Due] | None:
+        """In no order, and without changing anything. None if it would have to look at more than `limit`."""
+        due: list[Due] = []
+        for heap in (self._heap, self._sifting):
+            unvisited = [0]
+            while unvisited:
+                index = unvisited.pop()
+                if index < len(heap) and heap[index][0] <= time:
+                    if (limit := limit - 1) < 0:
+                        return None
+                    if self._rank_of.get(heap[index][2]) == heap[index][1]:
+                        due.append(heap[index][2])
+                    unvisited += (2 * index + 1, 2 * index + 2)
+        if self.on_disk and self._paged_until <= time:
+            start, stop = self._unpaged.start, self.disk.table_prefix + addresses.time(time + 1)
+            page = self._scope.disk.page(Span(start, stop), limit + 1)
+            page += [(at, data) for at, data in self.disk.unwritten.values.items() if data and start <= at < stop]
+            if len(page) > limit:
+                return None
+            due += [key for key, _ in self._visible(page) if self.disk.group_of(key) in self._scope.groups]
+        return due
+
     def get(self, key: Due, default: Any = None) -> Any:
         value = super().get(key, default)
         if key in self.changed and key not in self._rank_of:

@@ -4,6 +4,7 @@ import asyncio
 from collections import defaultdict
 from copy import deepcopy
 from itertools import count
+from unittest.mock import patch
 
 import pytest
 from hypothesis import given, settings
@@ -11,6 +12,8 @@ from hypothesis import strategies as st
 
 from flowlet import TTL, Flow, Timer
 from flowlet.connectors.files import JsonLinesSink
+from flowlet.operators.process import lists, maps
+from flowlet.state import timelines
 from flowlet.testing import Harness
 
 from .flows import function, source
@@ -218,8 +221,9 @@ async def checkpoint_after(rounds, job):
     batch_size=st.sampled_from([1, 3, 1024]),
     capacity=st.sampled_from([1, 4, 8192]),
     cache_bytes=st.sampled_from([1, 1 << 26]),
+    cramped=st.booleans(),
 )
-def test_process_agrees_with_a_naive_loop(awaiting, rounds, ttl, delay, batch_size, capacity, cache_bytes):
+def test_process_agrees_with_a_naive_loop(awaiting, rounds, ttl, delay, batch_size, capacity, cache_bytes, cramped):
     clock = count(100, 3)
     rounds = [
         ([(key, next(clock) + skew, actions) for key, skew, actions in records], then) for records, then in rounds
@@ -243,8 +247,15 @@ def test_process_agrees_with_a_naive_loop(awaiting, rounds, ttl, delay, batch_si
             await h.end()
             return h.take("out")
 
+    # A few entries then take the paths that are meant for thousands.
+    with (
+        patch.object(maps, "_LARGEST_MAP_SORTED", 0 if cramped else maps._LARGEST_MAP_SORTED),
+        patch.object(lists, "_CHUNK", 3 if cramped else lists._CHUNK),
+        patch.object(timelines, "_PAGE_SIZE", 2),
+    ):
+        output = asyncio.run(run())
     actual = defaultdict(list)
-    for key, value, timestamp, watermark in asyncio.run(run()):
+    for key, value, timestamp, watermark in output:
         actual[key].append(value)
         assert timestamp == value[-1]
         assert watermark < END

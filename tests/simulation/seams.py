@@ -12,10 +12,10 @@ from anyio._backends._asyncio import CancelScope
 from flowlet.checkpoint import budget, pending
 from flowlet.delivery import outbox
 from flowlet.job import directory, saver, supervisor
-from flowlet.operators.joins import timelines
-from flowlet.operators.process import handles
+from flowlet.operators.process import lists, maps
+from flowlet.operators.windows import queues, sessions, spec
 from flowlet.runtime.scheduler import Scheduler
-from flowlet.state import eviction, journal, timers
+from flowlet.state import eviction, journal, timelines, timers
 from flowlet.store import addresses, lmdb_store
 
 from .loop import SeededClock
@@ -30,7 +30,8 @@ _SMALL_LIMITS = [
     [(outbox, "FORCES_CHECKPOINT_BYTES", 200), (outbox, "LIMIT_BYTES", 400)],
     [(timers, "_PAGE", 2), (timers, "_TOLERATED_STALE", 2)],
     [(timelines, "_PAGE_SIZE", 4)],
-    [(handles, "_CHUNK", 2)],
+    [(lists, "_CHUNK", 2), (maps, "_LARGEST_MAP_SORTED", 1)],
+    [(sessions, "_MOST_LISTED", 0), (spec, "_FEW_WINDOWS", 1), (queues, "_MOST_MOVED_PER_SLICE", 2)],
 ]
 
 _WATCHED = {

@@ -1,5 +1,6 @@
 """What `process` needs whether its function is plain or async."""
 
+from collections import OrderedDict
 from collections.abc import Container
 from copy import deepcopy
 from types import MappingProxyType
@@ -20,6 +21,8 @@ from .sweeper import Sweeper
 
 # A value, its timestamp, key and watermark, and its port.
 Row = tuple[Any, int | None, Any, int, str]
+
+_FEW_TAGS = 256
 
 
 class Timers:
@@ -53,7 +56,10 @@ class Timers:
         if due is None:
             return None
         (at_ms, key), in_event_time = due, queue is self.event
-        tag, timestamp_ms = next(iter(queue.peek(due).items()))
+        tags = queue.peek(due)
+        if len(tags) > _FEW_TAGS and type(tags) is dict:  # A dict finds its first item behind all that were deleted.
+            queue.put(due, tags := OrderedDict(tags))
+        tag, timestamp_ms = next(iter(tags.items()))
         self._remove(key, tag, at_ms, in_event_time)
         if tag is not None:
             self._tagged.delete((key, tag))

@@ -14,8 +14,9 @@ from flowlet.operators.outputs import MAIN, side_port
 
 from .aliasing import require_copies
 from .base import ProcessOperator, Row
-from .handles import KINDS, require_key
+from .handles import require_key
 from .key_context import KeyContext, Opener, needs_event_time
+from .sweeper import KINDS
 
 _MOST_NAMES = 256
 

@@ -258,6 +258,7 @@ class AsyncProcess(ProcessOperator):
         failure = None
         try:
             await self._caller.call((request, call), self.context.clock)
+            call.walks.finish()
             if self.context.strict:
                 call.check_output(0, request.subject)
         except Exception as error:

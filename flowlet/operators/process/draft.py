@@ -1,6 +1,6 @@
 """The private copy that an async call works on. It is made as the call reads, and takes effect all at once."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from flowlet.state.table import ABSENT
@@ -36,6 +36,16 @@ class Draft:
         self.changed.pop(key, None)
         self._deleted.add(key)
 
+    @property
+    def on_disk(self) -> bool:
+        on_disk: bool = self._table.on_disk
+        return on_disk
+
+    def load(self, keys: Iterable[Any]) -> None:
+        for key in keys:
+            if key not in self._table.changed and key not in self._table.saved:
+                self.get(key)
+
     def commit(self) -> None:
         for key in self._deleted:
             self._table.delete(key)
@@ -53,6 +63,9 @@ class Draft:
         """What the call itself files lies in its future."""
         next_ms: int = self._table.next_ms
         return next_ms
+
+    def all_due_by(self, time: int, limit: int) -> Any:
+        return self._table.all_due_by(time, limit)
 
     @property
     def entries(self) -> dict[Any, Any]:

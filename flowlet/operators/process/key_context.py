@@ -12,6 +12,8 @@ from flowlet.operators.guard import Misuse
 from flowlet.state.kinds import PairTable
 from flowlet.state.timers import PairTimerQueue
 
+from .walks import Walks
+
 # Gives the table of a name and kind, or a draft of it.
 Opener = Callable[[str, Any], Any]
 # The name of a value, list or map, and the position or subkey within it.
@@ -44,6 +46,7 @@ class KeyContext:
         )
         # False while nothing in the step has a deadline, so that state without a TTL does not pay for them.
         self.expiring = False
+        self.walks = Walks()
 
     def start(self, now_ms: int) -> None:
         self.now_ms = now_ms
@@ -55,6 +58,15 @@ class KeyContext:
 
     def sweep(self, limit: int) -> None:
         """Removes expired state of any key, if this context may."""
+
+    def due_in(self, name: str, limit: int) -> list[Any] | None:
+        """The parts of this key's list or map that may have expired. None if all keys have more than `limit` such."""
+        subkeys = []
+        for queue, time in zip(self.expiries, (self.now_ms, self.position_ms)):
+            if (due := queue.all_due_by(time, limit)) is None:
+                return None
+            subkeys += [place[1] for _, (key, place) in due if key == self.key and place[0] == name]
+        return subkeys
 
     def deadline(self, place: Place) -> tuple[int, int, bool] | None:
         found: tuple[int, int, bool] | None = self.deadlines.peek((self.key, place))
@@ -95,6 +107,12 @@ class KeyContext:
         self.deadlines.put(pair, (deadline, deadline, in_event_time))
         self.expiries[in_event_time].put((deadline, pair), None)
         self.expiring = True
+
+    def postpone(self, place: Place, deadline: int) -> None:
+        pair = (self.key, place)
+        _, filed_ms, in_event_time = self.deadlines.peek(pair)
+        self.expiries[in_event_time].delete((filed_ms, pair))
+        self.file(place, deadline, in_event_time)
 
     def release(self, place: Place) -> None:
         pair = (self.key, place)

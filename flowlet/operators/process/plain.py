@@ -80,7 +80,7 @@ class Process(ProcessOperator):
     def _take(self, batch: Batch, port: int) -> int | None:
         method, call, queue = self.function.on_input[port], self._call, self.timers.event
         rows, strict, values = call.rows, self.context.strict, iter(batch.values)
-        watermarks = batch.watermarks or repeat(self.watermark)
+        walks, watermarks = call.walks, batch.watermarks or repeat(self.watermark)
         columns = zip(values, keys_of(batch), batch.timestamps or repeat(None), watermarks)
         for value, key, timestamp, watermark in columns:
             if watermark >= queue.next_ms:
@@ -95,10 +95,12 @@ class Process(ProcessOperator):
             try:
                 if (returned := method(value, call)) is not None:
                     refuse_coroutine(returned)
+                if walks:
+                    walks.finish()
                 if strict:
                     call.check_output(before, value)
             except Exception as error:
-                del rows[before:]
+                del rows[before:], walks[:]
                 self.guard.reject(value, error)
         self.watermark = call.position_ms
         self._fire(queue, self.watermark)
@@ -121,10 +123,12 @@ class Process(ProcessOperator):
             try:
                 if (returned := self._on_timer(timer, call)) is not None:
                     refuse_coroutine(returned)
+                if call.walks:
+                    call.walks.finish()
                 if self.context.strict:
                     call.check_output(before, None)
             except Exception as error:
-                del call.rows[before:]
+                del call.rows[before:], call.walks[:]
                 self.guard.reject(timer, error)
             if queue is timers.processing and not call.ending and not self._fire(timers.event, self.watermark):
                 return False

@@ -5,8 +5,12 @@ from collections.abc import Container
 from flowlet.state.keyed import KeyedState
 from flowlet.state.timers import NEVER
 
-from .handles import KINDS, Handle
+from .handles import Handle, Value
 from .key_context import KeyContext
+from .lists import List
+from .maps import Map
+
+KINDS: dict[str, type[Handle]] = {"value": Value, "list": List, "map": Map}
 
 
 class Sweeper:
@@ -30,13 +34,7 @@ class Sweeper:
             while (due := queue.due_by(time)) and limit > 0 and due[1][0] not in self._in_use:
                 limit -= 1
                 key_context.key, place = due[1]
-                found = key_context.deadline(place)
-                assert found is not None
-                if found[0] <= time:
-                    self._handle(place[0])._remove(place[1])
-                else:
-                    queue.delete(due)
-                    key_context.file(place, found[0], in_event_time)
+                self._handle(place[0])._revisit(place[1])
 
     def _handle(self, name: str) -> Handle:
         if name not in self.handles:
