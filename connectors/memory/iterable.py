@@ -10,6 +10,7 @@ from flowlet import Chunk, ConnectorError, FlowError, Source, SourceContext
 
 from ..arguments import name_of
 from ..typevars import T
+from .frames import refuse_frame
 
 _SKIP_AT_ONCE = 10_000
 # An iterator that never waits holds the event loop for this long at most.
@@ -20,6 +21,7 @@ class IterableSource(Source[T]):
     """The items of an iterable. It resumes by skipping as many as it had read, so they must repeat in order."""
 
     def __init__(self, items: Iterable[T]) -> None:
+        refuse_frame(items)
         if not isinstance(items, Iterable):
             hint = ": use AsyncIterableSource" if isinstance(items, AsyncIterable) else ""
             raise FlowError(f"IterableSource needs an iterable, not {type(items).__name__}{hint}")

@@ -18,7 +18,6 @@ from flowlet.state import codec
 from flowlet.state.classes import ChangedClassError, for_migration
 from flowlet.state.scope import Catalog
 from flowlet.store import addresses
-from flowlet.store.addresses import Span
 from flowlet.store.base import Changes
 
 from .manifest import read_manifest
@@ -27,6 +26,7 @@ from .writer import CheckpointWriter
 _BYTES_PER_TRANSACTION = 8 << 20
 _ENTRIES_PER_TRANSACTION = 20_000
 _NAMELESS = ("<lambda>", "partial")
+_NONE_WHEN_EMPTY = ("Sum", "Min", "Max")
 
 # By the name of the state that each converts, or None for all of the step's.
 Functions = dict[str | None, Convert]
@@ -84,7 +84,7 @@ def _warn_of_surprises(functions: Functions, new: Functions, catalog: Catalog, l
 
 async def _clear_leftovers(writer: CheckpointWriter) -> None:
     """Of a migration that no checkpoint followed. Its step id will be given out again."""
-    unused = Span(addresses.step(read_manifest(writer.store)["next_step_id"]), addresses.step(2**32 - 1))
+    unused = addresses.steps_from(read_manifest(writer.store)["next_step_id"])
     if writer.store.page(unused, 1):
         changes = Changes()
         changes.clear(unused)
@@ -129,6 +129,8 @@ def _converter(node: Node, table: str, table_kind: str, done: Done) -> Convert |
     convert = _blaming(fn, node.name)
     if node.definition.get("aggregator") == Reduce.STORED_NAME:
         return lambda entry: shape(entry, lambda accumulator: tuple(map(convert, accumulator)))
+    if node.definition.get("aggregator") in _NONE_WHEN_EMPTY:
+        return lambda entry: shape(entry, lambda accumulator: None if accumulator is None else convert(accumulator))
     return lambda entry: shape(entry, convert)
 
 

@@ -74,8 +74,10 @@ class Node:
 
 
 class Graph:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, on_error: OnError = "fail") -> None:
         self.name = name
+        # For the steps that are given none.
+        self.on_error = on_error
         self.nodes: list[Node] = []
         self._by_name: dict[str, Node] = {}
         self._kinds: Counter[str] = Counter()
