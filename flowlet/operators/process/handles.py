@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, MutableMapping
 from datetime import date, datetime, timedelta
 from decimal import Decimal
+from itertools import islice
 from typing import Any
 from uuid import UUID
 
@@ -13,6 +14,7 @@ from flowlet.state.kinds import BroadcastTable, ValueTable
 from flowlet.state.table import ABSENT, StateTable
 
 from .key_context import KeyContext
+from .walks import Walks
 
 # Reading one of these need not mark it as changed.
 UNCHANGING = frozenset({type(None), bool, int, float, str, bytes, date, datetime, timedelta, Decimal, UUID})
@@ -99,6 +101,7 @@ class BroadcastState(MutableMapping[Any, Any]):
 
     def __init__(self, table: BroadcastTable) -> None:
         self._table = table
+        self._walks = Walks()
 
     def __getitem__(self, key: Any) -> Any:
         if key not in self:
@@ -109,19 +112,24 @@ class BroadcastState(MutableMapping[Any, Any]):
         return self._table.peek(key, ABSENT) is not ABSENT
 
     def __setitem__(self, key: Any, value: Any) -> None:
+        if self._walks and key not in self:
+            self._walks.finish()
         self._table.put(key, value)
 
     def __delitem__(self, key: Any) -> None:
         if key not in self:
             raise KeyError(key)
+        self._walks.finish()
         self._table.delete(key)
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(list(self._table.entries))
+        entries = self._table.entries
+        keys = iter(entries)
+        return self._walks.begin("", lambda at, count: (list(islice(keys, count)), at + count), range(len(entries)))
 
     def __len__(self) -> int:
         return len(self._table.entries)
 
     def clear(self) -> None:
         for key in self:
-            self._table.delete(key)
+            del self[key]
