@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Iterable, Mapping, Sized
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Iterable, Iterator, Mapping, Sized
 from itertools import islice
 from typing import Generic
 
@@ -14,6 +14,9 @@ from ..typevars import T
 _SKIP_AT_ONCE = 10_000
 # An iterator that never waits holds the event loop for this long at most.
 _QUANTUM_SECONDS = 0.0005
+# Items that suddenly take long to make may be large, so a chunk of them ends early.
+_ITEMS_PER_LOOK = 32
+_LONGEST_CHUNK_SECONDS = 0.002
 
 
 class IterableSource(Source[T]):
@@ -46,13 +49,24 @@ class IterableSource(Source[T]):
                 raise ConnectorError(f"the checkpoint is at item {resume_at}, but the iterable now has {position}")
             position += skipped
             yield Chunk([])  # Lets the event loop in.
-        while records := list(islice(items, context.limit)):
+        at_hand = isinstance(self._items, list | tuple | range)
+        while records := list(islice(items, context.limit)) if at_hand else _take(items, context.limit):
             self._spent = items is self._items
             position += len(records)
             if isinstance(self._items, Sized):
                 context.report_backlog({"": len(self._items) - position + len(records)})
             yield Chunk(records, position)
         context.report_backlog({"": 0})
+
+
+def _take(items: Iterator[T], most: int) -> list[T]:
+    records: list[T] = []
+    deadline = time.perf_counter() + _LONGEST_CHUNK_SECONDS
+    for start in range(0, most, _ITEMS_PER_LOOK):
+        records += islice(items, min(_ITEMS_PER_LOOK, most - start))
+        if len(records) < start + _ITEMS_PER_LOOK or time.perf_counter() > deadline:
+            break
+    return records
 
 
 class AsyncIterableSource(Source[T]):

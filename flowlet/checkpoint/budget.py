@@ -10,16 +10,18 @@ from flowlet.core.errors import CheckpointError
 from flowlet.core.pace import run_paced
 from flowlet.core.retry import backoff_seconds
 from flowlet.runtime.execution import Execution
+from flowlet.runtime.task import Task
 from flowlet.state import eviction
 from flowlet.state.table import StateTable
 
 from .history import CheckpointHistory
+from .unseen import Unseen
 from .writer import CheckpointWriter
 
-# A look costs as much as there are tables, and may take this share of the time.
 _BETWEEN_LOOKS_SECONDS = 0.005
-_SHARE_OF_LOOKS = 0.02
 _BETWEEN_DEMANDS_SECONDS = 0.1
+# What is over the budget may all be in use. Each eviction that leaves it there doubles the pause, up to this.
+_MOST_PATIENCE = 128
 # How far state may run over the budget while some of it is on its way out.
 _OVERDRAFT_SHARE = 0.25
 _LEAST_OVERDRAFT_BYTES = 2 << 20
@@ -58,6 +60,8 @@ class Budget:
         self._writing = False
         self._next_look = -inf
         self._next_demand: float | None = None
+        self._patience = 1
+        self._unseen = Unseen(execution.environment.heap)
         self._eviction = eviction.Eviction()
         self._evicting: Iterator[None] | None = None
         self._failures_in_a_row = 0
@@ -75,10 +79,11 @@ class Budget:
     def tables_to_spill(self) -> set[StateTable]:
         """Those that the checkpoint being cut should move to disk."""
         # Tables with nothing but deletions in memory lose nothing by it.
-        emptied = [t for t in self._movable() if t.tombstones and len(t.tombstones) == t.resident_entries]
+        largest, deleting = self._largest_tables(), self._with_tombstones()
+        emptied = [t for t in deleting if t.scan_position is None and len(t.tombstones) == t.resident_entries]
         entries, size = eviction.MOST_ENTRIES, float(eviction.MOST_BYTES)
         chosen: set[StateTable] = set()
-        for table in chain(self._largest_tables(), emptied):
+        for table in chain(largest, emptied):
             if table not in chosen and table.resident_entries <= entries and table.resident_bytes <= size:
                 chosen.add(table)
                 entries, size = entries - table.resident_entries, size - table.resident_bytes
@@ -97,10 +102,12 @@ class Budget:
         for task in self._execution.tasks:
             task.on_durable()
         if self._evicting is None:
-            work = [self._eviction.purge(table) for table in self._tables() if table.tombstones]
-            work += [self._eviction.evict(table) for table in self._largest_tables() if table.saved]
+            largest = self._largest_tables()
+            work = [self._eviction.purge(table) for table in self._with_tombstones()]
+            work += [self._eviction.evict(table) for table in largest if table.saved]
             self._evicting = chain.from_iterable(work) if work else None
-        self._next_demand = self._clock.stopwatch() + _BETWEEN_DEMANDS_SECONDS
+        self._unseen.restart(self._records(), sum(task.state.ledger.missed_bytes for task in self._stateful()))
+        self._next_demand = self._clock.stopwatch() + self._patience * _BETWEEN_DEMANDS_SECONDS
         self._look()
 
     async def run(self) -> None:
@@ -122,6 +129,8 @@ class Budget:
                 self._history.problem = None
             self.problem, self._failures_in_a_row = None, 0
         await run_paced(self._eviction.conclude(), self._clock)
+        if not self.evicting:
+            self._patience = min(2 * self._patience, _MOST_PATIENCE)
 
     def _fill_eviction(self) -> Iterator[None]:
         assert self._evicting is not None
@@ -150,16 +159,17 @@ class Budget:
         started = self._clock.stopwatch()
         if self._next_demand is None:
             self._next_demand = started + _BETWEEN_DEMANDS_SECONDS
-        sizes, allowance = self._measure()
-        excess = sum(sizes.values()) - allowance
+        resident, allowance = self._measure()
+        excess, unseen = resident - allowance, self._guess_unseen()
+        if excess <= 0:
+            self._patience = 1
         with_pending = excess + self._writer.changes.bytes_pending
         self._ceiling = min(self._ceiling, max(0, with_pending) + self._overdraft)
-        self._throttle(with_pending > self._ceiling)
-        wanted = self._throttling or (excess > 0 and started >= self._next_demand)
+        self._throttle(with_pending + unseen > self._ceiling)
+        wanted = self._throttling or (excess + unseen > 0 and started >= self._next_demand)
         if wanted and not (self.evicting or self._writing):
             self._execution.demand.make()
-        now = self._clock.stopwatch()
-        self._next_look = now + max(_BETWEEN_LOOKS_SECONDS, (now - started) / _SHARE_OF_LOOKS)
+        self._next_look = self._clock.stopwatch() + _BETWEEN_LOOKS_SECONDS
 
     def _throttle(self, throttling: bool) -> None:
         if throttling or self._throttling:
@@ -167,27 +177,46 @@ class Budget:
             for task in self._execution.tasks:
                 task.throttle(throttling)
 
-    def _tables(self) -> list[StateTable]:
-        return [table for task in self._execution.tasks for table in task.state.tables.values()]
+    def _stateful(self) -> list[Task]:
+        return [task for task in self._execution.tasks if task.state.tables]
 
-    def _movable(self) -> list[StateTable]:
-        """A table in the middle of a scan must keep its order."""
-        return [table for table in self._tables() if table.scan_position is None]
+    def _records(self) -> int:
+        return sum(task.head.context.counters.records_in for task in self._stateful())
 
-    def _measure(self) -> tuple[dict[StateTable, float], float]:
-        """The size of each table that could leave memory, and how much they may take together."""
-        pinned = sum(table.resident_bytes for table in self._tables() if table.scan_position is not None)
-        allowance = max(self._cache_bytes - pinned, self._cache_bytes / 4)
-        return {table: table.resident_bytes for table in self._movable()}, allowance
+    def _measure(self) -> tuple[float, float]:
+        """The bytes that could leave memory, and how much they may be."""
+        resident = scanned = 0
+        for task in self._stateful():
+            ledger = task.state.ledger
+            ledger.measure()
+            resident, scanned = resident + ledger.bytes, scanned + ledger.scanned_bytes
+        return resident - scanned, max(self._cache_bytes - scanned, self._cache_bytes / 4)
+
+    def _guess_unseen(self) -> float:
+        if not (tasks := self._stateful()):
+            return 0
+        known = sum(task.state.ledger.bytes for task in tasks)
+        # A write holds its changes twice. Hot values may double before they are weighed again.
+        passing = 2 * (self._writer.changes.bytes_pending + self._eviction.changes.bytes_pending)
+        passing += round(sum(task.state.scope.hot.bytes for task in tasks))
+        unseen = self._unseen.guess(self._records(), known, passing)
+        return unseen if unseen and any(task.state.dirty for task in tasks) else 0
+
+    def _resident(self) -> dict[StateTable, int]:
+        """As last measured."""
+        return {table: size for task in self._stateful() for table, size in task.state.ledger.resident.items()}
+
+    def _with_tombstones(self) -> list[StateTable]:
+        return [table for table in self._resident() if table.tombstones]
 
     def _largest_tables(self) -> list[StateTable]:
-        """None if state fits, and otherwise enough to free half the budget."""
-        sizes, allowance = self._measure()
-        resident = sum(sizes.values())
+        """None if state fits, and otherwise enough to free half the budget. One in a scan must keep its order."""
+        resident, allowance = self._measure()
         chosen: list[StateTable] = []
         if resident > allowance:
+            sizes = self._resident()
             for table in sorted(sizes, key=sizes.__getitem__, reverse=True):
-                if resident > allowance / 2 and sizes[table]:
+                if resident > allowance / 2 and table.scan_position is None:
                     chosen.append(table)
                     resident -= sizes[table]
         return chosen

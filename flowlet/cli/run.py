@@ -24,7 +24,7 @@ from .target import load_flow
 from .worker import work
 
 # These flags go to Job as they are, and the others that `run` does not name go to Checkpoints.
-_JOB_OPTIONS = ("from_savepoint", "drop_state", "batch_size", "capacity", "chaining")
+_JOB_OPTIONS = ("from_savepoint", "drop_state", "batch_size", "capacity", "capacity_bytes", "chaining")
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _FOLDER = click.Path(file_okay=False, resolve_path=True, path_type=Path)
 
@@ -68,6 +68,7 @@ def _count(default: int) -> dict[str, Any]:
 @click.option("--drop-state", multiple=True, metavar="STEP", help="Give up this step's stored state. Repeatable.")
 @click.option("--batch-size", **_count(_default(Job, "batch_size")), help="Most records that move together.")
 @click.option("--capacity", **_count(_default(Job, "capacity")), help="A channel's credit, in records.")
+@click.option("--capacity-bytes", **_count(_default(Job, "capacity_bytes")), help="A channel's credit, in bytes.")
 @click.option("--chaining/--no-chaining", default=True, help="Fuse consecutive steps into one task.")
 @click.option("--stop-timeout", **_seconds(_default(Job.stop, "timeout")), help="Time for a stop to empty the queues.")
 @click.option("--drain", is_flag=True, help="On a signal, also fire all windows and finish the job for good.")

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Self, TypedDict, overload
 
 from flowlet.checkpoint.history import CheckpointInfo
 from flowlet.checkpoint.options import Checkpoints
+from flowlet.core.sizer import CAPACITY_BYTES
 from flowlet.core.status import Finding, JobStatus
 from flowlet.core.times import Duration
 from flowlet.core.typevars import K, V
@@ -31,6 +32,7 @@ class JobOptions(TypedDict, total=False):
     drop_state: Collection[str]
     batch_size: int
     capacity: int
+    capacity_bytes: int
     chaining: bool
     reporters: "Sequence[Reporter]"
 
@@ -38,7 +40,8 @@ class JobOptions(TypedDict, total=False):
 class Job:
     """Runs a flow inside `async with`. Building it checks the flow, and touches no event loop and no file.
 
-    `batch_size` is the most records that move together, and `capacity` is a channel's credit in records.
+    `batch_size` is the most records that move together. A channel's credit is `capacity` records and about
+    `capacity_bytes` of memory, whichever is less, and one record always fits.
     `from_savepoint` fills an empty state directory. `drop_state` names steps whose stored state is given up, once.
     `reporters`, from `flowlet.metrics`, send its metrics while it runs.
     """
@@ -53,13 +56,16 @@ class Job:
         drop_state: Collection[str] = (),
         batch_size: int = 1024,
         capacity: int = 8192,
+        capacity_bytes: int = CAPACITY_BYTES,
         chaining: bool = True,
         reporters: "Sequence[Reporter]" = (),
     ) -> None:
         # Not at the top: a program that only describes a flow need not wait for the metrics to load.
         from .supervisor import Supervisor
 
-        settings = JobSettings(batch_size, capacity, chaining, checkpoints, restart, from_savepoint, drop_state)
+        settings = JobSettings(
+            batch_size, capacity, capacity_bytes, chaining, checkpoints, restart, from_savepoint, drop_state
+        )
         self._supervisor = Supervisor(graph_of(flow), settings, reporters)
         self.name = self._supervisor.name
 

@@ -17,6 +17,7 @@ class JobSettings:
 
     batch_size: int
     capacity: int
+    capacity_bytes: int
     chaining: bool
     checkpoints: Checkpoints | None
     restart: Restart | None
@@ -38,6 +39,7 @@ class JobSettings:
         self.drop_state = tuple(self.drop_state)
         require_count(self.batch_size, "batch_size")
         require_count(self.capacity, "capacity")
+        require_count(self.capacity_bytes, "capacity_bytes")
 
     def describe(self) -> dict[str, object]:
         policy = self.restart and policy_of(self.restart)

@@ -49,7 +49,7 @@ class Supervisor:
             if node.connector is not None:
                 learn_settings(self, node.connector)
         self._log = Log(self.name)
-        self.environment = Environment(self._log, settings.batch_size, settings.capacity)
+        self.environment = Environment(self._log, settings.batch_size, settings.capacity, settings.capacity_bytes)
         self.observer: Observer = Observer(self.plan, self.environment, settings.checkpoints, lambda: self.status)
         self._reporting = Reporting(reporters, self.observer)
         self._lifecycle = Lifecycle(self.plan, self._log, self.observer)

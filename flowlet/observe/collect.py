@@ -13,7 +13,7 @@ from flowlet.operators.stats import OperatorStats
 from flowlet.plan.planner import Plan, Step
 from flowlet.runtime.channel import Channel
 from flowlet.runtime.execution import Environment, Execution
-from flowlet.state.keyed import StateSize
+from flowlet.state.ledger import StateSize
 
 from .metrics import ChannelMetrics, CheckpointMetrics, OutboxMetrics, SplitMetrics, StepMetrics, SubtaskMetrics
 
@@ -75,7 +75,7 @@ class StepReader:
         backpressured = self._counters.get((head, index), counters).backpressured_seconds
         counters.book_idle(self._uptime - counters.busy_seconds - backpressured)
         channels = self._execution.channels_into(step, index) if self._execution and stats else []
-        keys, size, on_disk, _ = stats.state if stats else StateSize()
+        keys, size, on_disk, *_ = stats.state if stats else StateSize()
         return SubtaskMetrics(
             **{field: getattr(counters, field) for field in _COUNTED},
             backpressured_seconds=backpressured,
@@ -142,7 +142,9 @@ def _bytes_on_disk(path: Path) -> int | None:
 
 
 def _fill(channel: Channel) -> float:
-    return channel.queued / channel.capacity if channel.credit else 1.0
+    if not channel.credit:
+        return 1.0
+    return max(channel.queued / channel.capacity, channel.queued_bytes / channel.capacity_bytes)
 
 
 def _finite(watermark: int) -> int | None:

@@ -1,6 +1,6 @@
 """What a task asks of the operators in its chain."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -8,8 +8,9 @@ from flowlet.core.batch import Batch
 from flowlet.core.clock import Clock
 from flowlet.core.counters import Counters
 from flowlet.core.log import Log
+from flowlet.core.sizer import Sizer
 from flowlet.core.times import START_OF_TIME
-from flowlet.state.keyed import KeyedState, state_size
+from flowlet.state.keyed import KeyedState
 
 from .guard import Guard
 from .outputs import Outputs
@@ -47,6 +48,8 @@ class Context:
     log: Log
     host: Host
     batch_size: int
+    # For records that wait inside the operator.
+    new_sizer: Callable[[], Sizer]
     # Whether a later step acts on watermarks, so that the column of them is worth making.
     watermarks_wanted: bool
     # What `Node.share` made for all the subtasks of the step.
@@ -139,7 +142,7 @@ class Operator:
 
     def stats(self) -> OperatorStats:
         """All that anyone outside its task may learn of it. It is called between turns."""
-        return OperatorStats(self.outputs.watermark, self.idle, state_size(self.context.state), self.context.lateness)
+        return OperatorStats(self.outputs.watermark, self.idle, self.context.state.ledger.size(), self.context.lateness)
 
     # The same for all operators
 

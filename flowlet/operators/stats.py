@@ -14,7 +14,7 @@ from time import monotonic
 from typing import Any, NamedTuple
 
 from flowlet.core.event_time import TimeRules
-from flowlet.state.keyed import StateSize
+from flowlet.state.ledger import StateSize
 
 from .splits import Split
 

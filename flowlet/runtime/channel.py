@@ -6,6 +6,7 @@ from enum import Enum
 from typing import NamedTuple
 
 from flowlet.core.batch import Batch
+from flowlet.core.sizer import Sizer
 from flowlet.core.times import START_OF_TIME
 from flowlet.plan.planner import ChannelId
 
@@ -30,13 +31,22 @@ class Channel:
     """Owns the batches, watermarks and signals on their way to one task, in order, and the sender's credit.
 
     Putting never waits: what exceeds the credit stays as an overdraft, and the sender stops taking input.
+    Credit is the number of records that fit both `capacity` and the sizer's bytes, if they are like the last ones.
+    An empty channel always has credit.
     """
 
-    def __init__(self, name: ChannelId, capacity: int, batch_size: int, gates_watermark: bool = True) -> None:
+    def __init__(
+        self, name: ChannelId, capacity: int, batch_size: int, gates_watermark: bool = True, sizer: Sizer | None = None
+    ) -> None:
         self.id = name
         self.capacity = capacity
         self.credit = capacity
-        self.queued = 0
+        self.queued = self.queued_bytes = 0
+        self._sizer = sizer or Sizer()
+        self.capacity_bytes = self._sizer.capacity_bytes
+        # The bytes of one record of each queued batch, and of the batch that was put last.
+        self._record_bytes: deque[int] = deque()
+        self._latest_bytes = 1
         self.elements: deque[Element] = deque()
         self.gates_watermark = gates_watermark
         self.wake_receiver: Callable[[], None] = lambda: None
@@ -50,13 +60,20 @@ class Channel:
         self.idle = False
         self.ended = False
 
+    @property
+    def fitting(self) -> int:
+        """How many records like the last ones it holds, by their bytes."""
+        return self.capacity_bytes // self._latest_bytes or 1
+
     def put(self, batch: Batch) -> None:
-        size, most = len(batch), self._batch_size
-        if size <= most:
-            self.elements.append(batch)
-        else:
-            self.elements.extend(batch.part(start, start + most) for start in range(0, size, most))
-        self._count(batch.weight)
+        record_bytes = 0
+        if held := batch.values or (batch.origin and list(batch.origin.failures)):
+            record_bytes = self._latest_bytes = int(self._sizer.bytes_per_record(held)) or 1
+        size, most = len(batch), min(self._batch_size, self.fitting)
+        parts = [batch] if size <= most else [batch.part(start, start + most) for start in range(0, size, most)]
+        self.elements += parts
+        self._record_bytes += [record_bytes] * len(parts)
+        self._count(batch.weight, record_bytes)
         self.wake_receiver()
 
     def put_watermark(self, watermark: int) -> None:
@@ -72,15 +89,21 @@ class Channel:
         self.elements.append(signal)
         self.wake_receiver()
 
+    def bytes_of(self, records: int) -> int:
+        """Of so many records of the batch at the head."""
+        return records * self._record_bytes[0]
+
     def consume(self, batch: Batch, records: int) -> None:
         """Removes the first records of the batch at the head."""
+        record_bytes = self._record_bytes[0]
         if records >= len(batch):
             self.elements.popleft()
+            self._record_bytes.popleft()
             records = batch.weight
         elif records:
             self.elements[0] = batch.part(records)
         had_credit = self.credit
-        self._count(-records)
+        self._count(-records, record_bytes)
         if self.credit and not had_credit:
             for wake in self.wake_senders:
                 wake()
@@ -99,7 +122,12 @@ class Channel:
         for element in snapshot.elements:
             self.put_watermark(element) if isinstance(element, int) else self.put(element)
 
-    def _count(self, records: int) -> None:
+    def _count(self, records: int, record_bytes: int) -> None:
         self.queued += records
-        room = self.capacity - self.queued
-        self.credit = room if room >= self._least_credit else 0
+        self.queued_bytes += records * record_bytes
+        room, free_bytes = self.capacity - self.queued, self.capacity_bytes - self.queued_bytes
+        fitting = free_bytes // self._latest_bytes
+        if room < self._least_credit or (fitting < self._least_credit and 2 * free_bytes < self.capacity_bytes):
+            self.credit = 0
+        else:
+            self.credit = min(room, fitting) if self.queued else min(room, fitting or 1)

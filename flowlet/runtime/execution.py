@@ -8,9 +8,11 @@ from typing import Any
 from flowlet.core.clock import Clock
 from flowlet.core.conditions import Conditions
 from flowlet.core.counters import Counters
+from flowlet.core.heap import Heap, SteadyHeap
 from flowlet.core.keys import groups_of_subtask
 from flowlet.core.log import Log
 from flowlet.core.rejects import Rejects
+from flowlet.core.sizer import Sizer
 from flowlet.operators.base import Context, Operator
 from flowlet.operators.guard import Guard
 from flowlet.operators.outputs import Outputs
@@ -53,7 +55,9 @@ class Environment:
     log: Log
     batch_size: int
     capacity: int
+    capacity_bytes: int
     clock: Clock = field(default_factory=Clock)
+    heap: Heap = field(default_factory=Heap)
     random: Random = field(default_factory=Random)
     scheduler: type[Scheduler] = Scheduler
     strict: bool = False
@@ -62,7 +66,10 @@ class Environment:
     rejects: dict[str, Rejects] = field(default_factory=dict)
 
     def put_under_test(self, clock: Clock) -> None:
-        self.clock, self.strict = clock, True
+        self.clock, self.heap, self.strict = clock, SteadyHeap(), True
+
+    def new_sizer(self) -> Sizer:
+        return Sizer(self.capacity_bytes, self.heap)
 
 
 class Execution:
@@ -155,6 +162,7 @@ class Execution:
             log=log,
             host=task,
             batch_size=environment.batch_size,
+            new_sizer=environment.new_sizer,
             watermarks_wanted=step.watermarks_wanted,
             shared=self.shared[step.name],
             strict=environment.strict,
@@ -165,9 +173,9 @@ class Execution:
         if edge.chained:
             sender.outputs.connect(edge.tap.port, Chained(receivers[subtask], self._task_of[sender]))
             return
-        task = self._task_of[sender]
+        task, capacity, sizer = self._task_of[sender], self.environment.capacity, self.environment.new_sizer()
         channels = [
-            self._add_channel(edge.channel_id(subtask, target), self.environment.capacity, edge.tap.gates_watermark)
+            self._add_channel(edge.channel_id(subtask, target), capacity, sizer, edge.tap.gates_watermark)
             for target in edge.targets(subtask)
         ]
         for channel in channels:
@@ -177,8 +185,8 @@ class Execution:
         task.outputs += channels
         sender.outputs.connect(edge.tap.port, Router(edge, channels, self.environment.random))
 
-    def _add_channel(self, name: ChannelId, capacity: int, gates_watermark: bool = True) -> Channel:
-        channel = self.channels[name] = Channel(name, capacity, self.environment.batch_size, gates_watermark)
+    def _add_channel(self, name: ChannelId, capacity: int, sizer: Sizer, gates_watermark: bool = True) -> Channel:
+        channel = self.channels[name] = Channel(name, capacity, self.environment.batch_size, gates_watermark, sizer)
         receiver = self._task_of[self.operators[name.receiver][name.receiver_subtask]]
         receiver.inputs.channels.append(channel)
         channel.wake_receiver = receiver.wake
@@ -187,7 +195,7 @@ class Execution:
     def _add_reader(self, step: Step) -> None:
         environment = self.environment
         capacity = min(environment.capacity, _READ_AHEAD_BATCHES * environment.batch_size)
-        self._add_channel(reader_channel_id(step.name), capacity)
+        self._add_channel(reader_channel_id(step.name), capacity, environment.new_sizer())
         task = self._task_of[self.operators[step.name][0]]
         progress = SourceProgress(task, self.store is not None, self.demand.make, self.conditions.notify)
         self.readers[step.name] = Reader(step, task, self.scheduler, progress, self.conditions)

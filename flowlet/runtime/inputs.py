@@ -86,12 +86,13 @@ class Inputs:
         return least
 
     def gather(self, first: Channel, most: int) -> Batch:
-        """Joins the values of the batches at the heads of the channels, up to `most`."""
+        """Joins the values of the batches at the heads of the channels, up to `most`, and to one channel's bytes."""
         parts: list[Batch] = []
         channel: Channel | None = first
-        room = most
+        room, free_bytes = most, first.capacity_bytes
         while channel is not None and room > 0 and isinstance(batch := channel.elements[0], Batch):
-            if parts and len(batch) > room:
+            free_bytes -= channel.bytes_of(len(batch))
+            if parts and (len(batch) > room or free_bytes < 0):
                 break
             parts.append(batch if len(batch) <= room else batch.part(0, room))
             channel.consume(batch, room)

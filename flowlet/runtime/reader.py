@@ -41,7 +41,7 @@ class SourceProgress:
 
     @property
     def limit(self) -> int:
-        return max(1, min(self.pace.size, self._task.credit()))
+        return max(1, min(self.pace.size, self._task.credit(), self._task.inputs.channels[0].fitting))
 
     def add_split(self, split: str) -> None:
         self._added.add(split)

@@ -1,6 +1,7 @@
 """The part of a table that has left memory, and where each kind of table files it."""
 
 from collections.abc import Iterable
+from time import perf_counter
 from typing import Any
 
 from flowlet.core.keys import encode_key, key_group
@@ -9,7 +10,9 @@ from flowlet.store.addresses import Span
 from flowlet.store.base import Changes
 
 from . import codec
+from .hot import LARGE_BYTES
 from .scope import StateScope
+from .sizes import footprints
 
 Page = list[tuple[bytes, bytes]]
 
@@ -22,6 +25,7 @@ class DiskEntries:
 
     def __init__(self, scope: StateScope, table_id: int, time: int) -> None:
         self.scope = scope
+        self.table_key = table_id, time
         self.table_prefix = addresses.table(scope.catalog.step_id, addresses.COLD, table_id)
         self.prefix = self.table_prefix + addresses.time(time)
         # Where a spill lies until it is durable. A user's coroutine reads meanwhile, although its task waits.
@@ -39,11 +43,11 @@ class DiskEntries:
         return Span(self.prefix + bytes([groups.start]), self.prefix + bytes([groups.stop]))
 
     def read(self, keys: Iterable[Any]) -> dict[Any, Any]:
-        wanted, step = list(map(self.address, keys)), self.scope.catalog.step
+        started, wanted = perf_counter(), list(map(self.address, keys))
         found = self.scope.disk.get_many(wanted)
         if self.unwritten.values:
             found = list(map(self.unwritten.values.get, wanted, found))
-        return dict([codec.decode(data, step) for data in found if data is not None])
+        return dict(self._decode([data for data in found if data is not None], started))
 
     def page_after(self, place: bytes, limit: int) -> tuple[bytes, Page]:
         """Also gives the place of the last entry. A place is an address without the prefix, which migrations change."""
@@ -56,8 +60,20 @@ class DiskEntries:
         return [codec.encode(entry, step, "state") for entry in entries]
 
     def decode(self, page: Page) -> list[tuple[Any, Any]]:
-        step = self.scope.catalog.step
-        return [codec.decode(data, step) for _, data in page]
+        return self._decode([data for _, data in page], perf_counter())
+
+    def _decode(self, stored: list[bytes], started: float) -> list[tuple[Any, Any]]:
+        if not stored:
+            return []
+        scope, step = self.scope, self.scope.catalog.step
+        entries = [codec.decode(data, step) for data in stored]
+        sizes = list(map(len, stored))
+        if max(sizes) >= LARGE_BYTES and self.table_key not in scope.scanning:
+            for entry, size in zip(entries, sizes):
+                if size >= LARGE_BYTES:
+                    scope.hot.note_read(self.table_key, entry[0], max(size, *footprints([entry])))
+        scope.reads.note(started, len(sizes), sum(sizes))
+        return entries
 
 
 class PairsOnDisk(DiskEntries):

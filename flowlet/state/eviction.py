@@ -45,8 +45,8 @@ class Eviction:
         """Moves to disk what is not touched meanwhile."""
 
         def write(piece: Addressed) -> None:
-            changed, saved = table.changed, table.saved
-            idle = {address: key for address, key in piece if key in saved and key not in changed}
+            changed, saved, hot = table.changed, table.saved, table.hot_keys
+            idle = {address: key for address, key in piece if key in saved and key not in changed and key not in hot}
             if idle and table.scan_position is None:
                 keys = list(idle.values())
                 self.changes.put_all(list(idle), table.disk.encode(zip(keys, map(saved.__getitem__, keys))))

@@ -1,14 +1,16 @@
 """The stored form of a table's entries in memory: what each checkpoint changed, in a few large values."""
 
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from itertools import groupby, islice
 from typing import Any
 
+from flowlet.core.footprint import extrapolate
 from flowlet.store.base import Changes
 
 from . import codec
+from .hot import TableKey
 from .scope import StateScope
-from .sizes import extrapolate, footprints
+from .sizes import footprints
 
 # What a chunk costs to keep and to load, however small, counted as bytes.
 _CHUNK_OVERHEAD = 128
@@ -20,38 +22,48 @@ _MOST_EXPANSION = 16
 class Journal:
     """A chunk is `(keys, values)`, or `(keys, None)` for deletions. Replayed in order, they give the table.
 
-    Its sizes are those of the objects, and not of their pickles.
+    Its sizes are those of the objects, and not of their pickles. A hot value has a chunk to itself, and is left
+    out of `bytes_per_entry`.
     """
 
-    def __init__(self, scope: StateScope, prefix: bytes) -> None:
+    def __init__(self, scope: StateScope, prefix: bytes, table: TableKey) -> None:
         self._scope = scope
+        self._table = table
         self._prefix = prefix + bytes([scope.groups.start])
         self._first = self._next = 0
         self._bytes = self._live_bytes = 0.0
         self._live_entries = 0
+        # By how much values were larger than the average of those that they replaced.
+        self._grown_bytes = 0.0
 
     @property
     def bytes_per_entry(self) -> float:
-        return self._live_bytes / self._live_entries if self._live_entries else 0
+        return (self._live_bytes + self._grown_bytes) / self._live_entries if self._live_entries else 0
 
     @property
     def mostly_outdated(self) -> bool:
-        return self._bytes > 2 * (self._live_bytes + _CHUNK_OVERHEAD)
+        hot_bytes = sum(self._scope.hot.of(self._table).values())
+        return self._bytes > 2 * (self._live_bytes + hot_bytes + _CHUNK_OVERHEAD)
 
     def shrink_to(self, entries: int) -> None:
         """Notes that only so many of its entries are still wanted."""
-        self._live_bytes = self.bytes_per_entry * entries
+        share = entries / self._live_entries if self._live_entries else 0
+        self._live_bytes, self._grown_bytes = self._live_bytes * share, self._grown_bytes * share
         self._live_entries = entries
 
     def append(self, changes: Changes, entries: dict[Any, Any], into: dict[Any, Any] | None) -> Iterator[None]:
         """Writes `entries`, and merges them `into` the older ones to see how many they outdate."""
-        values = iter(entries.values())
+        values, hot = iter(entries.values()), self._scope.hot.of(self._table)
 
         def write(keys: list[Any]) -> None:
             piece = list(islice(values, len(keys)))
             self._count(self._write(changes, keys, piece), keys, piece, into)
 
-        return self._scope.in_pieces(entries, write)
+        def write_hot_apart(keys: list[Any]) -> None:
+            for _, run in groupby(keys, lambda key: (key,) if key in hot else None):
+                write(list(run))
+
+        return self._scope.in_pieces(entries, write_hot_apart if hot else write)
 
     def append_deletions(self, changes: Changes, deleted: Iterable[Any]) -> Iterator[None]:
         def write(keys: list[Any]) -> None:
@@ -80,7 +92,7 @@ class Journal:
         for number in range(self._first, self._next):
             changes.delete(self._prefix + number.to_bytes(8))
         self._first = self._next
-        self._bytes = self._live_bytes = 0.0
+        self._bytes = self._live_bytes = self._grown_bytes = 0.0
         self._live_entries = 0
 
     def _write(self, changes: Changes, keys: list[Any], values: list[Any] | None) -> int:
@@ -99,6 +111,10 @@ class Journal:
             merged.update(zip(keys, values))
             added = len(merged) - before
         self._bytes += size + _CHUNK_OVERHEAD
-        # An old value is taken to be as large as the one that replaces it.
-        self._live_bytes += size * added / len(keys)
+        if len(keys) == 1 and keys[0] in self._scope.hot.of(self._table):
+            self._scope.hot.resize(self._table, keys[0], size)
+        else:
+            # For the rewrite, an old value is taken to be as large as the one that replaces it.
+            self._grown_bytes += max(0, size / len(keys) - self.bytes_per_entry) * (len(keys) - added)
+            self._live_bytes += size * added / len(keys)
         self._live_entries += added

@@ -1,9 +1,8 @@
 """All the keyed state of one subtask."""
 
-from bisect import bisect_left, insort
 from collections.abc import Callable, Collection, Iterator, Sequence
-from itertools import chain, islice
-from typing import NamedTuple, TypeVar
+from heapq import heappop, heappush
+from typing import TypeVar
 
 from flowlet.core.keys import subtask_of_group
 from flowlet.store import addresses
@@ -11,28 +10,34 @@ from flowlet.store.addresses import Span
 from flowlet.store.base import Changes
 
 from . import codec
+from .hot import TableKey
 from .kinds import BroadcastTable, NestedTable, PairTable, ValueTable
+from .ledger import Ledger
 from .scope import StateScope
+from .sizes import Growth
 from .table import ScanPosition, StateTable
 from .timers import PairTimerQueue, TimerQueue, TimerTable
 
 TableT = TypeVar("TableT", bound=StateTable)
-TableKey = tuple[int, int]
 
 _TABLE_KINDS: dict[str, type[StateTable]] = {
     kind.kind: kind
     for kind in (StateTable, TimerTable, TimerQueue, PairTimerQueue, ValueTable, PairTable, NestedTable, BroadcastTable)
 }
-_MOST_TABLES = 32
-_KEYS_FROM_EACH_END = 32
 
 
 class Slices:
-    """`{time: {key: value}}`, in time order in memory and on disk."""
+    """`{time: {key: value}}`, in time order on disk.
+
+    There may be very many, so checkpoints and the budget look only at those that `at` has given out since they last
+    looked. Ask it again in every call that changes one.
+    """
 
     kind = "slices"
 
-    def __init__(self, create: Callable[[int], StateTable], discard: Callable[[int], None]) -> None:
+    def __init__(self, scope: StateScope, create: Callable[[int], StateTable], discard: Callable[[int], None]) -> None:
+        self._touched = scope.touched
+        # A heap: the first is the earliest.
         self.times: list[int] = []
         self.tables: dict[int, StateTable] = {}
         self._create = create
@@ -42,12 +47,14 @@ class Slices:
         table = self.tables.get(time)
         if table is None:
             table = self.tables[time] = self._create(time)
-            insort(self.times, time)
+            heappush(self.times, time)
+        self._touched[table.key] = None
         return table
 
     def drop(self, time: int) -> None:
-        del self.tables[time]
-        del self.times[bisect_left(self.times, time)]
+        """Only the earliest can go."""
+        assert time == self.times[0]
+        del self.tables[heappop(self.times)]
         self._discard(time)
 
 
@@ -62,6 +69,7 @@ class KeyedState:
         self.tables: dict[TableKey, StateTable] = {}
         # True from a spill until it is durable. The subtask does not run meanwhile.
         self.unreadable = False
+        self.ledger = Ledger(scope, self.tables)
         self._slices: dict[int, Slices] = {}
         self._dropped: list[StateTable] = []
         self._spilled: list[StateTable] = []
@@ -76,31 +84,40 @@ class KeyedState:
 
     @property
     def dirty(self) -> bool:
-        return bool(self._dropped) or any(table.dirty for table in self.tables.values())
+        return bool(self._dropped) or any(table.dirty for table in self.ledger.unsaved())
 
     @property
     def empty(self) -> bool:
         return all(table.empty for table in self.tables.values())
 
     def scan_positions(self) -> dict[TableKey, ScanPosition]:
-        return {key: table.scan_position for key, table in self.tables.items() if table.scan_position}
+        return {key: position for key in self.scope.scanning if (position := self.tables[key].scan_position)}
 
     def resume_scans(self, positions: dict[TableKey, ScanPosition]) -> None:
         for key, position in positions.items():
-            self.table_at(*key).scan_position = position
+            self.table_at(*key).resume_scan(position)
 
     def save(self, changes: Changes, spill: Collection[StateTable] = ()) -> Iterator[None]:
         for table in self._dropped:
             table.erase(changes)
             yield
         self._dropped = []
-        for table in list(self.tables.values()):
-            if table in spill:
+        if self.scope.hot and any(table.changed for table in self.ledger.unsaved()):
+            for key in self.scope.hot.cool(lambda table, key: key in self.tables[table].changed):
+                self.tables[key].recount()
+        spilling = [table for table in spill if self.tables.get(table.key) is table]
+        for table in dict.fromkeys([*self.ledger.unsaved(), *spilling]):
+            expected, put = table.resident_bytes, changes.bytes_put
+            if table in spill and not table.hot_keys:
                 self.unreadable = True
                 self._spilled.append(table)
                 yield from table.spill(changes)
-            elif table.dirty:
-                yield from table.save(changes)
+                self.ledger.note_saved(table, missed=max(0, changes.bytes_put - put - expected))
+            else:
+                if table.dirty:
+                    yield from table.save(changes)
+                self.ledger.note_saved(table, missed=table.resident_bytes - expected)
+            yield
 
     def on_durable(self) -> None:
         """All that `save` has encoded is in the store."""
@@ -115,21 +132,28 @@ class KeyedState:
         _, kind = self.scope.catalog.tables[table_id]
         if kind == Slices.kind:
             return self._slices_of(table_id).at(time)
-        return self.tables.setdefault((table_id, 0), _TABLE_KINDS[kind](self.scope, table_id))
+        if (table_id, 0) not in self.tables:
+            table = self.tables[table_id, 0] = _TABLE_KINDS[kind](self.scope, table_id)
+            self.ledger.watch(table)
+        return self.tables[table_id, 0]
 
     def _slices_of(self, table_id: int) -> Slices:
+        growth = Growth()
+
         def create(time: int) -> StateTable:
-            table = self.tables[table_id, time] = StateTable(self.scope, table_id, time)
+            table = self.tables[table_id, time] = StateTable(self.scope, table_id, time, growth)
             return table
 
         def discard(time: int) -> None:
             table = self.tables.pop((table_id, time))
+            table.end_scan()
             table.forget()
+            self.ledger.remove(table)
             if self.scope.store is not None:
                 self._dropped.append(table)
 
         if table_id not in self._slices:
-            self._slices[table_id] = Slices(create, discard)
+            self._slices[table_id] = Slices(self.scope, create, discard)
         return self._slices[table_id]
 
 
@@ -178,42 +202,3 @@ def _find_spilled(subtasks: Sequence[KeyedState]) -> Iterator[None]:
         sliced = catalog.tables[table_id][1] == Slices.kind
         span = Span(addresses.span_of(address[: addresses.GROUP_AT if sliced else addresses.TIME_AT]).stop, span.stop)
         yield
-
-
-class StateSize(NamedTuple):
-    """Entries and bytes in memory, whether there are more on disk, and whether any wait for a time."""
-
-    entries: int = 0
-    bytes: int = 0
-    on_disk: bool = False
-    has_timers: bool = False
-
-
-def state_size(state: KeyedState) -> StateSize:
-    """At a cost that does not grow with the state."""
-    if not state.tables:
-        return StateSize()
-    # A window step has a table for each slice of time. The largest are measured, and stand for the others.
-    tables = sorted(state.tables.values(), key=_entries_at_most, reverse=True)
-    measured = tables[:_MOST_TABLES]
-    scale = sum(map(_entries_at_most, tables)) / (sum(map(_entries_at_most, measured)) or 1)
-    entries, size = sum(map(_entries, measured)), sum(table.resident_bytes for table in measured)
-    has_timers = any(isinstance(table, TimerTable) and not table.empty for table in tables)
-    return StateSize(round(entries * scale), round(size * scale), any(table.on_disk for table in tables), has_timers)
-
-
-def _entries_at_most(table: StateTable) -> int:
-    return len(table.saved) + len(table.changed)
-
-
-def _entries(table: StateTable) -> float:
-    """A key that has changed since the last checkpoint may be among the saved ones too."""
-    changed, saved = table.changed, table.saved
-    if not changed or not saved:
-        return len(changed or saved)
-    if len(changed) <= 2 * _KEYS_FROM_EACH_END:
-        sample = list(changed)
-    else:
-        sample = list(chain(islice(changed, _KEYS_FROM_EACH_END), islice(reversed(changed), _KEYS_FROM_EACH_END)))
-    new = len(changed) * sum(key not in saved for key in sample) / len(sample)
-    return max(len(changed), len(saved) + new)

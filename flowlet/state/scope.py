@@ -9,6 +9,9 @@ from flowlet.core.clock import Clock
 from flowlet.core.pace import Pace
 from flowlet.store.base import Store
 
+from .hot import HotValues, TableKey
+from .reads import Reads
+
 _LARGEST_CHUNK = 16_384
 _MOST_FREED_AT_ONCE = 50_000
 
@@ -37,6 +40,11 @@ class StateScope:
     store: Store | None
     # What is left to do of `discard`. The task does a piece in each turn.
     garbage: list[Iterator[None]] = field(default_factory=list)
+    hot: HotValues = field(default_factory=HotValues)
+    reads: Reads = field(default_factory=Reads)
+    # Tables, by id and time. Those that may have changed since they were measured, and those in a scan.
+    touched: dict[TableKey, None] = field(default_factory=dict)
+    scanning: dict[TableKey, None] = field(default_factory=dict)
     _paces: dict[str, Pace] = field(default_factory=dict)
 
     @property

@@ -1,6 +1,6 @@
 """A dict of keyed state that knows what changed, and can outgrow memory."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from itertools import chain, compress, islice
 from operator import not_
 from typing import Any, ClassVar
@@ -39,7 +39,8 @@ class StateTable:
     _index_bytes: ClassVar[int] = 0
     layout: ClassVar[type[DiskEntries]] = DiskEntries
 
-    def __init__(self, scope: StateScope, table_id: int, time: int = 0) -> None:
+    def __init__(self, scope: StateScope, table_id: int, time: int = 0, growth: Growth | None = None) -> None:
+        self.key = table_id, time
         self.changed: dict[Any, Any] = {}
         self.saved: dict[Any, Any] = {}
         self.on_disk = False
@@ -47,7 +48,7 @@ class StateTable:
         self.disk = self.layout(scope, table_id, time)
         self._scope = scope
         journal = addresses.table(scope.catalog.step_id, addresses.JOURNAL, table_id) + addresses.time(time)
-        self._journal = Journal(scope, journal)
+        self._journal = Journal(scope, journal, self.key)
         self._needs_rewrite = False
         self._journal_has_evicted = False
         # Keys deleted since the last checkpoint, and deleted keys that the disk may still have.
@@ -55,7 +56,7 @@ class StateTable:
         self.tombstones: set[Any] = set()
         # Keys that the last `load` did not find on disk.
         self._missing: set[Any] = set()
-        self._growth = Growth()
+        self._growth = growth or Growth()
         self._scanning: Iterator[tuple[Any, Any]] | None = None
 
     # Entries
@@ -116,7 +117,8 @@ class StateTable:
         """
         # The position counts entries in memory, so a recovery must bring back just these.
         self._needs_rewrite |= self._journal_has_evicted
-        place, passed = self.scan_position or (b"", 0)
+        place, passed = position = self.scan_position or (b"", 0)
+        self.resume_scan(position)
         if self.on_disk and not passed:
             place, page = self.disk.page_after(place, limit)
             if page:
@@ -131,8 +133,13 @@ class StateTable:
             self.end_scan()
         return entries, complete
 
+    def resume_scan(self, position: ScanPosition) -> None:
+        self.scan_position = position
+        self._scope.scanning[self.key] = self._scope.touched[self.key] = None
+
     def end_scan(self) -> None:
         self.scan_position = self._scanning = None
+        self._scope.scanning.pop(self.key, None)
 
     # Checkpoints
 
@@ -159,16 +166,23 @@ class StateTable:
             yield from journal.append(changes, self.changed, self.saved)
         self._start_interval()
 
+    def recount(self) -> None:
+        """The next checkpoint writes all that is in memory anew, and so learns its size."""
+        self._needs_rewrite = True
+        self._scope.touched[self.key] = None
+
     def erase(self, changes: Changes) -> None:
         self._journal.erase(changes)
         if self.on_disk:
-            changes.clear(self.disk.span())
+            # Not `clear`, which searches all that is pending. A task cannot drop a table whose spill is.
+            changes.cleared.append(self.disk.span())
 
     def forget(self) -> None:
         """Frees the memory of a table that is to be erased."""
         self._start_interval()
         self._scope.discard(self.saved)
         self._scope.discard(self.tombstones)
+        self._scope.hot.forget(self.key)
         self.saved, self.tombstones = {}, set()
 
     # The budget
@@ -179,10 +193,14 @@ class StateTable:
         return len(self.saved) + len(self.changed) + len(self.tombstones)
 
     @property
+    def hot_keys(self) -> Collection[Any]:
+        return self._scope.hot.of(self.key)
+
+    @property
     def resident_bytes(self) -> float:
-        """An estimate, from the journal and a sample of what has changed since."""
+        """An estimate, from the journal and a sample of what has changed since. Hot values do not count."""
         known = self._journal.bytes_per_entry
-        growth = self._growth.per_entry(self.changed, self.saved, known, self._index_bytes)
+        growth = self._growth.per_entry(self.changed, self.saved, known, self._index_bytes, self.hot_keys)
         saved_bytes = len(self.saved) * (_SLOT_BYTES + self._index_bytes + known)
         changed_bytes = len(self.changed) * (_SLOT_BYTES + growth)
         return saved_bytes + changed_bytes + max(len(self.tombstones), len(self.deleted)) * _DELETION_BYTES
@@ -208,6 +226,7 @@ class StateTable:
     def expect_on_disk(self) -> None:
         """Is called before entries are written there."""
         self.on_disk, self._missing = True, set()
+        self._scope.touched[self.key] = None
 
     def _left_memory(self, keys: list[Any]) -> None:
         """Tells a table that keeps an index of its entries in memory which of them an eviction has taken."""
@@ -221,10 +240,12 @@ class StateTable:
                 del saved[key]
             self.tombstones.difference_update(idle)
             self._journal_has_evicted = True
+            self._scope.touched[self.key] = None
             self._left_memory(idle)
 
     def after_eviction(self) -> None:
         self._needs_rewrite |= self._journal_has_evicted or not self.saved
+        self._scope.touched[self.key] = None
         if self.on_disk:
             self.find_on_disk()
         if not self.tombstones:
@@ -233,6 +254,7 @@ class StateTable:
     def find_on_disk(self) -> None:
         """Is called at recovery, and whenever a write to its part of the disk has become durable."""
         self.disk.unwritten = Changes()
+        self._scope.touched[self.key] = None
         self.on_disk = bool(self._scope.disk.page(self.disk.span(), 1))
         if not self.on_disk:
             self.tombstones = set()
@@ -242,6 +264,7 @@ class StateTable:
     def replay(self, address: bytes | None, size: int, keys: list[Any], values: list[Any] | None) -> None:
         self._journal.replay(address, size, keys, values, self.saved)
         self._needs_rewrite |= address is None
+        self._scope.touched[self.key] = None
         if values is None and self.on_disk:
             self.tombstones.update(keys)
 

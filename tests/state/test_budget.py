@@ -24,11 +24,10 @@ def small_transactions(monkeypatch):
     monkeypatch.setattr(eviction, "MOST_ENTRIES", 50)
     monkeypatch.setattr(budget, "_LEAST_OVERDRAFT_BYTES", 0)
     monkeypatch.setattr(budget, "_BETWEEN_LOOKS_SECONDS", 0)
-    monkeypatch.setattr(budget, "_SHARE_OF_LOOKS", float("inf"))
 
 
 def tables(job):
-    return job._supervisor.run.coordinator.budget._tables()
+    return [table for task in job._supervisor.run.execution.tasks for table in task.state.tables.values()]
 
 
 def is_move(changes):

@@ -16,6 +16,7 @@ from flowlet.state import codec
 
 from .backlog import FAILED, SUCCEEDED, UNFINISHED, Backlog, Call, UnorderedBacklog
 from .caller import Caller
+from .load import Load
 from .workers import Workers
 
 # Room for finished calls to wait behind a slow one, and for records to wait behind their key.
@@ -74,6 +75,7 @@ class MapAsync(Operator):
         self._backlog = Backlog() if overlap.ordered else UnorderedBacklog(by_key=self._lanes is not None)
         self._workers = Workers(self._serve, overlap.concurrency, context.clock, f"flowlet {context.step} worker")
         self._room = max(context.batch_size, _RECORDS_PER_WORKER * overlap.concurrency)
+        self._inputs, self._results = Load(context, overlap.concurrency), Load(context, overlap.concurrency)
         self._checkpointing = context.state.scope.store is not None
         # What the last checkpoint was given, while nothing has changed.
         self._unfinished: list[Batch] | None = None
@@ -92,6 +94,7 @@ class MapAsync(Operator):
         timestamps, watermarks = batch.timestamps or repeat(None), batch.watermarks or repeat(self.watermark)
         for call in map(Call, batch.values, encoded, timestamps, keys_of(batch), watermarks):
             self._admit(call)
+        self._inputs.add_all(list(zip(batch.values, encoded)))
         self._update()
 
     def advance(self, watermark: int, limit: int) -> bool:
@@ -101,6 +104,8 @@ class MapAsync(Operator):
 
     def work(self, limit: int) -> None:
         calls, watermarks = self._backlog.take(limit, self.outputs.watermark)
+        self._inputs.remove(len(calls))
+        self._results.remove(len(calls))
         failed = [index for index, call in enumerate(calls) if call.status == FAILED]
         for index in failed:
             record, error = calls[index].stored
@@ -139,6 +144,7 @@ class MapAsync(Operator):
             columns = zip(batch.values, batch.timestamps or repeat(None), keys_of(batch), batch.watermarks)
             for (status, stored), timestamp, key, watermark in columns:
                 self._restore(Call(None, stored, timestamp, key, watermark), status)
+            self._inputs.add_all(batch.values)
         self._update()
 
     def _restore(self, call: Call, status: int) -> None:
@@ -149,6 +155,7 @@ class MapAsync(Operator):
             self._admit(call)
         else:
             call.status = status
+            self._results.add(call.stored)
             self._backlog.add(call)
             self._backlog.note_finished(call)
 
@@ -180,6 +187,18 @@ class MapAsync(Operator):
         if not self.has_work and self._backlog.ready:
             self.has_work = True
             self.context.host.wake()
+        self._results.add(outcome)
+        if self._results.full:
+            self._hold_calls()
+
+    def _hold_calls(self) -> None:
+        """Results fill the room. The only call worth making is one that they wait for."""
+        oldest = self._backlog.oldest
+        if self._backlog.ready or oldest is None:
+            self._workers.allow(0)
+        else:
+            self._workers.hurry(oldest)
+            self._workers.allow(1)
 
     def _batch(self, calls: list[Call], values: list[Any], watermarks: list[int] | None) -> Batch:
         timestamps: list[Any] = [call.timestamp for call in calls]
@@ -194,5 +213,6 @@ class MapAsync(Operator):
     def _update(self) -> None:
         self._unfinished = None
         self.busy = len(self._backlog) > 0
-        self.accepting = len(self._backlog) < self._room
+        self.accepting = len(self._backlog) < self._room and not (self._inputs.full or self._results.full)
         self.has_work = self._backlog.ready
+        self._hold_calls() if self._results.full else self._workers.allow(self._overlap.concurrency)

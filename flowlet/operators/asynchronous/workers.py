@@ -31,7 +31,8 @@ class Workers(Generic[T]):
 
     def __init__(self, serve: Callable[[T], Coroutine[Any, Any, None]], most: int, clock: Clock, name: str) -> None:
         self._serve = serve
-        self.most = most
+        self.most = self._allowed = most
+        self._running = 0
         self._clock = clock
         self._stopwatch = clock.stopwatch
         self._name = name
@@ -57,6 +58,18 @@ class Workers(Generic[T]):
         if self._next_round is None and self._open:
             self._begin_round()
 
+    def allow(self, at_once: int) -> None:
+        """No further item starts while so many are under way."""
+        raised, self._allowed = at_once > self._allowed, at_once
+        if raised and self._next_round is None and self._open:
+            self._begin_round()
+
+    def hurry(self, item: T) -> None:
+        """Makes it the next to start, if it waits here."""
+        with suppress(ValueError):
+            self._queue.remove(item)
+            self._queue.appendleft(item)
+
     async def run(self) -> None:
         """Raises what `serve` raised. However it ends, the calls are cancelled and no worker is left."""
         self._open, self._counters = True, current_counters.get(self._counters)
@@ -74,7 +87,7 @@ class Workers(Generic[T]):
         self._next_round, self._deadline, self._started_in_round = None, None, 0
         if not self._open:
             return
-        free = len(self._parked) + self.most - len(self._tasks)
+        free = max(0, min(len(self._parked) + self.most - len(self._tasks), self._allowed - self._running))
         for _ in range(min(wanted, free)):
             if not self._parked:
                 self._hire()
@@ -99,12 +112,14 @@ class Workers(Generic[T]):
             while self._open:
                 self._counters.begin_call(self._stopwatch)
                 try:
-                    while self._open and queue and self._has_time():
+                    while self._open and queue and self._running < self._allowed and self._has_time():
+                        self._running += 1
                         if self._untimed_left:
                             self._untimed_left -= 1
                             await self._serve(queue.popleft())
                         else:
                             await self._serve_timed(queue.popleft())
+                        self._running -= 1
                         # A TaskGroup that failed can leave a request behind, which the next call would take for ours.
                         while self._open and task.cancelling():
                             task.uncancel()
