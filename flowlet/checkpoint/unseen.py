@@ -5,7 +5,7 @@ from math import inf
 from flowlet.core.heap import Heap
 
 # The heap moves by this much for many reasons.
-_HEAP_NOISE_BYTES = 16 << 20
+_HEAP_NOISE_BYTES = 8 << 20
 _LEAST_EXPECTED_BYTES = 1 << 20
 
 
@@ -25,7 +25,7 @@ class Unseen:
 
     def guess(self, records: int, known_bytes: float, passing_bytes: float) -> float:
         """`passing_bytes` is growth of the heap that has another explanation."""
-        heap = self._heap.size()
+        heap = self._heap.in_use()
         self._least_heap, self._least_known = min(self._least_heap, heap), min(self._least_known, known_bytes)
         grown = heap - self._least_heap - (known_bytes - self._least_known) - passing_bytes - _HEAP_NOISE_BYTES
         expected = (records - self._records) * self._recent_missed / max(1, self._recent_records)

@@ -4,51 +4,99 @@ import mmap
 import os
 import resource
 import sys
+from collections.abc import Callable
+from functools import cache
 from math import inf
 from time import monotonic
+from typing import Any
 
 _STATM = "/proc/self/statm"
 _BETWEEN_READINGS_SECONDS = 0.005
 _LEAP_BYTES = 8 << 20
+# malloc walks its free chunks to add them up. This pause for each keeps that to about a hundredth of the time.
+_PAUSE_PER_CHUNK_SECONDS = 5e-6
 
 
 class Heap:
     """It includes the program around the job. So its growth is a reason to measure, and never a measure itself."""
 
     def __init__(self) -> None:
-        self._leaps = 0
+        self._leaps = self._in_use = 0
         self._low = inf
-        self._next_reading = -inf
+        self._next_reading = self._next_walk = -inf
 
-    def size(self) -> int:
-        size = self._read()
+    def leaps(self) -> int:
+        """How often it has grown by some megabytes."""
+        if monotonic() >= self._next_reading:
+            self._size()
+        return self._leaps
+
+    def in_use(self) -> int:
+        """Without what malloc keeps for reuse, where it tells: values that fill that room do not grow the heap."""
+        if (mallinfo := _mallinfo()) is None:
+            return self._size()
+        if monotonic() >= self._next_walk:
+            info = mallinfo()
+            self._in_use = self._size() - info.fordblks
+            self._next_walk = monotonic() + (info.ordblks + info.smblks) * _PAUSE_PER_CHUNK_SECONDS
+        return self._in_use
+
+    def _size(self) -> int:
+        size = _private_bytes()
         self._next_reading = monotonic() + _BETWEEN_READINGS_SECONDS
         if size > self._low + _LEAP_BYTES:
             self._leaps, self._low = self._leaps + 1, size
         self._low = min(self._low, size)
         return size
 
-    def leaps(self) -> int:
-        """How often it has grown by some megabytes."""
-        if monotonic() >= self._next_reading:
-            self.size()
-        return self._leaps
-
-    def _read(self) -> int:
-        try:
-            file = os.open(_STATM, os.O_RDONLY)
-        except OSError:
-            # Other systems tell only the peak of the resident size.
-            return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-        try:
-            # Private data. It leaves out the store's mapped file, and has pages that are yet to be touched.
-            return int(os.read(file, 256).split()[5]) * mmap.PAGESIZE
-        finally:
-            os.close(file)
-
 
 class SteadyHeap(Heap):
     """For a run that must repeat exactly."""
 
-    def _read(self) -> int:
+    def leaps(self) -> int:
         return 0
+
+    def in_use(self) -> int:
+        return 0
+
+
+def _private_bytes() -> int:
+    try:
+        file = os.open(_STATM, os.O_RDONLY)
+    except OSError:
+        # Other systems tell only the peak of the resident size.
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    try:
+        # The field "data" leaves out the store's mapped file, and has pages that are yet to be touched.
+        return int(os.read(file, 256).split()[5]) * mmap.PAGESIZE
+    finally:
+        os.close(file)
+
+
+@cache
+def _mallinfo() -> Callable[[], Any] | None:
+    """glibc has it from 2.33 on."""
+    import ctypes  # Not at the top: only a job with state needs it.
+
+    class Info(ctypes.Structure):
+        _fields_ = tuple(
+            (name, ctypes.c_size_t)
+            for name in (
+                "arena",
+                "ordblks",
+                "smblks",
+                "hblks",
+                "hblkhd",
+                "usmblks",
+                "fsmblks",
+                "uordblks",
+                "fordblks",
+                "keepcost",
+            )
+        )
+
+    # PyDLL keeps the GIL, which would be slow to get back.
+    function = getattr(ctypes.PyDLL(None), "mallinfo2", None)
+    if function is not None:
+        function.restype = Info
+    return function

@@ -6,6 +6,7 @@ from flowlet.core.status import Finding
 from ..observer import Observer
 from .backpressure import backpressure
 from .blocking import blocked_loop
+from .cache import outgrown_cache, slow_reading
 from .case import Case
 from .checkpoints import checkpoint_trouble
 from .failures import failures
@@ -20,15 +21,17 @@ def diagnose(observer: Observer) -> list[Finding]:
     case = Case(observer)
     pressure = list(backpressure(case))
     origins = [finding.step for _, finding in pressure]
+    slowness = [*blocked_loop(case), *pressure, *growing_cost(case)]
+    # Time that a step spends reading its state from disk is not the fault of its code.
+    reading = {finding.step for _, finding in slowness if slow_reading(case, finding.step)}
     ranked = [
         *failures(case),
         *checkpoint_trouble(case, origins),
         *late_records(case),
         *held_watermarks(case),
-        *blocked_loop(case),
-        *pressure,
+        *outgrown_cache(case, reading),
         *growing_state(case),
-        *growing_cost(case),
+        *(each for each in slowness if each[1].step not in reading),
         *skewed_steps(case, set(origins)),
     ]
     return [

@@ -98,8 +98,8 @@ def _explain(case: Case, options: Checkpoints, record: CheckpointRecord, origins
         return (
             max(steps, key=lambda name: steps[name].queued),
             f"{cause}.",
-            f"Shorten the queues with Job(capacity=) (now {case.observer.environment.capacity}), or drop large "
-            "fields from the records early.",
+            f"Shorten the queues with Job(capacity=) (now {case.observer.environment.capacity}) or capacity_bytes= "
+            f"(now {size(case.observer.environment.capacity_bytes)}), or drop large fields from the records early.",
         )
     largest = max(steps, key=lambda name: steps[name].state_bytes)
     return (
