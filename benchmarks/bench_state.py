@@ -9,12 +9,10 @@ import multiprocessing
 import os
 import statistics
 import tempfile
-import threading
 import time
-from contextlib import contextmanager
 from pathlib import Path
 
-from benchmarks.harness import CACHE, ROUNDS, measure, memory_mb, show, verdict
+from benchmarks.harness import CACHE, ROUNDS, heap_samples, measure, memory_mb, show, verdict
 from flowlet import Checkpoints, Chunk, Flow, Job, Sink, Source
 
 SCALE = float(os.environ.get("STATE_SCALE", "1"))
@@ -99,24 +97,6 @@ class Counting:
             await self.sink.wrote.wait()
         if expect is not None and self.sink.total - total != expect * len(numbers):
             raise SystemExit(f"state: keys {numbers} were not all counted {expect} times")
-
-
-@contextmanager
-def heap_samples():
-    """From a thread, which also sees the heap in the middle of a transaction."""
-    samples, done = [memory_mb("RssAnon")], threading.Event()
-
-    def sample():
-        while not done.wait(0.05):
-            samples.append(memory_mb("RssAnon"))
-
-    thread = threading.Thread(target=sample)
-    thread.start()
-    try:
-        yield samples
-    finally:
-        done.set()
-        thread.join()
 
 
 def file_mb(directory):

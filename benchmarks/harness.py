@@ -4,8 +4,10 @@ import multiprocessing
 import os
 import platform
 import statistics
+import threading
 import time
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -26,6 +28,24 @@ def memory_mb(field="VmHWM", process="self"):
     """A line of the process's status: VmHWM is the peak resident size, and RssAnon the heap without mapped files."""
     lines = Path(f"/proc/{process}/status").read_text().splitlines()
     return next(int(line.split()[1]) for line in lines if line.startswith(field)) / 1024
+
+
+@contextmanager
+def heap_samples(every=0.05):
+    """From a thread, which also sees the heap in the middle of a transaction."""
+    samples, done = [memory_mb("RssAnon")], threading.Event()
+
+    def sample():
+        while not done.wait(every):
+            samples.append(memory_mb("RssAnon"))
+
+    thread = threading.Thread(target=sample)
+    thread.start()
+    try:
+        yield samples
+    finally:
+        done.set()
+        thread.join()
 
 
 def _timed(fn, args):

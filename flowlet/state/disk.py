@@ -16,6 +16,9 @@ from .sizes import footprints
 
 Page = list[tuple[bytes, bytes]]
 
+_PAGE_BYTES = 4 << 20
+_MOST_ENTRIES_AT_ONCE = 64
+
 
 class DiskEntries:
     """One entry of the store for each key. It may be outdated: the table's memory has the last word."""
@@ -49,10 +52,24 @@ class DiskEntries:
             found = list(map(self.unwritten.values.get, wanted, found))
         return dict(self._decode([data for data in found if data is not None], started))
 
+    def page(self, span: Span, limit: int) -> Page:
+        """The first entries of a span: at most `limit`, and fewer if they are large. Only an empty page is its end."""
+        page: Page = []
+        wanted, size = 1, 0
+        while len(page) < limit and size < _PAGE_BYTES:
+            some = self.scope.disk.page(span, min(wanted, limit - len(page)))
+            page += some
+            if len(some) < wanted:
+                break
+            size += sum([len(data) for _, data in some])
+            wanted = min(8 * wanted, _MOST_ENTRIES_AT_ONCE, _PAGE_BYTES * len(page) // size or 1)
+            span = Span(addresses.after(page[-1][0]), span.stop)
+        return page
+
     def page_after(self, place: bytes, limit: int) -> tuple[bytes, Page]:
         """Also gives the place of the last entry. A place is an address without the prefix, which migrations change."""
         prefix, span = self.prefix, self.span()
-        page = self.scope.disk.page(Span(max(span.start, addresses.after(prefix + place)), span.stop), limit)
+        page = self.page(Span(max(span.start, addresses.after(prefix + place)), span.stop), limit)
         return page[-1][0].removeprefix(prefix) if page else place, page
 
     def encode(self, entries: Iterable[tuple[Any, Any]]) -> list[bytes]:

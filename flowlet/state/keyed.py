@@ -1,7 +1,7 @@
 """All the keyed state of one subtask."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from heapq import heappop, heappush
+from heapq import heapify, heappop, heappush
 from typing import TypeVar
 
 from flowlet.core.keys import subtask_of_group
@@ -26,35 +26,47 @@ _TABLE_KINDS: dict[str, type[StateTable]] = {
 }
 
 
+class _SliceTables(dict[int, StateTable]):
+    """Whoever looks a table up may change it."""
+
+    def __init__(self, touched: dict[TableKey, None]) -> None:
+        self._touched = touched
+
+    def __getitem__(self, time: int) -> StateTable:
+        table = super().__getitem__(time)
+        self._touched[table.key] = None
+        return table
+
+
 class Slices:
     """`{time: {key: value}}`, in time order on disk.
 
-    There may be very many, so checkpoints and the budget look only at those that `at` has given out since they last
-    looked. Ask it again in every call that changes one.
+    There may be very many, so checkpoints and the budget visit only those that have been looked up since their last
+    visit, by `at(time)` or `tables[time]`. Keep none from one turn to the next.
     """
 
     kind = "slices"
 
     def __init__(self, scope: StateScope, create: Callable[[int], StateTable], discard: Callable[[int], None]) -> None:
-        self._touched = scope.touched
         # A heap: the first is the earliest.
         self.times: list[int] = []
-        self.tables: dict[int, StateTable] = {}
+        self.tables = _SliceTables(scope.touched)
         self._create = create
         self._discard = discard
 
     def at(self, time: int) -> StateTable:
-        table = self.tables.get(time)
-        if table is None:
-            table = self.tables[time] = self._create(time)
+        if time not in self.tables:
+            self.tables[time] = self._create(time)
             heappush(self.times, time)
-        self._touched[table.key] = None
-        return table
+        return self.tables[time]
 
     def drop(self, time: int) -> None:
-        """Only the earliest can go."""
-        assert time == self.times[0]
-        del self.tables[heappop(self.times)]
+        del self.tables[time]
+        if time == self.times[0]:
+            heappop(self.times)
+        else:
+            self.times.remove(time)
+            heapify(self.times)
         self._discard(time)
 
 

@@ -174,8 +174,7 @@ class StateTable:
     def erase(self, changes: Changes) -> None:
         self._journal.erase(changes)
         if self.on_disk:
-            # Not `clear`, which searches all that is pending. A task cannot drop a table whose spill is.
-            changes.cleared.append(self.disk.span())
+            changes.clear(self.disk.span())
 
     def forget(self) -> None:
         """Frees the memory of a table that is to be erased."""

@@ -96,7 +96,7 @@ class TimerTable(IndexedTable):
                 heappush(self._heap, entry)
 
     def _page_in(self) -> None:
-        page = self._scope.disk.page(self._unpaged, _PAGE)
+        page = self.disk.page(self._unpaged, _PAGE)
         if not page:
             self._paged_until = NEVER
             return
