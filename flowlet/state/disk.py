@@ -17,7 +17,8 @@ from .sizes import footprints
 Page = list[tuple[bytes, bytes]]
 
 _PAGE_BYTES = 4 << 20
-_MOST_ENTRIES_AT_ONCE = 64
+# The size of entries is known only once they have been read.
+_FIRST_ENTRIES, _MOST_ENTRIES_AT_ONCE = 2, 64
 
 
 class DiskEntries:
@@ -55,7 +56,7 @@ class DiskEntries:
     def page(self, span: Span, limit: int) -> Page:
         """The first entries of a span: at most `limit`, and fewer if they are large. Only an empty page is its end."""
         page: Page = []
-        wanted, size = 1, 0
+        wanted, size = _FIRST_ENTRIES, 0
         while len(page) < limit and size < _PAGE_BYTES:
             some = self.scope.disk.page(span, min(wanted, limit - len(page)))
             page += some

@@ -117,18 +117,19 @@ class KeyedState:
         if self.scope.hot and any(table.changed for table in self.ledger.unsaved()):
             for key in self.scope.hot.cool(lambda table, key: key in self.tables[table].changed):
                 self.tables[key].recount()
+        self.ledger.measure()
         spilling = [table for table in spill if self.tables.get(table.key) is table]
         for table in dict.fromkeys([*self.ledger.unsaved(), *spilling]):
-            expected, put = table.resident_bytes, changes.bytes_put
+            put = changes.bytes_put
             if table in spill and not table.hot_keys:
                 self.unreadable = True
                 self._spilled.append(table)
                 yield from table.spill(changes)
-                self.ledger.note_saved(table, missed=max(0, changes.bytes_put - put - expected))
+                self.ledger.note_saved(table, spilled_bytes=changes.bytes_put - put)
             else:
                 if table.dirty:
                     yield from table.save(changes)
-                self.ledger.note_saved(table, missed=table.resident_bytes - expected)
+                self.ledger.note_saved(table)
             yield
 
     def on_durable(self) -> None:

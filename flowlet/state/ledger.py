@@ -36,7 +36,7 @@ class Ledger:
         self.resident: dict[StateTable, int] = {}
         self.bytes = 0
         # By how much checkpoints have found the estimates too low, in all.
-        self.missed_bytes = 0.0
+        self.missed_bytes = 0
         self._scope = scope
         self._tables = tables
         self._watched: dict[StateTable, None] = {}
@@ -61,11 +61,14 @@ class Ledger:
         self._measure_touched()
         return [*self._watched, *self._unsaved]
 
-    def note_saved(self, table: StateTable, missed: float) -> None:
-        self.missed_bytes += missed
+    def note_saved(self, table: StateTable, spilled_bytes: int = 0) -> None:
+        expected = self.resident.get(table, 0)
         self._scope.touched.pop(table.key, None)
         self._unsaved.pop(table, None)
         self._measure(table)
+        self.missed_bytes += (
+            max(0, spilled_bytes - expected) if spilled_bytes else self.resident.get(table, 0) - expected
+        )
 
     def measure(self) -> None:
         self._measure_touched()

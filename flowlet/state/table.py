@@ -198,6 +198,8 @@ class StateTable:
     @property
     def resident_bytes(self) -> float:
         """An estimate, from the journal and a sample of what has changed since. Hot values do not count."""
+        if not (self.changed or self.saved or self.tombstones or self.deleted):
+            return 0
         known = self._journal.bytes_per_entry
         growth = self._growth.per_entry(self.changed, self.saved, known, self._index_bytes, self.hot_keys)
         saved_bytes = len(self.saved) * (_SLOT_BYTES + self._index_bytes + known)
