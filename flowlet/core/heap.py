@@ -12,7 +12,7 @@ from typing import Any
 
 _STATM = "/proc/self/statm"
 _BETWEEN_READINGS_SECONDS = 0.005
-_LEAP_BYTES = 8 << 20
+_MALLINFO_FIELDS = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
 # malloc walks its free chunks to add them up. This pause for each keeps that to about a hundredth of the time.
 _PAUSE_PER_CHUNK_SECONDS = 5e-6
 
@@ -21,39 +21,31 @@ class Heap:
     """It includes the program around the job. So its growth is a reason to measure, and never a measure itself."""
 
     def __init__(self) -> None:
-        self._leaps = self._in_use = 0
-        self._low = inf
+        self._size = self._in_use = 0
         self._next_reading = self._next_walk = -inf
 
-    def leaps(self) -> int:
-        """How often it has grown by some megabytes."""
-        if monotonic() >= self._next_reading:
-            self._size()
-        return self._leaps
+    def size(self) -> int:
+        """As of a few milliseconds ago."""
+        if (now := monotonic()) >= self._next_reading:
+            self._size, self._next_reading = _private_bytes(), now + _BETWEEN_READINGS_SECONDS
+        return self._size
 
     def in_use(self) -> int:
         """Without what malloc keeps for reuse, where it tells: values that fill that room do not grow the heap."""
-        if (mallinfo := _mallinfo()) is None:
-            return self._size()
-        if monotonic() >= self._next_walk:
-            info = mallinfo()
-            self._in_use = self._size() - info.fordblks
-            self._next_walk = monotonic() + (info.ordblks + info.smblks) * _PAUSE_PER_CHUNK_SECONDS
+        if (now := monotonic()) >= self._next_walk:
+            self._size = self._in_use = _private_bytes()
+            self._next_reading = now + _BETWEEN_READINGS_SECONDS
+            if (mallinfo := _mallinfo()) is not None:
+                info = mallinfo()
+                self._in_use -= info.fordblks
+                self._next_walk = now + (info.ordblks + info.smblks) * _PAUSE_PER_CHUNK_SECONDS
         return self._in_use
-
-    def _size(self) -> int:
-        size = _private_bytes()
-        self._next_reading = monotonic() + _BETWEEN_READINGS_SECONDS
-        if size > self._low + _LEAP_BYTES:
-            self._leaps, self._low = self._leaps + 1, size
-        self._low = min(self._low, size)
-        return size
 
 
 class SteadyHeap(Heap):
     """For a run that must repeat exactly."""
 
-    def leaps(self) -> int:
+    def size(self) -> int:
         return 0
 
     def in_use(self) -> int:
@@ -79,21 +71,7 @@ def _mallinfo() -> Callable[[], Any] | None:
     import ctypes  # Not at the top: only a job with state needs it.
 
     class Info(ctypes.Structure):
-        _fields_ = tuple(
-            (name, ctypes.c_size_t)
-            for name in (
-                "arena",
-                "ordblks",
-                "smblks",
-                "hblks",
-                "hblkhd",
-                "usmblks",
-                "fsmblks",
-                "uordblks",
-                "fordblks",
-                "keepcost",
-            )
-        )
+        _fields_ = tuple((name, ctypes.c_size_t) for name in _MALLINFO_FIELDS.split())
 
     # PyDLL keeps the GIL, which would be slow to get back.
     function = getattr(ctypes.PyDLL(None), "mallinfo2", None)

@@ -14,10 +14,12 @@ _EFFORT, _PROBE_EFFORT = 16_384, 128
 _BATCHES_PER_PROBE = 8
 _PROBES_PER_CAPACITY = 8
 # How many records are measured at the start, after the heap has leapt, and after a surprise.
-_FIRST_RECORDS, _RECORDS_PER_LEAP, _RECORDS_PER_SURPRISE = 512, 1024, 16_384
+_FIRST_RECORDS, _RECORDS_PER_LEAP, _RECORDS_PER_SURPRISE = 300, 1024, 16_384
 # Large records take long to measure, so these many bytes count as one more of them.
 _BYTES_PER_RECORD = 8192
 _SURPRISES_PER_CAPACITY = 32
+# A leap is growth by so much, in the time that it takes to fill the channel twice. Slower growth is not its doing.
+_LEAP_BYTES = 16 << 20
 # Differences that are smaller mean nothing.
 _SLACK_BYTES = 512
 # After records that are made of more objects than this, it rests for some twenty times as long as it took.
@@ -32,10 +34,12 @@ class Sizer:
     been much larger than expected it goes on doing so, because a probe seldom hits a rare large record.
     """
 
-    def __init__(self, capacity_bytes: int = CAPACITY_BYTES, heap: Heap | None = None) -> None:
+    def __init__(self, capacity: int, capacity_bytes: int = CAPACITY_BYTES, heap: Heap | None = None) -> None:
         self.capacity_bytes = capacity_bytes
         self._heap = heap or SteadyHeap()
-        self._leaps = self._heap.leaps()
+        self._leap_records = 2 * capacity
+        # The heap's size at the start of that time, and how many records are left of it.
+        self._heap_was = self._leap_records_left = 0
         self._usual = self._largest_probe = 0.0
         self._to_measure: float = _FIRST_RECORDS
         self._probes = 0
@@ -47,9 +51,13 @@ class Sizer:
         self._bytes = 0.0
 
     def bytes_per_record(self, records: list[Any]) -> float:
-        if (leaps := self._heap.leaps()) != self._leaps:
-            self._leaps, self._to_measure = leaps, max(self._to_measure, _RECORDS_PER_LEAP)
-            self._rests_until = -inf
+        heap = self._heap.size()
+        if self._heap_was and heap > self._heap_was + _LEAP_BYTES:
+            self._to_measure, self._rests_until = max(self._to_measure, _RECORDS_PER_LEAP), -inf
+            self._leap_records_left = 0
+        if self._leap_records_left <= 0 or heap < self._heap_was:
+            self._heap_was, self._leap_records_left = heap, self._leap_records
+        self._leap_records_left -= len(records)
         if self._rests_until > 0 and monotonic() < self._rests_until:
             return self._usual
         if self._to_measure <= 0:

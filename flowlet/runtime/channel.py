@@ -42,11 +42,13 @@ class Channel:
         self.capacity = capacity
         self.credit = capacity
         self.queued = self.queued_bytes = 0
-        self._sizer = sizer or Sizer()
+        self._sizer = sizer or Sizer(capacity)
         self.capacity_bytes = self._sizer.capacity_bytes
         # The bytes of one record of each queued batch, and of the batch that was put last.
         self._record_bytes: deque[int] = deque()
         self._latest_bytes = 1
+        # How many records like the last ones it holds, by their bytes.
+        self.fitting = self.capacity_bytes
         self.elements: deque[Element] = deque()
         self.gates_watermark = gates_watermark
         self.wake_receiver: Callable[[], None] = lambda: None
@@ -60,19 +62,15 @@ class Channel:
         self.idle = False
         self.ended = False
 
-    @property
-    def fitting(self) -> int:
-        """How many records like the last ones it holds, by their bytes."""
-        return self.capacity_bytes // self._latest_bytes or 1
-
     def put(self, batch: Batch) -> None:
         record_bytes = 0
         if held := batch.values or (batch.origin and list(batch.origin.failures)):
             record_bytes = self._latest_bytes = int(self._sizer.bytes_per_record(held)) or 1
+            self.fitting = self.capacity_bytes // record_bytes or 1
         size, most = len(batch), min(self._batch_size, self.fitting)
-        parts = [batch] if size <= most else [batch.part(start, start + most) for start in range(0, size, most)]
-        self.elements += parts
-        self._record_bytes += [record_bytes] * len(parts)
+        for part in (batch,) if size <= most else [batch.part(start, start + most) for start in range(0, size, most)]:
+            self.elements.append(part)
+            self._record_bytes.append(record_bytes)
         self._count(batch.weight, record_bytes)
         self.wake_receiver()
 
@@ -130,4 +128,4 @@ class Channel:
         if room < self._least_credit or (fitting < self._least_credit and 2 * free_bytes < self.capacity_bytes):
             self.credit = 0
         else:
-            self.credit = min(room, fitting) if self.queued else min(room, fitting or 1)
+            self.credit = room if room <= fitting else fitting or int(not self.queued)

@@ -69,7 +69,7 @@ class Environment:
         self.clock, self.heap, self.strict = clock, SteadyHeap(), True
 
     def new_sizer(self) -> Sizer:
-        return Sizer(self.capacity_bytes, self.heap)
+        return Sizer(self.capacity, self.capacity_bytes, self.heap)
 
 
 class Execution:

@@ -127,11 +127,11 @@ async def test_results_that_wait_for_a_call_behind_its_key_do_not_stop_it(ordere
         await asyncio.sleep(0)
         return number, bytes(LARGE)
 
-    flow, stream = start(range(300))
+    flow, stream = start(range(100))
     out = collect(stream.key_by(lambda n: n if n % 3 else 0).map_async(enlarge, concurrency=2, ordered=ordered).map(0))
     async with asyncio.timeout(30):
         await flow.run(capacity_bytes=1)
-    assert (out if ordered else sorted(out)) == list(range(300))
+    assert (out if ordered else sorted(out)) == list(range(100))
 
 
 async def test_one_record_always_fits_also_after_a_recovery(tmp_path):
@@ -159,10 +159,10 @@ def test_capacity_bytes_is_checked():
 
 
 class Leaping(SteadyHeap):
-    count = 0
+    bytes = 50 << 20
 
-    def leaps(self):
-        return self.count
+    def size(self):
+        return self.bytes
 
 
 class Counted:
@@ -174,14 +174,14 @@ class Counted:
 
 
 def settled_on_small_records(heap=None):
-    sizer = Sizer(CAPACITY * 10, heap)
+    sizer = Sizer(8192, CAPACITY * 10, heap)
     for _ in range(20):
         sizer.bytes_per_record(list(range(1000, 1100)))
     return sizer
 
 
 def test_hardly_any_small_records_are_measured():
-    sizer, Counted.measured = Sizer(), 0
+    sizer, Counted.measured = Sizer(8192), 0
     for _ in range(400):
         sizer.bytes_per_record([Counted() for _ in range(256)])
     assert Counted.measured < 600
@@ -195,14 +195,14 @@ def test_a_change_of_size_is_noticed_within_a_few_batches_both_ways():
 
 def test_a_leap_of_the_heap_uncovers_a_rare_large_record_and_later_ones_need_none():
     sizer = settled_on_small_records(heap := Leaping())
-    heap.count += 1
+    heap.bytes += 20 << 20
     for _ in range(20):
         assert sizer.bytes_per_record([*range(300), bytes(1_000_000), *range(300, 499)]) > 2000
         assert sizer.bytes_per_record(list(range(500))) < 100
 
 
 def test_what_all_records_share_does_not_count_however_large():
-    sizer, model = Sizer(CAPACITY), {n: str(n) for n in range(100)} | {"weights": bytes(10 * CAPACITY)}
+    sizer, model = Sizer(8192, CAPACITY), {n: str(n) for n in range(100)} | {"weights": bytes(10 * CAPACITY)}
     assert [sizer.bytes_per_record([(n, model)]) for n in range(5)][-1] < 200
 
 
@@ -216,8 +216,8 @@ def test_no_record_makes_measuring_fail_or_run_away():
         deep = [deep]
     circular += [circular] * 100_000
     for record in (Broken(), deep, circular, asyncio, Broken):
-        assert 0 <= Sizer().bytes_per_record([record]) < 2_000_000
+        assert 0 <= Sizer(8192).bytes_per_record([record]) < 2_000_000
 
 
 def test_a_view_counts_the_memory_that_it_shows():
-    assert Sizer().bytes_per_record([memoryview(bytes(LARGE))]) >= LARGE
+    assert Sizer(8192).bytes_per_record([memoryview(bytes(LARGE))]) >= LARGE

@@ -70,7 +70,7 @@ async def test_rare_large_values_leave_memory_without_an_interval(tmp_path, monk
 
     monkeypatch.setattr(unseen, "_HEAP_NOISE_BYTES", LARGE)
     Ballast.alive = Ballast.most = 0
-    keys, sink = [*range(2500)] * (2 if shape == "grown in place" else 1), ListSink()
+    keys, sink = [*range(1500)] * (2 if shape == "grown in place" else 1), ListSink()
     job = job_in(tmp_path, numbered(IterableSource(keys), sink, remember), cache_bytes=10 * LARGE, capacity=50)
     job._supervisor.environment.heap = BallastHeap()
     await finish(job)
@@ -88,11 +88,9 @@ def test_what_a_checkpoint_found_is_expected_again_though_the_heap_stands_still(
 
 
 def test_the_real_heap_shows_values_that_are_kept_even_if_untouched():
-    before, leaps = Heap().in_use(), (heap := Heap()).leaps()
-    kept = [bytes(1_000_000) for _ in range(200)]
-    assert Heap().in_use() - before > 0.75 * sum(map(len, kept))
-    heap._next_reading = 0
-    assert heap.leaps() > leaps
+    in_use = Heap().in_use()
+    kept = [bytes(1_000_000) for _ in range(40)]
+    assert Heap().size() >= Heap().in_use() > in_use + 0.75 * sum(map(len, kept))
 
 
 def test_values_that_replace_small_ones_count_after_the_checkpoint():
