@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import AsyncExitStack, suppress
+from functools import partial
 from typing import Any
 
 import anyio
@@ -10,7 +11,7 @@ from anyio.abc import TaskGroup
 
 from flowlet.checkpoint.coordinator import Coordinator
 from flowlet.checkpoint.history import CheckpointHistory
-from flowlet.checkpoint.manifest import in_flight
+from flowlet.checkpoint.manifest import at_rest, in_flight
 from flowlet.checkpoint.recovery import recover
 from flowlet.checkpoint.writer import CheckpointWriter
 from flowlet.core.counters import timed
@@ -18,8 +19,10 @@ from flowlet.core.errors import CheckpointError, JobError
 from flowlet.core.pace import run_paced
 from flowlet.delivery.delivery import Delivery
 from flowlet.plan.planner import Plan
+from flowlet.runtime.catch_up import CatchUp
 from flowlet.runtime.execution import Environment, Execution
 from flowlet.state.scope import Catalog
+from flowlet.store.base import Displaced
 
 from .connectors import LONGEST_CLOSE_SECONDS, Connectors, blaming, really_cancelled
 from .lifecycle import StopRequest
@@ -132,11 +135,16 @@ class Run:
         if self.coordinator is not None:
             self._start("checkpoints", self.coordinator.run)
             self._start("checkpoints", self.coordinator.budget.run)
+        if execution.store is not None:
+            self._start("checkpoints", partial(execution.store.scrub, execution.environment.clock))
         for step, acknowledger in self.delivery.acknowledgers.items():
             self._start(step, acknowledger.run)
         if self._finished_before:
             execution.scheduler.stop()
             return
+        manifest = self._writer and self._writer.manifest
+        if manifest and not at_rest(manifest) and manifest["time_ms"] < execution.processing_ms:
+            self._start("recovery", CatchUp(execution, manifest["time_ms"]).run)
         for task in execution.tasks:
             self._start(task.head.context.step, task.run)
             self._start_timed(task.head.context.step, task.head.context.subtask, task.head.run)
@@ -187,8 +195,15 @@ class Run:
             if stopping:
                 await self._empty_the_channels()
             execution.scheduler.stop()
-            if self.coordinator is not None:
-                await self.coordinator.checkpoint(unaligned=True)
+            try:
+                if self.coordinator is not None:
+                    await self.coordinator.checkpoint(unaligned=True)
+            except Displaced:
+                if execution.ended or not stopping:
+                    raise
+                # A stop is the way out of this, and nothing that was confirmed depends on it.
+                self._log.error("stops without a last checkpoint, because its state directory is gone")
+                return
             self.superseded = self.temporary and not (stopping or execution.ended)
             if self.superseded:
                 return
