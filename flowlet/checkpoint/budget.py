@@ -18,7 +18,8 @@ from .history import CheckpointHistory
 from .unseen import Unseen
 from .writer import CheckpointWriter
 
-_BETWEEN_LOOKS_SECONDS = 0.005
+# A look costs as much as there are watched tables, so it comes less often beyond so many.
+_BETWEEN_LOOKS_SECONDS, _TABLES_PER_LOOK = 0.005, 50
 _BETWEEN_DEMANDS_SECONDS = 0.1
 # What is over the budget may all be in use. Each eviction that leaves it there doubles the pause, up to this.
 _MOST_PATIENCE = 128
@@ -169,7 +170,8 @@ class Budget:
         wanted = self._throttling or (excess + unseen > 0 and started >= self._next_demand)
         if wanted and not (self.evicting or self._writing):
             self._execution.demand.make()
-        self._next_look = self._clock.stopwatch() + _BETWEEN_LOOKS_SECONDS
+        watched = sum(task.state.ledger.watched for task in self._stateful())
+        self._next_look = self._clock.stopwatch() + _BETWEEN_LOOKS_SECONDS * max(1, watched / _TABLES_PER_LOOK)
 
     def _throttle(self, throttling: bool) -> None:
         if throttling or self._throttling:

@@ -1,7 +1,5 @@
 """The bytes of the records that pass one place, at next to no cost while they are small or alike."""
 
-from math import inf
-from time import monotonic
 from typing import Any
 
 from .footprint import footprint, spread
@@ -22,9 +20,9 @@ _SURPRISES_PER_CAPACITY = 32
 _LEAP_BYTES = 16 << 20
 # Differences that are smaller mean nothing.
 _SLACK_BYTES = 512
-# After records that are made of more objects than this, it rests for some twenty times as long as it took.
+# After records that are made of more objects than this, it rests for a batch for every so many of those.
 _INTRICATE_OBJECTS = 256
-_REST_SECONDS_PER_OBJECT = 10e-6
+_OBJECTS_PER_REST = 32
 
 
 class Sizer:
@@ -42,8 +40,7 @@ class Sizer:
         self._heap_was = self._leap_records_left = 0
         self._usual = self._largest_probe = 0.0
         self._to_measure: float = _FIRST_RECORDS
-        self._probes = 0
-        self._rests_until = -inf
+        self._probes = self._resting = 0
         # The last record, if it was large. What the next ones share with it, such as a model, costs them nothing.
         self._previous: list[Any] = []
         # What has passed since the last probe or measurement.
@@ -53,12 +50,13 @@ class Sizer:
     def bytes_per_record(self, records: list[Any]) -> float:
         heap = self._heap.size()
         if self._heap_was and heap > self._heap_was + _LEAP_BYTES:
-            self._to_measure, self._rests_until = max(self._to_measure, _RECORDS_PER_LEAP), -inf
-            self._leap_records_left = 0
+            self._to_measure = max(self._to_measure, _RECORDS_PER_LEAP)
+            self._leap_records_left = self._resting = 0
         if self._leap_records_left <= 0 or heap < self._heap_was:
             self._heap_was, self._leap_records_left = heap, self._leap_records
         self._leap_records_left -= len(records)
-        if self._rests_until > 0 and monotonic() < self._rests_until:
+        if self._resting:
+            self._resting -= 1
             return self._usual
         if self._to_measure <= 0:
             self._batches += 1
@@ -93,5 +91,5 @@ class Sizer:
     def _footprint(self, records: list[Any], effort: int, seen: set[int]) -> float:
         size = footprint(records, effort, seen)
         if len(seen) > _INTRICATE_OBJECTS * len(records):
-            self._rests_until = monotonic() + len(seen) * _REST_SECONDS_PER_OBJECT
+            self._resting = len(seen) // _OBJECTS_PER_REST
         return size

@@ -76,6 +76,10 @@ class Ledger:
             self._measure(table)
 
     @property
+    def watched(self) -> int:
+        return len(self._watched)
+
+    @property
     def scanned_bytes(self) -> int:
         return sum(self.resident.get(self._tables[key], 0) for key in self._scope.scanning)
 
