@@ -1,6 +1,7 @@
 """The part of a table that has left memory, and where each kind of table files it."""
 
 from collections.abc import Iterable
+from time import perf_counter
 from typing import Any
 
 from flowlet.core.keys import encode_key, key_group
@@ -9,9 +10,15 @@ from flowlet.store.addresses import Span
 from flowlet.store.base import Changes
 
 from . import codec
+from .hot import LARGE_BYTES
 from .scope import StateScope
+from .sizes import footprints
 
 Page = list[tuple[bytes, bytes]]
+
+_PAGE_BYTES = 4 << 20
+# The size of entries is known only once they have been read.
+_FIRST_ENTRIES, _MOST_ENTRIES_AT_ONCE = 2, 64
 
 
 class DiskEntries:
@@ -22,6 +29,7 @@ class DiskEntries:
 
     def __init__(self, scope: StateScope, table_id: int, time: int) -> None:
         self.scope = scope
+        self.table_key = table_id, time
         self.table_prefix = addresses.table(scope.catalog.step_id, addresses.COLD, table_id)
         self.prefix = self.table_prefix + addresses.time(time)
         # Where a spill lies until it is durable. A user's coroutine reads meanwhile, although its task waits.
@@ -39,16 +47,30 @@ class DiskEntries:
         return Span(self.prefix + bytes([groups.start]), self.prefix + bytes([groups.stop]))
 
     def read(self, keys: Iterable[Any]) -> dict[Any, Any]:
-        wanted, step = list(map(self.address, keys)), self.scope.catalog.step
+        started, wanted = perf_counter(), list(map(self.address, keys))
         found = self.scope.disk.get_many(wanted)
         if self.unwritten.values:
             found = list(map(self.unwritten.values.get, wanted, found))
-        return dict([codec.decode(data, step) for data in found if data is not None])
+        return dict(self._decode([data for data in found if data is not None], started))
+
+    def page(self, span: Span, limit: int) -> Page:
+        """The first entries of a span: at most `limit`, and fewer if they are large. Only an empty page is its end."""
+        page: Page = []
+        wanted, size = _FIRST_ENTRIES, 0
+        while len(page) < limit and size < _PAGE_BYTES:
+            some = self.scope.disk.page(span, min(wanted, limit - len(page)))
+            page += some
+            if len(some) < wanted:
+                break
+            size += sum([len(data) for _, data in some])
+            wanted = min(8 * wanted, _MOST_ENTRIES_AT_ONCE, _PAGE_BYTES * len(page) // size or 1)
+            span = Span(addresses.after(page[-1][0]), span.stop)
+        return page
 
     def page_after(self, place: bytes, limit: int) -> tuple[bytes, Page]:
         """Also gives the place of the last entry. A place is an address without the prefix, which migrations change."""
         prefix, span = self.prefix, self.span()
-        page = self.scope.disk.page(Span(max(span.start, addresses.after(prefix + place)), span.stop), limit)
+        page = self.page(Span(max(span.start, addresses.after(prefix + place)), span.stop), limit)
         return page[-1][0].removeprefix(prefix) if page else place, page
 
     def encode(self, entries: Iterable[tuple[Any, Any]]) -> list[bytes]:
@@ -56,8 +78,20 @@ class DiskEntries:
         return [codec.encode(entry, step, "state") for entry in entries]
 
     def decode(self, page: Page) -> list[tuple[Any, Any]]:
-        step = self.scope.catalog.step
-        return [codec.decode(data, step) for _, data in page]
+        return self._decode([data for _, data in page], perf_counter())
+
+    def _decode(self, stored: list[bytes], started: float) -> list[tuple[Any, Any]]:
+        if not stored:
+            return []
+        scope, step = self.scope, self.scope.catalog.step
+        entries = [codec.decode(data, step) for data in stored]
+        sizes = list(map(len, stored))
+        if max(sizes) >= LARGE_BYTES and self.table_key not in scope.scanning:
+            for entry, size in zip(entries, sizes):
+                if size >= LARGE_BYTES:
+                    scope.hot.note_read(self.table_key, entry[0], max(size, *footprints([entry])))
+        scope.reads.note(started, len(sizes), sum(sizes))
+        return entries
 
 
 class PairsOnDisk(DiskEntries):
