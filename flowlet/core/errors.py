@@ -20,7 +20,8 @@ def brief(value: object) -> str:
 
 def message_of(error: BaseException) -> str:
     try:
-        return str(error)
+        # Half a surrogate pair, as from a file's name, would keep its line out of a log file.
+        return str(error).encode(errors="backslashreplace").decode()
     except Exception:
         return "<its __str__ failed>"
 

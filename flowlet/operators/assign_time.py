@@ -84,7 +84,7 @@ class StampEventTime(Stamp):
         self._time = time
         self._idle_after_ms = time.idle_after_ms
         self._tick_ms = max(1, min(TICK_MS, (time.idle_after_ms or 0) // 4))
-        self._source = source
+        self._sources = context.sources
         self._own_watermarks = source is not None and source.own_watermarks
         self._last_active = self.now()
         # While all splits are idle: the watermark minus the wall clock.
@@ -103,7 +103,7 @@ class StampEventTime(Stamp):
     def memo(self) -> Memo:
         watermarks = {name: split.watermark for name, split in self.splits.unfinished.items()}
         drift_ms = self._drift_ms if self._drift_ms is not None else self._coming_drift(self.now())
-        return watermarks if drift_ms is None else (watermarks, drift_ms)
+        return watermarks if drift_ms is None else (watermarks, self._with_downtime(drift_ms))
 
     def recover(self, memo: Memo | None, unfinished: list[Batch]) -> None:
         watermarks, self._stored_drift_ms = memo if isinstance(memo, tuple) else (memo or {}, None)
@@ -116,17 +116,13 @@ class StampEventTime(Stamp):
         return False  # A split with records in flight is not idle, whatever the time.
 
     def ticking(self) -> Ticking | None:
-        if self._idle_after_ms is None or self._unreachable:
+        if self._idle_after_ms is None or self._sources.unreachable:
             return None
         now = self.now()
         waits = (self._idle_at(heard, now) for heard in (self._last_active, *self.splits.last_heard()))
         return Ticking(
             self._tick_ms, min((at_ms for at_ms in waits if at_ms > now.wall_ms - self._tick_ms), default=NEVER)
         )
-
-    @property
-    def _unreachable(self) -> bool:
-        return self._source is not None and self._source.problem is not None
 
     def _stamp(self, batch: Batch, origin: Origin) -> None:
         self._last_active = self.now()
@@ -160,7 +156,7 @@ class StampEventTime(Stamp):
         assert self._idle_after_ms is not None
         now = self.now()
         self.alarm_ms = now.wall_ms + self._tick_ms
-        if self._unreachable:
+        if self._sources.unreachable:
             self.idle, self._drift_ms, self._stored_drift_ms, self._last_active = False, None, None, now
             for name in self.splits.unfinished:
                 self.splits.hear(name, now)
@@ -174,6 +170,7 @@ class StampEventTime(Stamp):
             if self._drift_ms is None:
                 self._drift_ms = self._coming_drift(now)
             if self._drift_ms is not None:
+                self._count_downtime(self._drift_ms)
                 self.outputs.advance(now.wall_ms + self._drift_ms)
         else:
             self._drift_ms = None
@@ -189,7 +186,18 @@ class StampEventTime(Stamp):
         if stood_at == START_OF_TIME:
             return None
         idle_since = (split.idle_since_ms or self._idle_at(split.last_heard, now) for split in splits)
-        drift_ms = stood_at - max([self._idle_at(self._last_active, now), *idle_since])
+        return stood_at - max([self._idle_at(self._last_active, now), *idle_since])
+
+    def _count_downtime(self, drift_ms: int) -> None:
+        """In mid-stream, silence says too little: earlier steps may be busy with what came while the job was down."""
+        if self._stored_drift_ms is not None and self._idle_after_ms is not None:
+            silence_ms = self._sources.silence_ms()
+            if silence_ms is None:
+                self._stored_drift_ms = None
+            elif silence_ms >= self._idle_after_ms:
+                self._drift_ms, self._stored_drift_ms = self._with_downtime(drift_ms), None
+
+    def _with_downtime(self, drift_ms: int) -> int:
         return drift_ms if self._stored_drift_ms is None else max(drift_ms, self._stored_drift_ms)
 
     def _idle_at(self, heard: Moment, now: Moment) -> int:

@@ -35,6 +35,17 @@ class Host(Protocol):
         """Says that the next checkpoint would differ, though no record came in and no table changed."""
 
 
+class Sources(Protocol):
+    """The sources that feed an operator, however far away."""
+
+    @property
+    def unreachable(self) -> bool:
+        """Whether one cannot reach its server."""
+
+    def silence_ms(self) -> int | None:
+        """How long all have been asked in vain since the start. 0 while something is on its way, None once one gave."""
+
+
 @dataclass
 class Context:
     """What one subtask of a step is given."""
@@ -48,6 +59,7 @@ class Context:
     clock: Clock
     log: Log
     host: Host
+    sources: Sources
     batch_size: int
     # For records that wait inside the operator.
     new_sizer: Callable[[], Sizer]

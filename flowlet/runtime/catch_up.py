@@ -1,12 +1,11 @@
 """Puts recovered records before the processing time that passed while the job was down."""
 
-from contextlib import ExitStack
-
 import anyio
 
-from .channel import Channel
 from .execution import Execution
+from .reader import Reader
 from .task import Task
+from .upstream import Upstream
 
 # A stuck sink or call must not stop the clock, and other sources, for good.
 _LONGEST_SECONDS = 60
@@ -20,28 +19,34 @@ class CatchUp:
 
     def __init__(self, execution: Execution, checkpoint_ms: int) -> None:
         self._execution = execution
-        self._held = ExitStack()
-        self._tasks: list[Task] = []
-        wanted: set[Channel] = set()
-        for task in reversed(execution.tasks):
-            if task.head.follows_clock():
-                task.hold_clock(checkpoint_ms)
-                self._held.callback(task.hold_clock, None)
-            elif wanted.isdisjoint(task.outputs):
-                continue
-            self._tasks.append(task)
-            wanted.update(task.inputs.channels)
-        for reader in execution.readers.values():
-            if reader.channel in wanted:
-                reader.pause()
-                self._held.callback(reader.resume)
+        self._held: set[Task] = set()
+        self._paused: set[Reader] = set()
+        self._checkpoint_ms = checkpoint_ms
+        self._wait_for([Upstream(task, execution.readers) for task in execution.tasks if task.head.follows_clock()])
 
     async def run(self) -> None:
-        with anyio.move_on_after(_LONGEST_SECONDS) as waiting:
-            await self._execution.conditions.until(lambda: all(task.settled for task in self._tasks))
-        if waiting.cancelled_caught:
+        with anyio.move_on_after(_LONGEST_SECONDS):
+            while self._behind:
+                await self._execution.conditions.until(lambda: any(each.settled for each in self._behind))
+                self._wait_for(self._behind)
+        if self._behind:
             self._execution.environment.log.warning(
                 "recovered records are still in flight after %d s: processing time goes on without them",
                 _LONGEST_SECONDS,
             )
-        self._held.close()
+            self._wait_for([])
+
+    def _wait_for(self, upstreams: list[Upstream]) -> None:
+        self._behind = [each for each in upstreams if not each.settled]
+        held = {task for each in self._behind for task in each.tasks if task in self._held or task.head.follows_clock()}
+        paused = {reader for each in self._behind for reader in each.readers}
+        # In the plan's order, so that the same run wakes them the same way.
+        for task in self._execution.tasks:
+            if (task in held) != (task in self._held):
+                task.hold_clock(self._checkpoint_ms if task in held else None)
+        for reader in self._execution.readers.values():
+            if reader in paused - self._paused:
+                reader.pause()
+            elif reader in self._paused - paused:
+                reader.resume()
+        self._held, self._paused = held, paused

@@ -26,6 +26,7 @@ from .reader import Reader, SourceProgress
 from .routing import Router
 from .scheduler import Scheduler
 from .task import Chained, Task
+from .upstream import Upstream
 
 # A reader may run this many batches ahead of its task.
 _READ_AHEAD_BATCHES = 1
@@ -166,6 +167,7 @@ class Execution:
             clock=task.processing_clock,
             log=log,
             host=task,
+            sources=Upstream(task, self.readers),
             batch_size=environment.batch_size,
             new_sizer=environment.new_sizer,
             watermarks_wanted=step.watermarks_wanted,
@@ -187,6 +189,7 @@ class Execution:
         for channel in channels:
             channel.wake_senders.append(task.wake)
             receiver = self._task_of[receivers[channel.id.receiver_subtask]]
+            receiver.senders.add(task)
             receiver.inputs.origins[channel] = edge.sender.time_origins[subtask]
         task.outputs += channels
         sender.outputs.connect(edge.tap.port, Router(edge, channels, self.environment.random))

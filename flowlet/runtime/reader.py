@@ -106,8 +106,10 @@ class Reader:
         self.preload = step.node.preload
         self.progress = progress
         self.opened = self.ended = self.exited = False
+        # Whether the source has given a record in this run.
+        self.heard = False
         self.channel: Channel = task.inputs.channels[0]
-        self._task = task
+        self.task = task
         self._context = task.head.context
         self._deals_by_split = step.node.deals_to is not None
         self._conditions = conditions
@@ -117,9 +119,14 @@ class Reader:
         self._scope = anyio.CancelScope()
         self._suspensions = 0
         self._stamps = isinstance(task.head, StampIngestionTime)
+        self._made_ms = self._context.clock.now_ms()
         task.set_listening(False)
         for channel in (self.channel, *task.outputs):
             channel.wake_senders.append(self._waker.wake)
+
+    @property
+    def listened_ms(self) -> int:
+        return self._context.clock.now_ms() - self._made_ms - self.task.stalled_ms
 
     def snapshot(self) -> SourceSnapshot:
         moved, self.progress.moved_splits = self.progress.moved_splits, set()
@@ -136,11 +143,11 @@ class Reader:
     def pause(self) -> None:
         """Asks for no further chunk until `resume`. One that the source is working on still arrives."""
         self._pauses += 1
-        self._task.set_listening(False)
+        self.task.set_listening(False)
 
     def resume(self) -> None:
         self._pauses -= 1
-        self._task.set_listening(not self._pauses)
+        self.task.set_listening(not self._pauses)
         self._waker.wake()
 
     def stop(self, drain: bool) -> None:
@@ -150,12 +157,12 @@ class Reader:
 
     def _end(self) -> None:
         self.ended = self.progress.caught_up = True
-        self._task.note_change()
+        self.task.note_change()
         self.channel.put_watermark(END_OF_TIME)
         self.channel.put_signal(Signal.END)
 
     async def run(self) -> None:
-        self._task.set_listening(not self._pauses)
+        self.task.set_listening(not self._pauses)
         if not self.ended:
             await self._read()
         if self.ended or self._draining:
@@ -203,7 +210,7 @@ class Reader:
         self._suspensions += 1
 
     def _has_credit(self) -> bool:
-        return not self._pauses and self.channel.credit > 0 and self._task.credit() > 0
+        return not self._pauses and self.channel.credit > 0 and self.task.credit() > 0
 
     def _check(self, chunk: Chunk[Any]) -> None:
         if not isinstance(chunk, Chunk):
@@ -225,6 +232,7 @@ class Reader:
             # Before the position moves, so that input which has been repaired is read again.
             self._context.guard.reject(*chunk.failures[0])
         if records:
+            self.heard = True
             timestamps: Any = None if chunk.timestamps is None else list(chunk.timestamps)
             if self._stamps:
                 timestamps = [self._context.clock.now_ms()] * len(records)

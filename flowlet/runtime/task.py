@@ -49,6 +49,7 @@ class Task:
         self.operators: list[Operator] = []
         self.inputs = Inputs()
         self.outputs: list[Channel] = []
+        self.senders: set[Task] = set()
         # It has passed on the end of its input. It lives on, for the job's last checkpoints.
         self.ended = False
         # Whether a snapshot would differ from the last, apart from watermarks and keyed state.

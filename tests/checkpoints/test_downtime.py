@@ -137,22 +137,50 @@ async def test_a_call_that_never_returns_holds_the_clock_only_for_a_while(tmp_pa
     assert out == [1] and "processing time goes on without them" in caplog.text
 
 
-def quiet_flow(*chunks, **time):
-    flow, source = Flow("test"), Scripted(*chunks)
-    return flow, source, *counted(flow.source(source, time=own_time(idle_after=5, **time)), 20_000)
+async def test_a_branch_whose_recovered_records_are_through_does_not_wait_for_another(tmp_path):
+    def build(gate):
+        flow, inboxes, outs = Flow("test"), [Inbox(), Inbox()], []
+        for name, inbox, opened in zip("ab", inboxes, [gate, asyncio.Event()], strict=True):
+            waiting = flow.source(inbox, name=name).map_async(
+                lambda _, opened=opened: opened.wait(), name=f"{name} wait"
+            )
+            keyed = waiting.key_by(lambda _: 0, name=f"{name} key")
+            outs.append(collect(keyed.process(CountUntilTheDeadline(), name=f"{name} count"), name=f"{name} out"))
+        return flow, inboxes, outs
+
+    gate, checkpoints = asyncio.Event(), Checkpoints(tmp_path, interval=None)
+    flow, inboxes, _ = build(asyncio.Event())
+    async with driven(flow, checkpoints=checkpoints) as run:
+        await asyncio.gather(*(inbox.send(n) for inbox in inboxes for n in range(3)))
+        await crash(run.job)
+    gate.set()
+    flow, inboxes, outs = build(gate)
+    async with driven(flow, HOUR_MS, checkpoints=checkpoints) as run:
+        await until(lambda: outs[0])
+        await inboxes[0].send(0)
+        await crash(run.job)
+    assert outs[0][0] == 3 and outs[1] == []
 
 
+def quiet_flow(*chunks, before=None):
+    """With steps `before`, the time is assigned in mid-stream."""
+    flow, source, time = Flow("test"), Scripted(*chunks), own_time(idle_after=5)
+    stream = flow.source(source, time=time) if before is None else before(flow.source(source)).assign_time(time)
+    return flow, source, *counted(stream, 20_000)
+
+
+@pytest.mark.parametrize("before", [None, lambda stream: stream], ids=["at the source", "in mid-stream"])
 @pytest.mark.parametrize("stopped_at", [[1000], [7000], [1000, 9000]], ids=["not yet idle", "idle", "twice"])
-async def test_time_spent_down_counts_once_the_source_is_found_idle_again(tmp_path, stopped_at):
+async def test_time_spent_down_counts_once_the_source_is_found_idle_again(tmp_path, stopped_at, before):
     checkpoints, now_ms, chunks = Checkpoints(tmp_path, interval=None), 0, []
     for stop_ms in stopped_at:
-        flow, source, *_ = quiet_flow(*chunks)
+        flow, source, *_ = quiet_flow(*chunks, before=before)
         async with driven(flow, now_ms, checkpoints=checkpoints) as run:
             if not chunks:
                 await run.send(source, 1000, 2000)
             await run.advance(stop_ms - now_ms)
         now_ms, chunks = stop_ms + 5000, source.chunks
-    flow, _, out, _ = quiet_flow(*chunks)
+    flow, _, out, _ = quiet_flow(*chunks, before=before)
     async with driven(flow, now_ms, checkpoints=checkpoints) as run:
         # Idle from 5 s on, and the watermark had 18 s to go.
         await run.advance(22_900 - now_ms)
@@ -172,6 +200,38 @@ async def test_time_spent_down_makes_nothing_late_if_the_source_has_records_for_
         await run.advance(4000)
         await run.send(source, 9000)
         await run.advance(6000)
+        assert (out, late, run.watermark()) == ([], [], 10_000)
+
+
+@pytest.mark.parametrize("reason", ["filtered", "slow call", "recovered call", "outage"])
+async def test_time_spent_down_makes_nothing_late_that_is_slow_to_reach_a_later_step(tmp_path, reason):
+    gate, checkpoints = asyncio.Event(), Checkpoints(tmp_path, interval=None)
+
+    async def wait(record):
+        if record == 9000:
+            await gate.wait()
+        return record
+
+    def before(stream):
+        return stream.filter(bool).map_async(wait)
+
+    flow, source, *_ = quiet_flow(before=before)
+    async with driven(flow, checkpoints=checkpoints) as run:
+        await run.send(source, 1000)
+        if reason == "recovered call":
+            await run.send(source, 9000)
+        await run.job.checkpoint()
+        await crash(run.job)
+    flow, source, out, late = quiet_flow(*source.chunks, before=before)
+    async with driven(flow, HOUR_MS, checkpoints=checkpoints) as run:
+        if reason == "outage":
+            source.problem = "the server is down"
+        elif reason != "recovered call":
+            await run.send(source, 0 if reason == "filtered" else 9000)
+        await run.advance(60_000 if reason == "outage" else 6000)
+        source.problem = None
+        gate.set()
+        await run.send(source, 10_000)
         assert (out, late, run.watermark()) == ([], [], 10_000)
 
 

@@ -1,0 +1,42 @@
+"""A task together with all that feeds it."""
+
+from collections.abc import Mapping
+from functools import cached_property
+
+from .reader import Reader
+from .task import Task
+
+
+class Upstream:
+    """It looks at the wiring when first asked, since operators are built before that is done."""
+
+    def __init__(self, task: Task, readers: Mapping[str, Reader]) -> None:
+        self._task = task
+        self._all_readers = readers
+
+    @cached_property
+    def tasks(self) -> set[Task]:
+        found, edge = set(), {self._task}
+        while edge:
+            found |= edge
+            edge = {sender for task in edge for sender in task.senders} - found
+        return found
+
+    @cached_property
+    def readers(self) -> list[Reader]:
+        return [reader for reader in self._all_readers.values() if reader.task in self.tasks]
+
+    @property
+    def settled(self) -> bool:
+        return all(task.settled for task in self.tasks)
+
+    @property
+    def unreachable(self) -> bool:
+        return any(reader.source.problem is not None for reader in self.readers)
+
+    def silence_ms(self) -> int | None:
+        if any(reader.heard for reader in self.readers):
+            return None
+        if any(not task.settled or task.head.owes_output() for task in self.tasks - {self._task}):
+            return 0
+        return min(0 if any(each.progress.backlog.values()) else each.listened_ms for each in self.readers)
