@@ -49,11 +49,13 @@ class Compaction:
         self, image: StoreImage, name: str, step: StoredStep, prefix: bytes, chunks: Chunks, decode: Decode
     ) -> None:
         journal = replay(chunks, name, decode)
-        encoded = list(_in_chunks(journal.kept, name))
+        encoded = list(_in_chunks(journal.kept, name)) if journal.outdated else []
         state = KeyedState(StateScope(Catalog(name, step["id"], step["tables"]), range(KEY_GROUPS), Clock(), None))
         disk = state.table_at(*addresses.table_and_time(prefix)).disk
         hidden = chain(journal.kept, journal.deleted) if any(image.scan(disk.span())) else ()
-        for address in chain(journal.addresses, map(disk.address, hidden)):
+        for address in chain(
+            journal.addresses if journal.outdated else (), filter(image.has, map(disk.address, hidden))
+        ):
             self.changes.delete(address)
         for number, data in enumerate(encoded):
             self.changes.put(prefix + number.to_bytes(8), data)

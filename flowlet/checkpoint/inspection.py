@@ -30,6 +30,8 @@ class Replayed(NamedTuple):
     addresses: list[bytes]
     kept: dict[Any, Any]
     deleted: set[Any]
+    # Whether it also holds values that were replaced, or keys that were deleted.
+    outdated: bool
 
 
 def journals(image: StoreImage, step: StoredStep) -> Iterator[tuple[bytes, Chunks]]:
@@ -38,17 +40,20 @@ def journals(image: StoreImage, step: StoredStep) -> Iterator[tuple[bytes, Chunk
 
 
 def replay(chunks: Chunks, step: str, decode: Decode = codec.decode) -> Replayed:
-    journal = Replayed([], {}, set())
+    read, written = [], 0
+    kept: dict[Any, Any] = {}
+    deleted: set[Any] = set()
     for address, data in chunks:
-        journal.addresses.append(address)
+        read.append(address)
         keys, values = decode(data, step)
+        written += len(keys)
         if values is None:
-            journal.deleted.update(keys)
+            deleted.update(keys)
             for key in keys:
-                journal.kept.pop(key, None)
+                kept.pop(key, None)
         else:
-            journal.kept.update(zip(keys, values))
-    return journal
+            kept.update(zip(keys, values))
+    return Replayed(read, kept, deleted, outdated=written > len(kept))
 
 
 def stored_bytes(image: StoreImage, step: StoredStep) -> int:

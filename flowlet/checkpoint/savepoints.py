@@ -6,10 +6,12 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from flowlet.core.errors import CheckpointError
+from flowlet.core.log import Log
 from flowlet.core.times import epoch_ms, to_datetime
 from flowlet.store.copies import DRAFT, replace_store, write_copy
-from flowlet.store.image import StoreImage, open_image
+from flowlet.store.image import StoreImage, open_image, store_in
 from flowlet.store.lmdb_file import FILE_NAME
+from flowlet.store.lmdb_store import check_pages_if_small
 
 from .compaction import Compaction
 from .manifest import at_rest, read_manifest
@@ -40,12 +42,20 @@ def write_savepoint(image: StoreImage, path: Path, *, may_import: bool = True) -
     return compaction.skipped
 
 
+def report_savepoint(log: Log, path: Path, uncompacted: set[str]) -> None:
+    log.info("wrote a savepoint to %s", path)
+    for step in sorted(uncompacted):
+        log.warning("step %r may still hold deleted or replaced values there: its state could not be loaded", step)
+
+
 def fill_from_savepoint(directory: Path, savepoint: Path) -> bool:
     """Blocks. Does nothing, and says False, if the directory has a checkpoint of its own."""
     if (directory / FILE_NAME).exists():
         with open_image(directory) as own:
             if read_manifest(own)["checkpoint"]:
                 return False
+    if not Path(f"{store_in(savepoint)}-lock").exists():  # Or else a job may be writing there.
+        check_pages_if_small(store_in(savepoint))
     with open_image(savepoint) as image:
         read_manifest(image)
         replace_store(image, directory)
@@ -61,15 +71,16 @@ def periodic_savepoints(folder: Path) -> list[Path]:
     return sorted(path for path in folder.glob("savepoint-*") if _PERIODIC_NAME.fullmatch(path.name))
 
 
-def write_periodic(image: StoreImage, path: Path, keep: int) -> None:
+def write_periodic(image: StoreImage, path: Path, keep: int) -> set[str]:
     """Blocks. The new one is kept even if others are dated later, as they are after the clock was set back."""
     for draft in path.parent.glob(f"{DRAFT}*"):
         if _PERIODIC_NAME.match(draft.name.removeprefix(DRAFT)):  # A kill has cut it short.
             shutil.rmtree(draft)
-    write_savepoint(image, path)
+    uncompacted = write_savepoint(image, path)
     others = [other for other in periodic_savepoints(path.parent) if other != path]
     for old in others[::-1][keep - 1 :]:
         shutil.rmtree(old)
+    return uncompacted
 
 
 def last_taken_ms(folder: Path, now_ms: int) -> int:

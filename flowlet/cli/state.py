@@ -112,7 +112,8 @@ def _warn_of(uncompacted: set[str]) -> None:
     for step in sorted(uncompacted):
         click.echo(
             f"Warning: step {printable(step)} may still hold values that were deleted or replaced, because the classes "
-            "in its state could not be loaded: pass --flow FILE, with the program that stored them",
+            "in its state could not be loaded: pass --flow FILE, with the program that stored them. If that was run "
+            "as a script and defines them itself, use job.savepoint() in it",
             err=True,
         )
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from flowlet.checkpoint.manifest import encode_manifest, first_manifest, read_manifest
 from flowlet.checkpoint.options import require_path
 from flowlet.checkpoint.savepoints import fill_from_savepoint, write_savepoint
-from flowlet.core.errors import StateError
+from flowlet.core.errors import CheckpointError, StateError
 from flowlet.core.log import Log
 from flowlet.core.threads import run_blocking
 from flowlet.core.times import to_seconds
@@ -16,7 +16,7 @@ from flowlet.store.base import Store
 from flowlet.store.copies import remove_unfinished_copies
 from flowlet.store.image import open_image
 from flowlet.store.lmdb_file import FILE_NAME
-from flowlet.store.lmdb_store import LmdbStore
+from flowlet.store.lmdb_store import LmdbStore, check_pages_if_small
 from flowlet.store.lock import lock_directory
 
 from .options import JobSettings
@@ -34,6 +34,8 @@ async def open_store(flow: str, settings: JobSettings, log: Log) -> AsyncIterato
                 "or empty the directory to start from a savepoint or afresh"
             )
         await run_blocking(remove_unfinished_copies, directory)
+        if (directory / FILE_NAME).exists():
+            await run_blocking(check_pages_if_small, directory / FILE_NAME)
         if savepoint is not None:
             if await run_blocking(fill_from_savepoint, directory, Path(savepoint)):
                 log.info("filled %s from the savepoint %s", directory, savepoint)
@@ -58,7 +60,9 @@ def _warm_journals(directory: Path) -> None:
                 image.warm(addresses.span_of(addresses.step(step["id"], addresses.JOURNAL)))
 
 
-def save_directory(directory: Path, path: Path) -> None:
-    """Blocks. Makes a savepoint of the last checkpoint, with no job running here."""
+def save_directory(directory: Path, path: Path, store_id: str | None) -> set[str]:
+    """Blocks. Makes a savepoint of the last checkpoint of a job that is not running, and had this store if any."""
     with open_image(directory) as image:
-        write_savepoint(image, path)
+        if store_id not in (None, read_manifest(image)["store_id"]):
+            raise CheckpointError(f"cannot take a savepoint, because {directory} now holds another job's store")
+        return write_savepoint(image, path)

@@ -81,15 +81,14 @@ class Saver:
                     self._log.error("a periodic savepoint failed: %s", error)
             last_ms = self._clock.now_ms()
 
-    async def _save(self, path: Path, write: Callable[[StoreImage, Path], object]) -> None:
+    async def _save(self, path: Path, write: Callable[[StoreImage, Path], set[str]]) -> None:
         seconds = to_seconds(self._options.timeout, "timeout")
         with anyio.move_on_after(seconds) as waiting:
             image = await self._image_at_rest()
         if waiting.cancelled_caught:
             raise CheckpointError(f"the savepoint timed out after {seconds:g} s: records were still in flight")
         with closing(image):
-            await run_blocking(write, image, path)
-        self._log.info("wrote a savepoint to %s", path)
+            savepoints.report_savepoint(self._log, path, await run_blocking(write, image, path))
 
     async def _image_at_rest(self) -> StoreImage:
         """Ordinary checkpoints go on while the channels empty."""

@@ -10,6 +10,7 @@ import anyio
 from flowlet.checkpoint.history import CheckpointInfo
 from flowlet.checkpoint.migration import migrate
 from flowlet.checkpoint.options import Checkpoints, require_path
+from flowlet.checkpoint.savepoints import report_savepoint
 from flowlet.checkpoint.writer import CheckpointWriter
 from flowlet.core.conditions import Conditions
 from flowlet.core.connector import learn_settings
@@ -57,6 +58,7 @@ class Supervisor:
         self._failure: BaseException | None = None
         self._failure_seen = False
         self.run: Run | None = None
+        self._store_id: str | None = None
         self.tables = LiveTables(self.plan)
         # Notified when a run is replaced, and when the job ends.
         self._changes = Conditions()
@@ -110,7 +112,7 @@ class Supervisor:
             await self._changes.until(lambda: self.run is not run or not self._active)  # noqa: B023 (awaited at once)
         if self._status is JobStatus.STARTING:
             raise JobError(f"the job {self.name!r} cannot take a savepoint while it is starting")
-        await run_blocking(save_directory, directory, target)
+        report_savepoint(self._log, target, await run_blocking(save_directory, directory, target, self._store_id))
 
     async def stop(self, drain: bool = False, timeout: Duration = 10) -> None:
         seconds = to_seconds(timeout, "stop's timeout")
@@ -266,6 +268,7 @@ class Supervisor:
         writer = None
         if store is not None:
             writer = CheckpointWriter(store, self._require_checkpoints(), self.plan, self.settings.drop_state)
+            self._store_id = writer.manifest["store_id"]
             await migrate(writer, self.environment.clock, self._log)
         return Run(self.plan, self.environment, writer, self.observer.checkpoints, self._stop)
 

@@ -31,6 +31,9 @@ class StoreImage:
         self._transaction.abort()
         self.closed = True
 
+    def has(self, address: bytes) -> bool:
+        return self._transaction.get(address) is not None
+
     def require(self, address: bytes) -> bytes:
         stored = self._transaction.get(address)
         if stored is None:

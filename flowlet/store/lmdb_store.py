@@ -72,7 +72,9 @@ class LmdbStore(Store):
                 raise StateError(f"cannot create {path}: {error}") from error
         store = cls(path)
         try:
-            store._check_if_small()
+            if _is_small(store._env):
+                with store._reading() as transaction:
+                    store._scrub.finish(transaction)
         except BaseException:
             store.close()
             raise
@@ -168,12 +170,6 @@ class LmdbStore(Store):
                     "durable. Move it back, or stop the job"
                 )
 
-    def _check_if_small(self) -> None:
-        if self._env.stat()["entries"] <= _MOST_ENTRIES_AT_START and bytes_in_use(self._env) <= _MOST_BYTES_AT_START:
-            check_pages(self.path)
-            with self._reading() as transaction:
-                self._scrub.finish(transaction)
-
     def _most_growth(self, changes: Changes) -> int:
         in_use, tree, count = bytes_in_use(self._env), self._env.stat(), len(changes.values)
         # A change copies the pages on its path and their neighbours, and a new page may be only a third full.
@@ -215,6 +211,18 @@ class LmdbStore(Store):
 
     def _unreadable(self, error: lmdb.Error) -> StateError:
         return StateError(f"cannot read {self.path}: {error}")
+
+
+def check_pages_if_small(path: Path) -> None:
+    """Blocks. It goes before the first read of a file that nobody writes to, as LMDB may abort on a damaged page."""
+    with open_environment(path, readonly=True, lock=False) as environment:
+        small = _is_small(environment)
+    if small:
+        check_pages(path)
+
+
+def _is_small(environment: lmdb.Environment) -> bool:
+    return environment.stat()["entries"] <= _MOST_ENTRIES_AT_START and bytes_in_use(environment) <= _MOST_BYTES_AT_START
 
 
 def _apply(transaction: "lmdb.Transaction[bytes]", changes: Changes, addresses: list[bytes], within: Span) -> None:

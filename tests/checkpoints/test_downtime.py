@@ -232,7 +232,8 @@ async def test_time_spent_down_makes_nothing_late_that_is_slow_to_reach_a_later_
         source.problem = None
         gate.set()
         await run.send(source, 10_000)
-        assert (out, late, run.watermark()) == ([], [], 10_000)
+        await run.advance(15_000)
+    assert (out, late) == ([(0, 3 if "call" in reason else 2)], [])
 
 
 def with_a_deadline(directory, deadline_ms, gate):

@@ -42,6 +42,16 @@ async def test_a_job_whose_directory_was_moved_leaves_the_next_job_at_that_path_
     assert (await rows_in(tmp_path / "state"), await rows_in(tmp_path / "aside")) == (300, 1)
 
 
+async def test_a_stopped_job_does_not_save_the_store_of_the_next_job_at_its_path(tmp_path):
+    async with service(tmp_path / "state")[0] as old:
+        (tmp_path / "state").rename(tmp_path / "aside")
+    async with service(tmp_path / "state")[0]:
+        pass
+    with pytest.raises(CheckpointError, match="another job's store"):
+        await old.savepoint(tmp_path / "saved")
+    assert not (tmp_path / "saved").exists()
+
+
 def replace_the_store(directory):
     shutil.copy(directory / "state.mdb", directory / "backup").rename(directory / "state.mdb")
 

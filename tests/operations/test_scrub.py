@@ -9,7 +9,7 @@ from random import Random
 
 import pytest
 
-from flowlet import StateError
+from flowlet import Checkpoints, Job, StateError
 from flowlet.connectors.memory import ListSink
 from flowlet.core.clock import Clock
 from flowlet.store import lmdb_store
@@ -79,6 +79,17 @@ async def test_a_flipped_bit_in_a_page_of_a_small_store_is_an_error_or_changes_n
         else:
             assert sink.items == [(key, 2) for key in KEYS]
     assert refused > 60
+
+
+@pytest.mark.parametrize("as_savepoint", [False, True])
+async def test_a_damaged_root_is_found_before_lmdb_reads_it(tmp_path, data, as_savepoint):
+    for offset, bit in [(10, 1), (12, 16), (13, 128), (17, 64)]:
+        job, _ = job_on(tmp_path / "state", data, pages(data, BRANCH)[0] + offset, bit)
+        if as_savepoint:
+            checkpoints = Checkpoints(tmp_path / "fresh")
+            job = Job(numbered(Scripted(), ListSink()), checkpoints=checkpoints, from_savepoint=tmp_path / "state")
+        with pytest.raises(StateError, match=r"state/state\.mdb is damaged"):
+            await finish(job)
 
 
 async def test_a_large_store_is_checked_while_the_job_runs(tmp_path, data, large):
