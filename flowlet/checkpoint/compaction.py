@@ -53,9 +53,8 @@ class Compaction:
         state = KeyedState(StateScope(Catalog(name, step["id"], step["tables"]), range(KEY_GROUPS), Clock(), None))
         disk = state.table_at(*addresses.table_and_time(prefix)).disk
         hidden = chain(journal.kept, journal.deleted) if any(image.scan(disk.span())) else ()
-        for address in chain(
-            journal.addresses if journal.outdated else (), filter(image.has, map(disk.address, hidden))
-        ):
+        replaced = journal.addresses if journal.outdated else []
+        for address in chain(replaced, filter(image.has, map(disk.address, hidden))):
             self.changes.delete(address)
         for number, data in enumerate(encoded):
             self.changes.put(prefix + number.to_bytes(8), data)

@@ -24,10 +24,11 @@ class Scrub:
 
     def go_on(self, transaction: "lmdb.Transaction[bytes]") -> Iterator[None]:
         """Yields after each entry, and may be left there."""
-        cursor, search = transaction.cursor(), transaction.cursor()
+        cursor = transaction.cursor()
         for address, stored in cursor if cursor.set_range(self.reached) else ():
             unsealed(self._path, address, stored)
-            if address < self.reached or not search.set_key(address):
+            # A new cursor, since one that is on the entry's page would not search from the root.
+            if address < self.reached or not transaction.cursor().set_key(address):
                 raise damaged(self._path, f"the entry {address.hex()} is out of place")
             self.reached = after(address)
             self.passed += 1

@@ -5,6 +5,7 @@ import mmap
 import shutil
 import struct
 from contextlib import closing
+from itertools import product
 from random import Random
 
 import pytest
@@ -106,6 +107,23 @@ async def test_a_search_that_a_damaged_branch_sends_astray_is_no_absent_entry(tm
     job_on(tmp_path / "state", data, node + 8 + 18, 4)  # The key group of the third page's first address.
     with closing(LmdbStore(tmp_path / "state" / "state.mdb")) as store, pytest.raises(StateError, match="astray"):
         store.get_many(wanted)
+
+
+async def test_every_entry_of_a_store_that_passes_the_scrub_can_be_found(tmp_path, data):
+    branch, passed = pages(data, BRANCH)[0], 0
+    node = branch + struct.unpack_from("H", data, branch + 16 + 2 * 2)[0]
+    with open_image(tmp_path / "saved") as image:
+        entries = dict(image.scan())
+    for offset, bit in product(range(18, 21), (1, 2, 4, 8, 16, 32, 64, 128)):
+        job_on(tmp_path / "state", data, node + 8 + offset, bit)
+        try:
+            store = LmdbStore.open(tmp_path / "state", b"")
+        except StateError:
+            continue
+        with closing(store):
+            assert [store.get_many([address])[0] for address in entries] == list(entries.values())
+        passed += 1
+    assert passed < 20
 
 
 async def test_a_copy_does_not_make_hidden_entries_vanish(tmp_path, data):
