@@ -34,13 +34,14 @@ def test_flags_reach_the_job(project):
     """)
     flags = (
         "--state s --interval 2 --mode aligned --min-pause 3 --checkpoint-timeout 40 --lock-timeout 5 "
-        "--cache-bytes 6000000 --drop-state a --batch-size 7 --capacity 8 --no-chaining"
+        "--cache-bytes 6000000 --drop-state a --batch-size 7 --capacity 8 --capacity-bytes 9000 --no-chaining"
     )
     done = project.run("run", "job.py", *flags.split())
     assert done.returncode == 0, done.stderr
     assert "interval=2.0, mode='aligned', min_pause=3.0, timeout=40.0, lock_timeout=5.0" in done.stdout
     assert "cache_bytes=6000000" in done.stdout
-    assert "'drop_state': ('a',), 'batch_size': 7, 'capacity': 8, 'chaining': False" in done.stdout
+    assert "'drop_state': ('a',), 'batch_size': 7, 'capacity': 8, 'capacity_bytes': 9000" in done.stdout
+    assert "'chaining': False" in done.stdout
 
 
 @pytest.mark.parametrize(

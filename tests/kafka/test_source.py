@@ -238,7 +238,7 @@ async def test_backpressure_stops_fetching_while_lag_stays_true(kafka):
     source = KafkaSource(kafka.address, topic, decode=len)
     job, items = reading(source, sink=sink)
     async with job:
-        await until(lambda: sink.calls and not job._supervisor.run.execution.readers["in"]._task.credit())
+        await until(lambda: sink.calls and not job._supervisor.run.execution.readers["in"].task.credit())
         await kafka.write(topic, [b"y"] * 3, partition=1)
         await until(lambda: source.lag[topic, 1] == 3)
         fetched = await until_still(lambda: source._assignment.partitions[topic, 0].fetch_offset)

@@ -10,7 +10,7 @@ from click.testing import CliRunner
 from flowlet import Flow
 from flowlet.checkpoint import inspection
 from flowlet.checkpoint.manifest import read_manifest
-from flowlet.cli.state import state
+from flowlet.cli import main
 from flowlet.connectors.app import Inbox
 from flowlet.connectors.memory import ListSink
 from flowlet.store.image import open_image
@@ -63,12 +63,12 @@ async def test_neither_copy_holds_a_deleted_key_or_a_replaced_value(tmp_path, ca
     before = entries_in(directory)
     assert b"former name" in (directory / "state.mdb").read_bytes() or caches[1] == 1
     for command in (["savepoint", str(directory), str(tmp_path / "offline")], ["compact", str(directory)]):
-        assert (await asyncio.to_thread(CliRunner().invoke, state, command)).exit_code == 0
+        assert (await asyncio.to_thread(CliRunner().invoke, main, ["state", *command])).exit_code == 0
     for copy in (savepoint, tmp_path / "offline", directory):
         data = (copy / "state.mdb").read_bytes()
         assert [text for text in (b"erased", b"former name", b"present name") if text in data] == [b"present name"]
         assert entries_in(copy) == before
-        assert "is sound" in (await asyncio.to_thread(CliRunner().invoke, state, ["verify", str(copy)])).output
+        assert "is sound" in (await asyncio.to_thread(CliRunner().invoke, main, ["state", "verify", str(copy)])).output
 
 
 PROGRAM = """

@@ -11,7 +11,7 @@ from click.testing import CliRunner
 
 from flowlet import StateError
 from flowlet.checkpoint.manifest import read_manifest
-from flowlet.cli.state import state
+from flowlet.cli import main
 from flowlet.connectors.memory import ListSink
 from flowlet.store import addresses
 from flowlet.store.base import Changes
@@ -92,7 +92,7 @@ async def test_a_flipped_bit_in_a_transactions_number_does_not_bring_back_an_ear
     data[page * mmap.PAGESIZE + 145] ^= 1
     with pytest.raises(StateError, match="damaged"):
         await resume(tmp_path / "state", data)
-    verified = await asyncio.to_thread(CliRunner().invoke, state, ["verify", str(tmp_path / "state")])
+    verified = await asyncio.to_thread(CliRunner().invoke, main, ["state", "verify", str(tmp_path / "state")])
     assert "damaged" in verified.output
 
 
