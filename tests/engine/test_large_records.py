@@ -190,7 +190,7 @@ def test_hardly_any_small_records_are_measured():
 def test_a_change_of_size_is_noticed_within_a_few_batches_both_ways():
     sizer = settled_on_small_records()
     assert [sizer.bytes_per_record([bytes(LARGE), bytes(LARGE)]) for _ in range(8)][-1] > LARGE
-    assert sizer.bytes_per_record([1000, 1001]) < 100
+    assert [sizer.bytes_per_record([1000, 1001]) for _ in range(8)][-1] < 100
 
 
 def test_a_leap_of_the_heap_uncovers_a_rare_large_record_and_later_ones_need_none():
