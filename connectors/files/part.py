@@ -71,6 +71,11 @@ class Part:
             os.fsync(self._file.fileno())
         return fingerprint(read_before(self._file, self.offset))
 
+    def require_in_place(self) -> None:
+        """An open file can be written to after it has lost its name."""
+        if not self.path.exists() or not os.path.samestat(self.path.stat(), os.fstat(self._file.fileno())):
+            raise changed(self.path, "was removed, moved or replaced while it was being written")
+
     def close(self) -> None:
         self._file.close()
 

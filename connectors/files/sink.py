@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, Literal, get_args
 
-from flowlet import ConnectorError, FlowError, SinkContext, Transaction, TransactionalSink, run_blocking
+from flowlet import ConnectorError, FlowError, SinkContext, Transaction, TransactionalSink, connector_log, run_blocking
 
 from ..arguments import local_path, require_choice, require_count
 from ..outages import Health, Outage
@@ -56,8 +56,11 @@ class FileSink(TransactionalSink[T]):
         return await self._publish(transaction.position, transaction.batches)
 
     async def close(self) -> None:
-        if self._claim is not None:
-            self._claim.close()
+        held, self._claim = self._claim, None
+        if held is not None:
+            held.close()
+            if not await run_blocking(os.path.exists, path := self._path_of(self._newest)):
+                connector_log.warning("%s was removed or moved while the job ran, with what was written to it", path)
 
     async def _publish(
         self, position: Position, batches: Callable[[], Iterable[list[bytes]]], header: bytes = b""
@@ -162,16 +165,22 @@ class FileSink(TransactionalSink[T]):
                     part.append(b"".join(batch[start:end]))
                     if end == len(batch):
                         break
-                    part.flush(self._durable)
+                    self._flush(part, number)
                     part.close()
                     start, number = end, number + 1
                     if number > self._newest:
                         self._take_claim(number)
                     part = self._part(number, 0, fingerprint(b""), same_limit)
                     part.append(header)
-            return self._position(part.offset, part.flush(self._durable), number)
+            return self._position(part.offset, self._flush(part, number), number)
         finally:
             part.close()
+
+    def _flush(self, part: Part | CollectedPart, number: int) -> int:
+        seal = part.flush(self._durable)
+        if number == self._newest and isinstance(part, Part):  # An older part may be taken away at any time.
+            part.require_in_place()
+        return seal
 
     def _part(self, number: int, offset: int, expected: int, same_limit: bool) -> Part | CollectedPart:
         path = self._path_of(number)

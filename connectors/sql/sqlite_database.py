@@ -12,7 +12,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from flowlet import ConnectorError, run_blocking
+from flowlet import ConnectorError, connector_log, run_blocking
 
 from ..outages import Outage
 from ..typevars import R
@@ -32,12 +32,13 @@ _GENERAL_BUT_ABOUT_A_ROW = ("malformed JSON", "integer overflow")
 
 class SqliteDatabase(Database):
     parameter = "?"
-    _file: os.stat_result
 
     def __init__(self, path: Path, table: str) -> None:
         self._path = path
         self._table_name = table
         self._connection: sqlite3.Connection | None = None
+        self._files: dict[Path, os.stat_result] = {}
+        """The database's, and its write-ahead log if it has one, as the connection opened them."""
         self._running: asyncio.Future[Any] | None = None
         self._abandoned = False
 
@@ -57,22 +58,49 @@ class SqliteDatabase(Database):
         await self._join()
         connection, self._connection = self._connection, None
         if connection is not None:
-            await run_blocking(connection.close)
+            await run_blocking(self._close_on_thread, connection)
+
+    def _close_on_thread(self, connection: sqlite3.Connection) -> None:
+        if problem := self._displaced():
+            connector_log.warning("%s, with the rows that were written to it", problem)
+        connection.close()
 
     async def _join(self) -> None:
         if self._running is not None:
             await asyncio.gather(self._running, return_exceptions=True)
 
     def _run_on_thread(self, work: Work[R]) -> R:
-        self._connect()
+        if self._connection is None:
+            self._connect()
+        self._require_in_place()
         try:
             work().send(None)  # None of this class's other coroutines ever suspends.
         except StopIteration as finished:
+            self._require_in_place()
+            self._note_the_log()
             return finished.value  # type: ignore[no-any-return]
         finally:
             with suppress(sqlite3.Error):
                 self._open.rollback()
         raise AssertionError("work for SQLite waited for the event loop")
+
+    def _displaced(self) -> str | None:
+        for path, opened in self._files.items():
+            if not os.path.exists(path):
+                return f"the SQLite file {path} was removed or moved while the job ran"
+            if not os.path.samestat(path.stat(), opened):
+                return f"the SQLite file {path} was replaced while the job ran"
+        return None
+
+    def _require_in_place(self) -> None:
+        """SQLite would go on writing to a file that nobody else can find."""
+        if problem := self._displaced():
+            raise ConnectorError(f"{problem}, so its rows are not where they belong: put it back, and start again")
+
+    def _note_the_log(self) -> None:
+        """It is made when it is first needed, and then stays while any connection is open."""
+        if len(self._files) == 1 and (log := Path(f"{self._path.resolve()}-wal")).exists():
+            self._files[log] = log.stat()
 
     def _connect(self) -> None:
         try:
@@ -82,10 +110,6 @@ class SqliteDatabase(Database):
                 f"the SQLite file {self._path} cannot be opened ({error.strerror}). "
                 f"Create it and its table {self._table_name!r} first"
             ) from None
-        if self._connection is not None:
-            if not os.path.samestat(file, self._file):  # SQLite would go on writing to the old one.
-                raise ConnectorError(f"the SQLite file {self._path} was replaced while the job ran")
-            return
         with self._translating():
             address = f"{self._path.as_uri()}?mode=rw"
             # Each size of statement is another statement, and a large one takes a megabyte.
@@ -102,7 +126,7 @@ class SqliteDatabase(Database):
             except sqlite3.Error:
                 connection.close()
                 raise
-        self._connection, self._file = connection, file
+        self._connection, self._files = connection, {self._path: file}
 
     @property
     def _open(self) -> sqlite3.Connection:
