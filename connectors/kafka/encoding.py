@@ -9,7 +9,7 @@ from aiokafka.record.default_records import DefaultRecordBatchBuilder
 
 from flowlet import ConnectorError
 
-from ..arguments import require_function
+from ..arguments import epoch_ms, require_function
 from ..payloads import Pick, dumps, key_bytes, reader_of, to_bytes
 from .options import TOPIC_NAME, TOPIC_NAME_RULE
 from .record import Headers, KafkaRecord
@@ -116,7 +116,7 @@ def _headers(headers: Mapping[str, object] | Iterable[tuple[str, object]]) -> He
 
 def _timestamp(timestamp: object, topic: str, rules: TopicRules) -> int:
     if isinstance(timestamp, datetime) and timestamp.utcoffset() is not None:
-        timestamp = round(timestamp.timestamp() * 1_000_000) // 1000
+        timestamp = epoch_ms(timestamp)
     if type(timestamp) is not int or not 0 <= timestamp < 2**62:
         raise ConnectorError(f"a timestamp must be whole milliseconds since 1970 or an aware datetime: {timestamp!r}")
     ahead_ms = timestamp - time.time() * 1000

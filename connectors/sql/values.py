@@ -6,14 +6,17 @@ None is NULL, which none of them takes.
 
 import math
 import numbers
+import re
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import ROUND_HALF_UP, Context, Decimal, InvalidOperation
 from enum import Enum
 from typing import Any
 from uuid import UUID
 
+from ..arguments import parse_date, parse_datetime, parse_time
 from ..payloads import dumps
 
 Convert = Callable[[Any], Any]
@@ -21,6 +24,14 @@ Convert = Callable[[Any], Any]
 # The least that rounds to infinity in four bytes.
 _FLOAT4_OVERFLOW = 2.0**128 - 2.0**103
 _MOST_WHOLE_DIGITS, _MOST_DECIMALS = 131_072, 16_383
+# Forms of ISO 8601 that could be anything, unless a column's type says what they are.
+_BARE_DATE = re.compile(r"\d{8}|\d{4}-?W\d\d", re.ASCII)
+_BARE_TIME = re.compile(r"T?\d\d(\d\d(\d\d([.,]\d+)?)?)?|T\d\d:\d\d(:\d\d([.,]\d+)?)?", re.ASCII)
+_READERS: dict[type, tuple[Convert, re.Pattern[str]]] = {
+    datetime: (parse_datetime, _BARE_DATE),
+    date: (parse_date, _BARE_DATE),
+    time: (parse_time, _BARE_TIME),
+}
 
 
 def _is_number(value: object) -> bool:
@@ -159,12 +170,17 @@ def jsonb(value: Any) -> str:
 
 
 def _parsed(value: Any, kind: type[date] | type[time], wanted: str) -> Any:
-    try:
-        value = kind.fromisoformat(value) if isinstance(value, str) else value
-    except ValueError:
-        raise ValueError(f"{wanted}, or that as ISO 8601 text") from None
-    if not isinstance(value, kind):
-        raise TypeError(f"{wanted}, or that as ISO 8601 text")
+    if isinstance(value, str):
+        parse, bare = _READERS[kind]
+        try:
+            return parse(value)
+        except ValueError as error:
+            if not bare.fullmatch(value):
+                raise ValueError(f"{wanted}, or that as text, but {error}") from None
+            with suppress(ValueError):
+                return kind.fromisoformat(value)
+    if not isinstance(value, kind) or value != value:  # The NaT of pandas passes for a datetime.
+        raise TypeError(f"{wanted}, or that as text")
     return value
 
 

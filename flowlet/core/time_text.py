@@ -23,10 +23,12 @@ def _compile(pattern: str) -> re.Pattern[str]:
     return re.compile(pattern, re.ASCII | re.IGNORECASE | re.VERBOSE)
 
 
-_PLAIN = r"\d\d\d\d-\d\d-\d\d[T ]\d\d:\d\d(?::\d\d(?:[.,]\d+|)|)"
-PLAIN_INSTANT = re.compile(_PLAIN + r"(?:Z|[+-]\d\d(?::?[0-5]\d|))", re.ASCII)
-"""What `datetime.fromisoformat` reads right if it reads it at all."""
-_PLAIN_READING = re.compile(_PLAIN, re.ASCII)
+# What `fromisoformat` reads right if it reads it at all.
+_PLAIN_DATE = re.compile(r"\d\d\d\d-\d\d-\d\d", re.ASCII)
+_PLAIN_TIME = re.compile(r"\d\d:\d\d(?::\d\d(?:[.,]\d+|)|)", re.ASCII)
+_PLAIN_OFFSET = r"(?:Z|[+-]\d\d(?::?[0-5]\d|))"
+PLAIN_INSTANT = re.compile(rf"{_PLAIN_DATE.pattern}[T ]{_PLAIN_TIME.pattern}{_PLAIN_OFFSET}", re.ASCII)
+_PLAIN_DATETIME = re.compile(rf"{_PLAIN_DATE.pattern}(?:[T ]{_PLAIN_TIME.pattern}(?:{_PLAIN_OFFSET}|)|)", re.ASCII)
 
 _ISO_DATE = r"\d{4} (?: -\d\d-\d\d | \d{4} | -?W\d\d-?\d | -\d{3} )"
 _FRACTION = r"(?P<fraction> [.,]\d+ )?"
@@ -63,7 +65,7 @@ _MAIL_DATE = _compile(rf"(?: [a-z]+,\ ? )? \d\d? [-\ ] {_MONTH} [-\ ] \d+")
 
 def parse_datetime(text: str, tz: tzinfo | None = None) -> datetime:
     """It is naive unless the text names a zone, and a date alone is its midnight. `tz` explains abbreviations."""
-    if PLAIN_INSTANT.fullmatch(text) or _PLAIN_READING.fullmatch(text):
+    if _PLAIN_DATETIME.fullmatch(text):
         try:
             return datetime.fromisoformat(text)
         except ValueError:  # The long way has 24:00, and the better errors.
@@ -84,6 +86,8 @@ def parse_datetime(text: str, tz: tzinfo | None = None) -> datetime:
 
 
 def parse_date(text: str) -> date:
+    if _PLAIN_DATE.fullmatch(text):
+        return date.fromisoformat(text)
     moment = parse_datetime(text)
     if moment.tzinfo is not None or moment.time() != time():
         raise ValueError("it has a time of day or a zone, which a date would lose")
@@ -92,6 +96,11 @@ def parse_date(text: str) -> date:
 
 def parse_time(text: str) -> time:
     """Of the zones, only an offset means anything without a date."""
+    if _PLAIN_TIME.fullmatch(text) and text < "24":
+        try:
+            return time.fromisoformat(text)
+        except ValueError:  # The long way has leap seconds.
+            pass
     if not re.fullmatch(r"\d\d?:\d\d[^/]*", text):
         raise ValueError("it is not written like 23:59:00")
     moment = parse_datetime(f"2000-01-01 {text}")
