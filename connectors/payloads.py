@@ -66,8 +66,23 @@ def dumps_line(record: Any) -> bytes:
         return _dumps_widely(record, _known_form, _LINE_OPTIONS)
 
 
+def built_in(value: Any) -> Any:
+    """The numbers of NumPy as Python's, and what pandas and NumPy have for a missing value as None."""
+    kind = type(value)
+    if kind.__module__ == "numpy" and hasattr(value, "dtype"):
+        if value.dtype.kind in "biuf":
+            return (value.astype(float) if value.dtype.kind == "f" else value).tolist()
+        return None if value.dtype.kind in "mM" and str(value) == "NaT" else value
+    return None if kind.__name__ in ("NaTType", "NAType") and kind.__module__.startswith("pandas") else value
+
+
 def bytes_as_text(data: bytes | bytearray | memoryview) -> str:
     return str(data, "utf-8", "backslashreplace")
+
+
+def iso_text(moment: date | time) -> str | None:
+    """None for the NaT of pandas, which is a datetime that differs from itself."""
+    return moment.isoformat() if moment == moment else None
 
 
 def reader_of(pick: Pick | None, what: str) -> Callable[[Any], Any] | None:
@@ -126,7 +141,7 @@ def _converter(kind: type) -> Callable[[Any], Any]:
         return lambda value: found if (found := vars(value)).keys() == declared else _attributes(value, names)
     if issubclass(kind, tuple) and hasattr(kind, "_asdict"):
         return kind._asdict  # type: ignore[no-any-return]
-    return next((convert for bases, convert in _CONVERTERS if issubclass(kind, bases)), _number_of_numpy)
+    return next((convert for bases, convert in _CONVERTERS if issubclass(kind, bases)), _built_in_or_unknown)
 
 
 def _attributes(value: object, names: tuple[str, ...]) -> Fields:
@@ -135,10 +150,10 @@ def _attributes(value: object, names: tuple[str, ...]) -> Fields:
     return found | {name: getattr(value, name) for name in names if name not in found and hasattr(value, name)}
 
 
-def _number_of_numpy(value: Any) -> Any:
-    if type(value).__module__ == "numpy" and value.dtype.kind in "biuf":
-        return value.tolist()
-    raise TypeError
+def _built_in_or_unknown(value: Any) -> Any:
+    if (found := built_in(value)) is value:
+        raise TypeError
+    return found
 
 
 _CONVERTERS: list[tuple[Any, Callable[[Any], Any]]] = [
@@ -147,13 +162,12 @@ _CONVERTERS: list[tuple[Any, Callable[[Any], Any]]] = [
     (Decimal, str),
     (bytes | bytearray | memoryview, bytes_as_text),
     (float, float),
-    # Subclasses, such as the Timestamp of pandas, whose NaT differs from itself.
-    (date | time, lambda moment: moment.isoformat() if moment == moment else None),
+    (date | time, iso_text),
 ]
 
 
 def _dumps_widely(value: Any, known_form: Callable[[Any], Any], options: int) -> bytes:
-    """For what orjson has refused. Either it has an integer beyond 64 bits, or this raises."""
+    """For what orjson has refused. Either it has a number that orjson lacks, or this raises."""
     try:
         return orjson.dumps(_widened(value, known_form, 0), None, options)
     except RecursionError:
@@ -169,7 +183,7 @@ def _widened(value: Any, known_form: Callable[[Any], Any], level: int) -> Any:
     if isinstance(value, int):
         return orjson.Fragment(_digits(value)) if _is_wide(value) else value
     if isinstance(value, dict):
-        return {_digits(k) if _is_wide(k) else k: _widened(v, known_form, level + 1) for k, v in value.items()}
+        return {_widened_key(k): _widened(v, known_form, level + 1) for k, v in value.items()}
     if isinstance(value, list) or kind is tuple:
         return [_widened(part, known_form, level + 1) for part in value]
     try:
@@ -181,6 +195,13 @@ def _widened(value: Any, known_form: Callable[[Any], Any], level: int) -> Any:
             raise (error if error.args else refusal) from None
         return _widened(form, known_form, level)
     return value
+
+
+def _widened_key(key: Any) -> Any:
+    key = built_in(key)
+    if isinstance(key, Decimal):
+        return str(key)
+    return _digits(key) if _is_wide(key) else key
 
 
 def _is_wide(value: object) -> bool:

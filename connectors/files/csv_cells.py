@@ -6,7 +6,7 @@ from decimal import Decimal
 from enum import Enum
 from uuid import UUID
 
-from ..payloads import bytes_as_text, dumps
+from ..payloads import built_in, bytes_as_text, dumps, iso_text
 
 # Spreadsheets skip white space before the sign, and some take the full-width signs too.
 _FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
@@ -32,7 +32,9 @@ def cell_of(value: object) -> str:
     if isinstance(value, str | int | float | Decimal | UUID):
         return str(value)
     if isinstance(value, date | time):
-        return value.isoformat()
+        return iso_text(value) or ""
     if isinstance(value, bytes | bytearray | memoryview):
         return bytes_as_text(value)
+    if (plain := built_in(value)) is not value:
+        return cell_of(plain)
     return dumps(value).decode()

@@ -8,7 +8,7 @@ from typing import Any
 
 from flowlet import Change, ConnectorError, Failure, WindowResult
 
-from ..payloads import field_names, fields_of
+from ..payloads import built_in, field_names, fields_of
 from .table import Column, Names, Shape, StoredRow, Table, Values, listed
 from .values import Convert
 
@@ -45,7 +45,7 @@ class RowEncoder:
         try:
             return shape, tuple(map(call, converters, fields.values()))
         except (TypeError, ValueError, ArithmeticError):
-            return shape, self._convert(shape[1], fields.values())  # It finds the column to blame.
+            return shape, self._convert(shape[1], fields.values())  # It knows NumPy, and finds the column to blame.
 
     def _change(self, change: Change[Any, Any]) -> StoredRow:
         self._require_key("a Change")
@@ -90,7 +90,7 @@ class RowEncoder:
         return tuple([self._value(self._table.columns[name], value) for name, value in zip(names, values)])
 
     def _value(self, column: Column, value: Any) -> Any:
-        if value is None:
+        if (value := built_in(value)) is None:
             if column.nullable and column.name not in self._key:
                 return None
             problem = "is in the key" if column.nullable else "is NOT NULL"

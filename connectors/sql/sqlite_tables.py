@@ -6,7 +6,7 @@ from decimal import Decimal
 from enum import Enum
 from typing import Any
 
-from ..payloads import fields_of
+from ..payloads import fields_of, iso_text
 from . import values
 from .table import Column, Table
 
@@ -69,7 +69,7 @@ def _real(value: Any) -> float:
 def _text(value: Any) -> str:
     if type(value) is not str:
         if isinstance(value, date | time):
-            return value.isoformat()
+            return values.text(iso_text(value))
         if isinstance(value, Decimal):
             return str(value)
         if isinstance(value, list | tuple | set | frozenset) or fields_of(value) is not None:

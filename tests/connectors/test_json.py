@@ -194,8 +194,18 @@ async def test_nothing_is_left_out_of_a_line_or_a_cell(tmp_path, value, written)
 def test_the_numbers_of_numpy_are_written_as_numbers():
     numpy = pytest.importorskip("numpy")
     assert dumps([numpy.int64(3), numpy.float64(1.5), numpy.bool_(True), numpy.arange(2)]) == b"[3,1.5,true,[0,1]]"
+    keys = {numpy.int64(1): 0, numpy.str_("a"): 0, Decimal("2.50"): 0}
+    assert dumps([keys, numpy.longdouble(2)]) == b'[{"1":0,"a":0,"2.50":0},2.0]'
     with pytest.raises(TypeError, match="datetime64"):
         dumps(numpy.datetime64(1, "ns"))
+
+
+async def test_the_missing_values_of_a_frame_are_null_and_empty_cells(tmp_path):
+    numpy, pandas = pytest.importorskip("numpy"), pytest.importorskip("pandas")
+    record = dict(zip("abcd", [pandas.NaT, pandas.NA, numpy.datetime64("NaT"), numpy.float32("nan")]))
+    assert dumps(record) == b'{"a":null,"b":null,"c":null,"d":null}'
+    await run_sink(CsvSink(tmp_path / "out.csv"), [record])
+    assert (tmp_path / "out.csv").read_text() == "a,b,c,d\n,,,nan\n"
 
 
 @pytest.mark.parametrize("leaf", [1, 2**64])

@@ -3,6 +3,8 @@
 import json
 from dataclasses import dataclass
 
+import pytest
+
 from flowlet import ErrorInfo, Failure
 from tests.sql.targets import Postgres, write_all
 
@@ -19,6 +21,14 @@ async def test_underscored_fields_wide_integers_and_deep_records_are_written(db)
     await write_all(db.sink(), [Document(1, Document(2**64 + 1)), Document(2, deep)])
     rows = [(number, json.loads(body)) for number, body in await db.rows()]
     assert rows == [(1, {"_id": 2**64 + 1, "body": None}), (2, deep)]
+
+
+async def test_the_values_of_a_frame_are_numbers_and_nulls(db):
+    numpy, pandas = pytest.importorskip("numpy"), pytest.importorskip("pandas")
+    await db.run("CREATE TABLE t (n numeric, ok boolean, a timestamp, b timestamptz, c text, d int)")
+    values = [numpy.int64(3), numpy.bool_(True), pandas.NaT, pandas.NaT, pandas.NaT, pandas.NA]
+    await write_all(db.sink(), [dict(zip(["n", "ok", *"abcd"], values))])
+    assert await db.rows() == [(3, True, None, None, None, None)]
 
 
 async def test_a_dead_letter_of_a_record_that_json_cannot_hold_is_written(db):
