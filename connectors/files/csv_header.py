@@ -17,6 +17,9 @@ _SAMPLE_ROWS = 100
 _EXCEL_HINT = re.compile(r'"?sep=([^"\r\n])"?\1*\s*', re.IGNORECASE)
 _NUMBER_OR_DATE = re.compile(r"\W*\d[\W\dTZ]*")
 _SURE_FRACTION = re.compile(r"[-+]?(\d+\.(\d\d?|\d{4,})|(0|\d{4,})\.\d+)")
+_SURE_COMMA = re.compile(r"\d,(\d\d?|\d{4,})\b|\b0,\d")
+# Spreadsheets write these in places where 1.234 is over a thousand.
+_WITH_DECIMAL_COMMAS = ";\t"
 # The csv module has one class for all its errors.
 ENDS_IN_A_QUOTE = "unexpected end of data"
 
@@ -30,6 +33,15 @@ class Header(NamedTuple):
     last_line: int
     pointed: set[int]
     """The columns whose first rows have a point that can only be a decimal one."""
+    with_commas: tuple[int, ...] = ()
+    """Those that have such a comma, where the separator does not suggest it."""
+
+    @property
+    def stored(self) -> tuple[Any, ...]:
+        return tuple(self if self.with_commas else self[:-1])
+
+    def may_have_commas(self, column: int) -> bool:
+        return self.separator in _WITH_DECIMAL_COMMAS or column in self.with_commas
 
 
 class Row(NamedTuple):
@@ -222,7 +234,10 @@ class HeaderSearch:
         spaced = separator != " " and "".join(texts).count(f"{separator} ") >= len(names) - 1 > 0
         spaced = spaced and next(csv.reader(texts, delimiter=separator)) != names
         pointed = {i for below in guess.below for i, cell in enumerate(below.cells) if _SURE_FRACTION.fullmatch(cell)}
-        return Header([name.strip() for name in names], separator, spaced, row.line, row.last_line, pointed)
+        unusual = guess.below if separator not in f",{_WITH_DECIMAL_COMMAS}" else []
+        commas = {i for below in unusual for i, cell in enumerate(below.cells) if _SURE_COMMA.search(cell)}
+        names = [name.strip() for name in names]
+        return Header(names, separator, spaced, row.line, row.last_line, pointed, tuple(sorted(commas)))
 
     def _error(self, line: int, problem: str) -> ConnectorError:
         return ConnectorError(f"{self._path}, line {line} {problem}")

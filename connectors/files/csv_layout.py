@@ -48,7 +48,7 @@ class Layout:
         self._unnamed = [] if columns else [place for place, name in enumerate(header) if not name]
         self._nulls = nulls
         self._parsers = [
-            (name, kind, parser_for(kind, decimal, found.separator, kept[name] in found.pointed))
+            (name, kind, parser_for(kind, decimal, found.may_have_commas(kept[name]), kept[name] in found.pointed))
             for name, kind in types.items()
             if kind is not str
         ]

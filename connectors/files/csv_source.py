@@ -107,7 +107,7 @@ class CsvSource(FileSource[Record]):
             else:
                 found = search.find(self._separator, self._header_line)
             if found:
-                file.notes["header"] = tuple(found)
+                file.notes["header"] = found.stored
             return found
         if not lines and "header" not in file.notes:
             return None

@@ -16,6 +16,7 @@ _TRUTHS |= dict.fromkeys(("false", "f", "no", "n", "0", "0.0"), False)
 _TIMES: dict[Any, Parser] = {date: parse_date, datetime: parse_datetime, time: parse_time}
 _PLAIN = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)(e[-+]?\d+)?|[-+]?(inf|infinity|nan)", re.IGNORECASE)
 _THOUSAND_OR_FRACTION = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
+_MINUS = "\N{MINUS SIGN}"  # As in Swedish, Finnish and Norwegian.
 _EITHER_MARK = "may mark decimals or thousands: pass decimal='.' or decimal=','"
 # From here on, a spreadsheet saves a long id in scientific notation, and without its last digits.
 _ROUNDED_FROM = 10**11
@@ -26,30 +27,32 @@ _GROUPED = {
 }
 
 
-def parser_for(kind: Parser, decimal: str | None, separator: str, has_points: bool) -> Parser:
+def parser_for(kind: Parser, decimal: str | None, takes_comma: bool, has_points: bool) -> Parser:
     """It is given a cell without the spaces around it, and never an empty one.
 
-    `has_points` says that the column has been seen with a point that can only be a decimal one.
+    `has_points` says that the column has been seen with a point that can only be a decimal one. Without that, a
+    column that takes a decimal comma may also have a point between thousands.
     """
     if kind is int or kind is float or kind is Decimal:
         convert = _whole if kind is int else kind
         if decimal is not None:
             return partial(_marked_number, convert, decimal)
-        # Spreadsheets write these separators in places where 1.234 is over a thousand.
-        point_is_doubtful = kind is int or (separator in ";\t" and not has_points)
-        return partial(_unmarked_number, kind, convert, point_is_doubtful, separator != ",")
+        point_is_doubtful = kind is int or (takes_comma and not has_points)
+        return partial(_unmarked_number, kind, convert, point_is_doubtful, takes_comma)
     if isinstance(kind, type) and kind in _TIMES:
         return partial(_time, _TIMES[kind])
     return _truth if kind is bool else kind
 
 
 def _unmarked_number(kind: Parser, convert: Parser, point_is_doubtful: bool, takes_comma: bool, text: str) -> Any:
-    if text.isdecimal():
+    if text.isdecimal() or (kind is int and text.removeprefix("-").isdecimal()):
         return kind(text)
     if _PLAIN.fullmatch(text):
         if point_is_doubtful and _THOUSAND_OR_FRACTION.fullmatch(text):
             raise ValueError(f"its point {_EITHER_MARK}")
         return convert(text)
+    if text.startswith(_MINUS):
+        return _unmarked_number(kind, convert, point_is_doubtful, takes_comma, f"-{text[1:]}")
     if "," not in text:
         if (plain := _without_marks(".", text)) and not text.isascii():  # A no-break space has no other meaning.
             return convert(plain)
@@ -66,6 +69,8 @@ def _unmarked_number(kind: Parser, convert: Parser, point_is_doubtful: bool, tak
 def _marked_number(convert: Parser, decimal: str, text: str) -> Any:
     if plain := _without_marks(decimal, text):
         return convert(plain)
+    if text.startswith(_MINUS):
+        return _marked_number(convert, decimal, f"-{text[1:]}")
     raise ValueError(f"it is not a number with decimal={decimal!r}")
 
 

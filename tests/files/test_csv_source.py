@@ -154,7 +154,9 @@ async def test_named_columns_are_found_in_any_case_and_spacing_and_keep_the_give
         (int, ".", {"1.000": 1, "1,000.0": 1000}, ["1.001"]),
         (float, None, {"12,50": 12.5, "-0,125": -0.125, "1.234,5": 1234.5, "1,5E+3": 1500.0}, ["1,234", "1,2,3"]),
         (Decimal, None, {"12,50": Decimal("12.50"), "1234,567": Decimal("1234.567")}, ["-1,234", "1,234,567"]),
-        (float, None, {"1.234": 1.234, "12.5": 12.5}, ["1,234.25", "\u22127", "(7)", "7-", "n/a", "#DIV/0!"]),
+        (float, None, {"1.234": 1.234, "12.5": 12.5}, ["1,234.25", "\u2212", "(7)", "7-", "n/a", "#DIV/0!"]),
+        (float, None, {"\u22127": -7.0, "\u22121\u00a0200,5": -1200.5}, ["\u22121.234", "\u2212-1"]),
+        (int, ",", {"\u22121.234": -1234}, []),
         (float, ",", {"1,5": 1.5, "1.234": 1234.0, "-1\u00a0234,5": -1234.5}, ["1.5", "1,234.5", "12.34,5", "1,2,3"]),
         (Decimal, ".", {"1.234": Decimal("1.234"), "1,234.50": Decimal("1234.50")}, ["1,5", "1.234,5", "0,123"]),
         (int, ",", {"1.234.567": 1234567}, ["1,5", "1.234 567"]),
@@ -174,6 +176,13 @@ async def test_a_typed_cell_is_right_or_refused(source, kind, decimal, right, re
     assert len(problems_of(chunks)) == len(refused)
     for line, (cell, problem) in enumerate(zip(refused, problems_of(chunks)), 2):
         assert f"in.csv, line {line}, column 'value': {cell!r}" in problem
+
+
+async def test_no_column_has_both_a_decimal_comma_and_a_point_that_may_mark_thousands(source):
+    content, types = "a|b\n1.234|1.234\n12,50|1\n1.234|2\n", {"a": float, "b": float}
+    await assert_resumes_after_each_chunk(lambda: source(content, types=types), [{"a": 12.5, "b": 1.0}])
+    with pytest.raises(ConnectorError, match="line 202.*decimal=','"):
+        await read(source("a|b\n" + "1.234|1\n" * 200 + "12,50|1\n", types=types))
 
 
 async def test_a_comma_in_a_comma_separated_number_needs_decimal(source):
