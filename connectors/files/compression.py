@@ -8,8 +8,8 @@ from importlib import import_module
 from typing import NamedTuple, Protocol
 
 _ARCHIVES = {".zip", ".tar", ".tgz", ".tbz", ".tbz2", ".txz", ".tzst", ".7z", ".rar", ".jar"}
-_OTHER_COMPRESSIONS = {".br", ".snappy", ".sz", ".lz", ".lzo", ".deflate"}
-_BINARY_TABLES = {".xlsx", ".ods", ".parquet", ".orc"}
+_OTHER_COMPRESSIONS = {".br", ".snappy", ".sz", ".lz", ".lzo", ".deflate", ".zlib", ".zz", ".z"}
+_BINARY_TABLES = {".xlsx", ".xlsm", ".xlsb", ".ods", ".parquet", ".orc", ".avro", ".arrow", ".feather"}
 
 
 class Decompressor(Protocol):

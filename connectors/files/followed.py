@@ -24,6 +24,8 @@ class Followed:
         if "link" in notes and notes["link"][0] != os.path.abspath(root / notes["origin"]):  # The folder has moved.
             del notes["link"]
         self.file = LineFile(root / notes["name"], (*(position or START)[:4], notes), reading)
+        if position is not None and "link" not in notes and self.name == self.origin:  # Release 0.1 noted none.
+            _note_link(self.file)
         self._seen: tuple[object, ...] = ()
         self.changed = True
         """Whether it is due to be read."""
@@ -118,10 +120,14 @@ class Followed:
 
     def _settle(self, file: LineFile, name: str, status: os.stat_result, head: bytes) -> None:
         if name == self.origin and self._seen[:2] != (name, identity_of(status)):
-            given, real = os.path.abspath(file.path), os.path.realpath(file.path)
-            file.notes.pop("link", None)
-            if given != real:
-                file.notes["link"] = (given, real)
+            _note_link(file)
         file.notes.update(name=name, identity=identity_of(status), head=head, size=status.st_size)
         self.file, self.changed = file, True
         self._seen = (name, identity_of(status), status.st_size, status.st_mtime_ns)
+
+
+def _note_link(file: LineFile) -> None:
+    given, real = os.path.abspath(file.path), os.path.realpath(file.path)
+    file.notes.pop("link", None)
+    if given != real:
+        file.notes["link"] = (given, real)

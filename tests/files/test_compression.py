@@ -106,7 +106,9 @@ async def test_a_followed_file_arrives_in_pieces_and_a_rotated_one_is_compressed
     assert (tail.records, tail.problems) == (list("123456"), [])
 
 
-@pytest.mark.parametrize("suffix", [".zip", ".ZIP", ".tar", ".tar.gz", ".tgz", ".tar.zst", ".7z", ".br", ".xlsx"])
+@pytest.mark.parametrize(
+    "suffix", [".ZIP", ".tar", ".tar.gz", ".tgz", ".tar.zst", ".7z", ".br", ".Z", ".xlsx", ".avro"]
+)
 async def test_an_archive_is_refused_by_name_whatever_on_error_is(tmp_path, suffix):
     async def arrives():
         async with tail_of(tmp_path).running():

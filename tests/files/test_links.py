@@ -147,6 +147,20 @@ async def test_the_target_of_a_link_is_rotated_in_its_own_folder(tmp_path, rotat
     assert (sorted(tail.records), tail.problems) == (list("01234"), [])
 
 
+async def test_a_stored_position_that_lacks_its_link_finds_the_rotated_target(tmp_path):
+    for folder in ("links", "pods"):
+        (tmp_path / folder).mkdir()
+    write(log := tmp_path / "pods" / "0.log", "0\n")
+    point(tmp_path / "links" / "web.log", log)
+    await (tail := tail_of(tmp_path / "links")).run()
+    del tail.context.positions["web.log"][4]["link"]
+    write(log, "1\n")
+    log.rename(log.with_name("0.log.1"))
+    write(log, "2\n")
+    await tail.run()
+    assert (tail.records, tail.problems) == (list("012"), [])
+
+
 async def test_a_linked_folder_that_is_moved_to_another_disk_resumes(tmp_path):
     (tmp_path / "old").mkdir()
     append(tmp_path / "old" / "app.log", "1\n2\n")
