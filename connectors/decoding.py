@@ -123,6 +123,7 @@ def _parse_as_python(data: bytes | str) -> Any:
     except UnicodeDecodeError as error:
         problem = f"byte {error.start + 1} is {data[error.start]:#04x}, which is not UTF-8"
         raise json.JSONDecodeError(problem, "", 0) from None
+    text = text.removeprefix("\ufeff")  # .NET writes one before a message, and files that were joined keep theirs.
     value = _python_decoder.decode(text)
     if "\\ud" in text or "\\uD" in text:
         try:

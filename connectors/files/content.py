@@ -123,6 +123,9 @@ class Conversion:
         try:
             piece = self._frame.decompress(raw, most)
         except Exception as error:  # Each library has its own, from OSError to RuntimeError.
+            if "requires too much memory" in str(error):
+                limit = "has a window of more than 128 MiB, which is the limit"
+                raise ConnectorError(f"{file.name} {limit}: compress it again without zstd's --long") from None
             problem = f"is damaged or not {compression.name} ({error})"
             raise ConnectorError(f"{file.name} {problem}: get a whole copy of it") from None
         if self._frame.eof:

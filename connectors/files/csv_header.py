@@ -91,13 +91,15 @@ class HeaderSearch:
         skipped = header_line - 1 if header_line else int(bool(hint))
         tables = {each: [row for row in self._rows(each, skipped) if row.filled] for each in separators}
         if not any(tables.values()):
-            self._refuse_a_long_gap(skipped)
+            self._refuse_a_late_header(skipped, comments=False)
             return None
         guess = self._best(tables, anywhere=header_line is None, by_name=header_line != 0)
         if header_line == 0:
             return self._header_of(guess)._replace(names=list(self._wanted), line=0, last_line=skipped)
         if self._more_to_come and not self._is_decided(guess, tables):
             return None
+        if header_line is None and (guess.header.filled == 1 or guess.merit[0] < 1):
+            self._refuse_a_late_header(skipped, comments=True)
         self._refuse_doubts(guess, header_line)
         return self._header_of(guess)
 
@@ -137,8 +139,12 @@ class HeaderSearch:
                 cells = [self._text(first)]  # A title may hold any quotes. A header or record is read again.
             yield Row(cells, first + 1, skipped + reader.line_num)
 
-    def _refuse_a_long_gap(self, skipped: int) -> None:
-        if len(self._lines) > skipped + _SAMPLE_ROWS and not self._lines[skipped + _SAMPLE_ROWS].isspace():
+    def _refuse_a_late_header(self, skipped: int, comments: bool) -> None:
+        """For a sample that has only empty rows, or with `comments` one that may have only those too."""
+        start = skipped if comments else skipped + _SAMPLE_ROWS
+        lines = enumerate(islice(self._lines, start, None), start)
+        first = next((i for i, line in lines if not (line.isspace() or (comments and line.startswith(b"#")))), 0)
+        if first >= skipped + _SAMPLE_ROWS:
             raise self._error(skipped + 1, f"is the first of {_SAMPLE_ROWS} rows with no header: pass header_line=")
 
     def _best(self, tables: dict[str, list[Row]], anywhere: bool, by_name: bool) -> Guess:

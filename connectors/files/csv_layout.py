@@ -2,6 +2,7 @@
 
 import re
 import reprlib
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from .csv_header import Header, plain_name
 from .csv_types import Parser, parser_for
 
 _MAY_BE_NULL = re.compile(r"\D{1,12}|#DIV/0!|0000-00-00.*")
+_ROW_NAMES = ". pandas and R write their row names there, unless they are given index=False or row.names=FALSE"
 
 
 class BadRow(Exception):
@@ -39,7 +41,7 @@ class Layout:
             if len(spelled) < len(types):
                 raise ConnectorError(f"{path} has one column for two of the names in types={list(types)}")
             if len(kept) < sum(map(bool, header)):
-                raise self._twice(next(name for name in header if name and header.count(name) > 1))
+                raise self._twice(Counter(filter(None, header)).most_common(1)[0][0])
         else:
             kept = {name: self._place_of(name) for name in columns}
         self._last_named = max(place for place, name in enumerate(header) if name)
@@ -91,6 +93,7 @@ class Layout:
                 raise BadRow(
                     f" has a value in column {place + 1}, which has no name in {reprlib.repr(self._header)}. "
                     "Name it, choose the others with columns=, or pass header_line= if that is not the header"
+                    + ("" if place else _ROW_NAMES)
                 )
 
     def _place_of(self, name: str) -> int:

@@ -191,6 +191,11 @@ async def test_nothing_is_left_out_of_a_line_or_a_cell(tmp_path, value, written)
         assert list(csv.reader(file)) == [["_id", "name"], [f"[{written}]", "n"]]
 
 
+async def test_a_bom_before_a_message_or_within_joined_files_is_dropped(tmp_path):
+    (tmp_path / "in").write_bytes((line := '\ufeff{"a": "\ufeff"}\r\n'.encode()) * 2)
+    assert [loads(line), *await read(JsonLinesSource(tmp_path / "in"))] == [{"a": "\ufeff"}] * 3
+
+
 def test_the_numbers_of_numpy_are_written_as_numbers():
     numpy = pytest.importorskip("numpy")
     assert dumps([numpy.int64(3), numpy.float64(1.5), numpy.bool_(True), numpy.arange(2)]) == b"[3,1.5,true,[0,1]]"

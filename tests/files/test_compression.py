@@ -60,6 +60,14 @@ async def test_a_file_of_many_blocks_comes_whole(tmp_path, suffix, pack):
     assert await read(JsonLinesSource(tmp_path)) == values
 
 
+async def test_the_limit_on_the_window_of_zstd_is_exact_and_named(tmp_path):
+    for power in (27, 28):  # A frame's header with that window, and one raw block.
+        (tmp_path / f"{power}.zst").write_bytes(b"\x28\xb5\x2f\xfd\0%c\x11\0\0001\n" % ((power - 10) << 3))
+    assert await read(JsonLinesSource(tmp_path / "27.zst")) == [1]
+    with pytest.raises(ConnectorError, match="more than 128 MiB"):
+        await read(JsonLinesSource(tmp_path / "28.zst"))
+
+
 async def test_skippable_frames_of_zstd_and_the_old_lzma_format_are_read(tmp_path):
     skippable = struct.pack("<II", 0x184D2A50, 4) + bytes(4)
     (tmp_path / "a.zst").write_bytes(skippable + zstd.compress(b"n\n1") + skippable + zstd.compress(b"2\n") + skippable)

@@ -181,7 +181,7 @@ async def test_a_typed_cell_is_right_or_refused(source, kind, decimal, right, re
 async def test_no_column_has_both_a_decimal_comma_and_a_point_that_may_mark_thousands(source):
     content, types = "a|b\n1.234|1.234\n12,50|1\n1.234|2\n", {"a": float, "b": float}
     await assert_resumes_after_each_chunk(lambda: source(content, types=types), [{"a": 12.5, "b": 1.0}])
-    with pytest.raises(ConnectorError, match="line 202.*decimal=','"):
+    with pytest.raises(ConnectorError, match=r"line 202.*decimal=','"):
         await read(source("a|b\n" + "1.234|1\n" * 200 + "12,50|1\n", types=types))
 
 
@@ -200,6 +200,20 @@ async def test_nulls_are_read_as_empty_cells_and_an_error_names_them(source, kin
     assert await read(source(content, types={"a": kind}, nulls=[spelling])) == [
         {"a": None, "b": "", "c": f"{spelling}x"}
     ]
+
+
+@pytest.mark.parametrize("above", ["\n", "# note\n", "# note\n# a note, with a comma\n"])
+async def test_a_header_that_is_too_far_down_is_refused_whatever_on_error_is(source, above):
+    content = above * 150 + "a,b\n1,2\n"
+    with pytest.raises(ConnectorError, match="first of 100 rows with no header: pass header_line="):
+        await chunks_from(source(content))
+    assert await read(source(content, header_line=content.count("\n") - 1)) == [{"a": "1", "b": "2"}]
+
+
+async def test_the_row_names_of_pandas_and_r_are_called_that(source):
+    with pytest.raises(ConnectorError, match="index=False"):
+        await read(source(",a\n0,1.0\n", types={"a": int}))
+    assert await read(source('"","a"\n"1",NA\n', types={"a": int}, columns=["a"], nulls=["NA"])) == [{"a": None}]
 
 
 async def test_a_row_of_nulls_is_a_record(source):

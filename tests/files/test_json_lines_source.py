@@ -133,7 +133,7 @@ async def test_any_blocks_limit_and_resume_give_what_line_by_line_parsing_does(
     records, bad = [], []
     for number, line in enumerate(lines, 1):
         try:
-            records += [json.loads(line)] if line.strip() else []
+            records += [json.loads(line.encode())] if line.strip() else []
         except ValueError:
             bad.append(f"{path}, line {number}")
 

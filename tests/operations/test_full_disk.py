@@ -2,6 +2,7 @@
 
 import asyncio
 import shutil
+import sqlite3
 import subprocess
 import sys
 from contextlib import suppress
@@ -12,6 +13,7 @@ import pytest
 
 from flowlet import CheckpointError, Checkpoints, Flow, Job, StateError
 from flowlet.connectors.files import CsvSink, JsonLinesSink
+from flowlet.connectors.sql import SqliteSink
 from tests.checkpoints.parts import Marked, at_rest, finish, job_in, numbered
 from tests.helpers import Scripted, crash, until
 
@@ -59,7 +61,8 @@ async def live_through_a_full_disk(disk):
 
 async def wait_for_room_for_output(disk):
     sinks = [JsonLinesSink(disk / "a"), CsvSink(disk / "b", max_bytes=9000), CsvSink(disk / "c", encoding="utf-16")]
-    for sink, checkpoints in zip(sinks, [True, True, False]):
+    (database := sqlite3.connect(disk / "d")).execute("CREATE TABLE t (n int)")
+    for sink, checkpoints in zip([*sinks, SqliteSink(disk / "d", "t")], [True, True, False, True]):
         flow, source = Flow("output"), Scripted()
         flow.source(source).map(lambda n: {"n": n}).sink(sink, name="out")
         with TemporaryDirectory() as state:
@@ -70,7 +73,7 @@ async def wait_for_room_for_output(disk):
                 source.add(*range(10_000))
                 source.end()
                 await until(lambda job=job: job.status == "unhealthy")
-                assert "No space left" in job.problems["out"]
+                assert ("No space left" if sink in sinks else "disk is full") in job.problems["out"]
                 (disk / "ballast").unlink()
                 await job.wait()
                 assert not job.problems
@@ -78,6 +81,7 @@ async def wait_for_room_for_output(disk):
     assert (disk / "a").read_text().split() == [f'{{"n":{n}}}' for n in numbers]
     assert [n for part in sorted(disk.glob("b-*")) for n in part.read_text().removeprefix("n").split()] == numbers
     assert (disk / "c").read_text("utf-16").split() == ["n", *numbers]
+    assert [str(n) for (n,) in database.execute("SELECT n FROM t ORDER BY n")] == numbers
 
 
 def test_a_full_disk_fails_starts_savepoints_and_checkpoints_clearly_and_loses_nothing(tmp_path):
