@@ -3,7 +3,7 @@
 import asyncio
 import sys
 import traceback
-from datetime import UTC, date, datetime, time, timedelta
+from datetime import UTC, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
 from ipaddress import ip_address
