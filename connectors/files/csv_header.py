@@ -17,6 +17,9 @@ _SAMPLE_ROWS = 100
 _EXCEL_HINT = re.compile(r'"?sep=([^"\r\n])"?\1*\s*', re.IGNORECASE)
 _NUMBER_OR_DATE = re.compile(r"\W*\d[\W\dTZ]*")
 _SURE_FRACTION = re.compile(r"[-+]?(\d+\.(\d\d?|\d{4,})|(0|\d{4,})\.\d+)")
+_SURE_COMMA = re.compile(r"\d,(\d\d?|\d{4,})\b|\b0,\d")
+# Spreadsheets write these in places where 1.234 is over a thousand.
+_WITH_DECIMAL_COMMAS = ";\t"
 # The csv module has one class for all its errors.
 ENDS_IN_A_QUOTE = "unexpected end of data"
 
@@ -30,6 +33,15 @@ class Header(NamedTuple):
     last_line: int
     pointed: set[int]
     """The columns whose first rows have a point that can only be a decimal one."""
+    with_commas: tuple[int, ...] = ()
+    """Those that have such a comma, where the separator does not suggest it."""
+
+    @property
+    def stored(self) -> tuple[Any, ...]:
+        return tuple(self if self.with_commas else self[:-1])
+
+    def may_have_commas(self, column: int) -> bool:
+        return self.separator in _WITH_DECIMAL_COMMAS or column in self.with_commas
 
 
 class Row(NamedTuple):
@@ -79,13 +91,15 @@ class HeaderSearch:
         skipped = header_line - 1 if header_line else int(bool(hint))
         tables = {each: [row for row in self._rows(each, skipped) if row.filled] for each in separators}
         if not any(tables.values()):
-            self._refuse_a_long_gap(skipped)
+            self._refuse_a_late_header(skipped, comments=False)
             return None
         guess = self._best(tables, anywhere=header_line is None, by_name=header_line != 0)
         if header_line == 0:
             return self._header_of(guess)._replace(names=list(self._wanted), line=0, last_line=skipped)
         if self._more_to_come and not self._is_decided(guess, tables):
             return None
+        if header_line is None and (guess.header.filled == 1 or guess.merit[0] < 1):
+            self._refuse_a_late_header(skipped, comments=True)
         self._refuse_doubts(guess, header_line)
         return self._header_of(guess)
 
@@ -125,8 +139,12 @@ class HeaderSearch:
                 cells = [self._text(first)]  # A title may hold any quotes. A header or record is read again.
             yield Row(cells, first + 1, skipped + reader.line_num)
 
-    def _refuse_a_long_gap(self, skipped: int) -> None:
-        if len(self._lines) > skipped + _SAMPLE_ROWS and not self._lines[skipped + _SAMPLE_ROWS].isspace():
+    def _refuse_a_late_header(self, skipped: int, comments: bool) -> None:
+        """For a sample that has only empty rows, or with `comments` one that may have only those too."""
+        start = skipped if comments else skipped + _SAMPLE_ROWS
+        lines = enumerate(islice(self._lines, start, None), start)
+        first = next((i for i, line in lines if not (line.isspace() or (comments and line.startswith(b"#")))), 0)
+        if first >= skipped + _SAMPLE_ROWS:
             raise self._error(skipped + 1, f"is the first of {_SAMPLE_ROWS} rows with no header: pass header_line=")
 
     def _best(self, tables: dict[str, list[Row]], anywhere: bool, by_name: bool) -> Guess:
@@ -222,7 +240,10 @@ class HeaderSearch:
         spaced = separator != " " and "".join(texts).count(f"{separator} ") >= len(names) - 1 > 0
         spaced = spaced and next(csv.reader(texts, delimiter=separator)) != names
         pointed = {i for below in guess.below for i, cell in enumerate(below.cells) if _SURE_FRACTION.fullmatch(cell)}
-        return Header([name.strip() for name in names], separator, spaced, row.line, row.last_line, pointed)
+        unusual = guess.below if separator not in f",{_WITH_DECIMAL_COMMAS}" else []
+        commas = {i for below in unusual for i, cell in enumerate(below.cells) if _SURE_COMMA.search(cell)}
+        names = [name.strip() for name in names]
+        return Header(names, separator, spaced, row.line, row.last_line, pointed, tuple(sorted(commas)))
 
     def _error(self, line: int, problem: str) -> ConnectorError:
         return ConnectorError(f"{self._path}, line {line} {problem}")

@@ -3,7 +3,7 @@
 import asyncio
 import sys
 import traceback
-from datetime import UTC, date, datetime, time, timedelta
+from datetime import UTC, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
 from ipaddress import ip_address
@@ -38,12 +38,12 @@ TYPES = {
     "json": ([({"a": [1]}, '{"a":[1]}'), ("\0", '"\\u0000"'), ([2**64], f"[{2**64}]")], [object(), 10**5000]),
     "jsonb": ([("\\u0000", '"\\\\u0000"'), ([ID], f'["{ID}"]')], [{"a": "\0"}, "\\\0"]),
     "timestamptz": (
-        [(NOON, NOON), ("2024-05-06T14:00:00.000007+02:00", NOON)],
+        [(NOON, NOON), ("2024-05-06T14:00:00.000007+02:00", NOON), ("2024-05-06 02:00:00.000007 PM +02:00", NOON)],
         [NOON.replace(tzinfo=None), NOON.date(), 5, "0001-01-01T00:00+01:00"],
     ),
-    "timestamp": ([(NOON.replace(tzinfo=None),) * 2], [NOON]),
-    "date": ([("2024-05-06", date(2024, 5, 6))], [NOON, "May"]),
-    "time": ([(time(1, 2, 3), time(1, 2, 3))], [time(1, tzinfo=UTC)]),
+    "timestamp": ([(NOON.replace(tzinfo=None),) * 2, ("20240506", datetime(2024, 5, 6))], [NOON, "1701011200000"]),
+    "date": ([(text, NOON.date()) for text in ("2024-05-06", "20240506", "6 May 2024")], [NOON, "May", "06/05/2024"]),
+    "time": ([(one, time(13, 2)) for one in (time(13, 2), "13:02", "T1302", "1:02 PM")], [time(1, tzinfo=UTC), "99"]),
     "interval": ([(timedelta(microseconds=-1),) * 2, (timedelta(400, 5),) * 2], [5]),
     "mood": ([(Mood.GLAD, "glad")], ["mad"]),
     "code": ([("ab", "ab")], ["abc"]),
