@@ -10,6 +10,7 @@ from typing import Any, Literal, get_args
 from flowlet import FlowError
 from flowlet.core import options
 from flowlet.core.errors import MissingExtra
+from flowlet.core.frames import refuse_frame as refuse_frame
 from flowlet.core.options import local_path as local_path
 from flowlet.core.options import require_count as require_count
 from flowlet.core.time_text import parse_date as parse_date

@@ -59,7 +59,8 @@ def dumps(value: Any) -> bytes:
         return _dumps_widely(value, _known_form, _OPTIONS)
 
 
-def dumps_line(record: Any) -> bytes:
+def encode_line(self: object, record: Any) -> bytes:
+    """It serves as a sink's `encode`, since a method around it would cost a tenth of the writing."""
     try:
         return orjson.dumps(record, _known_form, _LINE_OPTIONS)
     except TypeError:

@@ -9,7 +9,7 @@ from typing import Any
 from flowlet import ConnectorError
 
 from ..decoding import load_plain_items, loads
-from ..payloads import dumps_line
+from ..payloads import encode_line
 from .line_file import Block, LineFile, Lines
 from .sink import FileSink
 from .source import Failures, FileSource
@@ -71,4 +71,4 @@ def _explain(line: bytes, error: ValueError) -> str:
 class JsonLinesSink(FileSink[Any]):
     """Writes each record as a line of JSON, exactly once. `if_exists` is for content that this job did not write."""
 
-    encode = staticmethod(dumps_line)  # A method around it would cost a tenth of the writing.
+    encode = encode_line

@@ -8,9 +8,8 @@ from typing import Generic
 
 from flowlet import Chunk, ConnectorError, FlowError, Source, SourceContext
 
-from ..arguments import name_of
+from ..arguments import name_of, refuse_frame
 from ..typevars import T
-from .frames import refuse_frame
 
 _SKIP_AT_ONCE = 10_000
 # An iterator that never waits holds the event loop for this long at most.
@@ -24,7 +23,7 @@ class IterableSource(Source[T]):
     """The items of an iterable. It resumes by skipping as many as it had read, so they must repeat in order."""
 
     def __init__(self, items: Iterable[T]) -> None:
-        refuse_frame(items)
+        refuse_frame(items, "IterableSource", "use IterableSource({})")
         if not isinstance(items, Iterable):
             hint = ": use AsyncIterableSource" if isinstance(items, AsyncIterable) else ""
             raise FlowError(f"IterableSource needs an iterable, not {type(items).__name__}{hint}")

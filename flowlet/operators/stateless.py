@@ -5,6 +5,7 @@ from typing import Any
 
 from flowlet.core.batch import Batch
 from flowlet.core.errors import brief
+from flowlet.core.frames import refuse_frame
 from flowlet.core.selectors import Selector
 
 from .base import Context, Operator
@@ -63,10 +64,14 @@ class FlatMap(Selecting):
         results: list[Any] = []
         parents: list[int] = []
         remaining = enumerate(batch.values)
+        checked: set[type] = {list}
         while True:
             try:
                 for index, value in remaining:
-                    results.extend(expand(value))
+                    if type(items := expand(value)) not in checked:
+                        refuse_frame(items, "flat_map", "return {}")
+                        checked.add(type(items))
+                    results.extend(items)
                     parents += [index] * (len(results) - len(parents))
                 break
             except Exception as error:
@@ -83,7 +88,8 @@ class MapBatch(Operator):
 
     def process(self, batch: Batch, port: int) -> None:
         try:
-            results = list(self._fn(batch.values.copy()))
+            refuse_frame(returned := self._fn(batch.values.copy()), "map_batch", "return {}")
+            results = list(returned)
             if len(results) != len(batch):
                 raise ValueError(
                     f"map_batch's function returned {len(results)} results for {len(batch)} records: "

@@ -7,7 +7,7 @@ from datetime import timedelta, timezone
 import pandas
 import pytest
 
-from flowlet import EventTime, Flow, FlowError, WindowResult, agg, windows
+from flowlet import EventTime, Flow, FlowError, StepError, WindowResult, agg, windows
 from flowlet.connectors.memory import IterableSource, ListSink
 
 EAST = timezone(timedelta(hours=2))
@@ -22,6 +22,14 @@ class Orders(pandas.DataFrame):
 def test_a_frame_is_refused_with_the_call_that_gives_its_rows(kind):
     with pytest.raises(FlowError, match=r'pandas DataFrame.*IterableSource\(frame.to_dict\("records"\)\)'):
         IterableSource(kind({"user": ["ann"]}))
+
+
+@pytest.mark.parametrize("step", ["flat_map", "map_batch"])
+async def test_a_function_that_returns_a_frame_fails_with_the_same_advice(step):
+    flow = Flow("test")
+    getattr(flow.source(IterableSource([1])), step)(lambda _: pandas.DataFrame({"user": ["ann"]})).sink(ListSink())
+    with pytest.raises(StepError, match=r'pandas DataFrame.*return frame.to_dict\("records"\)'):
+        await flow.run()
 
 
 @pytest.mark.parametrize("items", ["ab", {"a": 1, "b": 2}, pandas.Series(["a", "b"])], ids=type)
