@@ -130,6 +130,7 @@ class _Simulation:
         options = {
             "batch_size": random.choice([1, 3, 8, 64, 64]),
             "capacity": random.choice([1, 4, 16, 256]),
+            "capacity_bytes": random.choice([1, 300, 2000, 1 << 24, 1 << 24]),
             "chaining": random.random() < 0.8,
         }
         self._world.note("start", checkpoints, options)
