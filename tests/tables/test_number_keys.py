@@ -42,21 +42,40 @@ async def test_numpys_numbers_come_out_as_pythons_and_a_decimal_as_it_is():
 
 
 @pytest.mark.parametrize("cache_bytes", [1, 1 << 30], ids=["on disk", "in memory"])
-@pytest.mark.parametrize("number", [Decimal, Fraction, numpy.int64, numpy.float32])
-async def test_as_the_key_of_a_map(number, cache_bytes):
+@pytest.mark.parametrize("keys", [FORMS, FORMS[::-1], [("n", key) for key in FORMS]], ids=["as is", "back", "pairs"])
+async def test_as_the_key_of_a_map(keys, cache_bytes):
     class Tally:
         def on_record(self, key, ctx):
             seen = ctx.map("seen")
-            seen[key] = seen.get(key, 0) + 1
+            count = seen.pop(key) if key in seen else 0
+            seen[keys[count - 1]] = 0
+            seen[key] = count + 1
             ctx.emit((len(seen), seen[key]))
 
     flow, stream = start()
     stream.key_by(lambda _: "all").process(Tally()).sink(ListSink(), name="out")
     async with Harness(flow, cache_bytes=cache_bytes) as h:
-        await h.send("in", number(7), 7)
+        await h.send("in", *keys[:3])
         await h.restart()
-        await h.send("in", 7.0, number(7))
-        assert h.take("out") == [(1, 1), (1, 2), (1, 3), (1, 4)]
+        await h.send("in", *keys[3:])
+        assert h.take("out") == [(1, count) for count in range(1, 7)]
+
+
+async def test_as_the_tag_of_a_timer():
+    class Remind:
+        def on_record(self, record, ctx):
+            tag, wanted = record
+            ctx.set_timer(5, tag=tag) if wanted else ctx.cancel_timer(tag)
+
+        def on_timer(self, timer, ctx):
+            ctx.emit(timer.tag)
+
+    flow, stream = start(time=EventTime(lambda _: 0, unit="s"))
+    stream.key_by(lambda _: "all").process(Remind()).sink(ListSink(), name="out")
+    async with Harness(flow) as h:
+        await h.send("in", *[(tag, True) for tag in (*FORMS, Decimal(8))], (numpy.int64(8), False))
+        await h.end()
+        assert h.take("out") == [7]
 
 
 async def test_in_a_join():

@@ -5,6 +5,7 @@ from functools import lru_cache
 from typing import Any, Protocol
 
 from flowlet.core.errors import FlowError, brief
+from flowlet.core.keys import checked_key
 from flowlet.core.options import require_choice
 from flowlet.core.process import SideOutput
 from flowlet.core.times import EARLIEST_MS, END_OF_TIME, LATEST_MS, to_ms
@@ -14,7 +15,6 @@ from flowlet.operators.outputs import MAIN, side_port
 
 from .aliasing import require_copies
 from .base import ProcessOperator, Row
-from .handles import require_key
 from .key_context import KeyContext, Opener, needs_event_time
 from .sweeper import KINDS
 
@@ -81,14 +81,13 @@ class Call(KeyContext):
         if not isinstance(at_ms, int) or at_ms > LATEST_MS:
             raise FlowError(f"a timer's time must be an int of epoch milliseconds before 9999, not {brief(at_ms)}")
         if tag is not None:
-            require_key(tag)
+            tag = checked_key(tag)
         self._timers.set(self.key, tag, at_ms if at_ms > EARLIEST_MS else EARLIEST_MS, in_event_time, self.timestamp_ms)
 
     def cancel_timer(self, tag: Any) -> None:
         if tag is None:
             raise Misuse("cancel_timer needs a tag: give the timer one with set_timer(..., tag=)")
-        require_key(tag)
-        self._timers.cancel(self.key, tag)
+        self._timers.cancel(self.key, checked_key(tag))
 
     def check_output(self, since: int, record: Any) -> None:
         if rows := self.rows[since:]:

@@ -8,7 +8,6 @@ from typing import Any
 from uuid import UUID
 
 from flowlet.core.errors import brief
-from flowlet.core.keys import encode_key
 from flowlet.core.ttl import Lifetime
 from flowlet.state.kinds import BroadcastTable, ValueTable
 from flowlet.state.table import ABSENT, StateTable
@@ -18,12 +17,6 @@ from .walks import Walks
 
 # Reading one of these need not mark it as changed.
 UNCHANGING = frozenset({type(None), bool, int, float, str, bytes, date, datetime, timedelta, Decimal, UUID})
-
-
-def require_key(key: object) -> None:
-    """Now, and not in the checkpoint that first needs its bytes."""
-    if type(key) is not str and type(key) is not int:
-        encode_key(key)
 
 
 class Handle:

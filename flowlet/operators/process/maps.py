@@ -4,12 +4,13 @@ from collections.abc import Iterable, Iterator, MutableMapping
 from functools import cached_property
 from typing import Any
 
+from flowlet.core.keys import checked_key
 from flowlet.core.ttl import Lifetime
 from flowlet.state.kinds import NestedTable, ValueTable
 from flowlet.state.table import ABSENT, StateTable
 from flowlet.state.timelines import Timelines
 
-from .handles import UNCHANGING, Handle, require_key
+from .handles import UNCHANGING, Handle
 from .key_context import KeyContext
 
 _LARGEST_MAP_SEARCHED = 100
@@ -35,7 +36,7 @@ class Map(Handle, MutableMapping[Any, Any]):
         return Timelines(self._context.open_table, f"order {self._name}")
 
     def get(self, key: Any, default: Any = None) -> Any:
-        entry = self._entry(key)
+        entry = self._entry(key := checked_key(key))
         if entry is None:
             return default
         if self._reads_refresh:
@@ -49,10 +50,12 @@ class Map(Handle, MutableMapping[Any, Any]):
         return value
 
     def __contains__(self, key: object) -> bool:
-        return self.get(key, ABSENT) is not ABSENT if self._reads_refresh else self._entry(key) is not None
+        if self._reads_refresh:
+            return self.get(key, ABSENT) is not ABSENT
+        return self._entry(checked_key(key)) is not None
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        context, entry = self._context, self._entry(key)
+        context, entry = self._context, self._entry(key := checked_key(key))
         if entry is None:
             size, rank, *ordered = self._sizes.peek(context.key, (0, 0))
             if ordered:
@@ -67,7 +70,7 @@ class Map(Handle, MutableMapping[Any, Any]):
             context.refresh((self._name, key), self._ttl)
 
     def __delitem__(self, key: Any) -> None:
-        if (entry := self._entry(key)) is None:
+        if (entry := self._entry(key := checked_key(key))) is None:
             raise KeyError(key)
         if self._context.walks:
             self._context.walks.read_past(self._name, entry[0])
@@ -118,7 +121,6 @@ class Map(Handle, MutableMapping[Any, Any]):
         return size
 
     def _entry(self, subkey: Any) -> tuple[int, Any] | None:
-        require_key(subkey)
         context = self._context
         entry: tuple[int, Any] | None = self._entries.peek((context.key, subkey))
         if entry is not None and context.expiring and context.expired((self._name, subkey)):
