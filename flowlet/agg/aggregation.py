@@ -21,4 +21,5 @@ class Aggregation:
         self.can_merge, self.can_unmerge, self.can_retract = own._can_merge(), own._can_unmerge(), own._can_retract()
         self.orders_by_time, self.shows_records = own._orders_by_time, own._shows_records
         self.grows_with_records, self.is_outdated = own._grows_with_records, own._is_outdated
+        self.merges_either_way = own._merges_either_way
         self.input = own._input if isinstance(own, OfValues) else None

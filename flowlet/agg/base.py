@@ -24,6 +24,8 @@ class Aggregator(ABC, Generic[T, A, R]):
     _shows_records = False
     # Whether it changes accumulators in place through `Deferred`.
     _defers_changes = False
+    # Whether two sessions give the same result whichever of them is merged into the other.
+    _merges_either_way = False
 
     @abstractmethod
     def create(self) -> A:
@@ -113,6 +115,8 @@ class Aggregator(ABC, Generic[T, A, R]):
 
 class Selecting(Aggregator[T, A, R]):
     """A built-in that looks at one value of each record: a field, a function of it, or the record itself."""
+
+    _merges_either_way = True
 
     def __init__(self, fn: Field | Callable[[T], Any] | None = None) -> None:
         self._fn = fn

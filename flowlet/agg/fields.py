@@ -36,6 +36,7 @@ class Fields(Aggregator[T, Parts, dict[str, Any]]):
         self._grows_with_records = any(part._grows_with_records for part in self._parts)
         self._shows_records = any(part._shows_records for part in self._parts)
         self._defers_changes = any(part._defers_changes for part in self._parts)
+        self._merges_either_way = all(part._merges_either_way for part in self._parts)
 
     def create(self) -> Parts:
         return tuple([part.create() for part in self._parts])

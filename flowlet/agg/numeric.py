@@ -20,6 +20,8 @@ from .ranked import RetractableMax, RetractableMin
 class Count(Aggregator[Any, int, int]):
     """How many records there are."""
 
+    _merges_either_way = True
+
     def create(self) -> int:
         return 0
 

@@ -74,6 +74,19 @@ async def test_a_session_that_swallows_its_neighbours_is_not_copied_each_time(op
 
 
 @either_operator
+async def test_an_aggregator_of_the_users_is_given_the_earlier_session_first(options):
+    class InOrder(Mergeable):
+        def result(self, accumulator):
+            return list(accumulator)
+
+    both = agg.Fields(own=InOrder(), built_in=agg.Collect(2))
+    async with Harness(windowed(windows.Session(0.006), both, delay_ms=FOR_EVER, **options)) as h:
+        await h.send("in", *records([0, *range(10, 400, 5), 5]))
+        await h.end()
+        assert [result.value["own"] for result in h.take("out")] == [[0, *range(10, 400, 5), 5]]
+
+
+@either_operator
 async def test_a_record_that_fails_leaves_a_long_and_a_short_session_apart(options):
     def skipping(window):
         return window.aggregate(agg.Fields(all=agg.Collect(2), top=agg.Max(2)), on_error="skip")

@@ -26,7 +26,6 @@ def merged_with(aggregator: Aggregation, joined: Sequence[Span], add: Callable[.
     older_ms, newer_ms = older_end - older_start, newer_end - newer_start
     if older_ms > _LOPSIDED * newer_ms:
         return merge(older, add(merge(empty, newer), *record))
-    # The built-ins that grow give the same result whichever side they are merged from.
-    if newer_ms > _LOPSIDED * older_ms and aggregator.grows_with_records:
+    if newer_ms > _LOPSIDED * older_ms and aggregator.grows_with_records and aggregator.merges_either_way:
         return merge(newer, add(merge(empty, older), *record))
     return add(merge(merge(empty, older), newer), *record)
