@@ -98,8 +98,8 @@ def _stored_fields(cls: Any, state: models.State) -> Names:
     fields, attributes = models.fields_of(cls) or {}, state.get("__dict__", state)
     unset = [each.name for each in getattr(cls, "__attrs_attrs__", ()) if not each.init and each.name not in state]
     kept = [name for name in fields if name in attributes or name in unset]
-    # A class without slots or `__setstate__` takes any attribute, so only a field that is missing shows a change.
-    if len(kept) == len(fields) and not hasattr(cls, "__setstate__"):
+    # A class without slots keeps any attribute, as after `model_copy(update=)`. Only a missing field shows a change.
+    if len(kept) == len(fields) and (models.is_pydantic(cls) or not hasattr(cls, "__setstate__")):
         return tuple(kept)
     return (*kept, *(name for name in attributes if name not in fields and name[:1] != "_" and not hasattr(cls, name)))
 

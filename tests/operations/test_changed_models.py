@@ -96,9 +96,12 @@ def test_any_other_change_is_refused_or_left_to_migrate(define, make, store, fie
     cart = define(make(OWNER, TOTAL))(owner="ann", total=5)
     data = store([cart, cart])
     new = define(make(*fields))
-    if store is by_release_0_1 and (make, len(fields)) in [(struct, 2), (attrs_class, 1)]:
-        # Nothing tells these from a class that has not changed.
-        assert loaded(data)[0] == new(*("ann", 5)[: len(fields)])
+    # Nothing tells these from a class that has not changed.
+    if store is by_release_0_1 and (make, len(fields)) == (struct, 2):
+        assert loaded(data)[0] == new("ann", 5)
+        return
+    if store is by_release_0_1 and len(fields) == 1 and hasattr(cart, "__dict__"):
+        assert (type(loaded(data)[0]), vars(loaded(data)[0])) == (new, {"owner": "ann", "total": 5})
         return
     with pytest.raises(StateError, match=r"step 'cart'.*Cart was stored.*migrate="):
         loaded(data)
@@ -192,6 +195,12 @@ def test_a_class_that_has_not_changed_comes_back_whole(store):
     ring, secret, rest = loaded(store((page, Secret(text="key"), others)))
     assert (ring.next is ring, vars(ring)["heading"], secret.text) == (True, "HOME", "")
     assert (rest, rest[0].label) == (others, "HOME")
+
+
+@each_release
+def test_a_copy_that_was_given_what_is_no_field_comes_back_with_it(store):
+    page = Page(title="home").model_copy(update={"views": 3})
+    assert vars(loaded(store(page))) == {"title": "home", "next": None, "views": 3}
 
 
 def test_a_model_that_was_made_without_a_field_comes_back_so():
