@@ -68,13 +68,16 @@ def _private_bytes() -> int:
 @cache
 def _mallinfo() -> Callable[[], Any] | None:
     """glibc has it from 2.33 on."""
-    import ctypes  # Not at the top: only a job with state needs it.
+    try:
+        import ctypes  # Not at the top: only a job with state needs it.
+
+        # PyDLL keeps the GIL, which would be slow to get back.
+        function = ctypes.PyDLL(None).mallinfo2
+    except (ImportError, OSError, AttributeError):  # Python can be built without libffi, or linked statically.
+        return None
 
     class Info(ctypes.Structure):
         _fields_ = tuple((name, ctypes.c_size_t) for name in _MALLINFO_FIELDS.split())
 
-    # PyDLL keeps the GIL, which would be slow to get back.
-    function = getattr(ctypes.PyDLL(None), "mallinfo2", None)
-    if function is not None:
-        function.restype = Info
+    function.restype = Info
     return function

@@ -1,10 +1,13 @@
 """State that samples misjudge, that is too hot to leave memory, or that lies in very many tables."""
 
+import sys
+
 import pytest
 
 from flowlet import EventTime, Flow, agg, windows
 from flowlet.checkpoint import budget, unseen
 from flowlet.connectors.memory import IterableSource, ListSink
+from flowlet.core import heap
 from flowlet.core.heap import Heap, SteadyHeap
 from flowlet.state import hot
 from flowlet.state.table import StateTable
@@ -91,6 +94,12 @@ def test_the_real_heap_shows_values_that_are_kept_even_if_untouched():
     in_use = Heap().in_use()
     kept = [bytes(1_000_000) for _ in range(40)]
     assert Heap().size() >= Heap().in_use() > in_use + 0.75 * sum(map(len, kept))
+
+
+def test_a_python_without_ctypes_goes_by_the_size_of_the_heap(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ctypes", None)
+    monkeypatch.setattr(heap, "_mallinfo", heap._mallinfo.__wrapped__)
+    assert Heap().in_use() > 0
 
 
 def test_values_that_replace_small_ones_count_after_the_checkpoint():
