@@ -162,21 +162,24 @@ async def test_values_that_outgrow_the_cache_stay_in_memory_while_they_are_in_us
 async def test_a_hot_value_is_named_survives_a_crash_and_leaves_when_other_keys_take_over(tmp_path):
     source, sink = Scripted(), ListSink()
     job = job_in(tmp_path, hot_flow(source, sink), cache_bytes=CACHE_BYTES)
-    source.add(*records(range(600), 1))
+
+    async def grow_and_read_back(start, stop):
+        for some in (range(start, stop - 2), [stop - 2], [stop - 1]):
+            source.add(*records(some, 1))
+            await until(lambda last=some[-1]: sink.items[-1:] == [last + 1])
+            await job.checkpoint()
+
     async with job:
-        await until(lambda: len(sink.items) == 600)
-        await job.checkpoint()
+        await grow_and_read_back(0, 600)
         [found] = [each for each in job.diagnose() if "cache_bytes" in each.problem]
         assert "in constant use" in found.problem and "that of 0" in found.evidence
         assert job.metrics().steps[found.step].state_bytes > 600_000
         await crash(job)
-    source.add(*records(range(600, 900), 1))
     async with job:
-        await until(lambda: sink.items[-1] == 900)
+        await grow_and_read_back(600, 900)
         [state] = states(job)
         [table] = state.tables.values()
         assert list(table.hot_keys) == [0]
-        await job.checkpoint()
         source.add(("other", 900, ""))
         await until(lambda: sink.items[-1] == 1)
         await job.checkpoint()
