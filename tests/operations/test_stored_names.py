@@ -1,4 +1,4 @@
-"""The names in format 1 that its store happens not to hold. What is expected here may never change."""
+"""The stored names that the fixtures happen not to hold. What is expected here may never change."""
 
 import pickletools
 from collections import namedtuple
