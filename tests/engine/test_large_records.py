@@ -3,6 +3,7 @@
 import asyncio
 from dataclasses import dataclass
 from itertools import count
+from types import SimpleNamespace
 
 import pytest
 
@@ -38,6 +39,9 @@ class Maker:
     async def later(self, _):
         return self()
 
+    async def on_record(self, _, ctx):
+        ctx.emit(self())
+
 
 class Result(agg.Aggregator):
     def __init__(self, make):
@@ -64,6 +68,7 @@ STEPS = {
     "window": lambda stream, make: stream.key_by(int).window(windows.Tumbling(60)).aggregate(Result(make)),
     "map_async": lambda stream, make: stream.map_async(make.later, concurrency=4),
     "unordered map_async": lambda stream, make: stream.map_async(make.later, concurrency=4, ordered=False),
+    "async process": lambda stream, make: stream.key_by(int).process(make, concurrency=4),
 }
 
 
@@ -106,14 +111,18 @@ async def test_a_sinks_batch_holds_no_more_than_one_channel():
     assert sum(sink.items) == 200 and max(sink.items) <= FITTING
 
 
-async def test_an_async_step_holds_few_large_inputs_but_still_makes_all_its_calls():
-    async def wait(record):
+@pytest.mark.parametrize("step", ["map_async", "process"])
+async def test_an_async_step_holds_few_large_inputs_but_still_makes_all_its_calls(step):
+    async def wait(record, ctx=None):
         running.append(None)
         await asyncio.Event().wait()
 
     make, running = Maker(), []
-    flow, stream = start(make() for _ in count())
-    collect(stream.map_async(wait, concurrency=30))
+    flow, stream = start((number, make()) for number in count())
+    if step == "process":
+        collect(stream.key_by(0).process(SimpleNamespace(on_record=wait), concurrency=30))
+    else:
+        collect(stream.map_async(wait, concurrency=30))
     async with driven(flow, capacity_bytes=CAPACITY) as run:
         await until(lambda: len(running) == 30)
         await run.settle()
@@ -190,7 +199,7 @@ def test_hardly_any_small_records_are_measured():
 def test_a_change_of_size_is_noticed_within_a_few_batches_both_ways():
     sizer = settled_on_small_records()
     assert [sizer.bytes_per_record([bytes(LARGE), bytes(LARGE)]) for _ in range(8)][-1] > LARGE
-    assert sizer.bytes_per_record([1000, 1001]) < 100
+    assert [sizer.bytes_per_record([1000, 1001]) for _ in range(8)][-1] < 100
 
 
 def test_a_leap_of_the_heap_uncovers_a_rare_large_record_and_later_ones_need_none():

@@ -215,4 +215,7 @@ class MapAsync(Operator):
         self.busy = len(self._backlog) > 0
         self.accepting = len(self._backlog) < self._room and not (self._inputs.full or self._results.full)
         self.has_work = self._backlog.ready
-        self._hold_calls() if self._results.full else self._workers.allow(self._overlap.concurrency)
+        if self._results.full:
+            self._hold_calls()
+        else:
+            self._workers.allow(self._overlap.concurrency)

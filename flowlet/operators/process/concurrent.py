@@ -15,6 +15,7 @@ from flowlet.core.options import is_async
 from flowlet.core.process import Timer
 from flowlet.core.times import END_OF_TIME, START_OF_TIME
 from flowlet.operators.asynchronous.caller import Caller
+from flowlet.operators.asynchronous.load import Load
 from flowlet.operators.asynchronous.workers import Workers
 from flowlet.operators.base import Context
 from flowlet.operators.guard import Misuse
@@ -54,6 +55,8 @@ class AsyncProcess(ProcessOperator):
         self._workers = Workers(self._serve, concurrency, context.clock, f"flowlet {context.step} worker")
         self._caller = Caller(self._invoke, takes_plain=True)
         self._room = max(context.batch_size, _REQUESTS_PER_WORKER * concurrency)
+        # Of the records among the requests, and of what the outcomes have emitted.
+        self._inputs, self._results = Load(context, concurrency), Load(context, concurrency)
         self._checkpointing = context.state.scope.store is not None
         self._outcomes: deque[_Outcome] = deque()
         # They wait for all requests before them, and hold up all after, so no call sees the broadcast state change.
@@ -95,8 +98,11 @@ class AsyncProcess(ProcessOperator):
 
     def work(self, limit: int) -> None:
         rows: list[Row] = []
-        for _ in range(min(limit, len(self._outcomes))):
-            self._commit(self._outcomes.popleft(), rows)
+        outcomes = [self._outcomes.popleft() for _ in range(min(limit, len(self._outcomes)))]
+        for outcome in outcomes:
+            self._commit(outcome, rows)
+        self._inputs.remove(sum(outcome.request.kind < BROADCAST for outcome in outcomes))
+        self._results.remove(len(outcomes))
         self._emit(rows, with_watermarks=False)
         now_ms = self.context.clock.now_ms()
         self.sweeper.sweep(now_ms, self._passed_ms(), limit)
@@ -144,6 +150,8 @@ class AsyncProcess(ProcessOperator):
 
     def _admit(self, request: Request) -> None:
         (self._broadcasts.append if request.kind == BROADCAST else self._requests.add)(request)
+        if request.kind < BROADCAST:
+            self._inputs.add((request.subject, request.stored))
 
     def _pull(self, queue: TimerQueue, until_ms: int, limit: int) -> bool:
         """Makes requests of due timers as far as there is room, and says whether that was all of them."""
@@ -226,6 +234,7 @@ class AsyncProcess(ProcessOperator):
 
     def _review(self) -> None:
         requests, self._unfinished = self._requests, None
+        self._workers.allow(0 if self._results.full else self._workers.most)
         for request in requests.start():
             self._workers.submit(request)
         has_room = len(requests) < self._room
@@ -234,7 +243,8 @@ class AsyncProcess(ProcessOperator):
         takes_processing_timers, passed_ms = self._takes_processing_timers(), self._passed_ms()
         self.outputs.advance(passed_ms)
         self.busy = bool(requests or self._broadcasts)
-        self.accepting = has_room and not (timers_due or self._broadcasts or self._broadcasting())
+        full = not has_room or self._inputs.full or self._results.full
+        self.accepting = not (full or timers_due or self._broadcasts or self._broadcasting())
         self.has_work = (
             bool(self._outcomes)
             or (timers_due and has_room)
@@ -264,6 +274,9 @@ class AsyncProcess(ProcessOperator):
         except Exception as error:
             failure = error
         self._outcomes.append(_Outcome(request, drafts, call.rows, failure))
+        self._results.add(call.rows)
+        if self._results.full:
+            self._workers.allow(0)
         call.rows = _NoMoreRows()
         self.has_work = True
         self.context.host.wake()
