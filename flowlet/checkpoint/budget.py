@@ -62,7 +62,8 @@ class Budget:
         self._next_look = -inf
         self._next_demand: float | None = None
         self._patience = 1
-        self._unseen = Unseen(execution.environment.heap)
+        self._heap = execution.environment.heap
+        self._unseen = Unseen(self._heap)
         self._eviction = eviction.Eviction()
         self._evicting: Iterator[None] | None = None
         self._failures_in_a_row = 0
@@ -153,7 +154,12 @@ class Budget:
         self._execution.demand.make()
 
     def _look_if_due(self) -> None:
-        if self._clock.stopwatch() >= self._next_look:
+        if (now := self._clock.stopwatch()) < self._next_look:
+            return
+        # While the whole heap fits, so does the state in it. The first look notes where things started.
+        if self._next_demand and not self._throttling and 0 < self._heap.size() < self._cache_bytes:
+            self._next_look = now + _BETWEEN_LOOKS_SECONDS
+        else:
             self._look()
 
     def _look(self) -> None:

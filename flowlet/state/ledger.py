@@ -41,7 +41,8 @@ class Ledger:
         self._tables = tables
         self._watched: dict[StateTable, None] = {}
         self._unsaved: dict[StateTable, None] = {}
-        # Of slices only.
+        # Of slices only. Entries are for metrics, so they are counted when those ask.
+        self._uncounted: set[StateTable] = set()
         self._entries: dict[StateTable, int] = {}
         self._all_entries = 0
         self._on_disk: set[StateTable] = set()
@@ -53,6 +54,7 @@ class Ledger:
         self._scope.touched.pop(table.key, None)
         self._unsaved.pop(table, None)
         self._on_disk.discard(table)
+        self._uncounted.discard(table)
         self.bytes -= self.resident.pop(table, 0)
         self._all_entries -= self._entries.pop(table, 0)
 
@@ -87,6 +89,7 @@ class Ledger:
         if not self._tables:
             return StateSize()
         self.measure()
+        self._count()
         watched, tables = self._watched, self._tables
         hot = [(key, size) for at, key, size in self._scope.hot if key in tables[at].changed or key in tables[at].saved]
         return StateSize(
@@ -114,7 +117,11 @@ class Ledger:
         else:
             self.resident.pop(table, None)
         if table not in self._watched:
-            entries = _entries(table)
+            self._uncounted.add(table)
+
+    def _count(self) -> None:
+        while self._uncounted:
+            entries = _entries(table := self._uncounted.pop())
             self._all_entries += entries - self._entries.get(table, 0)
             self._entries[table] = entries
             (self._on_disk.add if table.on_disk else self._on_disk.discard)(table)

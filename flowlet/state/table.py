@@ -91,6 +91,17 @@ class StateTable:
             self.deleted.add(key)
             self.tombstones.add(key)
 
+    def take_out(self, keys: list[Any]) -> list[tuple[Any, Any]]:
+        """Deletes those of the keys that it has, and returns their entries."""
+        self.load(keys)
+        changed, saved = self.changed, self.saved
+        if not saved and not self.on_disk:
+            return [(key, changed.pop(key)) for key in keys if key in changed]
+        found = [(k, changed[k] if k in changed else saved[k]) for k in keys if k in changed or k in saved]
+        for key, _ in found:
+            self.delete(key)
+        return found
+
     def load(self, keys: Iterable[Any]) -> None:
         """Brings those of the keys that are only on disk into `changed`."""
         if self.on_disk:

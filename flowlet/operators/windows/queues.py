@@ -54,7 +54,11 @@ class RunningTotal(Queues):
     def push(self, queue: Queue, end: int, part: Any) -> Queue:
         ends, parts, total, _ = queue
         total = self._merge(total, part)
-        _insert(queue, bisect_right(ends, end), end, part)
+        if ends and end < ends[-1]:
+            _insert(queue, bisect_right(ends, end), end, part)
+        else:
+            ends.append(end)
+            parts.append(part)
         return ends, parts, total, 0
 
     def total(self, queue: Queue) -> Any:

@@ -5,7 +5,6 @@ from typing import Any
 
 from flowlet.agg.aggregation import Aggregation
 from flowlet.core.batch import Batch
-from flowlet.state.table import StateTable
 from flowlet.state.timers import NEVER
 from flowlet.windows import Sliding
 
@@ -49,7 +48,7 @@ class SlidingWindows(SlicedWindows):
         keys = [key for key, _ in entries]
         queues: dict[Any, Queue] = {}
         for table, (each, time) in due.items():
-            found = entries if table is scanned else _take_out(table, keys)
+            found = entries if table is scanned else table.take_out(keys)
             if each is self._queued:
                 queues.update(found)
             elif each is self._slices:
@@ -113,12 +112,3 @@ class SlidingWindows(SlicedWindows):
                     self.guard.reject((key, queue[1]), error)
         if staying:
             self._queued.at(end + self._every).changed.update(staying)
-
-
-def _take_out(table: StateTable, keys: list[Any]) -> Entries:
-    table.load(keys)
-    changed, saved, delete = table.changed, table.saved, table.delete
-    found = [(key, changed[key] if key in changed else saved[key]) for key in keys if key in changed or key in saved]
-    for key, _ in found:
-        delete(key)
-    return found
