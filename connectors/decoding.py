@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import sys
 from collections.abc import Callable, Iterable
 from gc import get_referents, is_tracked
@@ -25,6 +26,8 @@ _CONTAINERS = frozenset({dict, list, tuple})
 # On Python 3.11 only the recursion limit keeps a parser within the C stack, and a program may have raised it.
 _SAFE_RECURSION_LIMIT = 10_000
 _BRACKETS_AS_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff"), bytes(set(range(256)).difference(b"[{]}"))
+# A level of objects takes five bytes or more, as in `{"":0}`. The pattern moves in strides, and not line by line.
+_SHORT_FLAT_LINES = re.compile(rb"(?s)(?:.{0,%(most)d}\n)*+.{0,%(most)d}" % {b"most": 5 * MOST_LEVELS}).fullmatch
 
 # Not orjson, which rounds an integer beyond 64 bits to a float.
 _parse = msgspec.json.Decoder().decode
@@ -53,16 +56,20 @@ def loads(data: bytes | str) -> Any:
     return value
 
 
-def load_plain_items(array: bytes, step: int) -> tuple[list[Any], list[Any]] | None:
-    """Every `step`th item of a JSON array, and all of them. None if any needs `loads`, to read it or to refuse it."""
+def load_plain_items(array: bytes) -> list[Any] | None:
+    """The items of a JSON array, of any depth. None if any needs `loads`, to read it or to refuse it."""
     if sys.getrecursionlimit() > _SAFE_RECURSION_LIMIT and _levels_in(array) > MOST_LEVELS:
         return None
     try:
-        items = _parse(array)
+        items: list[Any] = _parse(array)
     except (msgspec.DecodeError, UnicodeError, RecursionError):
         return None
-    picked = items[::step]
-    return None if _json_too_deep(picked) else (picked, items)
+    return items
+
+
+def lines_too_deep(values: list[Any], text: bytes, *, flat: bool) -> bool:
+    """For values that were a line of the text each. If `flat`, they hold no arrays."""
+    return not (flat and _SHORT_FLAT_LINES(text)) and _json_too_deep(values)
 
 
 def decoder_of(decode: Decode, what: str) -> Decode:

@@ -8,7 +8,7 @@ from typing import Any
 
 from flowlet import ConnectorError
 
-from ..decoding import load_plain_items, loads
+from ..decoding import lines_too_deep, load_plain_items, loads
 from ..payloads import encode_line
 from .line_file import Block, LineFile, Lines
 from .sink import FileSink
@@ -31,10 +31,12 @@ class JsonLinesSource(FileSource[Any]):
         return file.cut(block, limit, _BETWEEN_LINES if b"[" in block.data else _BETWEEN_FLAT_LINES)
 
     def _decode(self, lines: Lines, file: LineFile) -> tuple[list[Any], Failures]:
-        records, values = load_plain_items(b"[%b]" % lines.divided, 2) or ([], [])
         flat = lines.divider == _BETWEEN_FLAT_LINES
+        values = load_plain_items(b"[%b]" % lines.divided) or []
         if len(values) == 2 * lines.size - 1 and (flat or values[1::2].count(_DIVIDER) == lines.size - 1):
-            return records, []
+            del values[1::2]
+            if not lines_too_deep(values, lines.text, flat=flat):
+                return values, []
         return _decode_each(lines, file.path)
 
 

@@ -1,7 +1,7 @@
 """The unit that moves between steps: parallel lists, with no wrapper object per record."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import reduce
 from itertools import compress
 from operator import iadd
@@ -54,8 +54,10 @@ class Batch:
         return len(self.values) or (self.origin is not None and len(self.origin.failures)) or 1
 
     @staticmethod
-    def join(batches: Iterable["Batch"]) -> "Batch":
+    def join(batches: Sequence["Batch"]) -> "Batch":
         """Their records alone, without the other columns."""
+        if len(batches) == 1:
+            return Batch(batches[0].values)
         return Batch(reduce(iadd, [batch.values for batch in batches], []))
 
     def to_stored(self) -> tuple[Any, ...]:

@@ -11,7 +11,7 @@ from time import monotonic
 from typing import Any
 
 _STATM = "/proc/self/statm"
-_BETWEEN_READINGS_SECONDS = 0.005
+_BETWEEN_READINGS_SECONDS = 0.01
 _MALLINFO_FIELDS = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
 # malloc walks its free chunks to add them up. This pause for each keeps that to about a hundredth of the time.
 _PAUSE_PER_CHUNK_SECONDS = 5e-6

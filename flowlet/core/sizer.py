@@ -11,6 +11,8 @@ CAPACITY_BYTES = 16 << 20
 _EFFORT, _PROBE_EFFORT = 16_384, 128
 _BATCHES_PER_PROBE = 8
 _PROBES_PER_CAPACITY = 8
+# After so many probes in a row have found small records, a batch counts for less. A leap of the heap is still seen.
+_CALM_PROBES, _SMALL_BYTES, _CALM_SHARE = 16, 1024, 0.25
 # How many records are measured at the start, after the heap has leapt, and after a surprise.
 _FIRST_RECORDS, _RECORDS_PER_LEAP, _RECORDS_PER_SURPRISE = 300, 1024, 16_384
 # Large records take long to measure, so these many bytes count as one more of them.
@@ -40,12 +42,11 @@ class Sizer:
         self._heap_was = self._leap_records_left = 0
         self._usual = self._largest_probe = 0.0
         self._to_measure: float = _FIRST_RECORDS
-        self._probes = self._resting = 0
+        self._probes = self._calm_probes = self._resting = 0
         # The last record, if it was large. What the next ones share with it, such as a model, costs them nothing.
         self._previous: list[Any] = []
         # What has passed since the last probe or measurement.
-        self._batches = 0
-        self._bytes = 0.0
+        self._batches = self._bytes = 0.0
 
     def bytes_per_record(self, records: list[Any]) -> float:
         heap = self._heap.size()
@@ -59,12 +60,14 @@ class Sizer:
             self._resting -= 1
             return self._usual
         if self._to_measure <= 0:
-            self._batches += 1
-            self._bytes += self._usual * len(records)
+            share = 1 if self._calm_probes < _CALM_PROBES else _CALM_SHARE
+            self._batches += share
+            self._bytes += share * self._usual * len(records)
             if self._batches < _BATCHES_PER_PROBE and self._bytes * _PROBES_PER_CAPACITY < self.capacity_bytes:
                 return self._usual
-            self._batches, self._bytes = 0, 0.0
+            self._batches = self._bytes = 0.0
             if self._probe_agrees(records):
+                self._calm_probes += self._usual < _SMALL_BYTES
                 return self._usual
         return self._measure(records)
 
@@ -85,7 +88,7 @@ class Sizer:
         self._to_measure -= count + size / _BYTES_PER_RECORD
         if size > 2 * self._usual * count + notable:
             self._to_measure = _RECORDS_PER_SURPRISE
-        self._usual = size / count
+        self._usual, self._calm_probes = size / count, 0
         return self._usual
 
     def _footprint(self, records: list[Any], effort: int, seen: set[int]) -> float:

@@ -80,6 +80,8 @@ class Guard:
         while True:
             try:
                 # Not map(): it would take a StopIteration from `fn` for the end of the batch.
+                if self.on_error == "fail":  # A comprehension is quicker, but a failure loses its results so far.
+                    return batch, [fn(item) for item in remaining]
                 for item in remaining:
                     results.append(fn(item))
                 return batch.without(failed), results

@@ -67,7 +67,7 @@ class Channel:
         if held := batch.values or (batch.origin and list(batch.origin.failures)):
             record_bytes = self._latest_bytes = int(self._sizer.bytes_per_record(held)) or 1
             self.fitting = self.capacity_bytes // record_bytes or 1
-        size, most = len(batch), min(self._batch_size, self.fitting)
+        size, most = len(batch.values), min(self._batch_size, self.fitting)
         for part in (batch,) if size <= most else [batch.part(start, start + most) for start in range(0, size, most)]:
             self.elements.append(part)
             self._record_bytes.append(record_bytes)
@@ -94,7 +94,7 @@ class Channel:
     def consume(self, batch: Batch, records: int) -> None:
         """Removes the first records of the batch at the head."""
         record_bytes = self._record_bytes[0]
-        if records >= len(batch):
+        if records >= len(batch.values):
             self.elements.popleft()
             self._record_bytes.popleft()
             records = batch.weight

@@ -91,12 +91,13 @@ class Inputs:
         channel: Channel | None = first
         room, free_bytes = most, first.capacity_bytes
         while channel is not None and room > 0 and isinstance(batch := channel.elements[0], Batch):
-            free_bytes -= channel.bytes_of(len(batch))
-            if parts and (len(batch) > room or free_bytes < 0):
+            size = len(batch.values)
+            free_bytes -= channel.bytes_of(size)
+            if parts and (size > room or free_bytes < 0):
                 break
-            parts.append(batch if len(batch) <= room else batch.part(0, room))
+            parts.append(batch if size <= room else batch.part(0, room))
             channel.consume(batch, room)
-            channel, room = self.next_ready(), room - len(batch)
+            channel, room = self.next_ready(), room - size
         return Batch.join(parts)
 
     def _furthest_idle(self) -> int:

@@ -135,7 +135,7 @@ import sys
 from flowlet.connectors.decoding import decode_each, load_plain_items, loads
 sys.setrecursionlimit(10**7)
 deep = b'[NaN, "\\\\", "]\\"]", ' + b"[" * 900_000
-print(load_plain_items(b"[" * 900_000, 2), decode_each(loads, [deep, b'["\\"%b"]' % (b"[" * 300)])[1])
+print(load_plain_items(b"[" * 900_000), decode_each(loads, [deep, b'["\\"%b"]' % (b"[" * 300)])[1])
 """
     printed = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout
     assert printed == "None {0: LimitError('nested more than 200 levels deep, which is the limit')}\n"
@@ -257,3 +257,12 @@ async def test_a_dead_letter_is_written_whatever_its_record_and_its_error_hold(t
     expected = ["{'a': '\\ud800'}", "1j", "<int>", nested(600).decode(), str(2**64)]
     assert [str(letter["record"]) for letter in letters] == expected
     assert all("udcff" in str(letter["error"]) for letter in letters)
+
+
+async def test_the_shortest_line_that_is_too_deep_is_refused_among_short_ones(tmp_path):
+    within, past = (b'{"":' * levels + b"{}" + b"}" * levels for levels in (199, 200))
+    (tmp_path / "in").write_bytes(b"\n".join([*[b"{}"] * 500, past, within, b"{}"]))
+    flow, out = Flow("test"), ListSink()
+    flow.source(JsonLinesSource(tmp_path / "in"), on_error="skip").sink(out)
+    await flow.run()
+    assert out.items == [{}] * 500 + [json.loads(within), {}]
