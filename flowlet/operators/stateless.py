@@ -42,7 +42,9 @@ class Filter(Selecting):
         remaining = iter(values)
         while True:
             try:
-                if bare:
+                if bare and self.guard.on_error == "fail":  # As in `Guard.apply`.
+                    kept = [value for value in remaining if keep(value)]
+                elif bare:
                     for value in remaining:
                         if keep(value):
                             kept.append(value)

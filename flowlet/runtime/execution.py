@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from operator import attrgetter
 from random import Random
 from typing import Any
 
@@ -30,6 +31,7 @@ from .upstream import Upstream
 
 # A reader may run this many batches ahead of its task.
 _READ_AHEAD_BATCHES = 1
+_ENDED = attrgetter("ended")
 
 
 class Demand:
@@ -111,7 +113,7 @@ class Execution:
 
     @property
     def ended(self) -> bool:
-        return all(task.ended for task in self.tasks)
+        return all(map(_ENDED, self.tasks))  # It is asked whenever a task comes to rest.
 
     @property
     def changed(self) -> bool:
