@@ -27,10 +27,10 @@ UNTOUCHED_BYTES = 100 * MB
 class Totals(Sink):
     def __init__(self):
         self.count = self.total = 0
-        self.open = asyncio.Event()
+        self.released = asyncio.Event()
 
     async def write(self, records):
-        await self.open.wait()
+        await self.released.wait()
         self.count += len(records)
         self.total += sum([len(record["body"]) if type(record) is dict else record for record in records])
 
@@ -55,7 +55,7 @@ async def run(dimension, size, cache_bytes, directory):
             while any(channel.fill < 1 for channel in job.metrics().channels if channel.sender):
                 await asyncio.sleep(0.01)
             await job.checkpoint()
-        sink.open.set()
+        sink.released.set()
         await job.wait()
     if (got := (sink.count, sink.total)) != (built.count, built.total):
         raise SystemExit(f"growth: {dimension.__name__} at {size:,} gave {got}, not {built.count, built.total}")

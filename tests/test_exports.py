@@ -1,5 +1,6 @@
 """A public name has to keep working for ever, so adding one takes a change here too."""
 
+import pickle
 from importlib import import_module
 
 import pytest
@@ -123,3 +124,9 @@ def test_a_module_exports_exactly_these_names(name):
 def test_every_error_is_a_flowlet_error():
     errors = [getattr(flowlet, name) for name in flowlet.__all__ if name.endswith("Error")]
     assert all(issubclass(error, flowlet.FlowletError) for error in errors)
+
+
+def test_a_steps_error_can_come_back_from_another_process():
+    error = flowlet.StepError("parse", ValueError("no number"), {"id": 1})
+    copy = pickle.loads(pickle.dumps(error))
+    assert (type(copy), str(copy), copy.step, copy.record) == (flowlet.StepError, str(error), "parse", {"id": 1})

@@ -75,3 +75,7 @@ class StepError(FlowletError):
             problem = prefix + message_of(problem)
         where = "" if record is NO_RECORD else f" on {brief(record)}"
         super().__init__(f"step {step!r} failed{where}: {problem}")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """An exception is unpickled by a call with its message, which does not fit here."""
+        return FlowletError.__new__, (type(self), *self.args), vars(self)
