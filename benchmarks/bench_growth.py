@@ -80,6 +80,7 @@ def row(dimension, size, cache_bytes):
     return (
         dimension.__name__.replace("_", " "),
         f"{size:,}",
+        f"{cache_bytes / 1e6:g} MB",
         *(f"{statistics.median(cpu for cpu, _, _ in runs):.2f} s" for runs in (small, large)),
         f"{ratio:.1f}: {verdict(ratio <= TARGET_RATIO)}",
         *(f"{heap:.0f} of {allowed:.0f} MB: {verdict(heap <= allowed)}" for heap, allowed in heaps),
@@ -87,10 +88,10 @@ def row(dimension, size, cache_bytes):
 
 
 def main():
-    known = {dimension.__name__: dimension for dimension in DIMENSIONS}
+    known = dict.fromkeys(dimension.__name__ for dimension, _, _ in DIMENSIONS)
     parts = os.environ.get("GROWTH_PARTS", ",".join(known)).split(",")
     if unknown := set(parts) - set(known):
         raise SystemExit(f"GROWTH_PARTS has no {', '.join(sorted(unknown))}: choose from {', '.join(known)}")
     CACHE.mkdir(parents=True, exist_ok=True)  # The system's temporary folder may be in memory.
-    columns = ("dimension", "1x", "CPU 1x", "CPU 10x", f"ratio, up to {TARGET_RATIO}", "heap 1x", "heap 10x")
-    show("Growth", columns, [row(known[name], *DIMENSIONS[known[name]]) for name in parts])
+    columns = ("dimension", "1x", "cache", "CPU 1x", "CPU 10x", f"ratio, up to {TARGET_RATIO}", "heap 1x", "heap 10x")
+    show("Growth", columns, [row(*each) for each in DIMENSIONS if each[0].__name__ in parts])
