@@ -113,11 +113,11 @@ def bytes_of_one_value_in_a_hundred(flow, size):
 # Each with its smaller size, and a cache that is on the same side of the state at both sizes. State that leaves
 # memory costs several times as much, and a job that ends within a tenth of a second has moved none.
 DIMENSIONS = [
-    (keys, 100_000, 512_000_000),
-    (keys, 100_000, 1_000_000),
+    (keys, 200_000, 1_000_000_000),
+    (keys, 60_000, 1_000_000),
     (splits, 3000, 10_000_000),
-    (open_windows, 5000, 64_000_000),
-    (open_windows, 12_000, 100_000),
+    (open_windows, 8000, 256_000_000),
+    (open_windows, 8000, 100_000),
     (sessions_of_a_key, 5000, 64_000_000),
     (entries_of_a_map, 6000, 64_000_000),
     (records_of_a_count_window, 10_000, 64_000_000),

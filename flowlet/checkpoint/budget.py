@@ -215,7 +215,7 @@ class Budget:
         return {table: size for task in self._stateful() for table, size in task.state.ledger.resident.items()}
 
     def _with_tombstones(self) -> list[StateTable]:
-        return [table for table in self._resident() if table.tombstones]
+        return [table for task in self._stateful() for table in task.state.ledger.deleting if table.tombstones]
 
     def _largest_tables(self) -> list[StateTable]:
         """None if state fits, and otherwise enough to free half the budget. One in a scan must keep its order."""

@@ -37,6 +37,8 @@ class Ledger:
         self.bytes = 0
         # By how much checkpoints have found the estimates too low, in all.
         self.missed_bytes = 0
+        # Those that had tombstones then.
+        self.deleting: dict[StateTable, None] = {}
         self._scope = scope
         self._tables = tables
         self._watched: dict[StateTable, None] = {}
@@ -53,6 +55,7 @@ class Ledger:
     def remove(self, table: StateTable) -> None:
         self._scope.touched.pop(table.key, None)
         self._unsaved.pop(table, None)
+        self.deleting.pop(table, None)
         self._on_disk.discard(table)
         self._uncounted.discard(table)
         self.bytes -= self.resident.pop(table, 0)
@@ -116,6 +119,10 @@ class Ledger:
             self.resident[table] = size
         else:
             self.resident.pop(table, None)
+        if table.tombstones:
+            self.deleting[table] = None
+        else:
+            self.deleting.pop(table, None)
         if table not in self._watched:
             self._uncounted.add(table)
 
