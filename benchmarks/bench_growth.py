@@ -10,14 +10,14 @@ import statistics
 import tempfile
 import time
 
-from benchmarks.growth import DIMENSIONS, keys
+from benchmarks.growth import DIMENSIONS, keys, open_windows
 from benchmarks.harness import CACHE, heap_samples, in_turns, show, verdict
 from flowlet import Checkpoints, Flow, Job, Sink
 
 FACTOR = 10
 TARGET_RATIO = 15
-# At the default, a small run would end before its first checkpoint, and never pay for storing its state.
-INTERVAL_SECONDS = 0.05
+# At a second, the small run of these would end before its first checkpoint, and never pay for storing its state.
+INTERVALS = {keys: 0.1, open_windows: 0.1}
 
 MB = 2**20
 BASE_BYTES, INTERVAL_BYTES, COPIES = 150 * MB, 3000, 3
@@ -48,7 +48,7 @@ async def run(dimension, size, cache_bytes, directory):
     flow, sink = Flow("growth"), Totals()
     built = dimension(flow, size)
     built.stream.sink(sink)
-    job = Job(flow, checkpoints=Checkpoints(directory, interval=INTERVAL_SECONDS, cache_bytes=cache_bytes))
+    job = Job(flow, checkpoints=Checkpoints(directory, interval=INTERVALS.get(dimension, 1), cache_bytes=cache_bytes))
     async with job:
         allowed = allowed_bytes(built, cache_bytes, len(job.metrics().channels))
         _, hard = resource.getrlimit(resource.RLIMIT_DATA)

@@ -1,7 +1,7 @@
 """The JSON document that describes a checkpoint. Everything else in the store is found through it."""
 
 from collections.abc import Iterator
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 from uuid import uuid4
 
 import orjson
@@ -31,6 +31,8 @@ class StoredSubtask(TypedDict):
     output_watermark: int
     has_state: bool
     held: list[StoredBatch]  # Its unfinished work
+    # Its processing time, if that was still held at an earlier checkpoint's.
+    clock_ms: NotRequired[int]
 
 
 class StoredTransaction(TypedDict):
@@ -72,6 +74,12 @@ class Manifest(TypedDict):
     migrations: dict[str, list[list[str | None]]]
     steps: dict[str, StoredStep]
     channels: list[StoredChannel]
+
+
+def processing_ms(manifest: Manifest, step: str, subtask: int) -> int:
+    """The time that a subtask had reached at the cut."""
+    subtasks = manifest["steps"][step]["subtasks"] if step in manifest["steps"] else []
+    return subtasks[subtask].get("clock_ms", manifest["time_ms"]) if subtask < len(subtasks) else manifest["time_ms"]
 
 
 def first_manifest(flow: str) -> Manifest:

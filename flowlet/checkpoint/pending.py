@@ -29,7 +29,7 @@ class PendingCheckpoint:
         self.id = writer.manifest["checkpoint"] + 1
         self.state_bytes = self.in_flight_bytes = 0
         self._finished = writer.manifest["finished"]
-        self._time_ms = execution.processing_ms
+        self._time_ms = execution.environment.clock.now_ms()
         self._execution = execution
         self._delivery = delivery
         self._writer = writer
@@ -51,6 +51,8 @@ class PendingCheckpoint:
         channels = {channel.id: channel.snapshot() for channel in task.inputs.channels if with_channels}
         for operator, snapshot in operators.items():
             self._encode_operator(operator, snapshot)
+        if (held_at_ms := task.processing_clock.held_at_ms) is not None:
+            self._subtasks[task.head]["clock_ms"] = held_at_ms
 
         def encode() -> Iterator[None]:
             for name, channel in channels.items():

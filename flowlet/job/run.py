@@ -11,7 +11,7 @@ from anyio.abc import TaskGroup
 
 from flowlet.checkpoint.coordinator import Coordinator
 from flowlet.checkpoint.history import CheckpointHistory
-from flowlet.checkpoint.manifest import at_rest, in_flight
+from flowlet.checkpoint.manifest import at_rest, in_flight, processing_ms
 from flowlet.checkpoint.recovery import recover
 from flowlet.checkpoint.writer import CheckpointWriter
 from flowlet.core.counters import timed
@@ -143,8 +143,11 @@ class Run:
             execution.scheduler.stop()
             return
         manifest = self._writer and self._writer.manifest
-        if manifest and not at_rest(manifest) and manifest["time_ms"] < execution.processing_ms:
-            self._start("recovery", CatchUp(execution, manifest["time_ms"]).run)
+        if manifest and not at_rest(manifest):
+            heads = {task: task.head.context for task in execution.tasks}
+            reached = {task: processing_ms(manifest, head.step, head.subtask) for task, head in heads.items()}
+            if min(reached.values()) < execution.environment.clock.now_ms():
+                self._start("recovery", CatchUp(execution, reached).run)
         for task in execution.tasks:
             self._start(task.head.context.step, task.run)
             self._start_timed(task.head.context.step, task.head.context.subtask, task.head.run)

@@ -1,5 +1,7 @@
 """Puts recovered records before the processing time that passed while the job was down."""
 
+from collections.abc import Mapping
+
 import anyio
 
 from .execution import Execution
@@ -12,16 +14,16 @@ _LONGEST_SECONDS = 60
 
 
 class CatchUp:
-    """Holds the clock of the steps that follow it at the checkpoint's time, until their recovered input is through.
+    """Holds the clock of the steps that follow it where the checkpoint found it, until their recovered input is through.
 
     Their sources wait meanwhile, or new records would be taken for old ones. The rest of the flow runs as usual.
     """
 
-    def __init__(self, execution: Execution, checkpoint_ms: int) -> None:
+    def __init__(self, execution: Execution, reached_ms: Mapping[Task, int]) -> None:
         self._execution = execution
         self._held: set[Task] = set()
         self._paused: set[Reader] = set()
-        self._checkpoint_ms = checkpoint_ms
+        self._reached_ms = reached_ms
         self._wait_for([Upstream(task, execution.readers) for task in execution.tasks if task.head.follows_clock()])
 
     async def run(self) -> None:
@@ -43,7 +45,7 @@ class CatchUp:
         # In the plan's order, so that the same run wakes them the same way.
         for task in self._execution.tasks:
             if (task in held) != (task in self._held):
-                task.hold_clock(self._checkpoint_ms if task in held else None)
+                task.hold_clock(self._reached_ms[task] if task in held else None)
         for reader in self._execution.readers.values():
             if reader in paused - self._paused:
                 reader.pause()

@@ -122,11 +122,6 @@ class Execution:
         return any(task.changed for task in self.tasks) or any(reader.progress.moved_splits for reader in readers)
 
     @property
-    def processing_ms(self) -> int:
-        """The time that every step has reached."""
-        return min(task.processing_clock.now_ms() for task in self.tasks)
-
-    @property
     def preloading(self) -> bool:
         return any(reader.preload and not reader.progress.caught_up for reader in self.readers.values())
 

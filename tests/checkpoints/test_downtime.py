@@ -162,6 +162,35 @@ async def test_a_branch_whose_recovered_records_are_through_does_not_wait_for_an
     assert outs[0][0] == 3 and outs[1] == []
 
 
+async def test_a_branch_that_has_caught_up_does_not_go_back_in_time_with_one_that_has_not(tmp_path):
+    class Stamp:
+        def on_record(self, record, ctx):
+            ctx.emit(ctx.now_ms)
+
+        def on_timer(self, timer, ctx): ...
+
+    def build(gate):
+        flow, inboxes, outs = Flow("test"), [Inbox(), Inbox()], []
+        for name, inbox, opened in zip("ab", inboxes, [gate, asyncio.Event()], strict=True):
+            waiting = flow.source(inbox, name=name).map_async(lambda _, at=opened: at.wait(), name=f"{name} wait")
+            keyed = waiting.key_by(lambda _: 0, name=f"{name} key")
+            outs.append(collect(keyed.process(Stamp(), name=f"{name} stamp"), name=f"{name} out"))
+        return flow, inboxes, outs
+
+    checkpoints = Checkpoints(tmp_path, interval=None)
+    for now_ms, branch in ((0, 1), (HOUR_MS, 0)):
+        flow, inboxes, _ = build(asyncio.Event())
+        async with driven(flow, now_ms, checkpoints=checkpoints) as run:
+            await inboxes[branch].send(0)
+            await crash(run.job)
+    (gate := asyncio.Event()).set()
+    flow, _, outs = build(gate)
+    async with driven(flow, 2 * HOUR_MS, checkpoints=checkpoints) as run:
+        await until(lambda: outs[0])
+        await crash(run.job)
+    assert outs[0] == [HOUR_MS]
+
+
 def quiet_flow(*chunks, before=None):
     """With steps `before`, the time is assigned in mid-stream."""
     flow, source, time = Flow("test"), Scripted(*chunks), own_time(idle_after=5)
