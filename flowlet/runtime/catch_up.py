@@ -14,7 +14,7 @@ _LONGEST_SECONDS = 60
 
 
 class CatchUp:
-    """Holds the clock of the steps that follow it where the checkpoint found it, until their recovered input is through.
+    """Holds each step's clock where the checkpoint found it, until the step's recovered input is through.
 
     Their sources wait meanwhile, or new records would be taken for old ones. The rest of the flow runs as usual.
     """
