@@ -10,6 +10,7 @@ import anyio
 from anyio._backends._asyncio import CancelScope
 
 from flowlet.checkpoint import budget, pending
+from flowlet.core.heap import SteadyHeap
 from flowlet.delivery import outbox
 from flowlet.job import directory, saver, supervisor
 from flowlet.operators.process import lists, maps
@@ -85,6 +86,7 @@ def take_over(job, world):
     environment.scheduler = SeededScheduler
     environment.clock = SeededClock(world.loop, random, cost=random.choice([0.000_005, 0.000_05, 0.000_3]))
     environment.random = Random(random.random())
+    environment.heap = SteadyHeap()
 
 
 def _thread_of(world):
