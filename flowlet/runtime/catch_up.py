@@ -24,7 +24,9 @@ class CatchUp:
         self._held: set[Task] = set()
         self._paused: set[Reader] = set()
         self._reached_ms = reached_ms
-        self._wait_for([Upstream(task, execution.readers) for task in execution.tasks if task.head.follows_clock()])
+        # Decided once: a step that has begun to follow the clock since would be set back.
+        self._followers = {task for task in execution.tasks if task.head.follows_clock()}
+        self._wait_for([Upstream(task, execution.readers) for task in execution.tasks if task in self._followers])
 
     async def run(self) -> None:
         with anyio.move_on_after(_LONGEST_SECONDS):
@@ -40,7 +42,7 @@ class CatchUp:
 
     def _wait_for(self, upstreams: list[Upstream]) -> None:
         self._behind = [each for each in upstreams if not each.settled]
-        held = {task for each in self._behind for task in each.tasks if task in self._held or task.head.follows_clock()}
+        held = {task for each in self._behind for task in each.tasks & self._followers}
         paused = {reader for each in self._behind for reader in each.readers}
         # In the plan's order, so that the same run wakes them the same way.
         for task in self._execution.tasks:

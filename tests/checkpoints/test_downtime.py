@@ -191,6 +191,36 @@ async def test_a_branch_that_has_caught_up_does_not_go_back_in_time_with_one_tha
     assert outs[0] == [HOUR_MS]
 
 
+async def test_a_step_that_sets_its_first_deadline_during_recovery_is_not_set_back(tmp_path):
+    gates, counts = {record: asyncio.Event() for record in ("k1", "k2", "x")}, []
+
+    def count(seen, record):
+        counts.append((seen or 0) + 1)
+        return counts[-1], record
+
+    def build():
+        flow, inboxes = Flow("test"), {"k": Inbox(), "x": Inbox()}
+        k, x = (flow.source(each).map_async(lambda record: gates[record].wait()) for each in inboxes.values())
+        for stream in (k.key_by(bool).stateful_map(count, ttl=60), x):
+            collect(stream.window(windows.Tumbling(1), time="processing").aggregate(agg.Count()))
+        return flow, inboxes
+
+    checkpoints, (flow, inboxes) = Checkpoints(tmp_path, interval=None), build()
+    async with driven(flow, checkpoints=checkpoints) as run:
+        await asyncio.gather(*(inboxes[record[0]].send(record) for record in gates))
+        await crash(run.job)
+    flow, inboxes = build()
+    async with driven(flow, HOUR_MS, checkpoints=checkpoints) as run:
+        gates["k1"].set()
+        await until(lambda: counts)
+        gates["x"].set()
+        await inboxes["x"].send("x")  # Its source waits until that branch has caught up.
+        gates["k2"].set()
+        await inboxes["k"].send("k1")
+        await until(lambda: len(counts) == 3)
+    assert counts == [1, 2, 3]
+
+
 def quiet_flow(*chunks, before=None):
     """With steps `before`, the time is assigned in mid-stream."""
     flow, source, time = Flow("test"), Scripted(*chunks), own_time(idle_after=5)
