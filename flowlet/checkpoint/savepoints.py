@@ -54,8 +54,9 @@ def fill_from_savepoint(directory: Path, savepoint: Path) -> bool:
         with open_image(directory) as own:
             if read_manifest(own)["checkpoint"]:
                 return False
-    if not Path(f"{store_in(savepoint)}-lock").exists():  # Or else a job may be writing there.
-        check_pages_if_small(store_in(savepoint))
+    store = store_in(savepoint)
+    if not Path(f"{store}-lock").exists():  # Or else a job may be writing there.
+        check_pages_if_small(store)
     with open_image(savepoint) as image:
         read_manifest(image)
         replace_store(image, directory)

@@ -49,8 +49,8 @@ class CatchUp:
             if (task in held) != (task in self._held):
                 task.hold_clock(self._reached_ms[task] if task in held else None)
         for reader in self._execution.readers.values():
-            if reader in paused - self._paused:
+            if reader in paused and reader not in self._paused:
                 reader.pause()
-            elif reader in self._paused - paused:
+            elif reader in self._paused and reader not in paused:
                 reader.resume()
         self._held, self._paused = held, paused

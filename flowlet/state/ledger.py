@@ -37,7 +37,7 @@ class Ledger:
         self.bytes = 0
         # By how much checkpoints have found the estimates too low, in all.
         self.missed_bytes = 0
-        # Those that had tombstones then.
+        # The tables that had tombstones when they were last measured.
         self.deleting: dict[StateTable, None] = {}
         self._scope = scope
         self._tables = tables
