@@ -23,7 +23,7 @@ class Broker(JavaServer):
 
     ready = b"Kafka Server started"
 
-    def __init__(self, directory, *, port=0, secure=False, joins=None, node=1, replicas=1):
+    def __init__(self, directory, *, port=0, secure=False, joins=None, node=1, replicas=1, **more):
         super().__init__(directory, POM)
         self.certificate = self.directory / "certificate.pem"
         self._ports = dict(zip(("PLAINTEXT", "CONTROLLER", "SASL_PLAINTEXT", "SASL_SSL"), free_ports(port, 0, 0, 0)))
@@ -41,6 +41,7 @@ class Broker(JavaServer):
             "log.dirs": self.directory / "data",
             **_small_and_quick(replicas),
             **(self._security() if secure else {}),
+            **{name.replace("_", "."): value for name, value in more.items()},
         }
         file = self.write_settings("server.properties", settings)
         self.arguments = ["kafka.Kafka", file]
@@ -68,8 +69,14 @@ class Broker(JavaServer):
         run(*keytool, "-exportcert", "-rfc", "-file", self.certificate)
         users = " ".join(f'user_{name}="{password}"' for name, password in PASSWORDS.items())
         login = f"org.apache.kafka.common.security.plain.PlainLoginModule required {users};"
+        # With no handler named, the broker takes unsigned tokens, and checks their expiry.
+        tokens = "org.apache.kafka.common.security.oauthbearer.OAuthBearerLoginModule required"
         return {
             "sasl.enabled.mechanisms": "PLAIN",
+            "listener.name.sasl_plaintext.sasl.enabled.mechanisms": "PLAIN,OAUTHBEARER",
+            "listener.name.sasl_plaintext.oauthbearer.sasl.jaas.config": f'{tokens} unsecuredLoginStringClaim_sub="-";',
+            # It makes the broker end a connection when its token expires.
+            "listener.name.sasl_plaintext.oauthbearer.connections.max.reauth.ms": 3_600_000,
             "listener.name.sasl_plaintext.plain.sasl.jaas.config": login,
             "listener.name.sasl_ssl.plain.sasl.jaas.config": login,
             "ssl.keystore.type": "PKCS12",
@@ -100,6 +107,7 @@ def _small_and_quick(replicas):
         "log.cleaner.dedupe.buffer.size": 8 << 20,
         # Tests stamp records with times long past.
         "log.retention.ms": -1,
+        "quota.window.num": 2,
     }
 
 

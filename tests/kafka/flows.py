@@ -25,10 +25,10 @@ async def read_all(address, topics, **options):
     return items
 
 
-def writing(address, topic, state=None, source=None, interval=0.05, **options):
+def writing(address, topic, state=None, source=None, interval=0.05, on_error="fail", **options):
     """A job, and the source to which the test adds records."""
     flow, source = Flow("writing"), source or Scripted()
-    flow.source(source).sink(KafkaSink(address, topic, **options), name="out")
+    flow.source(source).sink(KafkaSink(address, topic, **options), name="out", on_error=on_error)
     return Job(flow, checkpoints=state and Checkpoints(state, interval=interval)), source
 
 

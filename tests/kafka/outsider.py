@@ -69,9 +69,11 @@ class Outsider:
 
     @threaded
     def topic(self, partitions=1, name=None, replicas=1, **settings):
+        """`replicas` is their number, or a list of their nodes."""
         name = name or unique("topic")
         config = {key.replace("_", "."): str(value) for key, value in settings.items()}
-        self._admin.create_topics([NewTopic(name, partitions, replicas, config=config)])[name].result()
+        where = {"replication_factor": replicas} if isinstance(replicas, int) else {"replica_assignment": [replicas]}
+        self._admin.create_topics([NewTopic(name, partitions, config=config, **where)])[name].result()
         self._await_leaders(name, partitions)
         return name
 
@@ -91,6 +93,21 @@ class Outsider:
         resource = ConfigResource("topic", topic, incremental_configs=[entry])
         self._admin.incremental_alter_configs([resource])[resource].result()
         patiently(lambda: self._admin.describe_configs([resource])[resource].result()[name].value == str(value))
+
+    @threaded
+    def setting(self, topic, name):
+        resource = ConfigResource("topic", topic)
+        return patiently(lambda: self._admin.describe_configs([resource])[resource].result()[name].value)
+
+    @threaded
+    def await_partition(self, topic, condition=bool):
+        """Returns the metadata of the first partition, once it meets the condition."""
+
+        def found():
+            partition = self._admin.list_topics(topic, TIMEOUT).topics[topic].partitions.get(0)
+            return partition is not None and condition(partition) and partition
+
+        return patiently(found)
 
     @threaded
     def trim(self, topic, before, partition=0):

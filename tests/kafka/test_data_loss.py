@@ -1,5 +1,7 @@
 """Messages that Kafka deleted before the job read them."""
 
+import re
+
 import pytest
 
 from flowlet import StepError
@@ -75,3 +77,29 @@ async def test_a_topic_deleted_under_a_job_makes_it_unhealthy_and_its_successor_
         await kafka.write(await kafka.topic(name=topic), ["a", "b"])
         await until(lambda: "b" in items and job.status == "running")
     assert items == ["old", "a", "b"]
+
+
+async def test_a_partition_that_came_and_lost_messages_while_the_job_was_down_is_noticed(kafka, tmp_path):
+    topic = await kafka.topic()
+    await kafka.write(topic, ["old"])
+    await read_up_to("old", kafka, topic, tmp_path)
+    await kafka.grow(topic, 2)
+    await kafka.write(topic, range(10), partition=1)
+    await kafka.trim(topic, 8, partition=1)
+    with pytest.raises(StepError, match="partition 1 no longer has offsets 0 to 7"):
+        await read_up_to(9, kafka, topic, tmp_path)
+    assert await read_up_to(9, kafka, topic, tmp_path, on_data_loss="skip") == [8, 9]
+
+
+async def test_a_bounded_read_notices_a_matching_topic_that_was_deleted_while_it_was_down(kafka, tmp_path):
+    topic, sink = await kafka.topic(), Gated()
+    await kafka.write(topic, range(40_000))
+    job, _ = reading(KafkaSource(kafka.address, re.compile(topic), bounded=True), tmp_path, sink)
+    async with job:
+        await until(lambda: sink.calls)
+        await job.stop(timeout=0)
+    await kafka.delete(topic)
+    sink.gate.set()
+    with pytest.raises(StepError, match=r"was deleted with offsets from \d+ unread"):
+        await finish(job)
+    await finish(reading(KafkaSource(kafka.address, re.compile(topic), bounded=True, on_data_loss="skip"), tmp_path)[0])

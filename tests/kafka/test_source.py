@@ -2,7 +2,7 @@
 
 import asyncio
 import re
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta, timezone
 
 import msgspec
 import pytest
@@ -12,6 +12,7 @@ from flowlet.connectors.kafka import KafkaRecord, KafkaSource, fetcher
 from flowlet.connectors.kafka.partition_data import PartitionData
 from flowlet.connectors.memory import ListSink
 from tests.helpers import Gated, crash, until, until_still
+from tests.kafka.by_hand import RawName, write_batch
 from tests.kafka.flows import ON_ONE_BROKER, WATCHFUL, finish, read_all, reading
 from tests.kafka.outsider import unique
 
@@ -269,3 +270,42 @@ async def test_undecodable_messages_keep_their_bytes_as_dead_letters_and_each_is
     assert calls == [b"x", b"1", b"", b"\xff", b"2"]
     offsets = [re.search(r"offset (\d+)", failure.error.message)[1] for failure in dead.items]
     assert list(zip(offsets, (failure.record for failure in dead.items))) == [("0", b"x"), ("3", b""), ("4", b"\xff")]
+
+
+@pytest.mark.parametrize("codec", [None, "gzip", "snappy", "lz4", "zstd"])
+async def test_a_header_whose_name_is_not_utf8_follows_on_error_and_spares_its_batch(kafka, codec):
+    topic, bad, good = await kafka.topic(), [("é", None), (RawName("é"), b"v")], [("é", b"\xff"), ("", b"")]
+    values = [b'"%d%b"' % (n, b"x" * 100) if n != 3 else None for n in range(6)]
+    messages = [(1000 - n, b"k" * n or None, values[n], bad if n in (1, 4) else good) for n in range(6)]
+    await kafka.write(topic, [0])
+    await write_batch(kafka.address, topic, messages, codec)
+    await kafka.transact(await kafka.transactional_producer(), topic, ["aborted"], commit=False)
+    await kafka.write(topic, [7])
+    with pytest.raises(StepError, match=r"offset 2 cannot be decoded.*a header's name is not UTF-8: \\xe9"):
+        await read_all(kafka.address, topic)
+
+    flow, kept, dead = Flow("headers"), ListSink(), ListSink()
+    source = KafkaSource(kafka.address, topic, bounded=True, decode=bytes, records=True)
+    flow.source(source, on_error="dead_letter").sink(kept)
+    flow.dead_letters.map("record").sink(dead)
+    await flow.run()
+    assert [record.offset for record in kept.items] == [0, 1, 3, 4, 6, 9]
+    seen = [(each.timestamp_ms, each.key, each.value, each.headers) for each in kept.items[1:-1] + dead.items]
+    escaped = [("é", None), ("\\xe9", b"v")]
+    assert seen == [messages[n] for n in (0, 2, 3, 5)] + [(*messages[n][:3], escaped) for n in (1, 4)]
+
+
+async def test_a_changed_start_is_logged_once_and_the_job_goes_on_from_its_positions(kafka, tmp_path, caplog):
+    topic, moment = await kafka.topic(), datetime(2024, 1, 1, tzinfo=UTC)
+    same_moment = moment.astimezone(timezone(timedelta(hours=2)))
+    for number, start in enumerate(["earliest", "earliest", "latest", "latest", moment, same_moment]):
+        await kafka.write(topic, [number])
+        job, items = reading(KafkaSource(kafka.address, topic, start=start), tmp_path)
+        async with job:
+            await until(lambda: items)  # noqa: B023
+        assert items == [number]
+    lines = [line for line in caplog.messages if "--rewind-to" in line]
+    assert [re.search("from (.*) to (.*?),", line).groups() for line in lines] == [
+        ("earliest", "latest"),
+        ("latest", "2024-01-01T00:00:00+00:00"),
+    ]

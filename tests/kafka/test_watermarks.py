@@ -2,8 +2,11 @@
 
 import asyncio
 
+import pytest
+
 from flowlet import EventTime, Flow, Job, agg, windows
-from flowlet.connectors.kafka import KafkaSource
+from flowlet.connectors.kafka import KafkaSource, fetcher
+from flowlet.connectors.kafka.cluster import Cluster
 from flowlet.connectors.memory import ListSink
 from tests.helpers import Gated, Scripted, until
 from tests.kafka.flows import ON_ONE_BROKER, finish, reading
@@ -72,3 +75,46 @@ async def test_a_preloaded_topic_is_read_to_its_end_before_other_sources_start(k
     async with Job(flow):
         await until(lambda: "event" in sink.items)
     assert sink.items == [*range(3000), "event"]
+
+
+async def test_nothing_is_late_from_a_partition_that_is_added_under_the_job(kafka):
+    topic, sink, producer = await kafka.topic(), ListSink(), kafka.producer(**{"linger.ms": 0})
+    source = KafkaSource(kafka.address, topic, config={"metadata_max_age_ms": 3_600_000})
+    async with counting(source, sink) as job:
+        await kafka.write(topic, [1, 100], timestamp=int)
+        await until(lambda: sink.items)
+        await kafka.grow(topic, 2)
+        await kafka.write(topic, [150], partition=1, timestamp=int, producer=producer)
+        await kafka.write(topic, [160, 300], partition=0, timestamp=int, producer=producer)
+        await kafka.write(topic, [300], partition=1, timestamp=int, producer=producer)
+        await until(lambda: len(sink.items) == 2)
+    assert [result.value for result in sink.items] == [1, 3]
+    assert job.metrics().steps["count"].late == 0
+
+
+async def test_a_partition_added_while_the_others_are_quiet_is_found_too(kafka):
+    topic = await kafka.topic()
+    await kafka.write(topic, [1])
+    job, items = reading(KafkaSource(kafka.address, topic, config={"metadata_max_age_ms": 3_600_000}), time=EventTime())
+    async with job:
+        await until(lambda: items)
+        await kafka.grow(topic, 2)
+        await kafka.write(topic, [2], partition=1)
+        await until(lambda: items == [1, 2])
+
+
+@pytest.mark.parametrize("timed", [False, True])
+async def test_neither_a_backlog_nor_a_job_without_event_time_lists_partitions_for_each_fetch(kafka, monkeypatch, timed):
+    monkeypatch.setattr(fetcher, "_WATCH_SECONDS", 3600)
+    topic, producer, listings, count = await kafka.topic(), kafka.producer(**{"linger.ms": 0}), [], Cluster.has_grown
+    monkeypatch.setattr(Cluster, "has_grown", lambda *arguments: listings.append(1) or count(*arguments))
+    source = KafkaSource(kafka.address, topic, config=TRICKLE | {"max_partition_fetch_bytes": 1})
+    job, items = reading(source, time=EventTime() if timed else None)
+    for number in range(20):
+        await kafka.write(topic, [number], producer=producer)
+    async with job:
+        await until(lambda: len(items) == 20)
+        for number in range(20, 30):
+            await kafka.write(topic, [number], producer=producer)
+            await until(lambda: number in items)  # noqa: B023
+    assert len(listings) == (11 if timed else 1)
