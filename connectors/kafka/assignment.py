@@ -1,25 +1,37 @@
-"""Which partitions a source reads, where each begins, and what happens when messages are gone."""
+"""Which partitions a source reads, and where each begins."""
 
+import asyncio
 import re
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
 from flowlet import SourceContext
 
-from ..brokers import report_loss
-from .cluster import EARLIEST, LATEST, Cluster, TopicPartition
+from .cluster import EARLIEST, LATEST, Cluster, Position, TopicPartition
 from .group import Group
+from .losses import Losses
 from .markers import MARKER_TOPIC
-from .partition import Partition, split_of
+from .options import Address
+from .partition import Partition, place_of, split_of
+from .protocol import NO_EPOCH
 from .trouble import Trouble
 
 # The position of this split holds the origins of all partitions, so that a checkpoint has either all or none.
-# A partition's own position, an offset, exists only once it has moved.
+# A partition's own position exists only once it has moved.
 ORIGINS = "origins"
 
-Origin = tuple[int, int | None, int]
-"""The first offset, the end of a bounded read, and the topic's id."""
+
+class Origin(NamedTuple):
+    """It is stored as a plain tuple."""
+
+    offset: int
+    stop: int | None
+    """The end of a bounded read."""
+    topic_id: int
+    epoch: int = NO_EPOCH
+    """Of a leader whose log had the offset. Format 1 lacks it, and its positions are bare offsets."""
 
 
 @dataclass(frozen=True)
@@ -36,28 +48,29 @@ class Assignment:
     ) -> None:
         self.partitions: dict[TopicPartition, Partition] = {}
         """The source removes those that have finished."""
-        self._origins: dict[str, Origin] = context.positions.get(ORIGINS, {})
-        """Replaced and never changed, since the job owns a position once it has it."""
+        self.losses = Losses(cluster, subscription.skip_lost)
+        self.bounded = subscription.bounded
+        self._origins = _origins_in(context.positions)
         self._subscription = subscription
         self._cluster = cluster
         self._group = group
         self._context = context
         self._places: dict[str, TopicPartition] = {}
+        self._adopting = asyncio.Lock()
 
-    def offsets(self, positions: Mapping[str, object]) -> dict[TopicPartition, int]:
+    def positions(self, positions: Mapping[str, Any]) -> dict[TopicPartition, Position]:
         """What a checkpoint's positions say about each partition."""
-        origins = positions.get(ORIGINS)
-        firsts = {split: origin[0] for split, origin in origins.items()} if isinstance(origins, dict) else {}
-        offsets = {place: positions.get(split, firsts.get(split)) for split, place in self._places.items()}
-        return {place: offset for place, offset in offsets.items() if isinstance(offset, int)}
+        origins, places = _origins_in(positions), self._places
+        return {places[split]: _position(positions.get(split), origins[split]) for split in origins.keys() & places}
 
     async def begin(self) -> None:
         places = self._subscribed()
-        if self._subscription.bounded and any(stop is not None for _, stop, _ in self._origins.values()):
+        if self.bounded and any(origin.stop is not None for origin in self._origins.values()):
             places = [place for place in places if split_of(place) in self._origins]
+            self._miss_deleted()
         # `start` is for topics that the job meets for the first time. What has appeared since is read in full.
         topics, fresh = self._subscription.topics, ORIGINS not in self._context.positions
-        known = {split.rpartition("-")[0] for split in self._origins}
+        known = self._known_topics()
         starting = [place for place in places if fresh or (isinstance(topics, list) and place.topic not in known)]
         await self._adopt(places, await self._starts(starting))
         self._store(self._origins)  # Even none, so that a pattern's first topics count as having appeared since.
@@ -68,46 +81,46 @@ class Assignment:
             topic = self._cluster.topics.get(partition.place.topic)
             if topic is None and isinstance(self._subscription.topics, re.Pattern) and not partition.all_fetched:
                 if partition.has_unfetched:
-                    self._lose(partition.place, f"was deleted with offsets from {partition.fetch_offset} unread")
+                    self._lose_deleted(partition.place, partition.fetch_offset)
                 partition.stop = partition.fetch_offset
                 partition.jump(partition.stop)
-            elif self.was_recreated(partition) and not partition.buffer:
+            elif self.losses.was_recreated(partition) and not partition.buffer:
                 await self._adopt([partition.place], {})
-        if not self._subscription.bounded:
-            await self._adopt([place for place in self._subscribed() if place not in self.partitions], {})
+        if not self.bounded:
+            await self._adopt_new()
         growing = {place: partition for place, partition in self.partitions.items() if partition.stop is None}
         for place, end in (await self._ends(list(growing))).items():
-            if not self.was_recreated(growing[place]):
+            if not self.losses.was_recreated(growing[place]):
                 growing[place].end = max(growing[place].end, end)
 
-    def was_recreated(self, partition: Partition) -> bool:
-        topic = self._cluster.topics.get(partition.place.topic)
-        return topic is not None and _differ(topic.id, partition.topic_id)
+    async def relist(self, broker: Address | None = None) -> None:
+        """When it returns, every partition that the topics had at the call holds the watermark back."""
+        sizes = self._sizes()
+        if sizes and await self._cluster.has_grown(broker, sizes):
+            self._cluster.doubt()
+            await self._cluster.refresh()
+            await self._adopt_new()
+            if sizes == self._sizes():
+                raise Trouble("Kafka has a new partition of which not all its brokers know yet")
 
-    async def relocate(self, partition: Partition) -> None:
-        """For a partition whose offset Kafka calls out of range."""
-        place, cluster = partition.place, self._cluster
-        cluster.doubt()
-        await cluster.refresh()
-        if self.was_recreated(partition):
-            return
-        first, last = (await cluster.offsets([place], EARLIEST))[place], (await cluster.offsets([place], LATEST))[place]
-        if first <= partition.fetch_offset <= last:
-            raise Trouble(f"Kafka could not find offset {partition.fetch_offset} of {place}")
-        partition.jump(first if partition.from_earliest else self._within(place, partition.fetch_offset, first, last))
-        partition.end = min(partition.end, last)
-        if partition.stop is not None:
-            partition.stop = min(partition.stop, last)
+    def _sizes(self) -> Counter[str]:
+        return Counter(place.topic for place in self.partitions)
+
+    def _known_topics(self) -> set[str]:
+        return {place_of(split).topic for split in self._origins}
+
+    def _matches(self, name: str) -> bool:
+        topics = self._subscription.topics
+        return name in topics if isinstance(topics, list) else bool(topics.fullmatch(name)) and name != MARKER_TOPIC
 
     def _subscribed(self) -> list[TopicPartition]:
         wanted, topics = self._subscription.topics, self._cluster.topics
         if isinstance(wanted, re.Pattern):
-            pattern = wanted
-            wanted = [n for n in topics if pattern.fullmatch(n) and not topics[n].internal and n != MARKER_TOPIC]
+            wanted = [name for name in topics if self._matches(name) and not topics[name].internal]
         found = [name for name in sorted(wanted) if name in topics]
         return [TopicPartition(name, number) for name in found for number in range(len(topics[name].leaders))]
 
-    async def _starts(self, places: list[TopicPartition]) -> dict[TopicPartition, int]:
+    async def _starts(self, places: list[TopicPartition]) -> dict[TopicPartition, Position]:
         """A partition that is left out starts at its beginning."""
         start = self._subscription.start
         if start == "earliest" or not places:
@@ -116,58 +129,92 @@ class Assignment:
             assert self._group is not None
             return await self._group.committed(places)
         # The ends come first, so that a message written between the two requests is not passed over.
-        ends = await self._ends(places)
-        found = {} if start == "latest" else await self._cluster.offsets(places, start)
-        return ends | {place: offset for place, offset in found.items() if offset >= 0}
+        offsets = await self._ends(places)
+        if start != "latest":
+            offsets |= {place: at for place, at in (await self._cluster.offsets(places, start)).items() if at >= 0}
+        return {place: Position(offset, self._cluster.epoch(place)) for place, offset in offsets.items()}
 
     async def _ends(self, places: list[TopicPartition]) -> dict[TopicPartition, int]:
         return await self._cluster.offsets(places, LATEST, committed=self._cluster.config.read_committed)
 
-    async def _adopt(self, places: list[TopicPartition], starts: Mapping[TopicPartition, int]) -> None:
+    async def _adopt_new(self) -> None:
+        async with self._adopting:  # A partition that is adopted twice would be read twice.
+            await self._adopt([place for place in self._subscribed() if place not in self.partitions], {})
+
+    async def _adopt(self, places: list[TopicPartition], starts: Mapping[TopicPartition, Position]) -> None:
+        """It changes nothing until Kafka has answered every request."""
         if not places:
             return
-        ids = {place: self._cluster.topic(place.topic).id for place in places}
-        firsts, ends = await self._cluster.offsets(places, EARLIEST), await self._ends(places)
-        lasts = await self._cluster.offsets(places, LATEST)
+        cluster, known = self._cluster, self._known_topics()
+        resumed = [self._resume(place, starts.get(place), known) for place in places]
+        await self.losses.validate(each for each, origin, _ in resumed if each.offset != origin.stop)
+        firsts, ends = await cluster.offsets(places, EARLIEST), await self._ends(places)
+        lasts = await cluster.offsets(places, LATEST)
         origins = dict(self._origins)
-        for place in places:
-            split, first, end = split_of(place), firsts[place], ends[place]
-            origin, stop, topic_id = origins.get(split) or (starts.get(place, first), None, ids[place])
-            offset = self._context.positions.get(split, origin)
-            if _differ(topic_id, ids[place]):
-                self._lose(place, f"was deleted and created again after it had been read up to offset {offset}")
+        for partition, origin, is_new in resumed:
+            place, split = partition.place, partition.split
+            if partition.from_earliest:
+                origin = origin._replace(offset=firsts[place])
+                partition.offset = partition.fetch_offset = origin.offset
+            partition.end = ends[place]
+            partition.stop = origin.stop
+            if not partition.finished:
+                self.losses.confine(partition, firsts[place], lasts[place])
+            if self.bounded:
+                partition.stop = max(partition.fetch_offset, ends[place] if partition.stop is None else partition.stop)
+            if partition.finished and not partition.buffer:
+                partition.jump(partition.offset, partition.epoch)  # So that the job hears of it.
+            if is_new and split in self._context.positions:
                 self._context.forget_split(split)
-                origin, offset, stop = first, first, None
-            stop = None if not self._subscription.bounded else end if stop is None else min(stop, lasts[place])
-            if stop is None or offset != stop:
-                offset = self._within(place, offset, first, lasts[place])
-            if stop is not None:
-                stop = max(stop, offset)
-            partition = Partition(place, ids[place], offset, end, stop)
-            partition.from_earliest = split not in origins and place not in starts
-            origins[split] = (origin, stop, ids[place])
-            if partition.finished or offset != self._context.positions.get(split, origin):
-                partition.jump(offset)  # So that the job hears of it.
+            epoch = cluster.epoch(place) if origin.epoch == NO_EPOCH else origin.epoch
+            origins[split] = Origin(origin.offset, partition.stop, partition.topic_id, epoch)
             self.partitions[place], self._places[split] = partition, place
             self._context.add_split(split)
         self._store(origins)
 
+    def _resume(self, place: TopicPartition, start: Position | None, known: set[str]) -> tuple[Partition, Origin, bool]:
+        """A partition where the job left it or is to begin, its origin, and whether that is a new one."""
+        topic, split = self._cluster.topic(place.topic), split_of(place)
+        origin, stored = self._origins.get(split), self._context.positions.get(split)
+        # A partition that was added to a topic of the job's began at 0, and all of it is to be read.
+        from_earliest = origin is None and start is None and place.topic not in known
+        if origin is not None and topic.replaces(origin.topic_id):
+            offset = _position(stored, origin).offset
+            self.losses.report(place, f"was deleted and created again after it had been read up to offset {offset}")
+            origin, from_earliest = None, True
+        if is_new := origin is None:
+            offset, epoch = start or Position(0)
+            origin, stored = Origin(offset, None, topic.id, epoch), None
+        assert origin is not None
+        offset, epoch = _position(stored, origin)
+        partition = Partition(
+            place, topic.id, Position(offset, epoch if isinstance(stored, tuple) else NO_EPOCH), epoch
+        )
+        partition.from_earliest = from_earliest
+        return partition, origin if self.bounded else origin._replace(stop=None), is_new
+
+    def _miss_deleted(self) -> None:
+        """A bounded read knows how much of a pattern's topic was left when it was deleted."""
+        for split, origin in self._origins.items():
+            place, offset = place_of(split), _position(self._context.positions.get(split), origin).offset
+            if offset < (origin.stop or 0) and self._matches(place.topic) and place.topic not in self._cluster.topics:
+                self._lose_deleted(place, offset)
+
+    def _lose_deleted(self, place: TopicPartition, offset: int) -> None:
+        self.losses.report(place, f"was deleted with offsets from {offset} unread")
+
     def _store(self, origins: dict[str, Origin]) -> None:
         self._origins = origins
         if origins != self._context.positions.get(ORIGINS):
-            self._context.set_position(ORIGINS, origins)
+            self._context.set_position(ORIGINS, {split: tuple(origin) for split, origin in origins.items()})
             self._context.request_checkpoint()
 
-    def _within(self, place: TopicPartition, offset: int, first: int, last: int) -> int:
-        if offset < first:
-            self._lose(place, f"no longer has offsets {offset} to {first - 1}, which this job has not read")
-        elif offset > last:
-            self._lose(place, f"ends at offset {last}, though this job is at {offset}: its log was cut back")
-        return min(max(offset, first), last)
 
-    def _lose(self, place: TopicPartition, what: str) -> None:
-        report_loss(place, what, self._subscription.skip_lost)
+def _origins_in(positions: Mapping[str, Any]) -> dict[str, Origin]:
+    return {split: Origin(*origin) for split, origin in positions.get(ORIGINS, {}).items()}
 
 
-def _differ(one_id: int, other_id: int) -> bool:
-    return bool(one_id and other_id) and one_id != other_id
+def _position(stored: tuple[int, int] | int | None, origin: Origin) -> Position:
+    if isinstance(stored, tuple):
+        return Position(*stored)
+    return Position(origin.offset if stored is None else stored, origin.epoch)

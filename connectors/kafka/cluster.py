@@ -9,9 +9,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from aiokafka.errors import UnknownTopicOrPartitionError
-from aiokafka.protocol.api import Request
-from aiokafka.protocol.coordination import FindCoordinatorRequest
-from aiokafka.protocol.offset import OffsetRequest
 
 from flowlet import ConnectorError
 
@@ -19,9 +16,16 @@ from ..outages import Health
 from ..typevars import R
 from ..waiting import together
 from .connections import Connections
-from .metadata import MetadataRequest
 from .options import Address, Config
-from .trouble import Trouble, check, combined, first
+from .protocol import (
+    NO_EPOCH,
+    FindCoordinatorRequest,
+    ListOffsetsRequest,
+    MetadataRequest,
+    OffsetForLeaderEpochRequest,
+    Request,
+)
+from .trouble import START_PATIENCE_SECONDS, TokenTrouble, Trouble, check, combined, first
 
 EARLIEST = -2
 LATEST = -1
@@ -38,12 +42,24 @@ class TopicPartition(NamedTuple):
         return f"topic {self.topic!r}, partition {self.partition}"
 
 
+class Position(NamedTuple):
+    """An offset means something only in the log of one leader, since the next can have other messages there."""
+
+    offset: int
+    epoch: int = NO_EPOCH
+
+
 @dataclass(frozen=True)
 class Topic:
     id: int
     """It changes when the topic is deleted and created again. 0 before Kafka 2.8."""
     internal: bool
     leaders: list[int]
+    epochs: list[int]
+    """Each rises when its partition gets another leader. NO_EPOCH before Kafka 2.8."""
+
+    def replaces(self, former_id: int) -> bool:
+        return bool(self.id and former_id) and self.id != former_id
 
 
 def by_topic(rows: Iterable[tuple[TopicPartition, *tuple[Any, ...]]]) -> list[tuple[str, list[Any]]]:
@@ -76,12 +92,7 @@ class Cluster:
         self.close = self._connections.close
 
     async def connect(self, required: Iterable[str]) -> None:
-        """All addresses are asked at once, so that silent ones neither add up nor delay a good one."""
-        try:
-            request = MetadataRequest(self.wanted)
-            self._learn((await first(self.request(each, request) for each in self.config.addresses)).to_object())
-        except Trouble as trouble:
-            raise ConnectorError(f"{trouble}. Check the brokers' addresses, and security_protocol in config") from None
+        await self.health.persist("Kafka", self._bootstrap, START_PATIENCE_SECONDS)
         await self.await_topics(required, _NEW_TOPIC_SECONDS)
 
     async def await_topics(self, names: Iterable[str], seconds: float) -> None:
@@ -124,6 +135,16 @@ class Cluster:
         leaders = self.topics[place.topic].leaders if place.topic in self.topics else ()
         return self.brokers.get(leaders[place.partition]) if place.partition < len(leaders) else None
 
+    def epoch(self, place: TopicPartition) -> int:
+        epochs = self.topics[place.topic].epochs if place.topic in self.topics else ()
+        return epochs[place.partition] if place.partition < len(epochs) else NO_EPOCH
+
+    async def has_grown(self, broker: Address | None, sizes: Mapping[str, int]) -> bool:
+        """Whether one of these topics has more partitions by now. It asks about no others, whatever is `wanted`."""
+        request = MetadataRequest(list(sizes))
+        response = await (self.ask_any(request) if broker is None else self.request(broker, request))
+        return any(len(topic["partitions"]) > sizes[topic["topic"]] for topic in response.to_object()["topics"])
+
     async def ask_any(self, request: Request[Any]) -> Any:
         """The controller is asked first, since older clusters let only it create topics."""
         troubles = []
@@ -153,12 +174,28 @@ class Cluster:
         found = {}
 
         async def ask(leader: Address, own: list[TopicPartition]) -> None:
-            request = OffsetRequest(-1, committed, by_topic((place, at_ms) for place in own))
-            for place, code, _, offset in by_partition((await self.request(leader, request)).topics):
+            request = ListOffsetsRequest(committed, by_topic((place, self.epoch(place), at_ms) for place in own))
+            for place, code, _, offset, *_ in by_partition((await self.request(leader, request)).topics):
                 check(code, f"find the offsets of {place}")
                 found[place] = offset
 
         await self.ask_leaders(places, ask)
+        return found
+
+    async def epoch_ends(self, asked: Mapping[TopicPartition, int]) -> dict[TopicPartition, tuple[int, Position]]:
+        """The present leader's epoch, and where its log ends what was written up to the asked epoch, or -1."""
+        found = {}
+
+        async def ask(leader: Address, own: list[TopicPartition]) -> None:
+            present = {place: self.epoch(place) for place in own}
+            request = OffsetForLeaderEpochRequest(by_topic((place, present[place], asked[place]) for place in own))
+            for topic, rows in (await self.request(leader, request)).topics:
+                for code, number, epoch, end in rows:
+                    place = TopicPartition(topic, number)
+                    check(code, f"compare the log of {place} with what was read")
+                    found[place] = present[place], Position(end, epoch)
+
+        await self.ask_leaders(asked, ask)
         return found
 
     async def coordinator(self, key: str, *, of_transaction: bool) -> Address:
@@ -166,14 +203,26 @@ class Cluster:
         check(response.error_code, f"use the {'transactional id' if of_transaction else 'group'} {key!r}")
         return response.host, response.port
 
+    async def _bootstrap(self) -> None:
+        """All addresses are asked at once, so that silent ones neither add up nor delay a good one."""
+        try:
+            request = MetadataRequest(self.wanted)
+            self._learn((await first(self.request(each, request) for each in self.config.addresses)).to_object())
+        except TokenTrouble:
+            raise
+        except Trouble as trouble:
+            raise ConnectorError(f"{trouble}. Check the brokers' addresses, and security_protocol in config") from None
+
     def _learn(self, metadata: Mapping[str, Any]) -> None:
         topics = {}
         for topic in metadata["topics"]:
             if topic["error_code"] != UnknownTopicOrPartitionError.errno:
                 check(topic["error_code"], f"describe the topic {topic['topic']!r}")
-                leaders = [each["leader"] for each in sorted(topic["partitions"], key=lambda each: each["partition"])]
+                partitions = sorted(topic["partitions"], key=lambda each: each["partition"])
+                leaders = [each["leader"] for each in partitions]
+                epochs = [each.get("leader_epoch", NO_EPOCH) for each in partitions]
                 identity = (topic.get("id_high", 0) << 64) + topic.get("id_low", 0)
-                topics[topic["topic"]] = Topic(identity, topic["is_internal"], leaders)
+                topics[topic["topic"]] = Topic(identity, topic["is_internal"], leaders, epochs)
         if not metadata["brokers"]:
             raise Trouble(f"Kafka at {self.config.brokers} has no broker that is ready")
         self.brokers = {broker["node_id"]: (broker["host"], broker["port"]) for broker in metadata["brokers"]}

@@ -20,6 +20,9 @@ class Decoder:
 
     def chunk(self, partition: Partition, messages: list[Any]) -> Chunk[Any]:
         values, errors = decode_each(self._decode, [message.value for message in messages])
+        if partition.has_faults:
+            faults = {index: each.fault for index, each in enumerate(messages) if getattr(each, "fault", None)}
+            errors = dict(sorted((errors | faults).items()))
         failures = [self._failure(partition, messages[index], error) for index, error in errors.items()]
         if errors:
             values = [value for index, value in enumerate(values) if index not in errors]
@@ -29,7 +32,7 @@ class Decoder:
             timestamps = [None if timestamp == _NO_TIMESTAMP else timestamp for timestamp in timestamps]
         return Chunk(
             _records(partition, messages, values, timestamps) if self._as_records else values,
-            partition.offset,
+            (partition.offset, partition.epoch),
             split=partition.split,
             timestamps=timestamps,
             failures=failures,

@@ -5,12 +5,11 @@ from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime
 from typing import Any
 
-from aiokafka.record.default_records import DefaultRecordBatchBuilder
-
 from flowlet import ConnectorError
 
 from ..arguments import epoch_ms, require_function
 from ..payloads import Pick, dumps, key_bytes, reader_of, to_bytes
+from .batches import DefaultRecordBatchBuilder
 from .options import TOPIC_NAME, TOPIC_NAME_RULE
 from .record import Headers, KafkaRecord
 from .remote import RemoteEncoder
@@ -124,7 +123,7 @@ def _timestamp(timestamp: object, topic: str, rules: TopicRules) -> int:
         side = "after" if ahead_ms > 0 else "before"
         raise ConnectorError(
             f"the timestamp {timestamp} is further from now than the topic {topic!r} allows "
-            f"(message.timestamp.{side}.max.ms)"
+            f"(message.timestamp.{side}.max.ms){rules.caveat}"
         )
     return timestamp
 
@@ -134,5 +133,5 @@ def _check_size(key: bytes | None, value: bytes | None, headers: Headers | None,
     if size > rules.most_bytes:
         raise ConnectorError(
             f"a message of {size:,} bytes is too large for the topic {topic!r}, which takes {rules.most_bytes:,}: "
-            'raise its max.message.bytes, or set on_error="dead_letter" on the sink'
+            f'raise its max.message.bytes, or set on_error="dead_letter" on the sink{rules.caveat}'
         )

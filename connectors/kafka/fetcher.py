@@ -13,10 +13,10 @@ from flowlet import SourceContext
 
 from ..waiting import cancel_all, wait_for
 from .assignment import Assignment
-from .cluster import Cluster
+from .cluster import Cluster, Position
 from .options import Address
 from .partition import Partition
-from .partition_data import fetch
+from .partition_data import PartitionData, fetch
 from .trouble import check
 
 # Shared among the partitions. One that has its share is not fetched, so at most twice this is buffered.
@@ -39,6 +39,7 @@ class Fetcher:
         self._failure: BaseException | None = None
         self._news = asyncio.Event()
         self._room = asyncio.Event()
+        self._has_given = False
 
     def start(self) -> None:
         self._report_lag()
@@ -75,7 +76,8 @@ class Fetcher:
 
     def take(self, partition: Partition, limit: int) -> list[Any]:
         before = partition.buffered_bytes
-        messages = partition.take(limit)
+        messages = partition.take(limit, self._cluster.config.check_crcs)
+        self._has_given |= bool(messages)
         if partition.buffered_bytes < self._share() <= before:
             self._room.set()
         return messages
@@ -101,9 +103,14 @@ class Fetcher:
     async def _look_around(self) -> None:
         try:
             await self._assignment.update()
+            if not self._assignment.bounded and self._has_watermark():
+                await self._assignment.relist()
         finally:
             self._serve_new_leaders()
         self._report_lag()
+
+    def _has_watermark(self) -> bool:
+        return any(self._context.watermark_ms(each.split) is not None for each in self._partitions.values())
 
     def _serve_new_leaders(self) -> None:
         for leader in {self._cluster.leader(place) for place in self._partitions} - self._leaders:
@@ -116,12 +123,13 @@ class Fetcher:
             await self._cluster.persist(partial(self._fetch_from, leader))
 
     async def _fetch_from(self, leader: Address) -> None:
-        cluster, assignment, share = self._cluster, self._assignment, self._share()
+        cluster, losses, share = self._cluster, self._assignment.losses, self._share()
         led = [each for each in self._partitions.values() if cluster.leader(each.place) == leader]
-        own = [each for each in led if not each.all_fetched and not assignment.was_recreated(each)]
+        own = [each for each in led if not each.all_fetched and not losses.was_recreated(each)]
+        await losses.validate(own)
         # Only the first with data gets a batch larger than its share. A request goes topic by topic, so a quiet
         # partition in front would give that place to its busy neighbour every time.
-        wanted = [each for each in own if each.buffered_bytes < share]
+        wanted = [each for each in own if each.buffered_bytes < share and not each.all_fetched]
         wanted.sort(key=lambda each: (not each.has_unfetched, each.fetched_at))
         wait_ms = cluster.config.fetch_max_wait_ms
         if not wanted or (len(wanted) < len(own) and not any(each.has_unfetched for each in wanted)):
@@ -130,20 +138,37 @@ class Fetcher:
             if await wait_for(self._room, _PEEK_SECONDS) or not wanted:
                 return
             wait_ms = 0
-        offsets = {each.place: each.fetch_offset for each in wanted}
-        answers = await fetch(cluster, leader, offsets, share, wait_ms, cluster.config.read_committed)
-        # Another task can have moved or replaced a partition meanwhile.
-        current = [p for p in wanted if self._partitions.get(p.place) is p and p.fetch_offset == offsets[p.place]]
-        answered = [(each, answers[each.place]) for each in current if each.place in answers]
+        asked, had_given = {each.place: each.next_fetch for each in wanted}, self._has_given
+        answers = await fetch(cluster, leader, asked, share, wait_ms, cluster.config.read_committed)
+        answered = [(each, answers[each.place]) for each in wanted if each.place in answers]
+        # Whether a job has event time shows only once it has had records.
+        if not self._assignment.bounded and (not had_given or self._has_watermark()):
+            await self._relist_if_newer(
+                leader, [(each, answers[each.place]) for each in wanted if each.place in answers]
+            )
+        answered = [(each, fetched) for each, fetched in answered if self._is_still_at(each, asked[each.place])]
         for partition, fetched in answered:
             if not fetched.error_code:
+                losses.check_order(partition, fetched)
                 partition.add(fetched, cluster.config.check_crcs)
                 if fetched.batches:
                     partition.fetched_at = time.monotonic()
         self._report_lag()
         for partition, fetched in answered:
             if fetched.error_code == OffsetOutOfRangeError.errno:
-                await assignment.relocate(partition)
+                await losses.relocate(partition)
                 self._news.set()
             elif fetched.error_code:
                 check(fetched.error_code, f"read {partition.place}")
+
+    def _is_still_at(self, partition: Partition, asked: Position) -> bool:
+        """Another task can have moved or replaced it during a fetch."""
+        return self._partitions.get(partition.place) is partition and partition.next_fetch == asked
+
+    async def _relist_if_newer(self, leader: Address, answered: list[tuple[Partition, PartitionData]]) -> None:
+        """A message that is newer than the list of partitions could move the watermark past a partition not on it."""
+        if any(fetched.batches and fetched.batches[-1].next_offset > each.listed_end for each, fetched in answered):
+            await self._assignment.relist(leader)
+            for partition, fetched in answered:
+                partition.listed_end = fetched.end
+            self._serve_new_leaders()

@@ -6,8 +6,7 @@ from collections import defaultdict
 from itertools import count
 from typing import Any
 
-from aiokafka.partitioner import murmur2
-
+from .batches import murmur2
 from .cluster import Cluster, TopicPartition
 from .encoding import Message
 
@@ -34,9 +33,9 @@ class Partitioner:
             self._hashes[key] = code
         return code
 
-    async def sort(self, messages: list[Message], into: "Lanes") -> None:
+    async def sort(self, topics: set[str], messages: list[Message], into: "Lanes") -> None:
         """It adds all the messages, or raises and adds none."""
-        sizes = {topic: len(self._cluster.topic(topic).leaders) for topic in {message[0] for message in messages}}
+        sizes = {topic: len(self._cluster.topic(topic).leaders) for topic in topics}
         lanes: dict[str, defaultdict[int, list[Message]]] = {topic: defaultdict(list) for topic in sizes}
         turn, cached = next(self._turns), self._hashes.get
         for start in range(0, len(messages), _STRIDE):

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer
-from aiokafka.conn import collect_hosts
 
 from flowlet import FlowError
 
 from ..arguments import require_choice, require_count, require_option, require_topics
+from .protocol import collect_hosts
 
 Address = tuple[str, int]
 

@@ -1,22 +1,22 @@
 """Kafka's idempotent and transactional produce protocol."""
 
 import asyncio
+import time
 from collections import Counter
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
 from aiokafka import errors
-from aiokafka.protocol.produce import ProduceRequest
-from aiokafka.protocol.transaction import AddPartitionsToTxnRequest, EndTxnRequest, InitProducerIdRequest
-from aiokafka.record.default_records import DefaultRecordBatchBuilder
 
+from .batches import BATCH_FORMAT, DefaultRecordBatchBuilder
 from .cluster import Cluster, TopicPartition, by_partition, by_topic
+from .encoding import Message
 from .lanes import Lanes
 from .options import CODECS, Address
+from .protocol import AddPartitionsToTxnRequest, EndTxnRequest, InitProducerIdRequest, ProduceRequest
 from .trouble import Refusal, Trouble, check
 
-_BATCH_FORMAT = 2
 _ALL_REPLICAS = -1
 _SEQUENCES = 2**31
 _MOST_REQUEST_BYTES = 4 << 20
@@ -31,7 +31,6 @@ _IDENTITY_LOST = {
 _SETTING_THAT_REFUSES = {
     errors.MessageSizeTooLargeError.errno: "max.message.bytes",
     errors.RecordListTooLargeError.errno: "segment.bytes",
-    errors.InvalidTimestampError.errno: "message.timestamp.before.max.ms",
     _INVALID_RECORD: "cleanup.policy",
 }
 
@@ -122,14 +121,14 @@ class Producer:
                 else:
                     failed[place] = code
             for place, code in failed.items():
-                self._fail(place, code)
+                self._fail(place, code, lanes.waiting[place][: counts[place]])
 
     async def _pack(self, lanes: Lanes, place: TopicPartition, codec: str | None) -> tuple[int, bytes]:
         most_bytes = self._most_bytes(place.topic)
         if self.identity is None:  # Another leader's answer has just taken it away.
             raise Trouble("Kafka has forgotten this producer")
         builder = DefaultRecordBatchBuilder(
-            _BATCH_FORMAT,
+            BATCH_FORMAT,
             CODECS.index(codec),
             self._transactional_id is not None,
             *self.identity,
@@ -141,13 +140,22 @@ class Producer:
             return await self._pack(lanes, place, None)
         return count, batch
 
-    def _fail(self, place: TopicPartition, code: int) -> None:
-        if code in _SETTING_THAT_REFUSES:
+    def _fail(self, place: TopicPartition, code: int, batch: list[Message]) -> None:
+        setting = _SETTING_THAT_REFUSES.get(code)
+        if code == errors.InvalidTimestampError.errno:
+            setting = " or ".join(f"message.timestamp.{side}.max.ms" for side in _sides_of_now(batch))
+        if setting is not None:
             raise Refusal(
                 f"Kafka refuses output that the job has already stored for {place}. "
-                f"It will be published once the topic's {_SETTING_THAT_REFUSES[code]} allows it",
+                f"It will be published once the topic's {setting} allows it",
                 code,
             )
         if code in _IDENTITY_LOST:
             self.identity = None
         check(code, f"write to {place}")
+
+
+def _sides_of_now(batch: list[Message]) -> list[str]:
+    """Kafka does not say which way a timestamp is out of range."""
+    now_ms = time.time() * 1000
+    return sorted({"after" if (timestamp or 0) > now_ms else "before" for _, _, _, timestamp, _ in batch})

@@ -18,7 +18,7 @@ from .markers import MARKER_TOPIC, Markers
 from .options import make_config, topic_names
 from .producer import Producer
 from .remote import RemoteEncoder
-from .topic_rules import TopicRules, make_rules, read_rules
+from .topic_rules import TopicRules, default_rules, read_rules
 from .trouble import START_PATIENCE_SECONDS, Trouble
 
 Field = str | int
@@ -77,7 +77,6 @@ class KafkaSink(TransactionalSink[T]):
             "take_over": take_over,
             "config": dict(config or {}),
         }
-        self._default_rules = make_rules({}, self._config.max_request_size)
         self._cluster: Cluster | None = None
         self._producer: Producer | None = None
         self._markers: Markers | None = None
@@ -100,9 +99,10 @@ class KafkaSink(TransactionalSink[T]):
         self._partitioner = Partitioner(cluster)
         self._marker: str | None = None
         self._taken_over: set[str | None] = set()
-        self._encoder.other_topics = self._default_rules if self._topics is None else None
 
         await cluster.connect(self._topics or ())
+        self._default_rules = await cluster.persist(partial(default_rules, cluster), START_PATIENCE_SECONDS)
+        self._encoder.other_topics = self._default_rules if self._topics is None else None
         await self._encoder.open()
         if self._markers is not None:
             await cluster.persist(self._markers.prepare, START_PATIENCE_SECONDS)
@@ -145,7 +145,8 @@ class KafkaSink(TransactionalSink[T]):
 
     async def _read_rules(self) -> None:
         assert self._cluster is not None
-        self._encoder.rules = await read_rules(self._cluster, self._topics or self._cluster.topics)
+        topics = list(self._topics or self._cluster.topics)
+        self._encoder.rules = dict.fromkeys(topics, self._default_rules) | await read_rules(self._cluster, topics)
 
     async def _start(self) -> None:
         """The marker that is read after the start stays true for as long as this producer is not fenced."""
@@ -197,9 +198,12 @@ class KafkaSink(TransactionalSink[T]):
         if markers is not None:
             lanes.add(markers.place, [markers.message(transaction.marker)])
         for messages in transaction.batches():
+            topics = {message[0] for message in messages}
             if wanted is not None:  # Stored output can be for a topic that the sink has since given up.
-                wanted += {message[0] for message in messages}.difference(wanted)
-            await run(partial(self._partitioner.sort, messages, lanes))
+                wanted += topics.difference(wanted)
+            await run(partial(self._partitioner.sort, topics, messages, lanes))
+            if wanted is None and not topics <= self._encoder.rules.keys():  # A topic is newer than the job.
+                await run(self._read_rules)
             if lanes.size >= _MESSAGES_AT_ONCE:
                 await run(partial(self._producer.send, lanes))
         if lanes.size:

@@ -4,14 +4,14 @@ import asyncio
 import re
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import AsyncExitStack
-from datetime import datetime
+from datetime import UTC, datetime
 from functools import partial
 from typing import Any, Literal, TypedDict, Unpack, overload
 
 from flowlet import Chunk, FlowError, Source, SourceContext, connector_log
 
 from ..arguments import epoch_ms, name_of, require_choice, require_text
-from ..brokers import V
+from ..brokers import V, note_start
 from ..decoding import decoder_of, loads
 from ..typevars import T
 from .assignment import Assignment, Subscription
@@ -102,6 +102,7 @@ class KafkaSource(Source[T]):
             "on_data_loss": on_data_loss,
             "config": dict(config or {}),
         }
+        self._start = start.astimezone(UTC).isoformat() if isinstance(start, datetime) else start
         self._group_name = group
         self._decoder = Decoder(decode, records)
         self._assignment: Assignment | None = None
@@ -131,6 +132,7 @@ class KafkaSource(Source[T]):
             await cluster.persist(partial(group.committed, []), START_PATIENCE_SECONDS)
         self._assignment = assignment = Assignment(self._subscription, cluster, group, context)
         await cluster.persist(assignment.begin, START_PATIENCE_SECONDS)
+        note_start(context, self._start, "KafkaSource")
         if isinstance(topics, re.Pattern) and not assignment.partitions:
             connector_log.warning("no topic at %s matches the pattern %r yet", self._config.brokers, topics.pattern)
 
@@ -169,7 +171,7 @@ class KafkaSource(Source[T]):
 
     async def commit(self, positions: Mapping[str, Any]) -> None:
         if self._group is not None and self._assignment is not None:
-            self._group.offer(self._assignment.offsets(positions))
+            self._group.offer(self._assignment.positions(positions))
             await self._group.settle()
 
     async def close(self) -> None:

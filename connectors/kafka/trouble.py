@@ -33,6 +33,10 @@ class Refusal(Trouble):
     longest_pause_seconds = 60.0
 
 
+class TokenTrouble(Trouble):
+    """There is no OAuth token that Kafka accepts."""
+
+
 def check(code: int, action: str) -> None:
     """Raises for an error code in Kafka's answer to a request to do `action`."""
     if not code:
@@ -61,4 +65,6 @@ async def first(calls: Iterable[Awaitable[R]]) -> R:
 
 
 def combined(troubles: list[Trouble]) -> Trouble:
-    return Trouble("; ".join(map(str, troubles[:3])))
+    """A bad token is bad for every broker, and so is the cause that matters."""
+    of_token = next((each for each in troubles if isinstance(each, TokenTrouble)), None)
+    return TokenTrouble(str(of_token)) if of_token else Trouble("; ".join(map(str, troubles[:3])))

@@ -77,7 +77,7 @@ async def test_a_throttled_job_says_so_and_loses_nothing(kafka, tmp_path, monkey
 @pytest.mark.parametrize("behind", [0, 3, 40, 2000])
 async def test_a_start_reads_the_marker_topic_only_back_to_its_own_marker(kafka, tmp_path, monkeypatch, behind):
     topic, marker_topic, source = await kafka.topic(), await kafka.topic(cleanup_policy="compact"), Scripted()
-    monkeypatch.setattr(markers, "_FIRST_STRETCH", 4, raising=False)
+    monkeypatch.setattr(markers, "_FIRST_STRETCH", 4)
     await fill(kafka, marker_topic, 20_000, 1)
     for record in (1, 2):
         await publish(kafka, topic, tmp_path, source, record, marker_topic=marker_topic)
@@ -86,7 +86,7 @@ async def test_a_start_reads_the_marker_topic_only_back_to_its_own_marker(kafka,
     monkeypatch.setattr(markers, "fetch", lambda *a, **k: asked.extend(a[2].values()) or fetch(*a, **k))
     await publish(kafka, topic, tmp_path, source, 3, marker_topic=marker_topic)
     assert await kafka.values(topic) == [1, 2, 3]
-    assert min(asked) >= 20_000 - 8 * behind
+    assert min(asked).offset >= 20_000 - 8 * behind
 
 
 @pytest.mark.parametrize("refused", [False, True])

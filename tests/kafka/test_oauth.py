@@ -50,7 +50,7 @@ async def test_a_start_outlasts_a_provider_that_fails_once(broker, kafka, tmp_pa
     ],
 )
 async def test_a_start_without_a_good_token_names_the_cause(broker, monkeypatch, fault, cause):
-    monkeypatch.setattr(cluster, "START_PATIENCE_SECONDS", 0, raising=False)
+    monkeypatch.setattr(cluster, "START_PATIENCE_SECONDS", 0)
     provider = Provider()
     vars(provider).update(fault)
     config = provider.config | ({"request_timeout_ms": 500} if provider.hangs else {})

@@ -80,13 +80,13 @@ async def test_gaps_and_emptied_markers_after_compaction_do_not_stall(kafka, mon
     # Kafka empties the abort marker of a fenced producer, but keeps its batch for the sake of the epoch.
     await kafka.transactional_producer(name)
     await kafka.write(topic, ["b", "c", "a", "b", "d"], key=str)
-    emptied, visible_batches = [], PartitionData.visible_batches
+    emptied, visible_batches = [], PartitionData._visible
 
-    def watched(fetched, check_crcs):
-        yield from visible_batches(fetched, check_crcs)
+    def watched(fetched, batches, check_crcs):
+        yield from visible_batches(fetched, batches, check_crcs)
         emptied.extend(batch for batch in fetched.batches if batch.is_control_batch and not list(batch))
 
-    monkeypatch.setattr(PartitionData, "visible_batches", watched)
+    monkeypatch.setattr(PartitionData, "_visible", watched)
     records = []
     while not emptied or records[0].offset < 5:
         await kafka.write(topic, ["last"], key=str)  # It closes a segment, which starts another cleaning.

@@ -104,7 +104,7 @@ async def test_a_partition_added_while_the_others_are_quiet_is_found_too(kafka):
 
 
 @pytest.mark.parametrize("timed", [False, True])
-async def test_neither_a_backlog_nor_a_job_without_event_time_lists_partitions_for_each_fetch(kafka, monkeypatch, timed):
+async def test_only_live_messages_with_event_time_cost_a_listing_of_the_partitions(kafka, monkeypatch, timed):
     monkeypatch.setattr(fetcher, "_WATCH_SECONDS", 3600)
     topic, producer, listings, count = await kafka.topic(), kafka.producer(**{"linger.ms": 0}), [], Cluster.has_grown
     monkeypatch.setattr(Cluster, "has_grown", lambda *arguments: listings.append(1) or count(*arguments))
