@@ -143,9 +143,7 @@ class Fetcher:
         answered = [(each, answers[each.place]) for each in wanted if each.place in answers]
         # Whether a job has event time shows only once it has had records.
         if not self._assignment.bounded and (not had_given or self._has_watermark()):
-            await self._relist_if_newer(
-                leader, [(each, answers[each.place]) for each in wanted if each.place in answers]
-            )
+            await self._relist_if_newer(leader, answered)
         answered = [(each, fetched) for each, fetched in answered if self._is_still_at(each, asked[each.place])]
         for partition, fetched in answered:
             if not fetched.error_code:

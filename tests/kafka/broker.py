@@ -25,6 +25,7 @@ class Broker(JavaServer):
 
     def __init__(self, directory, *, port=0, secure=False, joins=None, node=1, replicas=1, **more):
         super().__init__(directory, POM)
+        self.java[-1] += f":{self.directory}"  # For plug-ins.
         self.certificate = self.directory / "certificate.pem"
         self._ports = dict(zip(("PLAINTEXT", "CONTROLLER", "SASL_PLAINTEXT", "SASL_SSL"), free_ports(port, 0, 0, 0)))
         self.address = self.address_for("PLAINTEXT")

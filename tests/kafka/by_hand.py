@@ -8,7 +8,7 @@ from aiokafka.record.default_records import _DefaultRecordBatchBuilderPy
 
 from flowlet.connectors.kafka.options import CODECS
 
-_PRODUCE, _ALTER_CLIENT_QUOTAS = (0, 3), (49, 0)
+_PRODUCE, _ALTER_CLIENT_QUOTAS = (0, 7), (49, 0)
 
 
 class RawName(str):

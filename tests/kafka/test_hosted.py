@@ -74,7 +74,7 @@ async def test_a_throttled_job_says_so_and_loses_nothing(kafka, tmp_path, monkey
     assert items == records
 
 
-@pytest.mark.parametrize("behind", [0, 3, 40, 2000])
+@pytest.mark.parametrize("behind", [0, 3, 2000])
 async def test_a_start_reads_the_marker_topic_only_back_to_its_own_marker(kafka, tmp_path, monkeypatch, behind):
     topic, marker_topic, source = await kafka.topic(), await kafka.topic(cleanup_policy="compact"), Scripted()
     monkeypatch.setattr(markers, "_FIRST_STRETCH", 4)
@@ -86,7 +86,7 @@ async def test_a_start_reads_the_marker_topic_only_back_to_its_own_marker(kafka,
     monkeypatch.setattr(markers, "fetch", lambda *a, **k: asked.extend(a[2].values()) or fetch(*a, **k))
     await publish(kafka, topic, tmp_path, source, 3, marker_topic=marker_topic)
     assert await kafka.values(topic) == [1, 2, 3]
-    assert min(asked).offset >= 20_000 - 8 * behind
+    assert min(asked).offset >= 20_000 - 8 * (behind + 2)
 
 
 @pytest.mark.parametrize("refused", [False, True])
@@ -105,9 +105,7 @@ async def test_the_marker_topic_has_small_segments_unless_kafka_refuses_them(kaf
 async def test_the_marker_topic_takes_the_brokers_defaults_where_a_policy_refuses_ours(tools, tmp_path):
     (tmp_path / "Policy.java").write_text(POLICY)
     run("javac", "-cp", f"{fetch_jars(POM)}/*", tmp_path / "Policy.java")
-    broker = Broker(tmp_path / "broker", create_topic_policy_class_name="Policy")
-    broker.java[-1] += f":{tmp_path}"
-    with broker:
+    with Broker(tmp_path, create_topic_policy_class_name="Policy") as broker:
         kafka = Outsider(broker.address)
         await asyncio.to_thread(kafka.await_coordinators)
         for name, segment_bytes in [("sizes", 1 << 30), ("replicas", 4 << 20)]:

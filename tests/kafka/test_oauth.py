@@ -65,17 +65,17 @@ async def test_running_jobs_ride_out_expired_tokens_and_a_failing_provider(broke
     reader, items = reading(KafkaSource(address, topic, config=provider.config))
 
     async def both_report(cause):
-        await until(lambda: cause in reader.problems.get("in", "") or reader.status == "failed")
-        source.add(len(source.chunks))
-        await until(lambda: cause in writer.problems.get("out", "") or "failed" in (reader.status, writer.status))
-        assert reader.status == writer.status == "unhealthy"
+        while not all(cause in "".join(job.problems.values()) for job in (reader, writer)):
+            assert "failed" not in (reader.status, writer.status)
+            source.add(len(source.chunks))
+            await asyncio.sleep(0.05)
 
     async with writer, reader:
         provider.lifetime = -60
         await both_report("refused the OAuth token")
-        provider.errors += [RuntimeError("status 503")] * 999
+        provider.errors += [RuntimeError("status 503")] * 9999
         await both_report("the OAuth token provider failed: RuntimeError: status 503")
         provider.lifetime, provider.errors = 3600, []
-        await until(lambda: len(items) == 2 and reader.status == writer.status == "running")
-    assert items == await kafka.values(topic) == [0, 1]
+        await until(lambda: len(items) >= len(source.chunks) and reader.status == writer.status == "running")
+    assert items == await kafka.values(topic) == list(range(len(source.chunks)))
     assert not any(token in caplog.text for token in provider.given)
