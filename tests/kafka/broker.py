@@ -1,8 +1,10 @@
 """Apache Kafka from its Maven artifacts, on 127.0.0.1. `make kafka` runs one node until it is interrupted."""
 
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from tests.java import HOST, JavaServer, free_ports, missing_java, run, serve
+from tests.kafka.outsider import Outsider
 
 POM = Path(__file__).with_name("pom.xml")
 USUAL_PORT = 9092
@@ -86,6 +88,17 @@ class Broker(JavaServer):
             "authorizer.class.name": "org.apache.kafka.metadata.authorizer.StandardAuthorizer",
             "super.users": "User:ANONYMOUS;User:admin",
         }
+
+
+@contextmanager
+def three_brokers(directory, **settings):
+    """The first is the controller, and alone has the `settings`."""
+    with ExitStack() as stack:
+        first = stack.enter_context(Broker(directory / "1", **settings))
+        alike = {"joins": first, "replicas": settings.get("replicas", 1)}
+        if alike["replicas"] == 1:  # So that the coordinators are on the node that no test kills.
+            Outsider(first.address).await_coordinators()
+        yield first, *(stack.enter_context(Broker(directory / str(node), node=node, **alike)) for node in (2, 3))
 
 
 def _small_and_quick(replicas):

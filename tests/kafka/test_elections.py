@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from contextlib import AsyncExitStack, ExitStack
+from contextlib import AsyncExitStack
 
 import pytest
 
@@ -10,7 +10,7 @@ from flowlet import StepError
 from flowlet.connectors.kafka import KafkaSource
 from flowlet.connectors.kafka.fetcher import Fetcher
 from tests.helpers import until
-from tests.kafka.broker import Broker
+from tests.kafka.broker import three_brokers
 from tests.kafka.flows import ON_ONE_BROKER, finish, read_all, reading
 from tests.kafka.outsider import TIMEOUT, Outsider, unique
 
@@ -103,11 +103,8 @@ async def test_a_broker_that_lost_the_end_of_its_log(broker, kafka, tmp_path, fe
 
 @pytest.fixture
 def three(tools, tmp_path):
-    """The first is the controller, and stays up."""
-    with ExitStack() as stack:
-        first = stack.enter_context(Broker(tmp_path / "1", unclean_leader_election_interval_ms=500))
-        Outsider(first.address).await_coordinators()
-        yield first, *(stack.enter_context(Broker(tmp_path / str(n), joins=first, node=n)) for n in (2, 3))
+    with three_brokers(tmp_path, unclean_leader_election_interval_ms=500) as nodes:
+        yield nodes
 
 
 async def leave_behind(kafka, follower):

@@ -10,7 +10,7 @@ from flowlet import StepError
 from flowlet.connectors.kafka import KafkaSink, KafkaSource, connections, markers
 from tests.helpers import Scripted, until
 from tests.java import fetch_jars, run
-from tests.kafka.broker import POM, Broker
+from tests.kafka.broker import POM, three_brokers
 from tests.kafka.by_hand import set_quota
 from tests.kafka.flows import ON_ONE_BROKER, published, reading, write_all, writing
 from tests.kafka.outsider import Outsider, unique
@@ -27,8 +27,8 @@ public class Policy implements org.apache.kafka.server.policy.CreateTopicPolicy 
     public void validate(RequestMetadata topic) {
         if (topic.topic().startsWith("sizes") && topic.configs().containsKey("segment.bytes"))
             throw new PolicyViolationException("segment.bytes cannot be set");
-        if (topic.topic().startsWith("replicas") && topic.replicationFactor() != null && topic.replicationFactor() > 0)
-            throw new PolicyViolationException("the replication factor cannot be set");
+        if (topic.topic().startsWith("replicas") && topic.replicationFactor() != 2)
+            throw new PolicyViolationException("the replication factor must be 2");
         if (topic.topic().startsWith("never"))
             throw new PolicyViolationException("no more topics");
     }
@@ -104,15 +104,18 @@ async def test_the_marker_topic_has_small_segments_unless_kafka_refuses_them(kaf
 @pytest.mark.skipif(not shutil.which("javac"), reason="it needs a JDK")
 async def test_the_marker_topic_takes_the_brokers_defaults_where_a_policy_refuses_ours(tools, tmp_path):
     (tmp_path / "Policy.java").write_text(POLICY)
-    run("javac", "-cp", f"{fetch_jars(POM)}/*", tmp_path / "Policy.java")
-    with Broker(tmp_path, create_topic_policy_class_name="Policy") as broker:
-        kafka = Outsider(broker.address)
-        await asyncio.to_thread(kafka.await_coordinators)
-        for name, segment_bytes in [("sizes", 1 << 30), ("replicas", 4 << 20)]:
-            topic = await kafka.topic()
+    run("javac", "-cp", f"{fetch_jars(POM)}/*", "-d", tmp_path / "1", tmp_path / "Policy.java")
+    with three_brokers(tmp_path, create_topic_policy_class_name="Policy", default_replication_factor=2) as nodes:
+        kafka = Outsider(nodes[0].address)
+        topic = await kafka.topic(replicas=[1])
+        for name, segment_bytes, replicas in [("sizes", 1 << 30, 3), ("replicas", 4 << 20, 2), ("usual", 4 << 20, 3)]:
+            if name == "usual":  # A broker that is down for the moment does not cost the topic a replica.
+                nodes[2].kill()
+                await kafka.await_partition("sizes", lambda partition: 3 not in partition.isrs)
             await write_all(kafka.address, topic, [1], tmp_path / name, marker_topic=name)
-            assert await kafka.values(topic) == [1]
             assert await kafka.setting(name, "segment.bytes") == str(segment_bytes)
+            assert len((await kafka.await_partition(name)).replicas) == replicas
+        assert await kafka.values(topic) == [1, 1, 1]
         with pytest.raises(StepError, match=r"did not create the marker topic 'never' \(no more topics\): create it"):
             await write_all(kafka.address, topic, [1], tmp_path / "never", marker_topic="never")
 

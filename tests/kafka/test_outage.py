@@ -1,14 +1,13 @@
 """A broker that dies or falls silent under a running job."""
 
 import asyncio
-from contextlib import ExitStack
 
 import pytest
 
 from flowlet import EventTime
 from flowlet.connectors.kafka import KafkaSource, connections
 from tests.helpers import until
-from tests.kafka.broker import Broker
+from tests.kafka.broker import three_brokers
 from tests.kafka.flows import ON_ONE_BROKER, published, reading, writing
 from tests.kafka.outsider import Outsider, unique
 
@@ -75,10 +74,7 @@ async def test_a_silent_broker_shows_within_seconds_and_holds_up_no_stop(broker,
 
 @pytest.mark.soak
 async def test_leaders_and_coordinators_move_between_three_brokers(tools, tmp_path):
-    with ExitStack() as stack:
-        nodes = [stack.enter_context(Broker(tmp_path / "1", replicas=3))]
-        for node in (2, 3):
-            nodes.append(stack.enter_context(Broker(tmp_path / str(node), joins=nodes[0], node=node, replicas=3)))
+    with three_brokers(tmp_path, replicas=3) as nodes:
         kafka = Outsider(nodes[0].address)
         topics = [await kafka.topic(6, replicas=3) for _ in range(3)]
         guarantees = ["exactly_once", "exactly_once", "at_least_once"]

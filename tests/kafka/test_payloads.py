@@ -60,3 +60,19 @@ async def test_the_round_trip_in_the_docs_keeps_every_byte_and_the_place(kafka):
     await kafka.messages(orders, 7)
     records = await read_all(kafka.address, orders, decode=bytes, records=True)
     assert [replace(record, offset=record.offset - 3) for record in records[4:]] == records[1:4]
+
+
+async def test_the_ways_in_the_docs_to_copy_long_decimals_keep_every_digit(kafka):
+    page = {"brokers": kafka.address, "KafkaSource": KafkaSource, "KafkaSink": KafkaSink}
+    [block] = [code for _, code in BLOCK.findall((ROOT / "docs" / "kafka.md").read_text()) if "float_hook" in code]
+    exec(block, page)
+    origin, value = await kafka.topic(), b'{"id":123456789012345678901234567890,"price":0.12345678901234567890120}'
+    await kafka.write(origin, [value])
+    rounded = b'{"id":123456789012345678901234567890,"price":0.12345678901234568}'
+    ways = [(page["decode"], page["encode"], value), (bytes, None, value), (loads, None, rounded)]
+    for decode, encode, expected in ways:
+        target, flow = await kafka.topic(), Flow("copy")
+        source = KafkaSource(kafka.address, origin, bounded=True, decode=decode)
+        flow.source(source).sink(KafkaSink(kafka.address, target, encode=encode))
+        await flow.run()
+        assert [message.value() for message in await kafka.messages(target, 1)] == [expected]
