@@ -64,7 +64,7 @@ async def test_the_round_trip_in_the_docs_keeps_every_byte_and_the_place(kafka):
 
 async def test_the_ways_in_the_docs_to_copy_long_decimals_keep_every_digit(kafka):
     page = {"brokers": kafka.address, "KafkaSource": KafkaSource, "KafkaSink": KafkaSink}
-    [block] = [code for _, code in BLOCK.findall((ROOT / "docs" / "kafka.md").read_text()) if "float_hook" in code]
+    [block] = [code for _, code, _ in BLOCK.findall((ROOT / "docs" / "kafka.md").read_text()) if "float_hook" in code]
     exec(block, page)
     origin, value = await kafka.topic(), b'{"id":123456789012345678901234567890,"price":0.12345678901234567890120}'
     await kafka.write(origin, [value])
