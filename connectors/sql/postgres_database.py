@@ -2,7 +2,9 @@
 
 import asyncio
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from datetime import MAXYEAR, MINYEAR, date
+from itertools import repeat
 from operator import itemgetter
 from typing import Any
 
@@ -13,10 +15,10 @@ from flowlet import ConnectorError
 from ..outages import Outage
 from ..typevars import R
 from .database import Busy, Database, Refusal, Work
+from .postgres_login import Login
 from .postgres_tables import Transport, read_table
 from .table import Names, Table, Values, listed, quote
 
-_DEFAULTS = {"timeout": 10, "command_timeout": 60}
 _SILENCE_SECONDS = 5.0
 _GOODBYE_SECONDS = 0.5
 # Any number serves, as long as all sinks take the same one.
@@ -24,11 +26,14 @@ _CREATION_LOCK = int.from_bytes(b"flowlet")
 
 # The marker is only worth something if a commit that was reported is on disk. A client that has vanished must
 # not keep its locks, and a wait for a lock should come back as such, rather than as a silent server.
-_BEGIN = """
-BEGIN ISOLATION LEVEL READ COMMITTED;
+_SAFEGUARDS = """
 SET LOCAL idle_in_transaction_session_timeout = '60s';
 SET LOCAL lock_timeout = '4s';
 SELECT set_config('synchronous_commit', 'local', true) WHERE current_setting('synchronous_commit') = 'off';
+"""
+# Unless it is named, the schema of temporary tables comes first, and a pooled session may have another client's.
+_TEMPORARY_TABLES_LAST = """
+SELECT set_config('search_path', concat_ws(',', nullif(current_setting('search_path'), ''), 'pg_temp'), true)
 """
 
 # By the beginning of the SQLSTATE. The first that fits counts.
@@ -45,6 +50,8 @@ _JUDGES = ("exec_stmt_raise", "ExecWithCheckOptions")
 
 
 class PostgresDatabase(Database):
+    """Each statement runs in a transaction, and none relies on an earlier transaction's session."""
+
     parameter = "$"
 
     def __init__(
@@ -56,8 +63,7 @@ class PostgresDatabase(Database):
         table: str,
         report: Callable[[str], None],
     ) -> None:
-        settings = {"application_name": "flowlet", **(config.get("server_settings") or {})}
-        self._arguments = {**_DEFAULTS, **config, "dsn": dsn, "server_settings": settings}
+        self._login = Login(dsn, config)
         self._name = name
         self._schema = schema
         self._table_name = table
@@ -67,7 +73,7 @@ class PostgresDatabase(Database):
     async def run(self, work: Work[R]) -> R:
         try:
             if self._connection is None or self._connection.is_closed():
-                self._connection = await self._connect()
+                await self._connect()
             result = await work()
             await self.roll_back()
             return result
@@ -85,9 +91,10 @@ class PostgresDatabase(Database):
                 async with asyncio.timeout(_GOODBYE_SECONDS):
                     await connection.close()
 
-    async def _connect(self) -> Any:
+    async def _connect(self) -> None:
         try:
-            return await asyncpg.connect(**self._arguments)
+            with self._reporting_silence():
+                self._connection, self._settings = await self._login.connect()
         except Exception as error:
             problem = f"cannot connect to {self._name}: {_explain(error)}"
             unreachable = isinstance(error, OSError | asyncpg.TargetServerAttributeNotMatched)
@@ -98,10 +105,13 @@ class PostgresDatabase(Database):
         return await self._ask(self._connection.fetch, sql, *parameters)  # type: ignore[no-any-return]
 
     async def _ask(self, method: Callable[..., Any], sql: str, *parameters: object) -> Any:
-        silence = f"{self._name} has not answered for {_SILENCE_SECONDS:g} seconds"
-        alarm = asyncio.get_running_loop().call_later(_SILENCE_SECONDS, self._report, silence)
         try:
-            return await method(sql, *parameters)
+            with self._reporting_silence():
+                if not self._connection.is_in_transaction():
+                    await self._connection.execute(
+                        f"BEGIN ISOLATION LEVEL READ COMMITTED;{self._settings}{_SAFEGUARDS}"
+                    )
+                return await method(sql, *parameters)
         except (OSError, asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError) as error:
             kind = _kind(error)
             if kind is Refusal:
@@ -109,10 +119,18 @@ class PostgresDatabase(Database):
             if not isinstance(error, asyncpg.PostgresError):
                 kind = Outage
             raise kind(f"{self._name}: {_explain(error)}") from error
+
+    @contextmanager
+    def _reporting_silence(self) -> Iterator[None]:
+        silence = f"{self._name} has not answered for {_SILENCE_SECONDS:g} seconds"
+        alarm = asyncio.get_running_loop().call_later(_SILENCE_SECONDS, self._report, silence)
+        try:
+            yield
         finally:
             alarm.cancel()
 
     async def describe(self) -> Table:
+        await self.query(_TEMPORARY_TABLES_LAST)
         name = quote(self._table_name)
         described = await read_table(self.query, name if self._schema is None else f"{quote(self._schema)}.{name}")
         if described is None:
@@ -128,14 +146,15 @@ class PostgresDatabase(Database):
         if (await self.query("SELECT to_regclass($1) IS NULL", table))[0][0]:
             script = f"SELECT pg_advisory_xact_lock({_CREATION_LOCK}); CREATE TABLE IF NOT EXISTS {table} ({columns})"
             try:
-                await self._ask(self._connection.execute, script)
+                await self._ask(self._connection.execute, f"{script}; COMMIT")
             except Outage:
                 raise
             except ConnectorError as error:
                 raise ConnectorError(f"{error}. Have its owner run: CREATE TABLE {table} ({columns})") from error
 
     async def begin(self, *, check_at_once: bool) -> None:
-        await self._ask(self._connection.execute, _BEGIN + ("SET CONSTRAINTS ALL IMMEDIATE" if check_at_once else ""))
+        if check_at_once:
+            await self.query("SET CONSTRAINTS ALL IMMEDIATE")
 
     async def roll_back(self) -> None:
         if not self._connection.is_closed() and self._connection.is_in_transaction():
@@ -144,30 +163,35 @@ class PostgresDatabase(Database):
     async def write(self, names: Names, rows: list[Values], key: Names) -> None:
         """One array for each column. Unlike COPY, that also serves upserts, views and row security."""
         transports = [self._transports[name] for name in names]
+        source, columns = _unnested(rows, transports)
         selected = ", ".join(f"c{number}::{each.cast}" for number, each in enumerate(transports))
-        insert = f"INSERT INTO {self._table.sql} AS t ({listed(names)}) SELECT {selected} FROM {_unnest(transports)}"
-        await self.query(insert + self._table.on_conflict(key, names), *_columns(rows, transports))
+        insert = f"INSERT INTO {self._table.sql} AS t ({listed(names)}) SELECT {selected} FROM {source}"
+        await self.query(insert + self._table.on_conflict(key, names), *columns)
 
     async def delete(self, key: Names, rows: list[Values]) -> None:
-        transports = [self._transports[name] for name in key]
+        source, columns = _unnested(rows, [self._transports[name] for name in key])
         same = (f"t.{quote(name)} = u.c{number}::{self._transports[name].rounding}" for number, name in enumerate(key))
-        sql = f"DELETE FROM {self._table.sql} AS t USING {_unnest(transports)} WHERE {' AND '.join(same)}"
-        await self.query(sql, *_columns(rows, transports))
+        await self.query(f"DELETE FROM {self._table.sql} AS t USING {source} WHERE {' AND '.join(same)}", *columns)
 
 
-def _columns(rows: list[Values], transports: list[Transport]) -> Iterator[list[Any]]:
-    for number, transport in enumerate(transports):
-        # zip(*rows) would make an iterator for each row, and so set off the garbage collector.
-        column = list(map(itemgetter(number), rows))
-        if transport.wire == "text" and not {int, float}.isdisjoint(map(type, column)):
-            # They were stored before the column was widened to numeric or text.
-            column = [str(value) if type(value) in (int, float) else value for value in column]
-        yield column
+def _unnested(rows: list[Values], transports: list[Transport]) -> tuple[str, list[list[Any]]]:
+    """The rows as a table `u` with the columns `c0`, `c1` and so on, and its parameters."""
+    # zip(*rows) would make an iterator for each row, and so set off the garbage collector.
+    sent = [_as_sent(list(map(itemgetter(number), rows)), each.wire) for number, each in enumerate(transports)]
+    arrays = ", ".join(f"${number}::{wire}[]" for number, (_, wire) in enumerate(sent, 1))
+    names = ", ".join(f"c{number}" for number in range(len(sent)))
+    return f"unnest({arrays}) AS u({names})", [column for column, _ in sent]
 
 
-def _unnest(transports: list[Transport]) -> str:
-    arrays = ", ".join(f"${number}::{each.wire}[]" for number, each in enumerate(transports, 1))
-    return f"unnest({arrays}) AS u({', '.join(f'c{number}' for number in range(len(transports)))})"
+def _as_sent(column: list[Any], wire: str) -> tuple[list[Any], str]:
+    if wire == "text" and not {int, float}.isdisjoint(map(type, column)):
+        # They were stored before the column was widened to numeric or text.
+        return [str(value) if type(value) in (int, float) else value for value in column], wire
+    years = map(getattr, column, repeat("year"), repeat(None))
+    if wire in ("date", "timestamp", "timestamptz") and not {MINYEAR, MAXYEAR}.isdisjoint(years):
+        # asyncpg would send Python's first and last day or moment as infinity.
+        return [value.isoformat() if isinstance(value, date) else value for value in column], "text"
+    return column, wire
 
 
 def _kind(error: Exception) -> type[ConnectorError]:

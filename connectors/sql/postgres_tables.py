@@ -53,6 +53,8 @@ _BUILTIN: dict[str, tuple[values.Convert, str]] = {
     "date": (values.day, "date"),
     "time": (values.time_of_day, "time"),
     "interval": (values.duration, "text"),
+    "name": (values.text_of_bytes(63), "text"),
+    "char": (values.text_of_bytes(1), "text"),
     "uuid": (values.uuid, "text"),
     "json": (values.json, "text"),
     "jsonb": (values.jsonb, "text"),

@@ -129,6 +129,17 @@ def text_up_to(length: int) -> Convert:
     return convert
 
 
+def text_of_bytes(size: int) -> Convert:
+    """For the types that cut longer text short."""
+
+    def convert(value: Any) -> str:
+        if len((converted := text(value)).encode()) > size:
+            raise ValueError(f"text of at most {size} byte(s)")
+        return converted
+
+    return convert
+
+
 def one_of(labels: list[str]) -> Convert:
     known = frozenset(labels)
 

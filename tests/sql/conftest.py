@@ -5,6 +5,7 @@ from uuid import uuid4
 import pytest
 
 from tests.java import skip_unless_ci
+from tests.sql import pooler as pgbouncer
 from tests.sql.server import MISSING, Relay, Server, find_programs
 from tests.sql.targets import ON_ONE_SERVER, Postgres, Sqlite
 
@@ -31,10 +32,34 @@ async def relay(server):
 
 
 @pytest.fixture
+def pooler(server, tmp_path_factory):
+    if not (program := pgbouncer.find_program()):
+        skip_unless_ci(pgbouncer.MISSING)
+    pooler = pgbouncer.Pooler(program, tmp_path_factory.mktemp("pgbouncer"), server.port)
+    try:
+        pooler.start()
+        yield pooler
+    finally:
+        pooler.kill()
+
+
+@pytest.fixture
+def pooled(postgres, pooler):
+    """Its sinks go through PgBouncer, and the test's own statements do not."""
+    return Postgres(postgres.port, postgres.schema, pooler.port)
+
+
+@pytest.fixture
 def sqlite(tmp_path):
     return Sqlite(tmp_path / "a file?.db")
 
 
-@pytest.fixture(params=[pytest.param("postgres", marks=ON_ONE_SERVER), "sqlite"])
+@pytest.fixture(
+    params=[
+        pytest.param("postgres", marks=ON_ONE_SERVER),
+        pytest.param("pooled", marks=[ON_ONE_SERVER, pytest.mark.soak]),
+        "sqlite",
+    ]
+)
 def db(request):
     return request.getfixturevalue(request.param)

@@ -15,9 +15,9 @@ ON_ONE_SERVER = pytest.mark.xdist_group("postgres")
 
 
 class Postgres:
-    def __init__(self, port, schema):
+    def __init__(self, port, schema, sink_port=None):
         self.port, self.schema = port, schema
-        self.address = self.dsn()
+        self.address = self.dsn(port=sink_port)
 
     def dsn(self, user="admin", port=None):
         return f"postgresql://{user}@127.0.0.1:{port or self.port}/postgres?sslmode=disable&search_path={self.schema}"
@@ -27,7 +27,7 @@ class Postgres:
 
     @asynccontextmanager
     async def connected(self):
-        connection = await asyncpg.connect(self.address)
+        connection = await asyncpg.connect(self.dsn())
         try:
             yield connection
         finally:

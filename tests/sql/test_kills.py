@@ -1,4 +1,4 @@
-"""Exactly once through SIGKILLs of the worker and crashes of the server."""
+"""Exactly once through SIGKILLs of the worker and crashes of the server and of PgBouncer."""
 
 import asyncio
 
@@ -32,6 +32,9 @@ async def test_each_row_is_written_once_whatever_is_killed(db, request, tmp_path
             await until_more_events(db, process)
             request.getfixturevalue("server").crash()
             request.getfixturevalue("server").start()
+            if db.address != db.dsn():
+                await until_more_events(db, process)
+                request.getfixturevalue("pooler").start()
         await until_more_events(db, process)
         (tmp_path / "enough").touch()
         count = int(await asyncio.to_thread(process.stdout.read))

@@ -3,7 +3,7 @@
 import asyncio
 import sys
 import traceback
-from datetime import UTC, datetime, time, timedelta
+from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
 from ipaddress import ip_address
@@ -13,6 +13,7 @@ import pytest
 
 from flowlet import Change, FlowError, StepError
 from flowlet.connectors.sql import PostgresSink, postgres_database
+from flowlet.connectors.sql.table import quote
 from tests.helpers import until
 from tests.java import free_ports
 from tests.sql.targets import ON_ONE_SERVER, dead_letters, published, write_all, writing
@@ -33,6 +34,8 @@ TYPES = {
     "boolean": ([(False, False)], [1, "true"]),
     "varchar(3)": ([("äöü", "äöü")], ["abcd", b"a"]),
     "char(3)": ([("ab", "ab ")], ["abcd"]),
+    "name": ([("é" * 31, "é" * 31)], ["é" * 32]),
+    '"char"': ([("a", b"a")], ["ab", "é"]),
     "bytea": ([(bytearray(b"\0\xff"), b"\0\xff")], ["a"]),
     "uuid": ([(ID, ID), (ID.hex, ID)], ["5", 5]),
     "json": ([({"a": [1]}, '{"a":[1]}'), ("\0", '"\\u0000"'), ([2**64], f"[{2**64}]")], [object(), 10**5000]),
@@ -56,7 +59,7 @@ TYPES = {
 
 
 async def test_each_type_takes_what_it_can_hold_and_refuses_the_rest_before_it_is_stored(postgres):
-    columns = ", ".join(f'"{name}" {name}' for name in TYPES)
+    columns = ", ".join(f"{quote(name)} {name}" for name in TYPES)
     await postgres.run(
         f"CREATE TYPE mood AS ENUM ('glad'); CREATE DOMAIN code AS varchar(2); CREATE TABLE t (n int, {columns})"
     )
@@ -67,6 +70,35 @@ async def test_each_type_takes_what_it_can_hold_and_refuses_the_rest_before_it_i
     assert all("does not fit the column" in failure.error.message for failure in failures)
     rows = [dict(zip(TYPES, row[1:])) for row in await postgres.rows()]
     assert [(name, row[name]) for (name, *_), row in zip(good, rows)] == [(name, back) for name, _, back in good]
+
+
+@pytest.mark.parametrize(
+    ("kind", "first", "last"),
+    [
+        ("date", date.min, date.max),
+        ("timestamp", datetime.min, datetime.max),
+        ("timestamptz", datetime.min.replace(tzinfo=UTC), datetime.max.replace(tzinfo=UTC)),
+    ],
+)
+async def test_the_first_and_the_last_moment_are_not_infinity(postgres, kind, first, last):
+    """The server compares, since asyncpg reads infinity as these very values."""
+    await postgres.run(
+        f"CREATE DOMAIN own AS {kind}; CREATE TYPE span AS RANGE (subtype = {kind});"
+        f"CREATE TABLE t (k {kind} PRIMARY KEY, n int, d own, a {kind}[], o own[], r span);"
+        f"INSERT INTO t (k, n) VALUES ('-infinity', 0), ('{first}', 0), ('infinity', 0)"
+    )
+    elsewhere = {"server_settings": {"DateStyle": "SQL, DMY", "TimeZone": "Asia/Tokyo"}}
+    for number, value in enumerate([first, last], 1):
+        rest = {"d": value, "a": [value], "o": [value], "r": f"[{value},infinity)"}
+        rows = [
+            {"k": value.isoformat(), "n": number, **rest},
+            {"k": first.replace(year=2000), "n": 5, **rest, "d": None},
+        ]
+        await write_all(postgres.sink(key="k", config=elsewhere), rows)
+        same = " AND ".join(f"{each} = '{value}'" for each in ("k", "d", "a[1]", "o[1]", "lower(r)"))
+        assert await postgres.rows(f"SELECT n FROM t WHERE {same} AND upper(r) = 'infinity'") == [(number,)]
+    await write_all(postgres.sink(key="k"), [Change(first, 1, None), Change(last, 2, None)])
+    assert await postgres.rows("SELECT isfinite(k), n FROM t ORDER BY k") == [(False, 0), (True, 5), (False, 0)]
 
 
 async def test_a_key_that_the_column_rounds_is_found_again(postgres):
