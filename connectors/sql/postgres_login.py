@@ -56,10 +56,10 @@ class Login:
 
 async def _kept_if_direct(connection: Any) -> bool:
     """A pooler makes up the process id that it gives at the login. Without parameters, nothing is prepared."""
-    direct: bool = False
+    direct = False
     try:
         status = await connection.execute(f"SELECT WHERE pg_backend_pid() = {connection.get_server_pid()}")
-        direct = status == "SELECT 1"
+        direct = str(status) == "SELECT 1"
     except (asyncpg.InterfaceError, asyncpg.InternalClientError) as error:
         raise ConnectionError(error) from error  # During the login itself, these would mean a wrong option.
     finally:
