@@ -106,7 +106,7 @@ EXPORTS = {
     "flowlet.connectors.kafka": ["KafkaRecord", "KafkaSink", "KafkaSource"],
     "flowlet.connectors.pulsar": ["PulsarRecord", "PulsarSink", "PulsarSource"],
     "flowlet.connectors.sql": ["PostgresSink", "SqliteSink"],
-    "flowlet.connectors.kafka.avro": ["AvroDecoder", "AvroEncoder", "SchemaRegistry"],
+    "flowlet.connectors.kafka.avro": ["AvroDecoder", "AvroEncoder", "SchemaRegistry", "branch_of", "in_branch"],
     "flowlet.connectors.memory": ["AsyncIterableSource", "Concat", "IterableSource", "ListSink", "PrintSink"],
     "flowlet.connectors.socket": ["SocketSink", "SocketSource"],
 }

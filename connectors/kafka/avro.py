@@ -3,7 +3,6 @@
 import struct
 import time
 from collections.abc import Callable, Iterable, Mapping
-from enum import Enum
 from functools import partial
 from io import BytesIO
 from typing import Any, Literal
@@ -13,17 +12,20 @@ from flowlet import ConnectorError, FlowError
 from ..arguments import needs_extra, require_text
 from ..decoding import MOST_LEVELS, too_deep
 from ..outages import Health
-from ..payloads import Pick, fields_of, reader_of
+from ..payloads import Pick, reader_of
 from .record import KafkaRecord
 from .remote import RemoteDecoder, RemoteEncoder
 
 with needs_extra("avro", "Avro"):
-    import fastavro
+    import fastavro  # noqa: F401  Even if the modules below are loaded already.
 
-    from .avro_schemas import Schema, as_text, parse, parse_option, reader_for, refers_to_itself
+    from .avro_branches import branch_of, in_branch
+    from .avro_reading import reader_for
+    from .avro_schemas import Schema, as_text, parse, parse_option
+    from .avro_writing import writer_for
     from .schema_registry import Reference, SchemaRegistry, Session
 
-__all__ = ["AvroDecoder", "AvroEncoder", "SchemaRegistry"]
+__all__ = ["AvroDecoder", "AvroEncoder", "SchemaRegistry", "branch_of", "in_branch"]
 
 _HEADER = struct.Struct(">bi")
 # An id that is unknown now may be a replica's lag, or be imported later.
@@ -37,7 +39,7 @@ class AvroDecoder(RemoteDecoder[Any]):
     def __init__(self, registry: str | SchemaRegistry, *, reader_schema: Schema | None = None) -> None:
         self._registry = registry if isinstance(registry, SchemaRegistry) else SchemaRegistry(registry)
         self._reader = None if reader_schema is None else parse_option(reader_schema, "AvroDecoder's reader_schema")
-        self._writers: dict[bytes, tuple[Any, Callable[..., Any]]] = {}
+        self._readers: dict[bytes, Callable[[BytesIO], Any]] = {}
         self._unusable: dict[bytes, tuple[str, float]] = {}
         """By header, why its messages cannot be decoded, and until when that is believed."""
 
@@ -49,7 +51,7 @@ class AvroDecoder(RemoteDecoder[Any]):
             await session.check()
 
     def _missing(self, values: Iterable[bytes | None]) -> set[bytes]:
-        headers = {value[:5] for value in values if value}.difference(self._writers)
+        headers = {value[:5] for value in values if value}.difference(self._readers)
         if headers:
             now = time.monotonic()
             self._unusable = {header: entry for header, entry in self._unusable.items() if entry[1] > now}
@@ -72,22 +74,18 @@ class AvroDecoder(RemoteDecoder[Any]):
             return f"its schema {schema_id} is {found.type}, not Avro"
         referenced = await session.referenced(found.references)
         try:
-            writer = parse(found.text, referenced)
+            self._readers[header] = reader_for(parse(found.text, referenced), self._reader)
         except Exception as error:
             return f"its schema {schema_id} is not valid Avro: {error}"
-        self._writers[header] = writer, reader_for(writer)
         return None
 
     def _decode(self, data: bytes) -> Any:
-        known = self._writers.get(data[:5])
-        if known is None:
+        read = self._readers.get(data[:5])
+        if read is None:
             raise ConnectorError(self._why_not(data[:5]))
-        writer, read = known
-        if writer == "bytes":  # Confluent's serializers leave out the length.
-            return data[5:]
         stream = BytesIO(data)
         stream.seek(5)
-        value = read(stream, writer, self._reader)
+        value = read(stream)
         if left := len(data) - stream.tell():
             raise ConnectorError(f"{left} bytes follow its value, so it was not written with the schema that it names")
         return value
@@ -148,27 +146,21 @@ class AvroEncoder(RemoteEncoder):
                 if latest.type != "AVRO":
                     raise ConnectorError(f"the latest schema of {subject!r} is {latest.type}, not Avro")
                 text, references, schema_id = latest.text, latest.references, latest.id
-            schema = parse_option(text, f"the schema for {subject!r}", await session.referenced(references))
+            schema = parse_option(text, f"the schema for {subject!r}", await session.referenced(references, subject))
             if schema_id is None:
                 schema_id = await session.id_of(subject, text, references, register=self._register)
-        return partial(self._encode, _HEADER.pack(0, schema_id), schema, refers_to_itself(schema))
+        return partial(self._encode, _HEADER.pack(0, schema_id), writer_for(schema), schema.is_recursive())
 
-    def _encode(self, header: bytes, schema: Any, recursive: bool, record: Any) -> bytes | None:
+    def _encode(self, header: bytes, write: Callable[..., object], recursive: bool, record: Any) -> bytes | None:
         value = None if record is None else self._value(record)
         if value is None:
             return None
-        if type(value) is not dict:
-            value = _plain(value)
-        if recursive and too_deep([value]):  # The time to validate it grows with the square of its depth.
+        if recursive and too_deep([value]):
             raise ConnectorError(f"the record is nested more than {MOST_LEVELS} levels deep, which is the limit")
         stream = BytesIO()
         stream.write(header)
         try:
-            # The writer alone would cut 1.5 to 1, and write an int that is too large for other readers.
-            fastavro.validate(value, schema)
-            if schema == "bytes":
-                return header + bytes(value)
-            fastavro.schemaless_writer(stream, schema, value, strict_allow_default=True)
+            write(stream, value)
         except Exception as error:
             raise ConnectorError(f"the record does not fit its Avro schema: {' '.join(str(error).split())}") from error
         return stream.getvalue()
@@ -181,11 +173,3 @@ def _schema_id(header: bytes) -> int | None:
 
 def _content(record: Any) -> Any:
     return record.value if type(record) is KafkaRecord else record
-
-
-def _plain(value: Any) -> Any:
-    if (fields := fields_of(value)) is not None:
-        return {name: _plain(each) for name, each in fields.items()}
-    if isinstance(value, list):
-        return [_plain(each) for each in value]
-    return value.value if isinstance(value, Enum) else value

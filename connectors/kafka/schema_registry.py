@@ -1,5 +1,6 @@
 """The few calls of the Confluent Schema Registry's REST API that Avro needs."""
 
+import re
 import ssl
 from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import asynccontextmanager
@@ -125,17 +126,19 @@ class Session:
     async def latest(self, subject: str) -> Registered:
         return await self._schema(f"give the latest schema of {subject!r}", f"{_path(subject)}/versions/latest")
 
-    async def referenced(self, references: Iterable[Reference]) -> dict[str, str]:
-        """The text of each of these schemas by name, and of all that they refer to."""
+    async def referenced(self, references: Iterable[Reference], subject: str = "") -> list[str]:
+        """The texts of these schemas and of all that they refer to. As in the registry, a name's first one counts."""
         texts: dict[str, str] = {}
-        waiting = list(references)
+        waiting = [(each, subject) for each in references]
         while waiting:
-            if (each := waiting.pop()).name not in texts:
-                path = f"{_path(each.subject)}/versions/{each.version}?deleted=true"
-                found = await self._schema(f"give version {each.version} of {each.subject!r}", path)
+            each, parent = waiting.pop(0)
+            if each.name not in texts:
+                where = each.subject if _context(each.subject) else _context(parent) + each.subject
+                path = f"{_path(where)}/versions/{each.version}?deleted=true"
+                found = await self._schema(f"give version {each.version} of {where!r}", path)
                 texts[each.name] = found.text
-                waiting += found.references
-        return texts
+                waiting[:0] = [(inner, where) for inner in found.references]
+        return list(texts.values())
 
     async def id_of(self, subject: str, text: str, references: list[Reference], *, register: bool) -> int:
         body = {"schema": text, **({"references": [vars(each) for each in references]} if references else {})}
@@ -177,3 +180,9 @@ class Session:
 
 def _path(subject: str) -> str:
     return f"subjects/{quote(subject, safe='')}"
+
+
+def _context(subject: str) -> str:
+    """The `:.shop:` of `:.shop:orders`. A reference without one is in that of the schema that has it."""
+    found = re.match(r":\.[^:]+:", subject)
+    return found[0] if found else ""

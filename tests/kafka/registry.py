@@ -1,4 +1,7 @@
-"""A stand-in for the Confluent Schema Registry on 127.0.0.1. confluent-kafka's client talks to it too."""
+"""A stand-in for the Confluent Schema Registry on 127.0.0.1. confluent-kafka's client talks to it too.
+
+Also short ways to write schemas, and a decoder and an encoder that need no broker.
+"""
 
 import threading
 from contextlib import suppress
@@ -7,7 +10,38 @@ from urllib.parse import unquote, urlsplit
 
 import orjson
 
+from flowlet.connectors.kafka.avro import AvroDecoder, AvroEncoder
+from flowlet.connectors.outages import Health
 from tests.java import HOST
+
+
+def record(name, **fields):
+    """A field's type, or a pair of its type and its default."""
+    described = [
+        {"name": field, **(dict(zip(["type", "default"], kind)) if isinstance(kind, tuple) else {"type": kind})}
+        for field, kind in fields.items()
+    ]
+    return {"type": "record", "name": name, "namespace": "shop", "fields": described}
+
+
+def logical(kind, name, **more):
+    return {"type": kind, "logicalType": name, **more}
+
+
+def enum(name, *symbols, **more):
+    return {"type": "enum", "name": name, "namespace": "shop", "symbols": list(symbols), **more}
+
+
+def fixed(name, size, **more):
+    return {"type": "fixed", "name": name, "namespace": "shop", "size": size, **more}
+
+
+def array(items):
+    return {"type": "array", "items": items}
+
+
+def mapping(values):
+    return {"type": "map", "values": values}
 
 
 def failure(code, message):
@@ -37,6 +71,22 @@ class Registry:
         self.answering.set()
         self._server.shutdown()
         self._server.server_close()
+
+    def add(self, subject, schema, references=()):
+        """Returns the header of its messages. A reference is a name, a subject and a version."""
+        body = {"schema": orjson.dumps(schema).decode()}
+        if references:
+            body["references"] = [dict(zip(["name", "subject", "version"], each)) for each in references]
+        return b"\0" + self.answer("POST", ["subjects", subject, "versions"], body)[1]["id"].to_bytes(4)
+
+    async def decode(self, message, **options):
+        decoder = AvroDecoder(self.url, **options)
+        await decoder._fetch(decoder._missing([message]), Health(lambda problem: None))
+        return decoder._decode(message)
+
+    async def encode(self, subject, value):
+        """By the subject's latest schema."""
+        return (await AvroEncoder(self.url, subject=subject)._open(None, "value"))(value)
 
     def answer(self, method, path, body):
         match method, path:

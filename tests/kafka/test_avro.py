@@ -26,26 +26,11 @@ from tests.helpers import until
 from tests.java import free_ports
 from tests.kafka.flows import ON_ONE_BROKER, read_all, reading, write_all
 from tests.kafka.outsider import unique
-from tests.kafka.registry import Registry, failure
+from tests.kafka.registry import Registry, failure, logical, record
 
 pytestmark = ON_ONE_BROKER
 
 BY_TOPIC = {"subject.name.strategy.type": "TOPIC"}
-
-
-def record(name, **fields):
-    """A field's type, or a pair of its type and its default."""
-    described = [
-        {"name": field, **(dict(zip(["type", "default"], kind)) if isinstance(kind, tuple) else {"type": kind})}
-        for field, kind in fields.items()
-    ]
-    return {"type": "record", "name": name, "namespace": "shop", "fields": described}
-
-
-def logical(kind, name, **more):
-    return {"type": kind, "logicalType": name, **more}
-
-
 ORDER = record("Order", id="int", note=(["null", "string"], None))
 EVERYTHING = record(
     "Everything",
