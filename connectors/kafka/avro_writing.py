@@ -9,6 +9,7 @@ import struct
 from array import array
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime, time
+from decimal import Context, Decimal, DecimalException, Inexact, InvalidOperation
 from enum import Enum
 from functools import lru_cache, partial
 from io import BytesIO
@@ -74,7 +75,8 @@ class _Checks:
             check = partial(_array if schema.kind == "array" else _map, place, self.of(schema.parts[0], place))
         else:
             check = _scalar(schema, place)
-        prepare = LOGICAL_WRITERS.get(schema.logical or "")
+        is_decimal = schema.logical in ("bytes-decimal", "fixed-decimal")
+        prepare = _decimal if is_decimal else LOGICAL_WRITERS.get(schema.logical or "")
         return check if prepare is None else partial(_logical, schema, place, prepare, check)
 
     def _record(self, schema: Type) -> Check:
@@ -184,6 +186,20 @@ def _logical(schema: Type, place: str, prepare: Callable[..., Any], check: Check
     except (TypeError, ValueError, ArithmeticError, struct.error) as error:
         raise Misfit(place, value, f"does not fit {schema}: {error}") from None
     return check(prepared)
+
+
+def _decimal(value: Any, definition: Mapping[str, Any]) -> Any:
+    """Older releases of fastavro write a negative zero, or a number that is too large, as another number."""
+    if not isinstance(value, Decimal):
+        return value
+    precision, scale = definition["precision"], definition.get("scale", 0)
+    exact = Context(prec=precision, traps=[Inexact, InvalidOperation])
+    try:
+        unscaled = int(exact.scaleb(exact.quantize(value, Decimal(1).scaleb(-scale)), scale))
+    except DecimalException:
+        raise ValueError(f"it takes {precision - scale} digits before the point and {scale} after it") from None
+    size = definition["size"] if definition["type"] == "fixed" else unscaled.bit_length() // 8 + 1
+    return unscaled.to_bytes(size, signed=True)
 
 
 def _scalar(schema: Type, place: str) -> Check:

@@ -1,4 +1,4 @@
-"""Schemas as a registry holds them. Apache Avro's Java parser accepts these, with the registry's settings."""
+"""Schemas as a registry holds them. Apache Avro's Java parser, 1.11 or 1.12, accepts these with its settings."""
 
 from datetime import UTC, datetime
 from decimal import Decimal
@@ -206,6 +206,11 @@ async def test_a_message_of_bytes_has_no_length_whatever_its_properties(registry
     [
         ("float", [3.0, float("inf")], [1e39, 10**400, True]),
         (fixed("Sum", 2, logicalType="decimal", precision=4), [Decimal("-0"), Decimal(-9999)], [Decimal("1e5")]),
+        (
+            logical("bytes", "decimal", precision=40, scale=2),
+            [Decimal("1.500"), Decimal("-1.28"), Decimal("9" * 38 + ".99")],
+            [Decimal("0.001"), Decimal("NaN"), Decimal("1e38"), 1.5],
+        ),
         (logical("long", "timestamp-micros"), [datetime.max.replace(tzinfo=UTC)], [1.5, 2**63]),
         (mapping("null"), [{"a": None}], [{1: None}, {"a": 0}, []]),
         (array("boolean"), [[True]], [[1], "", {}]),
