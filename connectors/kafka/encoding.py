@@ -67,7 +67,7 @@ class Encoder:
         elif tombstone:
             value = None
         else:
-            value = content if type(content) is bytes else dumps(content)
+            value = bytes(content) if isinstance(content, bytes) else dumps(content)
 
         if self._key is not None:
             key = self._key(record)

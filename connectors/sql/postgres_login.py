@@ -8,7 +8,7 @@ from urllib.parse import parse_qsl, urlencode
 import asyncpg
 
 _DEFAULTS = {"timeout": 10, "command_timeout": 60}
-_POOLER_S_REFUSAL = "unsupported startup parameter"
+_POOLER_REFUSAL = "unsupported startup parameter"
 # What asyncpg reads in a DSN's query. It sends the rest to the server, as settings.
 _FOR_THE_CLIENT = re.compile(
     r"host|port|dbname|database|user|password|passfile|service|target_session_attrs|krbsrvname|gsslib|ssl\w+"
@@ -37,7 +37,7 @@ class Login:
         try:
             connection = await asyncpg.connect(**self._arguments)
         except asyncpg.ProtocolViolationError as error:
-            if _POOLER_S_REFUSAL not in str(error):
+            if _POOLER_REFUSAL not in str(error):
                 raise
             pooled |= self._without_settings
         else:
