@@ -31,7 +31,7 @@ class Origin(NamedTuple):
     """The end of a bounded read."""
     topic_id: int
     epoch: int = NO_EPOCH
-    """Of a leader whose log had the offset. Format 1 lacks it, and its positions are bare offsets."""
+    """Of a leader whose log had the offset and the stop. Format 1 lacks it, and its positions are bare offsets."""
 
 
 @dataclass(frozen=True)
@@ -78,12 +78,12 @@ class Assignment:
     async def update(self) -> None:
         """Follows the cluster's metadata, and the ends of the partitions."""
         for partition in list(self.partitions.values()):
-            topic = self._cluster.topics.get(partition.place.topic)
-            if topic is None and isinstance(self._subscription.topics, re.Pattern) and not partition.all_fetched:
+            if self._is_gone(partition):
                 if partition.has_unfetched:
                     self._lose_deleted(partition.place, partition.fetch_offset)
-                partition.stop = partition.fetch_offset
-                partition.jump(partition.stop)
+                if not partition.all_fetched:
+                    partition.stop = partition.fetch_offset
+                    partition.jump(partition.stop)
             elif self.losses.was_recreated(partition) and not partition.buffer:
                 await self._adopt([partition.place], {})
         if not self.bounded:
@@ -102,6 +102,12 @@ class Assignment:
             await self._adopt_new()
             if sizes == self._sizes():
                 raise Trouble("Kafka has a new partition of which not all its brokers know yet")
+
+    def _is_gone(self, partition: Partition) -> bool:
+        """A topic that the job has by name is waited for, but it may come back with fewer partitions."""
+        if partition.place.topic not in self._cluster.topics:
+            return isinstance(self._subscription.topics, re.Pattern)
+        return self.losses.was_recreated(partition) and not self._cluster.has(partition.place)
 
     def _sizes(self) -> Counter[str]:
         return Counter(place.topic for place in self.partitions)
@@ -147,51 +153,52 @@ class Assignment:
             return
         cluster, known = self._cluster, self._known_topics()
         resumed = [self._resume(place, starts.get(place), known) for place in places]
-        await self.losses.validate(each for each, origin, _ in resumed if each.offset != origin.stop)
         firsts, ends = await cluster.offsets(places, EARLIEST), await self._ends(places)
         lasts = await cluster.offsets(places, LATEST)
+        # After the offsets, so that the epochs which it leaves hold for them too.
+        await self.losses.validate(partition for partition, _ in resumed if not partition.finished)
         origins = dict(self._origins)
-        for partition, origin, is_new in resumed:
+        for partition, origin in resumed:
             place, split = partition.place, partition.split
             if partition.from_earliest:
-                origin = origin._replace(offset=firsts[place])
-                partition.offset = partition.fetch_offset = origin.offset
-            partition.end = ends[place]
-            partition.stop = origin.stop
+                partition.offset = partition.fetch_offset = firsts[place]
+            if origin is None and split in self._context.positions:
+                self._context.forget_split(split)
+            first, partition.end = partition.offset if origin is None else origin.offset, ends[place]
             if not partition.finished:
                 self.losses.confine(partition, firsts[place], lasts[place])
+            if partition.buffer:  # A loss has moved it, which must be stored together with the new epoch.
+                self._context.set_position(split, (partition.fetch_offset, partition.fetch_epoch))
             if self.bounded:
                 partition.stop = max(partition.fetch_offset, ends[place] if partition.stop is None else partition.stop)
             if partition.finished and not partition.buffer:
                 partition.jump(partition.offset, partition.epoch)  # So that the job hears of it.
-            if is_new and split in self._context.positions:
-                self._context.forget_split(split)
-            epoch = cluster.epoch(place) if origin.epoch == NO_EPOCH else origin.epoch
-            origins[split] = Origin(origin.offset, partition.stop, partition.topic_id, epoch)
+            origins[split] = Origin(first, partition.stop, partition.topic_id, partition.leader_epoch)
             self.partitions[place], self._places[split] = partition, place
             self._context.add_split(split)
         self._store(origins)
 
-    def _resume(self, place: TopicPartition, start: Position | None, known: set[str]) -> tuple[Partition, Origin, bool]:
-        """A partition where the job left it or is to begin, its origin, and whether that is a new one."""
+    def _resume(
+        self, place: TopicPartition, start: Position | None, known: set[str]
+    ) -> tuple[Partition, Origin | None]:
+        """A partition where the job left it, with its origin, or else where it is to begin."""
         topic, split = self._cluster.topic(place.topic), split_of(place)
         origin, stored = self._origins.get(split), self._context.positions.get(split)
-        # A partition that was added to a topic of the job's began at 0, and all of it is to be read.
-        from_earliest = origin is None and start is None and place.topic not in known
-        if origin is not None and topic.replaces(origin.topic_id):
-            offset = _position(stored, origin).offset
-            self.losses.report(place, f"was deleted and created again after it had been read up to offset {offset}")
-            origin, from_earliest = None, True
-        if is_new := origin is None:
+        if origin is None or topic.replaces(origin.topic_id):
+            if origin is not None:
+                offset = _position(stored, origin).offset
+                self.losses.report(place, f"was deleted and created again after it had been read up to offset {offset}")
             offset, epoch = start or Position(0)
-            origin, stored = Origin(offset, None, topic.id, epoch), None
-        assert origin is not None
+            partition = Partition(place, topic.id, Position(offset), epoch)
+            # A partition that was added to a topic of the job's began at 0, and all of it is to be read.
+            partition.from_earliest = start is None and (origin is not None or place.topic not in known)
+            return partition, None
         offset, epoch = _position(stored, origin)
-        partition = Partition(
-            place, topic.id, Position(offset, epoch if isinstance(stored, tuple) else NO_EPOCH), epoch
-        )
-        partition.from_earliest = from_earliest
-        return partition, origin if self.bounded else origin._replace(stop=None), is_new
+        last_batch = epoch if isinstance(stored, tuple) else NO_EPOCH
+        partition = Partition(place, topic.id, Position(offset, last_batch), epoch)
+        if self.bounded and origin.stop is not None:
+            partition.stop, partition.leader_epoch = origin.stop, origin.epoch
+        return partition, origin
 
     def _miss_deleted(self) -> None:
         """A bounded read knows how much of a pattern's topic was left when it was deleted."""

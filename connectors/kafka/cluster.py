@@ -131,19 +131,27 @@ class Cluster:
             raise Trouble(self._lacks([name]))
         return self.topics[name]
 
+    def has(self, place: TopicPartition) -> bool:
+        return place.topic in self.topics and place.partition < len(self.topics[place.topic].leaders)
+
     def leader(self, place: TopicPartition) -> Address | None:
-        leaders = self.topics[place.topic].leaders if place.topic in self.topics else ()
-        return self.brokers.get(leaders[place.partition]) if place.partition < len(leaders) else None
+        return self.brokers.get(self.topics[place.topic].leaders[place.partition]) if self.has(place) else None
 
     def epoch(self, place: TopicPartition) -> int:
-        epochs = self.topics[place.topic].epochs if place.topic in self.topics else ()
-        return epochs[place.partition] if place.partition < len(epochs) else NO_EPOCH
+        return self.topics[place.topic].epochs[place.partition] if self.has(place) else NO_EPOCH
 
     async def has_grown(self, broker: Address | None, sizes: Mapping[str, int]) -> bool:
         """Whether one of these topics has more partitions by now. It asks about no others, whatever is `wanted`."""
         request = MetadataRequest(list(sizes))
         response = await (self.ask_any(request) if broker is None else self.request(broker, request))
         return any(len(topic["partitions"]) > sizes[topic["topic"]] for topic in response.to_object()["topics"])
+
+    async def confirm_epoch(self, place: TopicPartition, believed: int) -> None:
+        """Raises unless every broker agrees. A leader that is cut off from its controller goes on as if it led."""
+        for address in list(self.brokers.values()):
+            self._learn((await self.request(address, MetadataRequest(self.wanted))).to_object())
+            if self.epoch(place) != believed:
+                raise Trouble(f"Kafka's brokers disagree on the leader of {place}")
 
     async def ask_any(self, request: Request[Any]) -> Any:
         """The controller is asked first, since older clusters let only it create topics."""

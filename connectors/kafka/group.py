@@ -71,7 +71,7 @@ class Group:
 
     async def _commit_newest(self) -> None:
         self._has_news.clear()
-        offsets = {place: at for place, at in self._offered.items() if place.topic in self._cluster.topics}
+        offsets = {place: at for place, at in self._offered.items() if self._cluster.has(place)}
         if self._coordinator is None:
             self._coordinator = await self._cluster.coordinator(self._name, of_transaction=False)
         topics = by_topic((place, at.offset, f"{self._epoch_text(place)}{at.epoch}") for place, at in offsets.items())

@@ -34,6 +34,8 @@ class Losses:
             elif present != partition.leader_epoch:
                 changed[partition.place], asked[partition.place] = partition, partition.leader_epoch
         for place, (present, end) in (await self._cluster.epoch_ends(asked) if asked else {}).items():
+            if present < asked[place]:
+                await self._cluster.confirm_epoch(place, present)
             partition = changed[place]
             if partition.leader_epoch == asked[place] and not self.was_recreated(partition):
                 if end.offset >= 0:

@@ -49,6 +49,8 @@ class Partition:
         """The messages before this were written before the partitions were last listed."""
         self.has_faults = False
         """Some message may have a `fault`."""
+        self.moved = False
+        """Until then its stored position or its origin stands, which may have an epoch that it lacks."""
         self.fetched_at = 0.0
         self.buffered_bytes = 0
         self.buffer: deque[_Fetched] = deque()
@@ -89,6 +91,7 @@ class Partition:
         """Up to `limit` messages of one epoch. The offset moves even when there are none."""
         taken: list[Any] = []
         if self.buffer:
+            self.moved |= self.buffer[-1].after != (self.offset, self.epoch) or len(self.buffer) > 1
             self.epoch = self.buffer[0].after.epoch
         while self.buffer and len(taken) < limit and (fetched := self.buffer[0]).after.epoch == self.epoch:
             before = len(taken)

@@ -8,6 +8,7 @@ from flowlet import StepError
 from flowlet.connectors.kafka import KafkaSource
 from tests.helpers import Gated, until
 from tests.kafka.flows import ON_ONE_BROKER, WATCHFUL, finish, read_all, reading
+from tests.kafka.outsider import unique
 
 pytestmark = ON_ONE_BROKER
 
@@ -103,3 +104,19 @@ async def test_a_bounded_read_notices_a_matching_topic_that_was_deleted_while_it
     with pytest.raises(StepError, match=r"was deleted with offsets from \d+ unread"):
         await finish(job)
     await finish(reading(KafkaSource(kafka.address, re.compile(topic), bounded=True, on_data_loss="skip"), tmp_path)[0])
+
+
+@pytest.mark.usefixtures("patient_commits")
+async def test_a_job_that_skips_goes_on_with_a_successor_that_has_fewer_partitions(kafka, tmp_path):
+    topic, group = await kafka.topic(2), unique("group")
+    await kafka.write(topic, ["old"], partition=1)
+    source = KafkaSource(kafka.address, topic, group=group, on_data_loss="skip", config=WATCHFUL)
+    job, items = reading(source, tmp_path)
+    async with job:
+        await until(lambda: items)
+        await kafka.delete(topic)
+        await until(lambda: f"no topic '{topic}'" in job.problems.get("in", ""))
+        await kafka.write(await kafka.topic(name=topic), ["a", "b"])
+        await until(lambda: "b" in items and job.status == "running" and source.lag == {(topic, 0): 0})
+    assert items == ["old", "a", "b"]
+    assert await kafka.committed(group, topic) == [2]

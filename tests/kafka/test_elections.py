@@ -2,7 +2,8 @@
 
 import asyncio
 import os
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, ExitStack
+from types import SimpleNamespace
 
 import pytest
 
@@ -10,9 +11,10 @@ from flowlet import StepError
 from flowlet.connectors.kafka import KafkaSource
 from flowlet.connectors.kafka.fetcher import Fetcher
 from tests.helpers import until
-from tests.kafka.broker import three_brokers
+from tests.kafka.broker import HOST, Broker, three_brokers
 from tests.kafka.flows import ON_ONE_BROKER, finish, read_all, reading
 from tests.kafka.outsider import TIMEOUT, Outsider, unique
+from tests.sql.server import Relay
 
 pytestmark = [ON_ONE_BROKER, pytest.mark.usefixtures("patient_commits")]
 
@@ -34,6 +36,14 @@ def fetching(monkeypatch):
     return allowed
 
 
+async def stop_before_the_end(kafka, topic, state):
+    job, _ = reading(KafkaSource(kafka.address, topic, bounded=True), state)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Fetcher, "turns", lambda _: [])
+        async with job:
+            return job
+
+
 async def check_readers(kafka, topic, whole, folder, fetching, cut_back):
     """`topic` holds KEPT and LOST, and `cut_back` takes LOST away. `whole` changes its leader, and loses nothing."""
     group = unique("group")
@@ -50,7 +60,9 @@ async def check_readers(kafka, topic, whole, folder, fetching, cut_back):
     for way, (name, options) in ways.items():
         jobs[way], items[way] = reading(KafkaSource(kafka.address, name, **options), folder / way)
     await kafka.write(whole, KEPT + LOST)
-    assert await read_all(kafka.address, topic, group=group, start="group") == KEPT + LOST
+    for expected in (KEPT + LOST, []):
+        assert await read_all(kafka.address, topic, group=group, start="group") == expected
+    early = await stop_before_the_end(kafka, topic, folder / "bounded")
 
     async with AsyncExitStack() as stack:
         for way, job in jobs.items():
@@ -81,6 +93,8 @@ async def check_readers(kafka, topic, whole, folder, fetching, cut_back):
             await finish(reading(KafkaSource(kafka.address, topic, bounded=True), folder / way)[0])
     with pytest.raises(StepError, match=CUT_BACK):
         await read_all(kafka.address, topic, group=group, start="group")
+    with pytest.raises(StepError, match="cut back to offset 50, though this read ends at 100"):
+        await finish(early)
     # The loss has been accepted, and is not reported again.
     await finish(reading(KafkaSource(kafka.address, topic, bounded=True), folder / "stopped and skipping")[0])
 
@@ -142,3 +156,24 @@ async def test_two_unclean_elections_that_bring_an_older_log_back(three, tmp_pat
     await elect(kafka, topic, three[2], three[1], 2)
     with pytest.raises(StepError, match="has other messages before offset 70 than this job has read"):
         await finish(reading(KafkaSource(kafka.address, topic, bounded=True), tmp_path / "state")[0])
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("on_data_loss", ["fail", "skip"])
+async def test_a_deposed_leader_that_still_answers_is_not_taken_for_a_cut(tools, tmp_path, on_data_loss):
+    with Broker(tmp_path / "1") as first:
+        async with Relay(int(first.address_for("CONTROLLER").rpartition(":")[2])).running() as relay:
+            controller = SimpleNamespace(address_for=lambda _: f"{HOST}:{relay.port}")
+            with ExitStack() as stack:
+                deposed = await asyncio.to_thread(stack.enter_context, Broker(tmp_path / "2", joins=controller, node=2))
+                kafka = Outsider(first.address)
+                topic = await kafka.topic(replicas=[2, 1])
+                await kafka.write(topic, KEPT)
+                relay.flowing.clear()
+                await kafka.await_partition(topic, lambda partition: partition.leader == 1)
+                for address, values in [(first.address, LOST), (deposed.address, NEW)]:
+                    await kafka.write(topic, values)
+                    job, items = reading(KafkaSource(address, topic, on_data_loss=on_data_loss), tmp_path / "state")
+                    async with job:
+                        await until(lambda: values[-1] in items)  # noqa: B023
+    assert items == NEW

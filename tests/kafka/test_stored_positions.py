@@ -27,7 +27,8 @@ async def resume(kafka, topic, positions):
         async with aclosing(source.read(context)) as chunks:
             async for chunk in chunks:
                 records += chunk.records
-                context.set_position(chunk.split, chunk.position)
+                if chunk.position is not None:
+                    context.set_position(chunk.split, chunk.position)
     finally:
         await source.close()
     return sorted(records), context.positions
