@@ -18,11 +18,14 @@ class _InBranch:
     _base: type
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return in_branch, (self._branch, _plain(self))
+        return in_branch, (self._branch, self._base(self))
 
 
 class _DictInBranch(_InBranch, dict[Any, Any]):
     __slots__ = ()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return in_branch, (self._branch, {}), None, None, iter(self.items())  # Its items may lead back to it.
 
     def copy(self) -> "_DictInBranch":
         return type(self)(self)
@@ -30,10 +33,6 @@ class _DictInBranch(_InBranch, dict[Any, Any]):
     def __or__(self, other: Any) -> Any:
         merged = super().__or__(other)
         return merged if merged is NotImplemented else type(self)(merged)
-
-
-def _plain(value: Any) -> Any:
-    return value._base(value)
 
 
 @cache

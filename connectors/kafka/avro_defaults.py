@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
+from datetime import date
 from typing import Any
 
 from .avro_branches import marker_for
@@ -44,6 +45,9 @@ def _value(given: Any, schema: Type) -> Any:
         case "bytes" | "fixed", str():
             return given.encode("latin-1")
         case "enum", str() if given in schema.definition["symbols"]:
+            return given
+        case "int", str() if schema.logical == "int-date":  # Such text is written as a date in a record too.
+            date.fromisoformat(given)
             return given
         case kind, _ if isinstance(given, _AS_IN_JSON.get(kind, ())):
             return given

@@ -30,15 +30,20 @@ _PROMOTIONS: dict[tuple[str, str], Convert | None] = {
 
 
 def reader_for(writer: Type, reader: Type | None) -> Callable[[BytesIO], Any]:
-    unions = [each for each in (writer, *writer.reachable()) if each.kind == "union"]
     read: Callable[[BytesIO], Any]
     if writer.kind == "bytes":  # Confluent's serializers leave out the length.
         read = BytesIO.read
-    elif reader is not None or any(marker_for(branch, union) for union in unions for branch in union.parts):
+    elif reader is not None or any(map(_needs_converter, (writer, *writer.reachable()))):
         read = Wire(writer, raw=True).read
     else:
         return Wire(writer, raw=False).read
     return _chained(read, _Resolver().converter(writer, reader or writer)) or read
+
+
+def _needs_converter(schema: Type) -> bool:
+    if schema.kind == "union":
+        return any(marker_for(branch, schema) for branch in schema.parts)
+    return schema.kind == "record" and schema.logical in LOGICAL_READERS  # The wire's records have other names.
 
 
 class _Resolver:

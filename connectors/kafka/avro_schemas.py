@@ -3,11 +3,12 @@
 fastavro's parser refuses much that a registry holds, and finds a referenced type only by its reference's name.
 """
 
-import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+
+import orjson
 
 from flowlet import FlowError
 
@@ -68,10 +69,8 @@ def aliases_of(definition: Mapping[str, Any]) -> list[str]:
 
 
 def as_text(schema: Schema) -> str:
-    """A primitive type may be given by its bare name."""
-    if isinstance(schema, str) and not schema.isalpha():
-        return schema
-    return json.dumps(schema, separators=(",", ":"), ensure_ascii=False, allow_nan=False)
+    """A primitive type may be given by its bare name. A registry may go by the exact text, so that must not change."""
+    return schema if isinstance(schema, str) and not schema.isalpha() else orjson.dumps(schema).decode()
 
 
 def parse(text: str, referenced: Sequence[str] = ()) -> Type:
@@ -122,7 +121,7 @@ class _Parser:
                 raise ValueError(f"the type {name} is neither defined nor referenced")
             kind = "record" if definition["type"] == "error" else definition["type"]
             _check(name, kind, definition)
-            self._named[name] = named = Type(kind, name, definition, logical=_logical(definition))
+            self._named[name] = named = Type(kind, name, {**definition, "name": name}, logical=_logical(definition))
             if kind == "record":
                 named.parts += (self.type_of(each["type"], _namespace(name)) for each in definition.get("fields", ()))
         return self._named[name]

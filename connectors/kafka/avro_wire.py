@@ -10,7 +10,6 @@ from .avro_schemas import Type
 
 # fastavro rounds a decimal to its schema's precision, which not every writer keeps to.
 _ANY_PRECISION = 2**31 - 1
-_NOT_LOGICAL = ("name", "namespace", "__fastavro_parsed", "__named_schemas")
 
 
 def is_boxed(union: Type) -> bool:
@@ -20,13 +19,13 @@ def is_boxed(union: Type) -> bool:
 
 
 def logical_definition(schema: Type) -> dict[str, Any]:
-    """What fastavro's readers of logical types are given. The wire has its own names."""
+    """What fastavro's readers of logical types are given."""
     unrounded = {"precision": _ANY_PRECISION} if schema.definition["logicalType"] == "decimal" else {}
-    return {key: value for key, value in schema.definition.items() if key not in _NOT_LOGICAL} | unrounded
+    return {**schema.definition, **unrounded}
 
 
 class Wire:
-    """In `raw` form there are no logical types, and unions are boxed."""
+    """In `raw` form there are no logical types, and unions are boxed. Otherwise only records have none."""
 
     def __init__(self, schema: Type, *, raw: bool) -> None:
         self._raw = raw
@@ -73,6 +72,7 @@ class Wire:
             case "record":
                 layout["name"] = self._name(schema)
                 layout["fields"] = [{"name": each["name"], "type": self._layout(part)} for each, part in schema.fields]
+                return layout
             case "enum":
                 self._after_parsing[self._name(schema)] = {**logical, "symbols": schema.definition["symbols"]}
                 return {**layout, "name": self._names[schema], "symbols": []}

@@ -85,7 +85,7 @@ class _Checks:
         checks: list[tuple[str, Check]] = []
 
         def completed(value: Any) -> Mapping[str, Any]:
-            if (fields := fields_of(value)) is None:
+            if (fields := fields_of(_unless_member(value))) is None:
                 raise Misfit(schema.name, value, "is not a record")
             for name in fields:
                 if name not in names and (name, fields[name]) != (_TYPE_KEY, schema.name):
@@ -113,7 +113,7 @@ class _Union:
     def check(self, value: Any) -> Any:
         kind: type = type(value)
         if kind is tuple:
-            if len(value) != 2 or not isinstance(value[0], str) or (index := self._index(value[0])) is None:
+            if (index := self._index_in(value)) is None:
                 raise Misfit(self._place, value, f"is not a pair of a value and one of {self._schema}")
             return self._choosers[index](self._checks[index](value[1]))
         name = branch_of(value)
@@ -138,9 +138,14 @@ class _Union:
             return fitting[0]
         if fitting:
             raise Misfit(self._place, value, f"is of the branch {name}, and could be several of {self._schema}")
+        if isinstance(value, tuple) and self._index_in(value) is not None:  # A named tuple that is no record.
+            return self.check(tuple(value))
         if len(misfits) == 1:
             raise misfits[0]
         raise Misfit(self._place, value, f"fits none of {self._schema}: {'; '.join(map(str, misfits))}"[:1000])
+
+    def _index_in(self, pair: tuple[Any, ...]) -> int | None:
+        return self._index(pair[0]) if len(pair) == 2 and isinstance(pair[0], str) else None
 
     def _index_of(self, name: str) -> int | None:
         ranks = [branch.closeness(name) for branch in self._schema.parts]
@@ -168,24 +173,35 @@ def _has_its_fields(schema: Type, value: Any) -> bool:
     return schema.kind == "record" and isinstance(value, dict) and {*value, *_defaults(schema)} == names
 
 
+def _unless_member(value: Any) -> Any:
+    return value.value if isinstance(value, Enum) else value
+
+
 def _array(place: str, check: Check, value: Any) -> list[Any]:
-    if type(value) is not list and (isinstance(value, str) or not isinstance(value, Sequence | array)):
-        raise Misfit(place, value, "is not an array")
+    if type(value) is not list:
+        value = _unless_member(value)
+        if isinstance(value, str) or not isinstance(value, Sequence | array):
+            raise Misfit(place, value, "is not an array")
     return list(map(check, value))
 
 
 def _map(place: str, check: Check, value: Any) -> dict[str, Any]:
-    if (items := fields_of(value)) is None or not all(isinstance(key, str) for key in items):
+    if (items := fields_of(_unless_member(value))) is None or not all(isinstance(key, str) for key in items):
         raise Misfit(place, value, "is not a map with text as its keys")
     return dict(zip(items, map(check, items.values())))
 
 
 def _logical(schema: Type, place: str, prepare: Callable[..., Any], check: Check, value: Any) -> Any:
+    """A user's `prepare` may expect an enum member or a dataclass as it is, or else its plain form."""
     try:
-        prepared = prepare(value.value if isinstance(value, Enum) else value, schema.definition)
-    except (TypeError, ValueError, ArithmeticError, struct.error) as error:
+        return check(prepare(value, schema.definition))
+    except (TypeError, ValueError, AttributeError, LookupError, ArithmeticError, struct.error) as error:
+        plain = value.value if isinstance(value, Enum) else fields_of(value)
+        if plain is not value and (plain is not None or isinstance(value, Enum)):
+            return _logical(schema, place, prepare, check, plain)
+        if isinstance(error, Misfit):
+            raise
         raise Misfit(place, value, f"does not fit {schema}: {error}") from None
-    return check(prepared)
 
 
 def _decimal(value: Any, definition: Mapping[str, Any]) -> Any:
@@ -209,7 +225,7 @@ def _scalar(schema: Type, place: str) -> Check:
     def check(value: Any) -> Any:
         plain = value
         if type(plain) is not usual:
-            plain = plain.value if isinstance(plain, Enum) else plain
+            plain = _unless_member(plain)
             if not isinstance(plain, others) or (type(plain) is bool and usual is not bool):
                 raise Misfit(place, value, problem)
             try:

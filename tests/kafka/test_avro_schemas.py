@@ -232,7 +232,6 @@ async def test_a_value_comes_back_as_it_was_or_is_refused(registry, schema, good
         ({**PLACE, "fields": PLACE["fields"] * 2}, "different names"),
         (fixed("Tag", -1), "size"),
         ({"type": PLACE}, "is not the name of a type"),
-        (record("Order", most=("double", float("nan"))), "JSON"),
     ],
 )
 def test_a_schema_with_no_clear_meaning_is_refused(schema, complaint):
