@@ -34,17 +34,24 @@ class Login:
         """Also returns the statements that each transaction needs in order to have the user's settings."""
         # A named statement would stay behind in one of the pooler's sessions.
         pooled = self._arguments | {"statement_cache_size": 0}
+        statements = [f"SELECT set_config({_literal(n)}, {_literal(v)}, true);" for n, v in self._each_setting()]
         try:
             connection = await asyncpg.connect(**self._arguments)
         except asyncpg.ProtocolViolationError as error:
             if _POOLER_REFUSAL not in str(error):
                 raise
-            pooled |= self._without_settings
-        else:
-            if await _kept_if_direct(connection):
+            return await asyncpg.connect(**pooled | self._without_settings), "".join(statements)
+        direct = False
+        try:
+            if direct := await _is_direct(connection):
                 return connection, ""
-        # A pooler that accepts a setting may still drop it.
-        script = "".join(f"SELECT set_config({_literal(n)}, {_literal(v)}, true);" for n, v in self._each_setting())
+            # A pooler that accepts a setting may still drop it.
+            script = "".join([each for each in statements if await _is_possible(connection, each)])
+        except (asyncpg.InterfaceError, asyncpg.InternalClientError) as error:
+            raise ConnectionError(error) from error  # During the login itself, these would mean a wrong option.
+        finally:
+            if not direct:
+                connection.terminate()
         return await asyncpg.connect(**pooled), script
 
     def _each_setting(self) -> Iterator[tuple[str, str]]:
@@ -54,18 +61,19 @@ class Login:
         yield from (pair for pair in self._settings.items() if pair[0] != "options")
 
 
-async def _kept_if_direct(connection: Any) -> bool:
+async def _is_direct(connection: Any) -> bool:
     """A pooler makes up the process id that it gives at the login. Without parameters, nothing is prepared."""
-    direct = False
+    status: str = await connection.execute(f"SELECT WHERE pg_backend_pid() = {connection.get_server_pid()}")
+    return status == "SELECT 1"
+
+
+async def _is_possible(connection: Any, statement: str) -> bool:
+    """What a pooler has accepted may be meant for it alone, or be something that it was told to ignore."""
     try:
-        status = await connection.execute(f"SELECT WHERE pg_backend_pid() = {connection.get_server_pid()}")
-        direct = str(status) == "SELECT 1"
-    except (asyncpg.InterfaceError, asyncpg.InternalClientError) as error:
-        raise ConnectionError(error) from error  # During the login itself, these would mean a wrong option.
-    finally:
-        if not direct:
-            connection.terminate()
-    return direct
+        await connection.execute(statement)
+    except (asyncpg.UndefinedObjectError, asyncpg.CantChangeRuntimeParamError):
+        return False
+    return True
 
 
 def _literal(text: str) -> str:

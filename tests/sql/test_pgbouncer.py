@@ -47,6 +47,16 @@ async def test_settings_apply_though_pgbouncer_does_not_pass_them_on(postgres, p
     assert await postgres.rows() == [(1, note, "1MB", "flowlet"), (2, "a b", "2MB", "flowlet")]
 
 
+async def test_what_pgbouncer_ignores_and_no_transaction_can_set_is_left_out(postgres, pooler):
+    pooler.start(pool_mode="session", ignore_startup_parameters="search_path, connect_timeout, log_disconnections")
+    await postgres.run("CREATE TABLE t (n int)")
+    dsn = postgres.dsn(port=pooler.port)
+    await write_all(PostgresSink(f"{dsn}&connect_timeout=10&log_disconnections=on", "t"), [{"n": 1}])
+    assert await postgres.rows() == [(1,)]
+    with pytest.raises(StepError, match='unrecognized configuration parameter "serach_path"'):
+        await write_all(PostgresSink(f"{plain_dsn(pooler.port)}&serach_path=shop", "t"), [])
+
+
 async def test_sinks_share_a_session_with_others_and_leave_nothing_in_it(pooled, pooler):
     pooler.start(**ONE_LASTING_SESSION)
     await pooled.run("CREATE TABLE t (n int)")
