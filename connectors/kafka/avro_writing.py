@@ -123,7 +123,7 @@ class _Union:
             except Misfit:
                 if _has_its_fields(self._schema.parts[index], value):  # Otherwise it was made into something else.
                     raise
-        fitting, misfits = [], []
+        fitting, misfits = {}, []
         for index in self._order(kind):
             try:
                 chosen = self._choosers[index](self._checks[index](value))
@@ -133,11 +133,12 @@ class _Union:
                 continue
             if name is None:
                 return chosen
-            fitting.append(chosen)
-        if len(fitting) == 1:
-            return fitting[0]
+            fitting[self._schema.parts[index]] = chosen
         if fitting:
-            raise Misfit(self._place, value, f"is of the branch {name}, and could be several of {self._schema}")
+            first, *others = fitting
+            if _outline(first) in map(_outline, others):  # Only the name could tell them apart.
+                raise Misfit(self._place, value, f"is of the branch {name}, and could be several of {self._schema}")
+            return fitting[first]
         if isinstance(value, tuple) and self._index_in(value) is not None:  # A named tuple that is no record.
             return self.check(tuple(value))
         if len(misfits) == 1:
@@ -168,9 +169,12 @@ def _defaults(record: Type) -> dict[str, Any]:
     return {field["name"]: default_of(field, part) for field, part in record.fields if has_default(field, part)}
 
 
+def _outline(schema: Type) -> tuple[str, set[str]]:
+    return schema.kind, {field["name"] for field, _ in schema.fields}
+
+
 def _has_its_fields(schema: Type, value: Any) -> bool:
-    names = {field["name"] for field, _ in schema.fields}
-    return schema.kind == "record" and isinstance(value, dict) and {*value, *_defaults(schema)} == names
+    return isinstance(value, dict) and _outline(schema) == ("record", {*value, *_defaults(schema)})
 
 
 def _unless_member(value: Any) -> Any:

@@ -56,6 +56,19 @@ async def test_named_tuples_and_enum_members(registry, schema, value, data):
     assert await registry.encode("s", {"it": value}) == await registry.encode("s", Order(value)) == header + data
 
 
+@pytest.mark.parametrize(
+    ("union", "plain"),
+    [
+        ([enum("Size", "L"), "string"], "L"),
+        ([record("Place", x="int"), mapping("int")], {"x": 1}),
+        ([record("Place", x="int"), record("Spot", x="int", y=("int", 0))], {"x": 1}),
+    ],
+)
+async def test_a_value_of_another_schema_goes_where_the_plain_one_does(registry, union, plain):
+    registry.add("s", union)
+    assert await registry.encode("s", avro.in_branch("bank.Other", plain)) == await registry.encode("s", plain)
+
+
 async def test_a_date_may_have_text_as_its_default(registry):
     schema = record("Order", day=([logical("int", "date"), "null"], "1970-01-02"))
     header, empty = registry.add("s", schema), registry.add("empty", record("Order"))
