@@ -22,7 +22,7 @@ MOST_LEVELS = 200
 MOST_DIGITS = 4300
 
 _TOO_DEEP = f"nested more than {MOST_LEVELS} levels deep, which is the limit"
-_CONTAINERS = frozenset({dict, list, tuple})
+_CONTAINERS = (dict, list, tuple)
 # On Python 3.11 only the recursion limit keeps a parser within the C stack, and a program may have raised it.
 _SAFE_RECURSION_LIMIT = 10_000
 _BRACKETS_AS_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff"), bytes(set(range(256)).difference(b"[{]}"))
@@ -47,7 +47,7 @@ def loads(data: bytes | str) -> Any:
             raise RecursionError
         try:
             value = _parse(data)
-        except (msgspec.DecodeError, UnicodeError):
+        except (msgspec.DecodeError, UnicodeError, TypeError):  # The last for a subclass of str.
             value = _parse_as_python(data)
     except RecursionError:
         raise LimitError(_TOO_DEEP) from None
@@ -103,17 +103,21 @@ def _json_too_deep(values: list[Any]) -> bool:
         if not level:
             return False
         level = get_referents(*level)
-    return not _CONTAINERS.isdisjoint(map(type, level))
+    return _has_containers(level)
 
 
 def too_deep(level: list[Any]) -> bool:
     """For any values. Unlike those of JSON, they may share parts, or lead through a class to the whole program."""
     for _ in range(MOST_LEVELS):
-        containers = {id(each): each for each in filter(is_tracked, level) if type(each) in _CONTAINERS}
+        containers = {id(each): each for each in filter(is_tracked, level) if isinstance(each, _CONTAINERS)}
         if not containers:
             return False
         level = get_referents(*containers.values())
-    return not _CONTAINERS.isdisjoint(map(type, level))
+    return _has_containers(level)
+
+
+def _has_containers(level: list[Any]) -> bool:
+    return any(isinstance(each, _CONTAINERS) for each in level)
 
 
 def _levels_in(data: bytes | str) -> int:

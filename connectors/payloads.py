@@ -202,6 +202,8 @@ def _widened_key(key: Any) -> Any:
     key = built_in(key)
     if isinstance(key, Decimal):
         return str(key)
+    if isinstance(key, str) and not isinstance(key, Enum):
+        return str.__str__(key)
     return _digits(key) if _is_wide(key) else key
 
 

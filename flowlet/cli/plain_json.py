@@ -29,7 +29,7 @@ def plain(value: Any, depth: int = 0) -> Any:
             return value.encode(errors="backslashreplace").decode()
         case date():
             return value.isoformat()
-        case dict() if all(type(key) is str for key in value):
+        case dict() if all(isinstance(key, str) for key in value):
             return {plain(key): plain(item, depth + 1) for key, item in value.items()}
         case dict():
             return [plain(pair, depth + 1) for pair in value.items()]

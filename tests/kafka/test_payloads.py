@@ -4,10 +4,12 @@ import json
 from dataclasses import replace
 
 from flowlet import Flow
+from flowlet.connectors.decoding import too_deep
 from flowlet.connectors.json import loads
 from flowlet.connectors.kafka import KafkaSink, KafkaSource
-from flowlet.connectors.kafka.avro import AvroEncoder
+from flowlet.connectors.kafka.avro import AvroEncoder, in_branch
 from flowlet.connectors.memory import IterableSource, ListSink
+from flowlet.connectors.payloads import key_bytes
 from tests.kafka.flows import ON_ONE_BROKER, read_all
 from tests.kafka.registry import Registry
 from tests.test_docs import BLOCK, ROOT
@@ -76,3 +78,13 @@ async def test_the_ways_in_the_docs_to_copy_long_decimals_keep_every_digit(kafka
         flow.source(source).sink(KafkaSink(kafka.address, target, encode=encode))
         await flow.run()
         assert [message.value() for message in await kafka.messages(target, 1)] == [expected]
+
+
+def test_values_that_know_their_avro_branch_count_as_plain_ones():
+    text, deep = in_branch("string", "[1]"), None
+    assert loads(text) == [1]
+    assert key_bytes({text: 1}) == b'{"[1]":1}'
+    for _ in range(201):
+        assert not too_deep([deep])
+        deep = in_branch("Link", {"id": deep})
+    assert too_deep([deep])
