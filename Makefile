@@ -1,11 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
+PYTEST := pytest -n 2 --dist loadgroup
 
 # With it, each worker that a test or benchmark starts would compile flowlet again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup test soak lint reference demo bench race kafka
+.PHONY: setup test test-lowest test-newest test-long soak lint reference demo bench race kafka
 
 setup: $(READY)
 
@@ -15,9 +16,21 @@ $(READY): pyproject.toml
 	touch $@
 
 test: $(READY)
-	$(BIN)/pytest -n 2 --dist loadgroup
+	$(BIN)/$(PYTEST)
 
+test-lowest: $(READY)
+	$(BIN)/python -m tests.environments lowest .venv-lowest
+	.venv-lowest/bin/$(PYTEST)
+
+test-newest: $(READY)
+	$(BIN)/python -m tests.environments newest .venv-newest $(NEWEST_PYTHON)
+	.venv-newest/bin/$(PYTEST)
+
+# One at a time, and one that fails does not keep the others from running.
 soak: $(READY)
+	$(MAKE) --jobs 1 --keep-going test-newest test-lowest test-long
+
+test-long: $(READY)
 	$(BIN)/pytest -m soak --timeout 3600
 
 lint: $(READY)

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
 
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from prometheus_client import generate_latest
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
@@ -30,6 +30,8 @@ from .security import Guard, SecurityHeaders
 
 _STATIC = Path(__file__).with_name("static")
 _LARGEST_BODY_BYTES = 4096
+# What `generate_latest` writes. The library's name for it differs between its versions.
+_METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _SERIES_SECONDS = 180
 _NOT_IN_THE_WAY = {JobStatus.RUNNING, JobStatus.CREATED, JobStatus.STOPPED, JobStatus.FINISHED}
 
@@ -65,7 +67,6 @@ def make_app(jobs: Sequence[JobControl], guard: Guard, actions: Actions) -> Star
         middleware=[Middleware(SecurityHeaders)],
         exception_handlers={HTTPException: _refusal, FlowletError: _refusal, Exception: _fault},
         lifespan=lifespan,
-        max_body_size=_LARGEST_BODY_BYTES,
     )
 
 
@@ -121,7 +122,7 @@ class _Api:
     def _acting(self, action: str) -> Route:
         async def endpoint(request: Request) -> Response:
             self._guard.allow_acting(request)
-            return json_response(await self._actions.take(self._job(request), action, await request.body()))
+            return json_response(await self._actions.take(self._job(request), action, await _body(request)))
 
         return Route(f"/api/jobs/{{job}}/{action}", endpoint, methods=["POST"])
 
@@ -135,7 +136,7 @@ class _Api:
 
     async def _metrics(self, request: Request) -> Response:
         self._guard.allow_reading(request)
-        return Response(generate_latest(self._collector), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+        return Response(generate_latest(self._collector), media_type=_METRICS_TYPE)
 
     async def _all_jobs(self, request: Request) -> Json:
         jobs = [Present(job).summary() | {"actions": self._possible(job)} for job in self._jobs.values()]
@@ -163,6 +164,15 @@ class _Api:
             if to_id(name) == wanted:
                 return name
         raise HTTPException(404, f"no step of {job.name!r} has the id {brief(wanted)}")
+
+
+async def _body(request: Request) -> bytes:
+    body = b""
+    async for part in request.stream():
+        if len(body) + len(part) > _LARGEST_BODY_BYTES:
+            raise HTTPException(413, f"the body has more than {_LARGEST_BODY_BYTES:,} bytes, which is the limit")
+        body += part
+    return body
 
 
 def _seconds(request: Request) -> int:

@@ -30,9 +30,9 @@ async def serving(app: ASGIApp, listener: socket.socket, tls: ssl.SSLContext | N
         access_log=False,
         proxy_headers=False,
         server_header=False,
-        ssl_context_factory=None if tls is None else lambda config, default: tls,
     )
     config.load()
+    config.ssl = tls  # Only recent versions take a ready context as an argument.
     server = _Server(config)
     task = asyncio.create_task(server.serve([listener]), name="flowlet dashboard")
     try:
