@@ -136,7 +136,8 @@ class _Api:
 
     async def _metrics(self, request: Request) -> Response:
         self._guard.allow_reading(request)
-        return Response(generate_latest(self._collector), media_type=_METRICS_TYPE)
+        # As a media type, older versions of Starlette would give it a second charset.
+        return Response(generate_latest(self._collector), headers={"Content-Type": _METRICS_TYPE})
 
     async def _all_jobs(self, request: Request) -> Json:
         jobs = [Present(job).summary() | {"actions": self._possible(job)} for job in self._jobs.values()]

@@ -109,6 +109,16 @@ async def test_a_bad_body_is_refused_and_the_job_goes_on():
         assert job.status == "running"
 
 
+async def test_a_body_of_no_stated_length_is_read_only_up_to_the_limit():
+    async def endless():
+        while True:
+            yield b" " * 1000
+
+    client = client_of(dashboard(Sample().job, token=TOKEN), TOKEN)
+    refused = await client.post("/api/jobs/sums/stop", content=endless())
+    assert (refused.status_code, "4,096 bytes" in refused.json()["error"]) == (413, True)
+
+
 async def test_a_start_that_fails_answers_with_the_cause(tmp_path):
     client = client_of(dashboard(Sample(tmp_path).job, token=TOKEN), TOKEN)
     async with Sample(tmp_path).job:
