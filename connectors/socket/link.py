@@ -7,7 +7,7 @@ from collections.abc import Callable
 from datetime import timedelta
 
 import anyio
-from anyio.abc import ByteStream, SocketAttribute
+from anyio.abc import AnyByteStream, ByteStream, SocketAttribute
 from anyio.streams.tls import TLSStream
 
 from flowlet import ConnectorError, FlowError, connector_log, run_blocking
@@ -92,8 +92,7 @@ class Link:
         connector_log.info("connected to %s again", self.address)
 
     async def end_output(self) -> None:
-        stream = self.stream
-        await (stream.transport_stream if isinstance(stream, TLSStream) else stream).send_eof()
+        await _plain(self.stream).send_eof()
 
     async def disconnect(self) -> None:
         stream, self._stream = self._stream, None
@@ -123,6 +122,16 @@ class Link:
         except BaseException:
             await anyio.aclose_forcefully(plain)
             raise
+
+
+async def send_whole(stream: ByteStream, data: bytes) -> None:
+    await stream.send(data)
+    # Before anyio 4.16, a send that is cut off returns as if it were done, and only the next one raises.
+    await _plain(stream).send(b"")
+
+
+def _plain(stream: ByteStream) -> AnyByteStream:
+    return stream.transport_stream if isinstance(stream, TLSStream) else stream
 
 
 def explain(error: BaseException) -> str:

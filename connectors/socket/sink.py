@@ -13,9 +13,10 @@ from flowlet import ConnectorError, SinkContext, Transaction, TransactionalSink
 from ..arguments import name_of, require_function
 from ..payloads import dumps
 from ..typevars import T
-from .link import DISCONNECTS, Link
+from .link import DISCONNECTS, Link, send_whole
 
 _LINGER_SECONDS = 0.5
+_BETWEEN_CANCELS_SECONDS = 0.05
 # As numbers, which `in` finds several times sooner than bytes.
 _CR, _LF = b"\r\n"
 
@@ -87,9 +88,9 @@ class SocketSink(TransactionalSink[T]):
                     await self._link.end_output()
                 await asyncio.wait([keeper], timeout=_LINGER_SECONDS)
         finally:
-            if keeper is not None:
-                keeper.cancel()
-                await asyncio.wait([keeper])
+            # Before 4.16, anyio swallows a cancellation that arrives just as a connection is made.
+            while keeper is not None and keeper.cancel():
+                await asyncio.wait([keeper], timeout=_BETWEEN_CANCELS_SECONDS)
             await self._link.close()
 
     async def _send(self, data: bytes) -> None:
@@ -103,7 +104,7 @@ class SocketSink(TransactionalSink[T]):
                 continue
             stream = self._link.stream
             try:
-                return await stream.send(data)
+                return await send_whole(stream, data)
             except DISCONNECTS:
                 if self._connected.is_set() and self._link.stream is stream:
                     self._connected.clear()

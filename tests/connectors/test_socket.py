@@ -18,7 +18,7 @@ from flowlet.connectors.socket import SocketSink, SocketSource
 from flowlet.connectors.socket.lines import LineCutter
 from flowlet.testing import check_sink, check_source
 from tests.connectors.line_server import HOST, LineServer, reset
-from tests.helpers import Scripted, until
+from tests.helpers import Scripted, rounds, until
 
 
 @pytest.fixture
@@ -240,6 +240,26 @@ async def test_a_server_that_takes_nothing_neither_holds_up_a_stop_nor_loses_the
     async with job:
         await until(lambda: server.received[-1].endswith(b"\n"))
     assert server.lines == [line]
+
+
+async def test_a_sink_closes_at_any_moment_of_connecting_again(server, monkeypatch):
+    pausing = asyncio.Event()
+
+    async def no_pause(seconds):
+        pausing.set()
+
+    monkeypatch.setattr("flowlet.connectors.socket.link.sleep_up_to", no_pause)
+    for moment in range(30):
+        sink, index = SocketSink(HOST, server.port), len(server.received)
+        await sink.open(None)
+        (await server.connection(index)).close()
+        await pausing.wait()
+        pausing.clear()
+        await rounds(moment)
+        async with asyncio.timeout(10):
+            await sink.close()
+        assert "flowlet socket" not in {task.get_name() for task in asyncio.all_tasks()}
+        await rounds()  # For the server to accept what was on its way.
 
 
 async def test_lines_travel_both_ways_over_tls():
