@@ -149,7 +149,7 @@ async def test_a_resource_whose_own_task_fails_is_restarted(tmp_path, group):
     async def database():
         async with group() as tasks:
             if (life := next(lives)) == 1:
-                tasks.create_task(heartbeat())
+                tasks.create_task(heartbeat()) if group is asyncio.TaskGroup else tasks.start_soon(heartbeat)
             yield life
 
     async def query(life):

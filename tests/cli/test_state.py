@@ -17,8 +17,10 @@ from tests.helpers import Gated, Scripted
 
 def state(*arguments):
     """In a thread, since some commands run an event loop of their own."""
+    runner = CliRunner()
+    runner.mix_stderr = False  # Before 8.2, click keeps stderr apart only when it is asked to.
     with ThreadPoolExecutor(1) as pool:
-        return pool.submit(CliRunner().invoke, main, ["state", *map(str, arguments)]).result()
+        return pool.submit(runner.invoke, main, ["state", *map(str, arguments)]).result()
 
 
 def dumped(directory, step):

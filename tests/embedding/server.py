@@ -7,12 +7,17 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager, suppress
+from importlib.util import find_spec
 from pathlib import Path
+
+import pytest
 
 CLICKS = "examples.clicks.app:app"
 _ROOT = Path(__file__).parents[2]
 # It only keeps a broken test from hanging.
 _TIMEOUT = 60
+
+needs_clicks = pytest.mark.skipif(not find_spec("fastapi.sse"), reason="the clicks example needs FastAPI 0.135")
 
 
 class Server:

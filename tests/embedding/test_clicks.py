@@ -10,7 +10,9 @@ from playwright.async_api import expect
 
 from tests.browser import in_browser
 from tests.embedding.parts import fill
-from tests.embedding.server import serving
+from tests.embedding.server import needs_clicks, serving
+
+pytestmark = needs_clicks
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import httpx
 import orjson
 import pytest
 
-from tests.embedding.server import serving
+from tests.embedding.server import needs_clicks, serving
 from tests.helpers import until
 
 CLIENTS = 30
@@ -30,6 +30,7 @@ def client_of(server):
     return httpx.AsyncClient(base_url=server.url, timeout=30, trust_env=False)
 
 
+@needs_clicks
 @pytest.mark.parametrize("kills", [2, pytest.param(40, marks=pytest.mark.soak)])
 async def test_every_acknowledged_click_is_counted_once_after_sigkill(tmp_path, kills):
     chance, numbers, acknowledged, unanswered = random.Random(kills), count(), Counter(), Counter()
@@ -68,6 +69,7 @@ async def test_every_acknowledged_click_is_counted_once_after_sigkill(tmp_path, 
             assert all(counted[row["page"]] == row["count"] for row in top)
 
 
+@needs_clicks
 async def test_sigterm_with_a_stream_open_stops_the_job_after_uvicorns_graceful_timeout(tmp_path):
     with serving(tmp_path, "--timeout-graceful-shutdown", "1") as server:
         async with client_of(server) as client:
@@ -82,6 +84,7 @@ async def test_sigterm_with_a_stream_open_stops_the_job_after_uvicorns_graceful_
     assert "Application shutdown complete" in server.log
 
 
+@needs_clicks
 def test_two_workers_on_one_directory_get_an_error_that_says_what_to_do(tmp_path):
     with serving(tmp_path, "--workers", "2") as server:
         assert "--workers 1" in server.wait_for(r"the state directory .* is in use by .*\n")[0]
