@@ -54,7 +54,9 @@ def make_lowest(folder):
     """On the Python that runs this."""
     requirements = allowed(read_project())
     # Exact, so that a tool which needs more gives way, and does not quietly lift a floor.
-    installed = _install(folder, sys.executable, [_with(each, f"=={floor(each)}") for each in requirements])
+    floors = [_with(each, f"=={floor(each)}") for each in requirements]
+    # A floor that needs a compiler is none.
+    installed = _install(folder, sys.executable, floors, "--only-binary=:all:")
     if wrong := off_their_floors(requirements, installed):
         sys.exit("\n".join(wrong))
 
@@ -72,7 +74,7 @@ def _fetch_python(prefix):
     return prefix / "bin" / "python"
 
 
-def _install(folder, python, constraints):
+def _install(folder, python, constraints, *options):
     """The `dev` extra names the tools, and each takes the newest version that fits."""
     project = read_project()
     # Anew each time, since what is installed would count as fitting.
@@ -82,9 +84,8 @@ def _install(folder, python, constraints):
     (limits := Path(folder, "constraints.txt")).write_text("\n".join(constraints))
     tools = [_with(Requirement(line), "", extras=True) for line in project["optional-dependencies"]["dev"]]
     inside = ["--python", Path(folder, "bin", "python")]
-    # Wheels only: a floor that needs a compiler is none.
-    _run(*UV, "pip", "install", *inside, "--only-binary=:all:", "--constraints", limits, "--editable", ROOT, *tools)
-    listed = json.loads(_run(sys.executable, "-m", "uv", "pip", "list", *inside, "--format", "json"))
+    _run(*UV, "pip", "install", *inside, *options, "--constraints", limits, "--editable", ROOT, *tools)
+    listed = json.loads(_run(*UV, "pip", "list", *inside, "--format", "json"))
     installed = {canonicalize_name(each["name"]): Version(each["version"]) for each in listed}
     names = sorted({canonicalize_name(each.name) for each in allowed(project)} & installed.keys())
     print(_run(inside[1], "--version").strip(), *(f"{name} {installed[name]}" for name in names), sep=", ")

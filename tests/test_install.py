@@ -1,5 +1,6 @@
-"""A wheel and a git URL, installed outside the checkout, run a job."""
+"""A wheel and a git URL, installed outside the checkout, run a job, and fit beside a service's own libraries."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -10,7 +11,10 @@ import zipfile
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.version import Version
 
+from tests.environments import off_their_floors, read_project, user_extras
 from tests.helpers import read_json_lines, write_json_lines
 
 pytestmark = pytest.mark.xdist_group("install")
@@ -96,6 +100,23 @@ def test_an_installed_wheel_runs_a_job(pip, wheel, tmp_path):
 
 def test_an_installed_git_url_runs_a_job(pip, checkout, tmp_path):
     assert_installs_and_runs(pip, f"git+{checkout.as_uri()}", tmp_path)
+
+
+def test_the_wheel_with_every_extra_resolves_beside_a_services_older_libraries(wheel, tmp_path):
+    theirs = {"httpx": "0.28", "rich": "13.9", "click": "8.1", "anyio": "4.9"}
+    wanted = [f"{wheel}[{','.join(user_extras(read_project()))}]", *(f"{name}=={at}.*" for name, at in theirs.items())]
+    # For the oldest Python, since the newest lacks some wheels.
+    target = ["--python-version", "3.11", "--only-binary", ":all:", "--target", tmp_path]
+    report = json.loads(call(*PIP, "install", "--dry-run", "--ignore-installed", "--report", "-", *target, *wanted))
+    chosen = {each["metadata"]["name"]: Version(each["metadata"]["version"]) for each in report["install"]}
+    assert {name: f"{chosen[name].major}.{chosen[name].minor}" for name in theirs} == theirs
+    assert {"flowlet-dataflow", "asyncpg", "fastavro", "uvicorn"} <= chosen.keys()
+
+
+def test_the_lowest_run_notices_what_is_not_at_its_floor():
+    declared = ["A_b>=1.2", "c>=2,<3", "d>=1", "e>=1; python_version < '3'"]
+    wrong = off_their_floors(map(Requirement, declared), {"a-b": Version("1.2.0"), "c": Version("2.1")})
+    assert wrong == ["c is 2.1, and its floor is 2", "d is missing, and its floor is 1"]
 
 
 def test_the_examples_type_check_against_the_installed_wheel(pip, wheel, checkout, tmp_path):

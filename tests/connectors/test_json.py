@@ -27,7 +27,7 @@ from tests.connectors.line_server import HOST, LineServer
 from tests.files.parts import chunks_from, problems_of, read, records_of, run_sink
 from tests.helpers import until
 
-WIDE = [2**64, 2**64 + 1, 2**64 + 2, -(2**63) - 1, 10**400 + 1, 10**4300 - 1]
+WIDE = [2**64, 2**64 + 1, 2**64 + 2, 19741297998870231901, -(2**63) - 1, 10**400 + 1, 10**4300 - 1]
 Pair = namedtuple("Pair", "z a")
 
 
@@ -231,6 +231,7 @@ def test_the_limit_of_nesting_in_writing_is_exact(leaf):
         (("é", 1.0, None, Decimal("1.10")), '["é",1.0,null,"1.10"]'),
         ({"z": 1, "a": Pair(1, 2)}, '{"a":{"a":2,"z":1},"z":1}'),
         (Annotated({"z": 1, "a": 2}, b"x"), '{"z":{"a":2,"z":1},"a":"x","note":"kept"}'),
+        ((1e16, 1e-7), "[1e+16,1e-7]"),
         # It refused these, or gave different keys the same bytes.
         (("shop", 2**64 + 1), f'["shop",{2**64 + 1}]'),
         (Slotted(2**64), f'{{"_id":{2**64},"name":"n"}}'),

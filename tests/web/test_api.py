@@ -165,6 +165,7 @@ async def test_promtool_accepts_the_metrics_of_several_jobs(tmp_path):
         answer = await client_of(dashboard(sample.job, Sample(name="not started").job)).get("/metrics")
     checked = subprocess.run(["promtool", "check", "metrics"], input=answer.content, capture_output=True)
     assert (checked.returncode, checked.stderr) == (0, b"")
+    assert answer.headers["Content-Type"] == "text/plain; version=0.0.4; charset=utf-8"
     assert '"sums"' in answer.text and '"not started"' in answer.text
 
 
