@@ -2,6 +2,7 @@
 
 import csv
 import json
+import os
 import subprocess
 import sys
 from collections import deque, namedtuple
@@ -127,6 +128,23 @@ async def test_lines_at_the_limit_and_brackets_that_are_no_levels_are_read(tmp_p
     lines = [nested(200), nested(200, '{"a":', "}"), b'"%b"' % (b"[" * 999), b"[%b[]]" % (b"[]," * 999)]
     (tmp_path / "in").write_bytes(b"\n".join(lines))
     assert await read(JsonLinesSource(tmp_path / "in")) == list(map(loads, lines)) == list(map(json.loads, lines))
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 15), reason="each orjson with a wheel for this Python has the fault")
+def test_long_lists_and_deep_records_are_written_within_their_buffer():
+    program = """
+import json, random
+from flowlet.connectors.json import dumps
+below = random.Random(1).randrange
+for _ in range(1000):
+    deep = 1
+    for _ in range(below(99)):
+        deep = [{"a": deep}]
+    for record in ([list(range(below(400))), deep], ["x" * below(300)] * below(300) + [1234567.891234567] * below(300)):
+        assert json.loads(dumps(record)) == record
+"""
+    done = subprocess.run([sys.executable, "-c", program], env=os.environ | {"PYTHONMALLOC": "debug"})
+    assert done.returncode == 0
 
 
 def test_a_raised_recursion_limit_does_not_let_a_line_overflow_the_stack():
