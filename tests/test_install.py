@@ -14,6 +14,7 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.version import Version
 
+from tests.embedding.server import CLICKS_CAN_RUN
 from tests.environments import off_their_floors, read_project, user_extras
 from tests.helpers import read_json_lines, write_json_lines
 
@@ -123,5 +124,7 @@ def test_the_examples_type_check_against_the_installed_wheel(pip, wheel, checkou
     pip("install", "--no-compile", "--target", tmp_path / "site", wheel)
     project = shutil.copytree(checkout / "examples", tmp_path / "project" / "examples").parent
     shutil.copy(checkout / "tests" / "typed_flow.py", project)
+    if not CLICKS_CAN_RUN:
+        (project / "examples" / "clicks" / "app.py").unlink()
     mypy = [sys.executable, "-m", "mypy", "--strict", "--disable-error-code", "import-untyped", "."]
     assert "Success" in call(*mypy, cwd=project, env={**os.environ, "PYTHONPATH": str(tmp_path / "site")})

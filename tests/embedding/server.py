@@ -17,7 +17,8 @@ _ROOT = Path(__file__).parents[2]
 # It only keeps a broken test from hanging.
 _TIMEOUT = 60
 
-needs_clicks = pytest.mark.skipif(not find_spec("fastapi.sse"), reason="the clicks example needs FastAPI 0.135")
+CLICKS_CAN_RUN = find_spec("fastapi.sse") is not None
+needs_clicks = pytest.mark.skipif(not CLICKS_CAN_RUN, reason="the clicks example needs FastAPI 0.135")
 
 
 class Server:
