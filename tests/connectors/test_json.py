@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import re
 import subprocess
 import sys
 from collections import deque, namedtuple
@@ -225,7 +226,7 @@ def test_the_numbers_of_numpy_are_written_as_numbers():
 
 async def test_the_missing_values_of_a_frame_are_null_and_empty_cells(tmp_path):
     numpy, pandas = pytest.importorskip("numpy"), pytest.importorskip("pandas")
-    record = dict(zip("abcd", [pandas.NaT, pandas.NA, numpy.datetime64("NaT"), numpy.float32("nan")]))
+    record = dict(zip("abcd", [pandas.NaT, pandas.NA, numpy.datetime64("NaT", "s"), numpy.float32("nan")]))
     assert dumps(record) == b'{"a":null,"b":null,"c":null,"d":null}'
     await run_sink(CsvSink(tmp_path / "out.csv"), [record])
     assert (tmp_path / "out.csv").read_text() == "a,b,c,d\n,,,nan\n"
@@ -274,7 +275,8 @@ async def test_a_dead_letter_is_written_whatever_its_record_and_its_error_hold(t
     with (tmp_path / "out").open(newline="") as file:
         letters = list(csv.DictReader(file) if sink is CsvSink else map(json.loads, file))
     expected = ["{'a': '\\ud800'}", "1j", "<int>", nested(600).decode(), str(2**64)]
-    assert [str(letter["record"]) for letter in letters] == expected
+    # Newer Pythons have words of their own for an integer that is too long to print.
+    assert [re.sub(r"^<int instance .*>$", "<int>", str(letter["record"])) for letter in letters] == expected
     assert all("udcff" in str(letter["error"]) for letter in letters)
 
 
