@@ -2,6 +2,8 @@
 
 import csv
 import json
+import os
+import re
 import subprocess
 import sys
 from collections import deque, namedtuple
@@ -27,7 +29,7 @@ from tests.connectors.line_server import HOST, LineServer
 from tests.files.parts import chunks_from, problems_of, read, records_of, run_sink
 from tests.helpers import until
 
-WIDE = [2**64, 2**64 + 1, 2**64 + 2, -(2**63) - 1, 10**400 + 1, 10**4300 - 1]
+WIDE = [2**64, 2**64 + 1, 2**64 + 2, 19741297998870231901, -(2**63) - 1, 10**400 + 1, 10**4300 - 1]
 Pair = namedtuple("Pair", "z a")
 
 
@@ -129,6 +131,23 @@ async def test_lines_at_the_limit_and_brackets_that_are_no_levels_are_read(tmp_p
     assert await read(JsonLinesSource(tmp_path / "in")) == list(map(loads, lines)) == list(map(json.loads, lines))
 
 
+@pytest.mark.skipif(sys.version_info >= (3, 15), reason="each orjson with a wheel for this Python has the fault")
+def test_long_lists_and_deep_records_are_written_within_their_buffer():
+    program = """
+import json, random
+from flowlet.connectors.json import dumps
+below = random.Random(1).randrange
+for _ in range(1000):
+    deep = 1
+    for _ in range(below(99)):
+        deep = [{"a": deep}]
+    for record in ([list(range(below(400))), deep], ["x" * below(300)] * below(300) + [1234567.891234567] * below(300)):
+        assert json.loads(dumps(record)) == record
+"""
+    done = subprocess.run([sys.executable, "-c", program], env=os.environ | {"PYTHONMALLOC": "debug"})
+    assert done.returncode == 0
+
+
 def test_a_raised_recursion_limit_does_not_let_a_line_overflow_the_stack():
     program = r"""
 import sys
@@ -207,7 +226,7 @@ def test_the_numbers_of_numpy_are_written_as_numbers():
 
 async def test_the_missing_values_of_a_frame_are_null_and_empty_cells(tmp_path):
     numpy, pandas = pytest.importorskip("numpy"), pytest.importorskip("pandas")
-    record = dict(zip("abcd", [pandas.NaT, pandas.NA, numpy.datetime64("NaT"), numpy.float32("nan")]))
+    record = dict(zip("abcd", [pandas.NaT, pandas.NA, numpy.datetime64("NaT", "s"), numpy.float32("nan")]))
     assert dumps(record) == b'{"a":null,"b":null,"c":null,"d":null}'
     await run_sink(CsvSink(tmp_path / "out.csv"), [record])
     assert (tmp_path / "out.csv").read_text() == "a,b,c,d\n,,,nan\n"
@@ -231,6 +250,7 @@ def test_the_limit_of_nesting_in_writing_is_exact(leaf):
         (("é", 1.0, None, Decimal("1.10")), '["é",1.0,null,"1.10"]'),
         ({"z": 1, "a": Pair(1, 2)}, '{"a":{"a":2,"z":1},"z":1}'),
         (Annotated({"z": 1, "a": 2}, b"x"), '{"z":{"a":2,"z":1},"a":"x","note":"kept"}'),
+        ((1e16, 1e-7), "[1e+16,1e-7]"),
         # It refused these, or gave different keys the same bytes.
         (("shop", 2**64 + 1), f'["shop",{2**64 + 1}]'),
         (Slotted(2**64), f'{{"_id":{2**64},"name":"n"}}'),
@@ -255,7 +275,8 @@ async def test_a_dead_letter_is_written_whatever_its_record_and_its_error_hold(t
     with (tmp_path / "out").open(newline="") as file:
         letters = list(csv.DictReader(file) if sink is CsvSink else map(json.loads, file))
     expected = ["{'a': '\\ud800'}", "1j", "<int>", nested(600).decode(), str(2**64)]
-    assert [str(letter["record"]) for letter in letters] == expected
+    # Newer Pythons have words of their own for an integer that is too long to print.
+    assert [re.sub(r"^<int instance .*>$", "<int>", str(letter["record"])) for letter in letters] == expected
     assert all("udcff" in str(letter["error"]) for letter in letters)
 
 

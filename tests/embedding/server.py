@@ -7,12 +7,18 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager, suppress
+from importlib.util import find_spec
 from pathlib import Path
+
+import pytest
 
 CLICKS = "examples.clicks.app:app"
 _ROOT = Path(__file__).parents[2]
 # It only keeps a broken test from hanging.
 _TIMEOUT = 60
+
+CLICKS_CAN_RUN = find_spec("fastapi.sse") is not None
+needs_clicks = pytest.mark.skipif(not CLICKS_CAN_RUN, reason="the clicks example needs FastAPI 0.135")
 
 
 class Server:
