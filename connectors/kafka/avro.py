@@ -58,10 +58,13 @@ class AvroDecoder(RemoteDecoder[Any]):
         return {header for header in headers if _schema_id(header) is not None and header not in self._unusable}
 
     async def _fetch(self, missing: set[bytes], health: Health) -> None:
+        async def attempt(header: bytes) -> str | None:
+            with health.unless_done_in(_SLOW_SECONDS, f"{session.name} does not answer"):
+                return await self._learn(session, header)
+
         async with self._registry._session() as session:
             for header in sorted(missing):
-                with health.unless_done_in(_SLOW_SECONDS, f"{session.name} does not answer"):
-                    problem = await health.persist(session.name, partial(self._learn, session, header))
+                problem = await health.persist(session.name, partial(attempt, header))
                 if problem is not None:
                     self._unusable[header] = problem, time.monotonic() + _UNKNOWN_FOR_SECONDS
 
