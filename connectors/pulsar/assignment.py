@@ -8,24 +8,34 @@ from flowlet import SourceContext
 from ..waiting import together
 from .admin import require_topic
 from .link import Link, Trouble
-from .partition import Partition, Subscription
+from .options import Config
+from .partition import Partition
+from .scan import SideLink
+from .subscription import Subscription
 
 _LOOK_SECONDS = 0.1
 _ENDS_SECONDS = 1.0
 
 
 class Assignment:
-    def __init__(self, subscription: Subscription, context: SourceContext) -> None:
+    def __init__(self, subscription: Subscription, config: Config, context: SourceContext) -> None:
         self.partitions: dict[str, Partition] = {}
         self._subscription = subscription
         self._context = context
+        self._side = SideLink(config)
+        self._forgotten = False
         self._met: set[str] = set()
         self._discover_at = self._measure_at = 0.0
 
     def forget_consumers(self) -> None:
-        self._discover_at = 0.0
+        self._discover_at, self._forgotten = 0.0, True
         for partition in self.partitions.values():
-            partition.consumer = None
+            partition.forget_consumer()
+
+    async def end_second_looks(self) -> None:
+        await together(partition.stop_looking() for partition in self.partitions.values())
+        await self._side.close()
+        self._forgotten = False
 
     async def begin(self, link: Link) -> None:
         for topic in self._subscription.topics:
@@ -45,18 +55,21 @@ class Assignment:
 
     async def _update(self, link: Link) -> None:
         context, max_age = self._context, link.config.tuning.metadata_max_age_ms / 1000
-        attached = [each for each in self.partitions.values() if each.consumer is not None]
-        for partition in attached:
-            if not partition.consumer.is_connected():
-                partition.suspect = True
+        if self._forgotten:
+            await self.end_second_looks()
+        for partition in self.partitions.values():
+            partition.raise_failure()
+            if partition.consumer is not None and not partition.consumer.is_connected():
                 raise Trouble(f"Pulsar at {link.config.url} has closed the connection for {partition.split}")
-        if time.monotonic() >= self._discover_at or any(each.suspect for each in attached):
+        attached = [each for each in self.partitions.values() if each.consumer is not None]
+        if time.monotonic() >= self._discover_at or any(each.needs_consumer for each in self.partitions.values()):
             for topic in self._subscription.topics:
                 self._adopt(topic, await link.partitions(topic))
-            await together(self._attach(link, each) for each in self.partitions.values() if not each.readable)
+            await together(self._attach(link, each) for each in self.partitions.values() if each.needs_consumer)
             self._discover_at = time.monotonic() + max_age
         for partition in attached:
-            await partition.look_ahead()
+            if partition.pin():
+                self._store(partition)
         if time.monotonic() >= self._measure_at:
             await together(partition.find_end(link) for partition in attached)
             self.release_all_read()
@@ -65,6 +78,9 @@ class Assignment:
 
     async def _attach(self, link: Link, partition: Partition) -> None:
         await partition.attach(link)
+        self._store(partition)
+
+    def _store(self, partition: Partition) -> None:
         if partition.position != self._context.positions.get(partition.split):
             self._context.set_position(partition.split, partition.position)
             self._context.request_checkpoint()
@@ -77,7 +93,8 @@ class Assignment:
             splits = [split for split in splits if split in positions]
         for split in splits:
             if split not in self.partitions:
-                self.partitions[split] = partition = Partition(topic, split, subscription, positions.get(split))
+                partition = Partition(topic, split, subscription, positions.get(split), self._side)
+                self.partitions[split] = partition
                 partition.from_latest = subscription.from_latest and not stored and topic not in self._met
                 self._context.add_split(split)
         self._met.add(topic)

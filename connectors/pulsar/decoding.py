@@ -8,7 +8,8 @@ from flowlet import Chunk
 
 from ..brokers import undecodable
 from ..decoding import decode_each
-from .partition import Partition, spell
+from .ids import spell
+from .partition import Partition
 from .record import PulsarRecord
 
 

@@ -1,20 +1,19 @@
-"""Where the chunks of a message that is not whole yet may lie, and whether the client may have dropped them.
+"""Where the chunks of a message that is not whole yet may lie, so that the broker keeps them.
 
 The client joins chunks out of sight, and gives the message the id of the last one. All that shows of the others is a
 gap between the ids of two messages. The end of a ledger counts as a gap, since ids do not say where a ledger ends.
+A gap that is closed too early costs a longer search, or an error if the broker has deleted the chunks by then.
 """
 
-import time
 from collections import deque
 from typing import Any
 
 from _pulsar import MessageId
 
-# The client waits this long for the rest of a message, and has no setting for it.
+# As long as Pulsar's clients wait for the rest of a message.
 _OPEN_MS = 60_000
 # A gap stands for those that follow it this closely, which keeps a position small.
 _MERGED_MS = 10_000
-_STALL_SECONDS = 20.0
 
 StoredGaps = tuple[tuple[bytes, int], ...]
 
@@ -42,20 +41,3 @@ class Gaps:
 def resume_from(read: bytes, gaps: StoredGaps) -> Any:
     """The id from which the broker must deliver again, so that every unread message comes whole."""
     return MessageId.deserialize(gaps[0][0] if gaps else read)
-
-
-class Intake:
-    """Whether a consumer's queue has ever stood full for long. The client asks for no further chunks meanwhile."""
-
-    def __init__(self, queue_size: int) -> None:
-        self.stalled = False
-        self.queue_size = queue_size
-        self._taken = 0
-        self._renewed_at = time.monotonic()
-
-    def count(self, taken: int, *, emptied: bool) -> None:
-        now = time.monotonic()
-        self.stalled |= now - self._renewed_at > _STALL_SECONDS
-        self._taken += taken
-        if emptied or self._taken >= self.queue_size:
-            self._taken, self._renewed_at = 0, now

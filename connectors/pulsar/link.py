@@ -14,6 +14,7 @@ from flowlet import ConnectorError, FlowError, run_blocking
 
 from ..outages import Health, Outage
 from ..typevars import R
+from .client_log import client_log
 from .options import Config
 
 _FIRST_ANSWER_SECONDS = 5.0
@@ -49,8 +50,16 @@ class Trouble(Outage):
 class Link:
     """`forget` drops the connector's consumers or producers, which end with their client."""
 
-    def __init__(self, config: Config, report: Callable[[str | None], None], forget: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        config: Config,
+        report: Callable[[str | None], None] = lambda problem: None,
+        forget: Callable[[], None] = lambda: None,
+        *,
+        needs_log: bool = False,
+    ) -> None:
         self.config = config
+        self._needs_log = needs_log
         self._health = Health(report)
         self._forget = forget
         self._client: Any = None
@@ -59,11 +68,15 @@ class Link:
     def client(self) -> Any:
         """The native client. Its Python wrappers block, or cost a future and a callback for each message."""
         if self._client is None:
-            try:
-                self._client = pulsar.Client(self.config.url, **self.config.client)._client
-            except ValueError as error:
-                raise FlowError(f"Pulsar's client refuses its url or config: {error}") from error
+            wanted = self.config.client.get("logger")
+            self._client = client_log().new_client(self._create_client, wanted, insist=self._needs_log)
         return self._client
+
+    def _create_client(self, logger: Any, **options: object) -> Any:
+        try:
+            return pulsar.Client(self.config.url, **{**self.config.client, **options, "logger": logger})._client
+        except ValueError as error:
+            raise FlowError(f"Pulsar's client refuses its url or config: {error}") from error
 
     async def partitions(self, topic: str) -> list[str]:
         """A topic without partitions is its own only one."""
@@ -82,6 +95,7 @@ class Link:
                     result, value = await answer
         except TimeoutError:
             result, value = Result.Timeout, None
+        client_log().read()  # So that the user's copy keeps up.
         if result == Result.Ok:
             return value
         if result in _HOPELESS:

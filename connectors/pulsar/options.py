@@ -1,7 +1,6 @@
 """Checks the options that a source and a sink share."""
 
 import inspect
-import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
@@ -51,10 +50,8 @@ class Config:
         for name, value in self._given.items():
             _check_option(name, value)
         self.tuning = Tuning(**{name: value for name, value in self._given.items() if name not in _CLIENT_OPTIONS})
-        # The default logger prints to stdout. A Python one needs the GIL while the client holds its own locks.
-        silent = pulsar.FileLogger(pulsar.LoggerLevel.Error, os.devnull)
         own = {name: value for name, value in self._given.items() if name in _CLIENT_OPTIONS}
-        self.client: dict[str, Any] = {**_CLIENT_DEFAULTS, "logger": silent, **own}
+        self.client: dict[str, Any] = {**_CLIENT_DEFAULTS, **own}
 
     def describe(self) -> dict[str, object]:
         return {"url": self.url, "admin_url": self.admin_url, "config": self._given}

@@ -2,60 +2,58 @@
 
 import asyncio
 import time
-from dataclasses import dataclass
 from typing import Any
 
-import _pulsar
 from _pulsar import MessageId
 
 from ..brokers import report_loss
-from .gaps import Gaps, Intake, StoredGaps, resume_from
+from .gaps import Gaps, StoredGaps, resume_from
+from .ids import BEGINNING, ends_its_entry, entry_of, id_of, spell
 from .link import Link
+from .scan import SideLink
+from .second_look import SecondLook
+from .subscription import Subscription, arrived, last_id, leave, move
+from .witness import Unconfirmed
 
-BEGINNING = MessageId.earliest
-
-# A topic can end with something that the client does not deliver, such as a transaction's marker.
-_FIRST_MESSAGE_SECONDS = 1.0
-_FIRST_MESSAGE_PAUSE_SECONDS = 0.002
-_PASSED_OVER_AT_ONCE = 100
+# A job that keeps up would otherwise open a reader for each transaction.
+_BETWEEN_LOOKS_SECONDS = 0.1
 
 Position = tuple[bytes, int | None, bytes | None, StoredGaps]
 """The last message read, its publish time, the last of a bounded read, and open gaps. Its shape is fixed for good."""
 
 
-@dataclass(frozen=True)
-class Subscription:
-    name: str
-    topics: list[str]
-    from_latest: bool
-    bounded: bool
-    skip_lost: bool
-    expect_chunks: bool = True
-
-
 class Partition:
-    """The subscription stays just before the last message that a checkpoint covers, or before an open gap.
+    """The job passes from one message to the next only if their ids leave no gap, or after a second look at the gap.
 
-    So the broker keeps that message, and delivers it again at each start, which proves that none after it is gone.
+    The subscription stays just before the last message that a checkpoint covers, or before an open gap. So the broker
+    keeps that message, and as long as it has it, it has all that follow.
     """
 
-    def __init__(self, topic: str, split: str, subscription: Subscription, stored: Position | None) -> None:
+    def __init__(
+        self, topic: str, split: str, subscription: Subscription, stored: Position | None, side: SideLink
+    ) -> None:
         self.topic, self.split = topic, split
         self.number = -1 if split == topic else int(split.rpartition("-")[2])
         self.consumer: Any = None
         self.suspect = False
-        """The consumer may have dropped a message in chunks. Nothing more is taken until another is attached."""
+        """The consumer has missed something. Nothing more is taken from it."""
         self.from_latest = False
         self.reported_finished = False
         self.poll_at, self.empty_polls = 0.0, 0
-        self._subscription = subscription
-        self._proven = self._replaying = False
-        self._held: list[Any] = []
+        self._subscription, self._config, self._new = subscription, side.config, stored is None
         self._published_ms: int | None
         read, self._published_ms, stop, gaps = stored or (BEGINNING.serialize(), None, None, ())
         self._read = self._end = MessageId.deserialize(read)
         self._durable, self._gaps = resume_from(read, gaps), Gaps(gaps)
         self._stop = MessageId.deserialize(stop) if stop and subscription.bounded else None
+        self._held: list[Any] = []
+        self._confirmed = BEGINNING
+        """Nothing is missing among the held messages up to this one."""
+        self._second_look = SecondLook(side, split, subscription, self._vacate)
+        self._looking: asyncio.Task[None] | None = None
+        self._look_at, self._moved_at = 0.0, time.monotonic()
+        self._starved_at: float | None = None
+        self._renewed_for: object = None
 
     @property
     def position(self) -> Position:
@@ -63,8 +61,8 @@ class Partition:
         return self._read.serialize(), self._published_ms, stop, self._gaps.stored
 
     @property
-    def readable(self) -> bool:
-        return self.consumer is not None and not self.suspect
+    def needs_consumer(self) -> bool:
+        return (self.consumer is None or self.suspect) and self._looking is None
 
     @property
     def finished(self) -> bool:
@@ -79,52 +77,79 @@ class Partition:
         return max(1, int(end.entry_id() - (read.entry_id() if read.ledger_id() == end.ledger_id() else -1)))
 
     async def attach(self, link: Link) -> None:
-        if self.consumer is not None:
-            former, self.consumer = self.consumer, None
-            await link.call(f"leave the subscription of {self.split}", former.close_async)
-        # A seek races with what its consumer has prefetched, so another consumer does the reading.
-        scout = await self._subscribe(link, 1)
-        self._locate(await self._last_id(link, scout))
+        self._link = link
+        await self._vacate()
+        # What a second look has rescued stays, since the new consumer may drop it again.
+        self._held = [each for each in self._held if not self._confirmed < each.message_id()]
+        scout = await self._subscription.join(link, self.split, 1)
+        self._locate(await last_id(link, self.split, scout))
         sought = self._durable
-        await link.call(f"move the subscription of {self.split}", scout.seek_async, sought)
-        await link.call(f"leave the subscription of {self.split}", scout.close_async)
-        queue_size = link.config.tuning.receiver_queue_size
-        self.consumer = await self._subscribe(link, queue_size)
-        self._delivered, self._intake, self._held = BEGINNING, Intake(queue_size), []
-        self._proven, self._replaying = False, True
+        await move(link, self.split, scout, sought)
+        self.consumer = await self._subscription.join(link, self.split, link.config.tuning.receiver_queue_size)
+        self.suspect, self._starved_at = False, None
+        self._second_look.caught_up_at = None
         if sought < self._durable:  # It was released meanwhile, when there was no consumer to tell the broker.
             self._acknowledge()
-        self.suspect = True
-        await self._hold_first()
-        self.suspect = False
 
-    async def look_ahead(self) -> None:
-        """Passes over what the job has had, and holds the next message, however seldom the job asks for one.
+    def forget_consumer(self) -> None:
+        self.consumer = None
+        if self._looking is not None and not self._looking.cancelling():
+            self._looking.cancel()
 
-        Otherwise a slow job would stall each new consumer on its way back to a gap, and never get past it.
-        """
-        for passed in range(1, self._intake.queue_size + 1):
-            if self.finished or not (self._replaying and self.readable and self._hold()):
-                return
-            if self._read < self._held[0].message_id():
-                return
-            self.take(1)
-            if passed % _PASSED_OVER_AT_ONCE == 0:
-                await asyncio.sleep(0)
+    async def stop_looking(self) -> None:
+        self.forget_consumer()
+        if self._looking is not None:
+            await asyncio.gather(self._looking, return_exceptions=True)
+            self._looking = None
+
+    def raise_failure(self) -> None:
+        if self._looking is not None and self._looking.done():
+            self._looking.result()
+
+    def pin(self) -> bool:
+        """Moves a job that has read nothing to just before the first message, so that its deletion will show."""
+        if self._read != BEGINNING or self._end == BEGINNING or not self._free:
+            return False
+        self._held = self._held or self._receive(1)
+        if not self._held:
+            return False
+        if self._confirmed == BEGINNING:
+            self._look()
+            return False
+        ledger, entry = entry_of(self._held[0].message_id())
+        self._note_gap(BEGINNING, self._held[0])
+        self._read = id_of((ledger, entry - 1), self.number)
+        return True
 
     async def find_end(self, link: Link) -> None:
-        self._end = await self._last_id(link, self.consumer)
+        """Also notices a gap that no message follows."""
+        if self.consumer is None:
+            return
+        dropped = self._second_look.dropped(self._read)
+        end = await last_id(link, self.split, self.consumer)
+        if self._end < end:
+            self._end = end
+        self._second_look.forget_foreign(dropped, self._end)
+        if end == self._end and entry_of(end) == entry_of(self._read):
+            self._second_look.caught_up_at = entry_of(end)
+        if self._free and not self.finished and not self._held:
+            dropped = self._second_look.dropped(self._read, self._goal)
+            self._held = self._receive(1)
+            if dropped and not self._held:
+                self._look()
+            elif not self._held and self._second_look.expects_more(self._read, self._goal):
+                self._starve()
 
     def take(self, limit: int) -> list[Any] | None:
         """The unread among up to `limit` messages that have arrived, or None if none has. It does not wait."""
-        messages, self._held = self._held or self._receive(limit), []
+        if not self._free:
+            return None
+        messages, self._held = self._held[:limit] or self._receive(limit), self._held[limit:]
         if not messages:
             return None
-        if not self._proven:
-            self._prove(messages[0].message_id())
         unread = self._unread(messages)
         if unread:
-            self._replaying = False
+            self._moved_at = time.monotonic()
             self._published_ms = published_ms = unread[-1].publish_timestamp()
             self._gaps.close_old(published_ms)
         return unread
@@ -137,77 +162,106 @@ class Partition:
             if self.consumer is not None:
                 self._acknowledge()
 
-    async def _hold_first(self) -> None:
-        """A reconnection shows only as a step back, which takes a message that left the client's queue before it."""
-        deadline = time.monotonic() + _FIRST_MESSAGE_SECONDS
-        while self._end > BEGINNING and not self._hold() and time.monotonic() < deadline:
-            await asyncio.sleep(_FIRST_MESSAGE_PAUSE_SECONDS)
+    @property
+    def _free(self) -> bool:
+        return self.consumer is not None and not self.suspect and self._looking is None
 
-    def _hold(self) -> bool:
-        self._held = self._held or self._receive(1)
-        return bool(self._held)
+    @property
+    def _goal(self) -> Any:
+        return self._end if self._stop is None else self._stop
+
+    async def _vacate(self) -> None:
+        former, self.consumer = self.consumer, None
+        if former is not None:
+            await leave(self._link, self.split, former)
 
     def _receive(self, limit: int) -> list[Any]:
-        """The client's asynchronous receive costs a callback for each message, and can overtake a queued one."""
-        receive, messages = self.consumer.receive, []
-        try:
-            for _ in range(limit):
-                messages.append(receive(0))
-        except _pulsar.Timeout:
-            pass
-        self._intake.count(len(messages), emptied=len(messages) < limit)
+        if messages := arrived(self.consumer.receive, limit):
+            self._starved_at = None
         return messages
 
     def _acknowledge(self) -> None:
-        before = MessageId(self.number, self._durable.ledger_id(), self._durable.entry_id() - 1, -1)
-        self.consumer.acknowledge_cumulative_async(before, lambda result: None)
+        ledger, entry = entry_of(self._durable)
+        self.consumer.acknowledge_cumulative_async(
+            id_of((ledger, max(entry - 1, -1)), self.number), lambda result: None
+        )
 
     def _unread(self, messages: list[Any]) -> list[Any]:
         """Whenever the client connects, the broker starts again from the subscription."""
         unread: list[Any] = []
-        read, stop, delivered = self._read, self._stop, self._delivered
-        ledger, entry = read.ledger_id(), read.entry_id()
+        read, stop = self._read, self._stop
+        ledger, entry = entry_of(read)
+        # A reconnection empties the client's queue, which can cut a batch short.
+        following = entry + ends_its_entry(read)
         for message in messages:
             identity = message.message_id()
             if read < identity:
-                last_ledger, last_entry, ledger, entry = ledger, entry, identity.ledger_id(), identity.entry_id()
-                if (ledger != last_ledger or entry > last_entry + 1) and self._subscription.expect_chunks:
-                    if self._intake.stalled:
-                        self.suspect = True
+                last_ledger, ledger, entry = ledger, identity.ledger_id(), identity.entry_id()
+                if ledger != last_ledger or entry > following:
+                    if self._confirmed < identity:
+                        self._held[:0] = messages[messages.index(message) :]
+                        self._look()
                         break
-                    self._gaps.add(read, message.publish_timestamp())
+                    self._note_gap(read, message)
                 if stop is not None and stop < identity:
                     read, self._published_ms = stop, None
                     break
-                read = identity
+                read, following = identity, entry + 1
                 unread.append(message)
-            elif not delivered < identity:
-                # The client has connected again by itself, and drops a message of which it had a part.
-                self.suspect = True
-                break
             elif not (unread or identity < read) and self._published_ms not in (None, message.publish_timestamp()):
                 self._lose(
                     f"has another message under the id {spell(read)}, at which this job is: is it a new cluster?"
                 )
                 self._published_ms = None
-            delivered = identity
-        self._read, self._delivered = read, delivered
+        self._read = read
         return unread
 
-    def _prove(self, first: Any) -> None:
-        """The broker deletes whole ledgers, so nothing is missing within one."""
-        if BEGINNING < self._read < first and first.ledger_id() != self._read.ledger_id():
-            self._lose(
-                f"no longer has the message {spell(self._read)}, at which this job is, "
-                f"and begins at {spell(first)}: unread messages may have been deleted"
+    def _note_gap(self, before: Any, message: Any) -> None:
+        if self._subscription.expect_chunks:
+            self._gaps.add(before, message.publish_timestamp())
+
+    def _look(self) -> None:
+        self._looking = asyncio.create_task(self._look_again())
+
+    async def _look_again(self) -> None:
+        """If it fails, `_looking` stays, so that the job cannot pass the gap."""
+        if self._held and not self._held[-1].message_id() < self._end:
+            await asyncio.sleep(self._look_at - time.monotonic())
+        held = self._held + self._receive(self._config.tuning.receiver_queue_size - len(self._held))
+        self._held = []
+        try:
+            verdict = await self._second_look.confirm(
+                self._read, held, self._stop, entry_of(self._durable), time.monotonic() - self._moved_at
             )
-        self._proven = True
+        except Unconfirmed:
+            self.suspect = True
+        else:
+            self._held, self._confirmed = verdict
+            if not self._held and self._stop is not None and not self._second_look.expects_more(self._read, self._stop):
+                self._read, self._published_ms = self._stop, None
+        self._looking, self._look_at = None, time.monotonic() + _BETWEEN_LOOKS_SECONDS
+        self.poll_at, self.empty_polls = 0.0, 0
+
+    def _starve(self) -> None:
+        """The broker has more, and sends nothing: it has moved the subscription, or all that is left is chunks."""
+        now, stretch = time.monotonic(), (entry_of(self._read), entry_of(self._goal))
+        self._starved_at = self._starved_at or now
+        if now - self._starved_at < self._config.client["operation_timeout_seconds"]:
+            return
+        self._starved_at = None
+        if self._renewed_for != stretch:
+            self._renewed_for, self.suspect = stretch, True
+        elif self._stop is not None:
+            # The client drops chunks that it gets twice, and so shows that it has come to the end.
+            self.consumer.redeliver_unacknowledged_messages()
 
     def _locate(self, end: Any) -> None:
         self._end = end
+        if self._new and end != BEGINNING:
+            self._second_look.begin_amid(end if self.from_latest else BEGINNING)
         if self.from_latest:
             self._read = self._durable = end
-            self.from_latest = False
+        self._new = self.from_latest = False
         if self._subscription.bounded and self._stop is None:
             self._stop, needed = end, self._read
         else:
@@ -215,32 +269,11 @@ class Partition:
         if end < needed:
             self._lose(f"no longer has the message {spell(needed)}: its messages were deleted, or it is a new topic")
             if end < self._read:
-                self._read = self._durable = BEGINNING
-                self._published_ms, self._gaps = None, Gaps()
+                self._read = self._durable = self._confirmed = BEGINNING
+                self._published_ms, self._gaps, self._held = None, Gaps(), []
+                self._second_look.start_over()
             if self._stop is not None:
                 self._stop = end
 
     def _lose(self, what: str) -> None:
-        if not self._subscription.skip_lost:
-            self.suspect = True  # If the watcher meets the loss, the job must not read past it before it fails.
         report_loss(self.split, what, self._subscription.skip_lost)
-
-    async def _subscribe(self, link: Link, queue_size: int) -> Any:
-        settings = _pulsar.ConsumerConfiguration()
-        settings.consumer_type(_pulsar.ConsumerType.Exclusive)
-        settings.subscription_initial_position(_pulsar.InitialPosition.Earliest)
-        settings.receiver_queue_size(queue_size)
-        settings.max_pending_chunked_message(0)  # No limit: past one, the client drops the oldest in silence.
-        # Otherwise the client passes over an encrypted message in silence.
-        settings.crypto_failure_action(_pulsar.ConsumerCryptoFailureAction.CONSUME)
-        name = self._subscription.name
-        action = f"subscribe to {self.split} as {name!r}"
-        return await link.call(action, link.client.subscribe_async, self.split, name, settings)
-
-    async def _last_id(self, link: Link, consumer: Any) -> Any:
-        last = await link.call(f"find the end of {self.split}", consumer.get_last_message_id_async)
-        return BEGINNING if last.entry_id() < 0 else last
-
-
-def spell(identity: Any) -> str:
-    return f"{identity.ledger_id()}:{identity.entry_id()}:{identity.batch_index()}"

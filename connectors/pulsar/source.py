@@ -14,13 +14,14 @@ from ..brokers import V
 from ..decoding import decoder_of, loads
 from ..outages import backoff_seconds
 from ..typevars import T
-from ..waiting import cancel_all
+from ..waiting import cancel_all, together
 from .assignment import Assignment
 from .decoding import Decoder
 from .link import Link
 from .options import Config, topic_names
-from .partition import Partition, Subscription
+from .partition import Partition
 from .record import PulsarRecord
+from .subscription import Subscription
 
 # Looking into an empty queue takes about a tenth of the shortest pause, so many partitions are looked at less often.
 _SHORTEST_PAUSE_SECONDS = 0.001
@@ -100,8 +101,9 @@ class PulsarSource(Source[T]):
         return self._config.describe() | self._settings
 
     async def open(self, context: SourceContext) -> None:
-        self._assignment = assignment = Assignment(self._subscription, context)
-        self._link = link = Link(self._config, partial(setattr, self, "problem"), assignment.forget_consumers)
+        self._assignment = assignment = Assignment(self._subscription, self._config, context)
+        report, needs_log = partial(setattr, self, "problem"), self._subscription.expect_chunks
+        self._link = link = Link(self._config, report, assignment.forget_consumers, needs_log=needs_log)
         await link.start(partial(assignment.begin, link))
         self._watcher = asyncio.create_task(assignment.watch(link))
 
@@ -140,7 +142,7 @@ class PulsarSource(Source[T]):
                 self._assignment.release_all_read()
         finally:
             if link is not None:
-                await link.close()
+                await together([self._assignment.end_second_looks(), link.close()])
             self.problem = None
 
 
@@ -150,7 +152,7 @@ def _turn(context: SourceContext, partition: Partition) -> tuple[float, float]:
 
 
 def _poll(partition: Partition, limit: int, partitions: int) -> list[Any]:
-    messages = partition.take(limit) if partition.readable and not partition.finished else None
+    messages = partition.take(limit) if not partition.finished else None
     longest = max(_LONGEST_PAUSE_SECONDS, partitions * _SHORTEST_PAUSE_SECONDS)
     partition.empty_polls = partition.empty_polls + 1 if messages is None else 0
     pause = backoff_seconds(_SHORTEST_PAUSE_SECONDS, partition.empty_polls, longest) if messages is None else 0

@@ -96,7 +96,18 @@ class Outsider:
     def ledgers(self, topic):
         """Has the broker delete what it need not keep, and returns how many ledgers are left."""
         self.manage("POST", topic, "trim")
-        return len(self.manage("GET", topic, "internalStats")["ledgers"])
+        return len(self.ledger_ids(topic))
+
+    def ledger_ids(self, topic):
+        return [ledger["ledgerId"] for ledger in self.manage("GET", topic, "internalStats")["ledgers"]]
 
     def subscription(self, topic):
         return self.manage("GET", topic, "stats?getPreciseBacklog=true")["subscriptions"]["job"]
+
+    def dispatched(self, topic):
+        """How many messages and chunks the job's present consumer has been sent."""
+        return sum(each["msgOutCounter"] for each in self.subscription(topic)["consumers"])
+
+    def expire(self, topic):
+        """Moves the job's subscription past all messages, as a TTL or a quota does."""
+        self.manage("POST", topic, "subscription/job/skip_all")

@@ -11,7 +11,9 @@ from flowlet.connectors.memory import ListSink
 from flowlet.connectors.pulsar import PulsarRecord
 from flowlet.connectors.pulsar.link import Link
 from flowlet.connectors.pulsar.options import Config
-from flowlet.connectors.pulsar.partition import Partition, Subscription
+from flowlet.connectors.pulsar.partition import Partition
+from flowlet.connectors.pulsar.scan import SideLink
+from flowlet.connectors.pulsar.subscription import Subscription
 from tests.helpers import Gated, crash, until, until_still
 from tests.kafka.flows import finish, reading
 from tests.pulsar.flows import NO_CHUNKS, ON_ONE_BROKER, WATCHFUL, dead_letters, read_all, source_of
@@ -141,8 +143,9 @@ async def test_a_position_that_becomes_durable_while_the_source_connects_is_ackn
     topic = server.topic()
     await server.send(topic, range(10), batch=4)
     subscription = Subscription("job", [topic], from_latest=False, bounded=False, skip_lost=False, expect_chunks=False)
-    partition, read = Partition(topic, topic, subscription, None), []
-    link = Link(Config(server.url, None, None), lambda problem: None, lambda: setattr(partition, "consumer", None))
+    side = SideLink(Config(server.url, None, None))
+    partition, read = Partition(topic, topic, subscription, None, side), []
+    link = Link(side.config, forget=partition.forget_consumer)
     call = link.call
 
     async def commit_after_the_seek(action, *args):
@@ -159,6 +162,7 @@ async def test_a_position_that_becomes_durable_while_the_source_connects_is_ackn
         await until(lambda: server.subscription(topic)["msgBacklog"] == 1)
     finally:
         await link.close()
+        await side.close()
 
 
 async def test_an_undecodable_message_is_named_and_follows_on_error(server):
