@@ -149,9 +149,12 @@ def begin(method: Callable[..., None], *args: object) -> asyncio.Future[Any]:
     loop = asyncio.get_running_loop()
     answer: asyncio.Future[Any] = loop.create_future()
 
+    # A reader keeps its callback for good. If that kept the answer, which has the reader, neither would be freed.
+    awaited = [answer]
+
     def settle(outcome: tuple[Any, Any]) -> None:
-        if not answer.done():
-            answer.set_result(outcome)
+        if awaited and not (future := awaited.pop()).done():
+            future.set_result(outcome)
 
     def on_client_thread(result: _pulsar.Result, value: object = None) -> None:
         with suppress(RuntimeError):  # The loop may have been closed meanwhile.
