@@ -25,7 +25,7 @@ from flowlet import ConnectorError, connector_log
 from .ids import Entry
 
 _DROP = re.compile(
-    rb"\[(?P<thread>\w+)\] \S+ \| (?:"
+    rb"\[(?P<thread>0x[0-9a-f]+|[1-9]\d*)\] \S+ \| (?:"
     rb"Received (?:an uncached chunk|a chunk whose chunk id is (?P<misfit>invalid)) "
     rb"\(uuid: (?P<uuid>.*) chunkId: (?P<chunk>\d+), messageId: \("
     rb"|.* Discarding corrupted message at "

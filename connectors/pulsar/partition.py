@@ -108,7 +108,7 @@ class Partition:
 
     def pin(self) -> bool:
         """Moves a job that has read nothing to just before the first message, so that its deletion will show."""
-        if self._read != BEGINNING or self._end == BEGINNING or not self._free:
+        if self._read != BEGINNING or self._end == BEGINNING or self.finished or not self._free:
             return False
         self._held = self._held or self._receive(1)
         if not self._held:
@@ -127,11 +127,11 @@ class Partition:
             return
         dropped = self._second_look.dropped(self._read)
         end = await last_id(link, self.split, self.consumer)
-        if self._end < end:
+        if not end < self._end:  # Otherwise the broker has deleted everything, and what was unread must stay in view.
             self._end = end
-        self._second_look.forget_foreign(dropped, self._end)
-        if end == self._end and entry_of(end) == entry_of(self._read):
-            self._second_look.caught_up_at = entry_of(end)
+            self._second_look.forget_foreign(dropped, end)
+            if not self._read < end:
+                self._second_look.caught_up_at = entry_of(end)
         if self._free and not self.finished and not self._held:
             dropped = self._second_look.dropped(self._read, self._goal)
             self._held = self._receive(1)

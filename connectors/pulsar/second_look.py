@@ -16,7 +16,7 @@ from .ids import BEGINNING, Entry, entry_of, id_of, spell
 from .rescue import Loss, Rescue
 from .scan import SideLink
 from .subscription import Subscription
-from .witness import Witness
+from .witness import Unconfirmed, Witness
 
 _NOWHERE = entry_of(BEGINNING)
 
@@ -33,6 +33,7 @@ class SecondLook:
         self._dropped: set[Entry] = set()
         """It can hold those of other consumers in the process, which only costs a look."""
         self._settled = _NOWHERE
+        self._unfinished_after: Entry | None = None
         self._origin: Any = None
 
     def begin_amid(self, origin: Any) -> None:
@@ -51,7 +52,8 @@ class SecondLook:
 
     def forget_foreign(self, dropped: list[Entry], end: Any) -> None:
         """What was dropped before the broker told the partition's end cannot lie beyond it."""
-        self._dropped.difference_update(entry for entry in dropped if entry > entry_of(end))
+        if end != BEGINNING:
+            self._dropped.difference_update(entry for entry in dropped if entry > entry_of(end))
 
     def expects_more(self, read: Any, goal: Any) -> bool:
         return bool(read < goal and self._settled < entry_of(goal))
@@ -64,17 +66,10 @@ class SecondLook:
         dropped, settled = self.dropped(read, stop), self._settled
         losses: list[tuple[Loss, Entry]] = []
         if in_gap := [entry for entry in dropped if not ids or entry < entry_of(ids[0])]:
-            after = read if settled <= entry_of(read) else id_of(settled)
-            settled, side = in_gap[-1], SideLink(self._config)
-            rescue = Rescue(side, self._split, self._subscription, after, settled, kept_from, self._vacate)
-            if stop is not None and settled == entry_of(stop):
-                # The consumer has been sent all up to the end in less time than this.
-                rescue.patience = idle_seconds + self._config.client["operation_timeout_seconds"]
-            losses = await rescue.run()
-            if rescue.message is not None and entry_of(identity := rescue.message.message_id()) <= settled:
-                messages, ids, settled = [rescue.message, *messages], [identity, *ids], entry_of(identity)
-            elif rescue.unfinished:
-                connector_log.warning("%s ends with a part of a message, which is not read", self._split)
+            settled = in_gap[-1]
+            rescued, losses = await self._rescue(read, settled, stop, kept_from, idle_seconds)
+            if rescued is not None and entry_of(identity := rescued.message_id()) <= settled:
+                messages, ids, settled = [rescued, *messages], [identity, *ids], entry_of(identity)
         # The next drop needs a look of its own.
         next_drop = min((entry for entry in dropped if entry > settled), default=(math.inf, 0))
         ids = [identity for identity in ids if entry_of(identity) <= next_drop] if dropped else ids
@@ -88,6 +83,24 @@ class SecondLook:
             self._origin = ids[0]
         self._settled = settled
         return messages, ids[-1] if ids else BEGINNING
+
+    async def _rescue(
+        self, read: Any, until: Entry, stop: Any, kept_from: Entry, idle_seconds: float
+    ) -> tuple[Any, list[tuple[Loss, Entry]]]:
+        self.caught_up_at = None  # That the broker has sent it does not help if the client has dropped it.
+        after = read if self._settled <= entry_of(read) else id_of(self._settled)
+        rescue = Rescue(SideLink(self._config), self._split, self._subscription, after, until, kept_from, self._vacate)
+        if stop is not None and until == entry_of(stop):
+            rescue.patience = idle_seconds + self._config.client["operation_timeout_seconds"]
+        losses = await rescue.run()
+        if rescue.unfinished:
+            # Silence counts once a new consumer has been sent all up to the end in less time than it has lasted.
+            if self._unfinished_after != entry_of(read):
+                self._unfinished_after = entry_of(read)
+                self._dropped.clear()
+                raise Unconfirmed
+            connector_log.warning("%s ends with a part of a message, which is not read", self._split)
+        return rescue.message, losses
 
     async def _ask_witness(self, read: Any, ids: list[Any]) -> list[Any]:
         if await self._witness.confirm(read, ids):

@@ -14,7 +14,7 @@ from ..brokers import V
 from ..decoding import decoder_of, loads
 from ..outages import backoff_seconds
 from ..typevars import T
-from ..waiting import cancel_all, together
+from ..waiting import cancel_all
 from .assignment import Assignment
 from .decoding import Decoder
 from .link import Link
@@ -142,7 +142,10 @@ class PulsarSource(Source[T]):
                 self._assignment.release_all_read()
         finally:
             if link is not None:
-                await together([self._assignment.end_second_looks(), link.close()])
+                try:
+                    await link.close()
+                finally:
+                    await self._assignment.end_second_looks()
             self.problem = None
 
 

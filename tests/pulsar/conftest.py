@@ -10,7 +10,15 @@ from tests.pulsar_client import need_pulsar_client
 
 need_pulsar_client()
 
+from flowlet.connectors.pulsar.link import Link  # noqa: E402
+from flowlet.connectors.pulsar.options import Config  # noqa: E402
 from tests.pulsar.outsider import Outsider  # noqa: E402
+
+
+@pytest.fixture(scope="session", autouse=True)
+def connectors_client_comes_first():
+    """Otherwise the outsider's would have the process's log, and the first source would warn of that."""
+    Link(Config("pulsar://127.0.0.1:6650", None, None)).client.shutdown()  # It never connects.
 
 
 @pytest.fixture(scope="session")

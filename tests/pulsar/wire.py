@@ -10,7 +10,7 @@ from tests.pulsar.outsider import TIMEOUT
 
 _CONNECT, _PRODUCER, _SEND, _CLOSE_PRODUCER, _LOOKUP, _END_TRANSACTION = 2, 5, 6, 15, 23, 58
 _ANSWERS = {_CONNECT: 3, _PRODUCER: 17, _SEND: 7, _CLOSE_PRODUCER: 13, _LOOKUP: 24, _END_TRANSACTION: 59}
-_ZLIB, _SNAPSHOT_MARKER = 2, 12
+_ZLIB, _COMMIT_MARKER = 2, 21
 
 WHOLE = b"<first><second><third>"
 _PARTS = [b"<first>", b"<second>", b"<third>"]
@@ -35,7 +35,7 @@ class WireProducer:
 
     def marked(self, values):
         """After each value comes an entry that the broker keeps from consumers."""
-        pairs = ((self._entry(value), self._entry(b"", {20: _SNAPSHOT_MARKER})) for value in values)
+        pairs = ((self._entry(value), self._entry(b"", {20: _COMMIT_MARKER})) for value in values)
         self._write([entry for pair in pairs for entry in pair])
 
     def transaction(self, values, *, commit):
