@@ -38,9 +38,10 @@ class Witness:
                 expected.pop()
             return len(expected) < 2 or bool(identity < expected[-1])
 
-        # A message in chunks that began before `read` shows only as the drop of its last chunk.
         ledger, entry = entry_of(read)
-        scan = await self._scan(ends, lambda drop: drop.entry == entry_of(last), (ledger, entry + ends_its_entry(read)))
+        start = ledger, entry + ends_its_entry(read)
+        # A message in chunks that began before `read` shows only as the drop of its last chunk.
+        scan = await self._scan(ends, lambda drop: drop.entry == entry_of(last), start, len(following) + 1)
         if scan.message is not None and scan.message.message_id() < last:
             raise Unconfirmed
         met_last = any(map(scan.last_drop, scan.drops)) or not last < scan.message.message_id()
@@ -63,7 +64,7 @@ class Witness:
         last_message: Callable[[Any], bool],
         last_drop: Callable[[Drop], bool],
         start: Entry,
-        queue_size: int | None = None,
+        queue_size: int,
     ) -> Scan:
         scan = Scan(self.link, self.split, self.subscription, last_message, last_drop, self._patience)
         await scan.read_from(start, queue_size)

@@ -7,6 +7,7 @@ import time
 import pytest
 
 from flowlet import Flow, Job, StepError
+from flowlet.connectors.pulsar import rescue
 from tests.helpers import Gated, until
 from tests.kafka.flows import reading
 from tests.pulsar.flows import ON_ONE_BROKER, read_all, read_until, source_of, warnings_in
@@ -156,6 +157,31 @@ async def test_a_topic_that_begins_amid_a_message_at_the_first_start_is_no_error
     small.message(b"3")
     assert await read_until(server, topic, tmp_path, b"3") == [b"3"]
     assert [topic in warning for warning in warnings_in(caplog)] == [True]
+
+
+async def test_chunks_that_are_too_far_apart_to_be_joined_are_an_error(server, monkeypatch):
+    monkeypatch.setattr(rescue, "_LONGEST_SCAN_SECONDS", 0)
+    topic, large, small = producers(server)
+    large.chunks(0)
+    small.message(b"1")
+    job, _ = reading(source_of(server, topic, start="latest"))
+    with pytest.raises(StepError, match=rf"{topic} has a message with a chunk at \d+:2 .* too far back"):
+        async with job:
+            large.chunks(1, 2)
+            small.message(b"2")
+            await job.wait()
+
+
+async def test_repeated_chunks_that_cannot_safely_be_left_out_are_an_error(server, tmp_path):
+    topic, large, small = producers(server)
+    small.message(b"1")
+    await read_until(server, topic, tmp_path, None, start="latest")
+    large.chunks(0, 1)
+    server.manage("PUT", topic, "unload")
+    large.chunks(0, 1, 1, 2)
+    small.message(b"2")
+    with pytest.raises(StepError, match=f"{topic} has a message .* sent again"):
+        await read_until(server, topic, tmp_path, b"2")
 
 
 async def test_a_message_that_the_client_finds_damaged_is_an_error(server):
