@@ -33,7 +33,7 @@ class SecondLook:
         self._dropped: set[Entry] = set()
         """It can hold those of other consumers in the process, which only costs a look."""
         self._settled = _NOWHERE
-        self._unfinished_after: Entry | None = None
+        self._silent_at: Entry | None = None
         self._origin: Any = None
 
     def begin_amid(self, origin: Any) -> None:
@@ -90,13 +90,13 @@ class SecondLook:
         self.caught_up_at = None  # That the broker has sent it does not help if the client has dropped it.
         after = read if self._settled <= entry_of(read) else id_of(self._settled)
         rescue = Rescue(SideLink(self._config), self._split, self._subscription, after, until, kept_from, self._vacate)
-        if stop is not None and until == entry_of(stop):
+        if stop is not None:  # A bounded read cannot wait for whatever comes next.
             rescue.patience = idle_seconds + self._config.client["operation_timeout_seconds"]
         losses = await rescue.run()
         if rescue.unfinished:
-            # Silence counts once a new consumer has been sent all up to the end in less time than it has lasted.
-            if self._unfinished_after != entry_of(read):
-                self._unfinished_after = entry_of(read)
+            # Silence counts once a new consumer has been sent the same entries in less time than it has lasted.
+            if self._silent_at != until:
+                self._silent_at = until
                 self._dropped.clear()
                 raise Unconfirmed
             connector_log.warning("%s ends with a part of a message, which is not read", self._split)
