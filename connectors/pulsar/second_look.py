@@ -67,12 +67,14 @@ class SecondLook:
         losses: list[tuple[Loss, Entry]] = []
         if in_gap := [entry for entry in dropped if not ids or entry < entry_of(ids[0])]:
             settled = in_gap[-1]
-            rescued, losses = await self._rescue(read, settled, stop, kept_from, idle_seconds)
+            # A bounded read cannot wait for a next message that may never come.
+            timeout = math.inf if ids or stop is None else self._config.client["operation_timeout_seconds"]
+            rescued, losses = await self._rescue(read, settled, kept_from, idle_seconds + timeout)
             if rescued is not None and entry_of(identity := rescued.message_id()) <= settled:
                 messages, ids, settled = [rescued, *messages], [identity, *ids], entry_of(identity)
         # The next drop needs a look of its own.
-        next_drop = min((entry for entry in dropped if entry > settled), default=(math.inf, 0))
-        ids = [identity for identity in ids if entry_of(identity) <= next_drop] if dropped else ids
+        if later := [entry for entry in dropped if entry > settled]:
+            ids = [identity for identity in ids if entry_of(identity) <= later[0]]
         if ids:
             ids = await self._ask_witness(read, ids)
         elif in_gap and _NOWHERE[0] < read.ledger_id() < settled[0]:
@@ -85,13 +87,12 @@ class SecondLook:
         return messages, ids[-1] if ids else BEGINNING
 
     async def _rescue(
-        self, read: Any, until: Entry, stop: Any, kept_from: Entry, idle_seconds: float
+        self, read: Any, until: Entry, kept_from: Entry, patience: float
     ) -> tuple[Any, list[tuple[Loss, Entry]]]:
         self.caught_up_at = None  # That the broker has sent it does not help if the client has dropped it.
         after = read if self._settled <= entry_of(read) else id_of(self._settled)
-        rescue = Rescue(SideLink(self._config), self._split, self._subscription, after, until, kept_from, self._vacate)
-        if stop is not None:  # A bounded read cannot wait for whatever comes next.
-            rescue.patience = idle_seconds + self._config.client["operation_timeout_seconds"]
+        side = SideLink(self._config)
+        rescue = Rescue(side, self._split, self._subscription, after, until, kept_from, self._vacate, patience)
         losses = await rescue.run()
         if rescue.unfinished:
             # Silence counts once a new consumer has been sent the same entries in less time than it has lasted.

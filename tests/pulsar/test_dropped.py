@@ -197,7 +197,8 @@ async def test_a_message_that_the_client_finds_damaged_is_an_error(server):
 @pytest.mark.soak
 async def test_a_producer_that_stalls_between_chunks_loses_nothing(server):
     topic, large, small = producers(server)
-    job, items = reading(source_of(server, topic, decode=bytes))
+    # With the usual timeout the source would try a new consumer, whose patience begins anew.
+    job, items = reading(source_of(server, topic, decode=bytes, config={"operation_timeout_seconds": 600}))
     async with job:
         large.chunks(0)
         await asyncio.sleep(PAST_THE_CLIENTS_PATIENCE)
