@@ -2,10 +2,11 @@
 
 import asyncio
 import time
+from typing import Any
 
 from flowlet import SourceContext
 
-from ..waiting import together
+from ..waiting import together, wait_for
 from .admin import require_topic
 from .link import Link, Trouble
 from .options import Config
@@ -26,6 +27,7 @@ class Assignment:
         self._forgotten = False
         self._met: set[str] = set()
         self._discover_at = self._measure_at = 0.0
+        self._list_wanted = asyncio.Event()
 
     def forget_consumers(self) -> None:
         self._discover_at, self._forgotten = 0.0, True
@@ -45,8 +47,20 @@ class Assignment:
     async def watch(self, link: Link) -> None:
         """It runs beside `read`, so backlog and outages show under backpressure too."""
         while True:
-            await asyncio.sleep(_LOOK_SECONDS)
+            if await wait_for(self._list_wanted, _LOOK_SECONDS):
+                self._discover_at = 0.0
             await link.persist(lambda: self._update(link))
+
+    def take(self, partition: Partition, limit: int) -> list[Any] | None:
+        """A message that is newer than the list of partitions could move the watermark past a partition not on it."""
+        # Whether a job has event time shows only once it has had records.
+        timed = not partition.has_given or self._context.watermark_ms(partition.split) is not None
+        if timed and not self._subscription.bounded:
+            if unlisted := partition.holds_unlisted(limit):
+                self._list_wanted.set()
+            if unlisted is not False:
+                return None
+        return partition.take(limit)
 
     def release_all_read(self) -> None:
         if not self._context.checkpointing:
@@ -63,8 +77,12 @@ class Assignment:
                 raise Trouble(f"Pulsar at {link.config.url} has closed the connection for {partition.split}")
         attached = [each for each in self.partitions.values() if each.consumer is not None]
         if time.monotonic() >= self._discover_at or any(each.needs_consumer for each in self.partitions.values()):
+            newest = {partition: partition.newest() for partition in self.partitions.values()}
             for topic in self._subscription.topics:
                 self._adopt(topic, await link.partitions(topic))
+            for partition, identity in newest.items():
+                partition.listed_to = identity
+            self._list_wanted.clear()
             await together(self._attach(link, each) for each in self.partitions.values() if each.needs_consumer)
             self._discover_at = time.monotonic() + max_age
         for partition in attached:

@@ -62,7 +62,7 @@ class Encoder:
         elif tombstone:
             value = None
         else:
-            value = content if type(content) is bytes else dumps(content)
+            value = bytes(content) if isinstance(content, bytes) else dumps(content)
         size = _MESSAGE_FRAMING_BYTES + (len(value) if value else 0)
 
         if self._key is not None:

@@ -38,7 +38,9 @@ class Partition:
         self.suspect = False
         """The consumer has missed something. Nothing more is taken from it."""
         self.from_latest = False
-        self.reported_finished = False
+        self.reported_finished = self.has_given = False
+        self.listed_to = BEGINNING
+        """The messages up to this one were published before the partitions were last listed."""
         self.poll_at, self.empty_polls = 0.0, 0
         self._subscription, self._config, self._new = subscription, side.config, stored is None
         self._published_ms: int | None
@@ -140,6 +142,16 @@ class Partition:
             elif not self._held and self._second_look.expects_more(self._read, self._goal):
                 self._starve()
 
+    def newest(self) -> Any:
+        """The last id that it knows of."""
+        return max(self._end, self._held[-1].message_id()) if self._held else self._end
+
+    def holds_unlisted(self, limit: int) -> bool | None:
+        """Whether `take` would give a message that is newer than the list of partitions. None if it has none."""
+        if self._free and not self._held:
+            self._held = self._receive(limit)
+        return bool(self.listed_to < self._held[:limit][-1].message_id()) if self._held else None
+
     def take(self, limit: int) -> list[Any] | None:
         """The unread among up to `limit` messages that have arrived, or None if none has. It does not wait."""
         if not self._free:
@@ -149,7 +161,7 @@ class Partition:
             return None
         unread = self._unread(messages)
         if unread:
-            self._moved_at = time.monotonic()
+            self._moved_at, self.has_given = time.monotonic(), True
             self._published_ms = published_ms = unread[-1].publish_timestamp()
             self._gaps.close_old(published_ms)
         return unread
@@ -269,7 +281,7 @@ class Partition:
         if end < needed:
             self._lose(f"no longer has the message {spell(needed)}: its messages were deleted, or it is a new topic")
             if end < self._read:
-                self._read = self._durable = self._confirmed = BEGINNING
+                self._read = self._durable = self._confirmed = self.listed_to = BEGINNING
                 self._published_ms, self._gaps, self._held = None, Gaps(), []
                 self._second_look.start_over()
             if self._stop is not None:

@@ -10,7 +10,7 @@ from typing import Any, Literal, NotRequired, TypedDict, Unpack, overload
 from flowlet import Chunk, Source, SourceContext
 
 from ..arguments import name_of, require_choice, require_text
-from ..brokers import V
+from ..brokers import V, note_start
 from ..decoding import decoder_of, loads
 from ..outages import backoff_seconds
 from ..typevars import T
@@ -105,6 +105,7 @@ class PulsarSource(Source[T]):
         report, needs_log = partial(setattr, self, "problem"), self._subscription.expect_chunks
         self._link = link = Link(self._config, report, assignment.forget_consumers, needs_log=needs_log)
         await link.start(partial(assignment.begin, link))
+        note_start(context, "latest" if self._subscription.from_latest else "earliest", "PulsarSource")
         self._watcher = asyncio.create_task(assignment.watch(link))
 
     async def read(self, context: SourceContext) -> AsyncIterator[Chunk[T]]:
@@ -118,7 +119,7 @@ class PulsarSource(Source[T]):
             if not due:
                 await asyncio.sleep(min(each.poll_at for each in unfinished) - now)
             for partition in sorted(due, key=partial(_turn, context)):
-                messages = _poll(partition, context.limit, len(unfinished))
+                messages = _poll(partition, self._assignment, context.limit, len(unfinished))
                 if not messages and not partition.finished:
                     await asyncio.sleep(0)
                     continue
@@ -154,8 +155,8 @@ def _turn(context: SourceContext, partition: Partition) -> tuple[float, float]:
     return -math.inf if watermark is None else watermark, partition.poll_at
 
 
-def _poll(partition: Partition, limit: int, partitions: int) -> list[Any]:
-    messages = partition.take(limit) if not partition.finished else None
+def _poll(partition: Partition, assignment: Assignment, limit: int, partitions: int) -> list[Any]:
+    messages = assignment.take(partition, limit) if not partition.finished else None
     longest = max(_LONGEST_PAUSE_SECONDS, partitions * _SHORTEST_PAUSE_SECONDS)
     partition.empty_polls = partition.empty_polls + 1 if messages is None else 0
     pause = backoff_seconds(_SHORTEST_PAUSE_SECONDS, partition.empty_polls, longest) if messages is None else 0

@@ -2,7 +2,7 @@
 
 import pytest
 
-from flowlet import Checkpoints, Flow, Job
+from flowlet import Checkpoints, EventTime, Flow, Job, agg, windows
 from flowlet.connectors.kafka import KafkaSink, KafkaSource
 from flowlet.connectors.memory import IterableSource, ListSink
 from tests.helpers import Scripted
@@ -23,6 +23,13 @@ async def read_all(address, topics, **options):
     job, items = reading(KafkaSource(address, topics, bounded=True, **options))
     await finish(job)
     return items
+
+
+def counting(source, sink, size=0.1, **time):
+    flow = Flow("counting")
+    timed = flow.source(source, time=EventTime(**time))
+    timed.key_by(lambda _: 0).window(windows.Tumbling(size)).aggregate(agg.Count(), name="count").sink(sink)
+    return Job(flow, capacity=256)
 
 
 def writing(address, topic, state=None, source=None, interval=0.05, on_error="fail", **options):

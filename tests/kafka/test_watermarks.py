@@ -4,24 +4,17 @@ import asyncio
 
 import pytest
 
-from flowlet import EventTime, Flow, Job, agg, windows
+from flowlet import EventTime, Flow, Job
 from flowlet.connectors.kafka import KafkaSource, fetcher
 from flowlet.connectors.kafka.cluster import Cluster
 from flowlet.connectors.memory import ListSink
 from tests.helpers import Gated, Scripted, until
-from tests.kafka.flows import ON_ONE_BROKER, finish, reading
+from tests.kafka.flows import ON_ONE_BROKER, counting, finish, reading
 
 pytestmark = ON_ONE_BROKER
 
 # One batch for each fetch, so that a partition can be ahead of another.
 TRICKLE = {"fetch_max_bytes": 1}
-
-
-def counting(source, sink, size=0.1, **time):
-    flow = Flow("counting")
-    timed = flow.source(source, time=EventTime(**time))
-    timed.key_by(lambda _: 0).window(windows.Tumbling(size)).aggregate(agg.Count(), name="count").sink(sink)
-    return Job(flow, capacity=256)
 
 
 async def test_nothing_is_late_when_the_first_fetch_returns_only_one_partition(kafka):

@@ -15,7 +15,7 @@ from flowlet.connectors.pulsar.partition import Partition
 from flowlet.connectors.pulsar.scan import SideLink
 from flowlet.connectors.pulsar.subscription import Subscription
 from tests.helpers import Gated, crash, until, until_still
-from tests.kafka.flows import finish, reading
+from tests.kafka.flows import counting, finish, reading
 from tests.pulsar.flows import NO_CHUNKS, ON_ONE_BROKER, WATCHFUL, dead_letters, read_all, source_of
 
 pytestmark = ON_ONE_BROKER
@@ -211,3 +211,27 @@ async def test_preload_reads_to_the_present_end(server):
     async with Job(flow):
         await until(lambda: len(sink.items) == 31)
     assert sink.items[-1] == "event"
+
+
+async def test_nothing_is_late_from_a_partition_that_is_added_under_the_job(server):
+    topic, sink = server.topic(1), ListSink()
+    first, added = f"{topic}-partition-0", f"{topic}-partition-1"
+    source = source_of(server, topic, config={"metadata_max_age_ms": 3_600_000})
+    async with counting(source, sink, fn=int, unit="ms") as job:
+        await server.send(first, [1, 100])
+        await until(lambda: sink.items)
+        server.manage("POST", topic, "partitions", 2)
+        for partition, times in [(added, [150]), (first, [160, 300]), (added, [300])]:
+            await server.send(partition, times)
+        await until(lambda: len(sink.items) == 2)
+    assert [result.value for result in sink.items] == [1, 3]
+    assert job.metrics().steps["count"].late == 0
+
+
+async def test_a_changed_start_is_logged_once_and_the_job_goes_on_from_its_positions(server, tmp_path, caplog):
+    topic = server.topic()
+    for number, start in enumerate(["earliest", "latest", "latest"]):
+        await server.send(topic, [number])
+        assert await read_some(server, topic, tmp_path, 1, start=start) == [number]
+    [line] = [line for line in caplog.messages if "--rewind-to" in line]
+    assert "PulsarSource's start has changed from earliest to latest" in line
