@@ -12,9 +12,9 @@ from enum import Enum
 from typing import Any
 
 from .client_log import Drop
-from .ids import BEGINNING, Entry, entry_of, id_of, in_chunks
+from .ids import BEGINNING, Entry, entry_of, in_chunks
 from .scan import Scan, SideLink
-from .subscription import Subscription, move
+from .subscription import Subscription
 
 # In a longer scan the client can give up a message's first chunks before it comes to the last. It has no setting.
 _LONGEST_SCAN_SECONDS = 60.0
@@ -113,7 +113,7 @@ class Rescue:
         """The client tells a message's uuid only when it drops a chunk, so it is given the last one alone."""
         for entry, producer in reversed(scan.joined):
             if entry < drop.entry and (cause is None or cause.entry < entry) and uuid.startswith(producer):
-                probe = Scan(self.link, self.split, self.subscription.name, lambda message: True, lambda drop: True)
+                probe = Scan(self.link, self.split, self.subscription, lambda message: True, lambda drop: True)
                 await probe.read_from(entry, queue_size=1)
                 found = next((each.uuid for each in probe.drops if each.entry == entry), None) or ""
                 if (len(found), found) <= (len(uuid), uuid):  # A uuid ends with the producer's sequence id.
@@ -126,7 +126,7 @@ class Rescue:
 
     async def _scan(self, start: Entry, without: set[Entry] | None = None) -> _Findings:
         """With `without` it reads on the job's subscription, and leaves those entries out."""
-        link, split, joined, began = self.link, self.split, [], time.monotonic()
+        joined, began = [], time.monotonic()
 
         def follows(message: Any) -> bool:
             identity = message.message_id()
@@ -134,14 +134,12 @@ class Rescue:
                 joined.append((entry_of(identity), message.producer_name()))
             return bool(self.after < identity)
 
-        name = self.subscription.name
-        scan = Scan(link, split, name, follows, lambda drop: drop.entry >= self.until, self.patience)
+        scan = Scan(
+            self.link, self.split, self.subscription, follows, lambda drop: drop.entry >= self.until, self.patience
+        )
         if without is not None:
             await self.vacate()
-            await move(link, split, await self.subscription.join(link, split, 1), id_of(start), without)
-            listener = await link.listener(split)
-            consumer = await self.subscription.join(link, split, link.config.tuning.receiver_queue_size)
-            await scan.follow(consumer, consumer.receive, listener)
+            await scan.consume_from(start, without)
         else:
             await scan.read_from(start)
         self.unfinished = scan.silent

@@ -4,7 +4,7 @@ import asyncio
 import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +15,7 @@ from .client_log import Drop, Listener, client_log
 from .ids import BEGINNING, Entry, id_of
 from .link import Link, Trouble, begin
 from .options import Config
-from .subscription import arrived
+from .subscription import Subscription, arrived, move
 
 _AT_ONCE = 200
 _SHORTEST_PAUSE_SECONDS = 0.001
@@ -61,8 +61,7 @@ class Scan:
 
     link: SideLink
     split: str
-    subscription: str
-    """A reader's name begins with it, which a broker can demand."""
+    subscription: Subscription
     last_message: Callable[[Any], bool]
     last_drop: Callable[[Drop], bool]
     patience: float = math.inf
@@ -77,14 +76,22 @@ class Scan:
         settings.start_message_id_inclusive(True)
         settings.receiver_queue_size(queue_size or link.config.tuning.receiver_queue_size)
         settings.crypto_failure_action(_pulsar.ConsumerCryptoFailureAction.CONSUME)
-        settings.subscription_role_prefix(self.subscription)
+        settings.subscription_role_prefix(self.subscription.name)  # A broker can demand it.
         # With a batch index, every broker begins at the entry and not after it.
         first = BEGINNING if start[0] < 0 else id_of(start, batch_index=0)
         listener = await link.listener(self.split)
         reader = await link.call(f"read {self.split}", link.client.create_reader_async, self.split, first, settings)
-        await self.follow(reader, reader.read_next, listener)
+        await self._follow(reader, reader.read_next, listener)
 
-    async def follow(self, source: Any, receive: Any, listener: Listener) -> None:
+    async def consume_from(self, start: Entry, without: Iterable[Entry] = ()) -> None:
+        """On the job's subscription, which must be free. It leaves out the entries of `without`."""
+        link, split = self.link, self.split
+        await move(link, split, await self.subscription.join(link, split, 1), id_of(start), without)
+        listener = await link.listener(split)
+        consumer = await self.subscription.join(link, split, link.config.tuning.receiver_queue_size)
+        await self._follow(consumer, consumer.receive, listener)
+
+    async def _follow(self, source: Any, receive: Any, listener: Listener) -> None:
         """Closes `source`, a reader or a consumer."""
         try:
             await self._walk(source, receive, listener)

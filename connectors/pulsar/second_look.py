@@ -28,7 +28,7 @@ class SecondLook:
         self.caught_up_at: Entry | None = None
         """The job stood at the partition's end there, so the broker sent the next entry as soon as it had it."""
         self._config, self._split, self._subscription, self._vacate = side.config, split, subscription, vacate
-        self._witness = Witness(side, split, subscription.name)
+        self._witness = Witness(side, split, subscription, vacate)
         self._listener = Listener()
         self._dropped: set[Entry] = set()
         """It can hold those of other consumers in the process, which only costs a look."""
@@ -63,6 +63,7 @@ class SecondLook:
     ) -> tuple[list[Any], Any]:
         """Returns the unread messages, with any that it has rescued, and the id up to which none is missing."""
         messages, ids = _unread(read, received)
+        self._witness.kept_from = kept_from
         dropped, settled = self.dropped(read, stop), self._settled
         losses: list[tuple[Loss, Entry]] = []
         if in_gap := [entry for entry in dropped if not ids or entry < entry_of(ids[0])]:

@@ -4,15 +4,20 @@ It then moves the subscription, which leaves a gap like that of a marker. A read
 the broker still has, and the broker deletes only whole ledgers, the oldest first.
 """
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
+from pulsar import Result
+
 from .client_log import Drop
 from .ids import BEGINNING, Entry, ends_its_entry, entry_of
+from .link import Trouble
 from .scan import Scan, SideLink
+from .subscription import Subscription
 
-_FIRST_PATIENCE_SECONDS = 2.0
+# The topic is at its limit of consumers, or of subscriptions.
+_NO_ROOM = (Result.ConsumerBusy, Result.NotAllowedError)
 
 
 class Unconfirmed(Exception):
@@ -23,8 +28,14 @@ class Unconfirmed(Exception):
 class Witness:
     link: SideLink
     split: str
-    subscription: str
-    _patience: float = _FIRST_PATIENCE_SECONDS
+    subscription: Subscription
+    vacate: Callable[[], Awaitable[None]]
+    """Frees the subscription for another consumer."""
+
+    def __post_init__(self) -> None:
+        self.kept_from = entry_of(BEGINNING)
+        """Where the subscription stands."""
+        self._patience: float = self.link.config.client["operation_timeout_seconds"]
 
     async def confirm(self, read: Any, following: list[Any]) -> bool:
         """That no message lies between these ids. False if the ledger of `read` is gone, and perhaps messages too."""
@@ -67,7 +78,14 @@ class Witness:
         queue_size: int,
     ) -> Scan:
         scan = Scan(self.link, self.split, self.subscription, last_message, last_drop, self._patience)
-        await scan.read_from(start, queue_size)
+        try:
+            await scan.read_from(start, queue_size)
+        except Trouble as trouble:
+            if trouble.code not in _NO_ROOM:
+                raise
+            await self.vacate()
+            # From any later entry, the broker could delete what the job still needs.
+            await scan.consume_from(min(start, self.kept_from))
         if scan.silent:
             self._patience *= 2  # A large message can take any time.
             raise Unconfirmed

@@ -39,6 +39,17 @@ async def test_a_running_job_reads_expired_messages_that_the_broker_still_has(se
     assert items == [*range(30), "end"]
 
 
+@pytest.mark.parametrize("limit", ["max_consumers_per_topic", "max_subscriptions_per_topic"])
+async def test_a_topic_without_room_for_a_reader_is_read_and_its_losses_show(server, tmp_path, limit):
+    namespace = server.namespace(**{limit: 1})
+    topic = server.topic(namespace=namespace)
+    await read_until(server, topic, tmp_path, None)
+    await server.send(topic, range(120))
+    assert await read_all(server, topic, tmp_path) == list(range(120))
+    with pytest.raises(StepError, match="no longer has the message"):
+        await lose_two_ledgers(server, server.topic(namespace=namespace))
+
+
 async def test_expired_messages_are_read_although_none_follows_them(server):
     topic = server.topic()
     async with held_up(server, topic, 30, {"operation_timeout_seconds": 1}) as items:
