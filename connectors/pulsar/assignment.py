@@ -26,6 +26,8 @@ class Assignment:
         self._side = SideLink(config)
         self._forgotten = False
         self._met: set[str] = set()
+        self._partitioned: set[str] = set()
+        """Only these topics can get more partitions."""
         self._discover_at = self._measure_at = 0.0
         self._list_wanted = asyncio.Event()
 
@@ -47,15 +49,14 @@ class Assignment:
     async def watch(self, link: Link) -> None:
         """It runs beside `read`, so backlog and outages show under backpressure too."""
         while True:
-            if await wait_for(self._list_wanted, _LOOK_SECONDS):
-                self._discover_at = 0.0
+            await wait_for(self._list_wanted, _LOOK_SECONDS)
             await link.persist(lambda: self._update(link))
 
     def take(self, partition: Partition, limit: int) -> list[Any] | None:
         """A message that is newer than the list of partitions could move the watermark past a partition not on it."""
         # Whether a job has event time shows only once it has had records.
         timed = not partition.has_given or self._context.watermark_ms(partition.split) is not None
-        if timed and not self._subscription.bounded:
+        if timed and self._partitioned and not self._subscription.bounded:
             if unlisted := partition.holds_unlisted(limit):
                 self._list_wanted.set()
             if unlisted is not False:
@@ -77,14 +78,10 @@ class Assignment:
                 raise Trouble(f"Pulsar at {link.config.url} has closed the connection for {partition.split}")
         attached = [each for each in self.partitions.values() if each.consumer is not None]
         if time.monotonic() >= self._discover_at or any(each.needs_consumer for each in self.partitions.values()):
-            newest = {partition: partition.newest() for partition in self.partitions.values()}
-            for topic in self._subscription.topics:
-                self._adopt(topic, await link.partitions(topic))
-            for partition, identity in newest.items():
-                partition.listed_to = identity
-            self._list_wanted.clear()
-            await together(self._attach(link, each) for each in self.partitions.values() if each.needs_consumer)
+            await self._discover(link, self._subscription.topics)
             self._discover_at = time.monotonic() + max_age
+        elif self._list_wanted.is_set():
+            await self._discover(link, sorted(self._partitioned))
         for partition in attached:
             if partition.pin():
                 self._store(partition)
@@ -93,6 +90,15 @@ class Assignment:
             self.release_all_read()
             self._measure_at = time.monotonic() + min(_ENDS_SECONDS, max_age)
             context.report_backlog({s: each.backlog for s, each in self.partitions.items() if not each.finished})
+
+    async def _discover(self, link: Link, topics: list[str]) -> None:
+        newest = {partition: partition.newest() for partition in self.partitions.values()}
+        for topic in topics:
+            self._adopt(topic, await link.partitions(topic))
+        for partition, identity in newest.items():
+            partition.listed_to = identity
+        self._list_wanted.clear()
+        await together(self._attach(link, each) for each in self.partitions.values() if each.needs_consumer)
 
     async def _attach(self, link: Link, partition: Partition) -> None:
         await partition.attach(link)
@@ -106,6 +112,8 @@ class Assignment:
     def _adopt(self, topic: str, splits: list[str]) -> None:
         """`start` is for a topic that the job meets for the first time. What has appeared since is read in full."""
         subscription, positions = self._subscription, self._context.positions
+        if splits != [topic]:
+            self._partitioned.add(topic)
         stored = [positions[split] for split in splits if split in positions]
         if subscription.bounded and (topic in self._met or any(stop for _, _, stop, _ in stored)):
             splits = [split for split in splits if split in positions]

@@ -189,7 +189,7 @@ class Partition:
 
     def _receive(self, limit: int) -> list[Any]:
         if messages := arrived(self.consumer.receive, limit):
-            self._starved_at = None
+            self._starved_at, self.empty_polls = None, 0  # They may be held, and then are asked for again soon.
         return messages
 
     def _acknowledge(self) -> None:

@@ -228,6 +228,18 @@ async def test_nothing_is_late_from_a_partition_that_is_added_under_the_job(serv
     assert job.metrics().steps["count"].late == 0
 
 
+async def test_a_new_message_has_only_the_topics_with_partitions_listed_again(server, monkeypatch):
+    plain, parted, listed, partitions = server.topic(), server.topic(1), [], Link.partitions
+    monkeypatch.setattr(Link, "partitions", lambda link, topic: listed.append(topic) or partitions(link, topic))
+    source = source_of(server, [plain, parted], config={"metadata_max_age_ms": 3_600_000})
+    job, items = reading(source, time=EventTime())
+    async with job:
+        listed.clear()
+        await server.send(plain, [1])
+        await until(lambda: items)
+    assert set(listed) == {parted}
+
+
 async def test_a_changed_start_is_logged_once_and_the_job_goes_on_from_its_positions(server, tmp_path, caplog):
     topic = server.topic()
     for number, start in enumerate(["earliest", "latest", "latest"]):
