@@ -4,6 +4,7 @@ The log is one for the process, and belongs to the first client that names a log
 GIL while the client holds its own locks, so the client writes to a file without a name, which is read from here.
 """
 
+import atexit
 import ctypes
 import mmap
 import os
@@ -11,6 +12,7 @@ import re
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
@@ -35,6 +37,7 @@ _DROP = re.compile(
 _CANARY = "flowlet://whose-log-is-this"
 _RESET_LOGGER = "_ZN6pulsar8LogUtils18resetLoggerFactoryEv"
 _FREED_AT_ONCE = 1 << 20
+_COPY_SECONDS = 0.2
 
 
 class Drop(NamedTuple):
@@ -79,7 +82,10 @@ class ClientLog:
     def new_client(self, create: Callable[[Any], Any], wanted: Any, *, insist: bool) -> Any:
         """`wanted` is the user's logger, which gets a copy. `insist` takes the log from a client that has it."""
         with self.lock:
-            self._copy_to = self._copy_to or wanted
+            if self._copy_to is None and wanted is not None:
+                self._copy_to = wanted
+                threading.Thread(target=self._keep_copying, name="pulsar-client-log", daemon=True).start()
+                atexit.register(lambda: client_log().read())
             level = pulsar.LoggerLevel.Error if self._copy_to is None else self._copy_to.log_level
             logger = pulsar.FileLogger(level, f"/dev/fd/{self._file}")
             client = create(logger)
@@ -110,6 +116,12 @@ class ClientLog:
                 self._tell(line)
             self._copy(text)
             self._free()
+
+    def _keep_copying(self) -> None:
+        """The program's own clients log here too, also while no job runs."""
+        while True:
+            time.sleep(_COPY_SECONDS)
+            self.read()
 
     def _unread(self) -> bytes:
         return os.pread(self._file, os.fstat(self._file).st_size - self._read_to, self._read_to)

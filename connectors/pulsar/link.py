@@ -95,7 +95,7 @@ class Link:
                     result, value = await answer
         except TimeoutError:
             result, value = Result.Timeout, None
-        client_log().read()  # So that the user's copy keeps up.
+        client_log().read()  # Reading frees the log's memory.
         if result == Result.Ok:
             return value
         if result in _HOPELESS:

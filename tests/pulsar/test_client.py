@@ -39,6 +39,8 @@ flow, sink, config = Flow("reading"), ListSink(), {"logger": pulsar.FileLogger(p
 flow.source(PulsarSource(url, topic, subscription="job", bounded=True, decode=bytes, config=config)).sink(sink)
 asyncio.run(flow.run())
 print(sink.items)
+own.create_producer(topic, producer_name="after-the-job")
+own.close()
 """
 
 
@@ -63,6 +65,7 @@ def test_a_source_takes_the_log_from_another_client_says_so_and_copies_it(server
     assert done.stderr.count("has taken over the log") == 1
     assert " INFO " in copy.read_text()
     assert "Received an uncached chunk" in copy.read_text()
+    assert "after-the-job" in copy.read_text()
 
 
 def test_the_log_takes_no_room_once_it_is_read():
