@@ -34,4 +34,6 @@ def server(broker):
     with closing(Outsider(broker.url, broker.admin_url)) as outsider:
         forever = {"retentionTimeInMinutes": -1, "retentionSizeInMB": -1}
         outsider.admin("PUT", "namespaces/public/kept", {"retention_policies": forever})
+        # The cursor of deduplication moves only now and then, and can keep a ledger that a test wants deleted.
+        outsider.admin("PUT", "namespaces/public/trimmed", {"deduplicationEnabled": False})
         yield outsider

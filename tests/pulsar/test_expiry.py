@@ -41,7 +41,7 @@ async def test_a_running_job_reads_expired_messages_that_the_broker_still_has(se
 
 @pytest.mark.parametrize("limit", ["max_consumers_per_topic", "max_subscriptions_per_topic"])
 async def test_a_topic_without_room_for_a_reader_is_read_and_its_losses_show(server, tmp_path, limit):
-    namespace = server.namespace(**{limit: 1})
+    namespace = server.namespace(deduplicationEnabled=False, **{limit: 1})
     topic = server.topic(namespace=namespace)
     await read_until(server, topic, tmp_path, None)
     await server.send(topic, range(120))
@@ -67,16 +67,16 @@ async def lose_two_ledgers(server, topic, **options):
 
 
 async def test_messages_that_are_deleted_under_a_running_job_are_an_error_unless_skipped(server, caplog):
-    topic = server.topic(namespace="public/default")
+    topic = server.topic(namespace="public/trimmed")
     with pytest.raises(StepError, match=f"{topic} no longer has the message.*on_data_loss"):
         await lose_two_ledgers(server, topic)
-    items = await lose_two_ledgers(server, server.topic(namespace="public/default"), on_data_loss="skip")
+    items = await lose_two_ledgers(server, server.topic(namespace="public/trimmed"), on_data_loss="skip")
     assert items == [*range(len(items) - 21), *range(100, 120), "end"]
     assert sum("no longer has the message" in warning for warning in warnings_in(caplog)) == 1
 
 
 async def test_the_expiry_of_what_a_running_job_has_read_is_no_loss(server, caplog):
-    topic = server.topic(namespace=server.namespace(deduplicationEnabled=False))  # Its cursor would keep the ledger.
+    topic = server.topic(namespace="public/trimmed")
     source = source_of(server, topic, config=WATCHFUL)
     job, items = reading(source)
     async with job:
@@ -91,7 +91,7 @@ async def test_the_expiry_of_what_a_running_job_has_read_is_no_loss(server, capl
 
 
 async def test_a_loss_shows_in_a_partition_from_which_the_job_has_read_nothing(server):
-    busy, unread = server.topic(), server.topic(namespace="public/default")
+    busy, unread = server.topic(), server.topic(namespace="public/trimmed")
     flow, sink, source = Flow("reading"), Gated(), Observed(server, [busy, unread], config=SHORT_QUEUE)
     await server.send(busy, range(10))
     flow.source(source).sink(sink)
@@ -147,7 +147,7 @@ def strict(tmp_path_factory):
     ids=["ttl", "quota"],
 )
 async def test_a_real_policy_takes_nothing_in_silence(strict, policy):
-    topic = strict.topic(namespace=strict.namespace(**policy))
+    topic = strict.topic(namespace=strict.namespace(deduplicationEnabled=False, **policy))
     with pytest.raises(StepError, match=f"{topic} no longer has the message"):
         async with held_up(strict, topic, 120):
             await until(lambda: strict.ledgers(topic) == 1, 150)

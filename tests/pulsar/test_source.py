@@ -85,7 +85,7 @@ async def test_new_partitions_are_read_in_full_whatever_start_is(server, tmp_pat
 
 
 async def test_the_broker_keeps_what_no_checkpoint_covers_and_an_older_state_is_told_of_the_rest(server, tmp_path):
-    topic, state, older = server.topic(namespace="public/default"), tmp_path / "state", tmp_path / "older"
+    topic, state, older = server.topic(namespace="public/trimmed"), tmp_path / "state", tmp_path / "older"
     await read_some(server, topic, state, 0)
     await server.send(topic, [0])
     await read_some(server, topic, state, 1, config=NO_CHUNKS)
