@@ -111,6 +111,20 @@ async def test_a_loss_shows_in_a_partition_from_which_the_job_has_read_nothing(s
         await finish(reading(Observed(server, unread, stored, bounded=True))[0])
 
 
+@pytest.mark.soak
+async def test_a_throttled_reader_does_not_cost_the_job_its_consumer(server):
+    rate = {"dispatchThrottlingRateInMsg": 20, "dispatchThrottlingRateInByte": -1, "ratePeriodInSecond": 4}
+    topic = server.topic(namespace=server.namespace(topicDispatchRate={"standalone": rate}))
+    source = source_of(server, topic, config={"operation_timeout_seconds": 60})
+    job, items = reading(source)
+    async with job:
+        partition = source._assignment.partitions[topic]
+        consumer = partition.consumer
+        await server.send(topic, range(60))
+        await until(lambda: len(items) == 60, 90)
+        assert partition.consumer is consumer
+
+
 async def test_markers_between_messages_are_no_loss(server, caplog):
     topic, values = server.topic(), [b"%d" % number for number in range(60)]
     producer = WireProducer(server, topic)
