@@ -85,7 +85,7 @@ async def test_new_partitions_are_read_in_full_whatever_start_is(server, tmp_pat
 
 
 async def test_the_broker_keeps_what_no_checkpoint_covers_and_an_older_state_is_told_of_the_rest(server, tmp_path):
-    topic, state, older = server.topic(namespace="public/default"), tmp_path / "state", tmp_path / "older"
+    topic, state, older = server.topic(namespace="public/trimmed"), tmp_path / "state", tmp_path / "older"
     await read_some(server, topic, state, 0)
     await server.send(topic, [0])
     await read_some(server, topic, state, 1, config=NO_CHUNKS)
@@ -226,6 +226,18 @@ async def test_nothing_is_late_from_a_partition_that_is_added_under_the_job(serv
         await until(lambda: len(sink.items) == 2)
     assert [result.value for result in sink.items] == [1, 3]
     assert job.metrics().steps["count"].late == 0
+
+
+async def test_a_new_message_has_only_the_topics_with_partitions_listed_again(server, monkeypatch):
+    plain, parted, listed, partitions = server.topic(), server.topic(1), [], Link.partitions
+    monkeypatch.setattr(Link, "partitions", lambda link, topic: listed.append(topic) or partitions(link, topic))
+    source = source_of(server, [plain, parted], config={"metadata_max_age_ms": 3_600_000})
+    job, items = reading(source, time=EventTime())
+    async with job:
+        listed.clear()
+        await server.send(plain, [1])
+        await until(lambda: items)
+    assert set(listed) == {parted}
 
 
 async def test_a_changed_start_is_logged_once_and_the_job_goes_on_from_its_positions(server, tmp_path, caplog):
