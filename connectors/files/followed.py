@@ -128,6 +128,9 @@ class Followed:
 
 def _note_link(file: LineFile) -> None:
     given, real = os.path.abspath(file.path), os.path.realpath(file.path)
+    with suppress(OSError):
+        if file.identity not in (None, identity_of(os.stat(real))):  # The link has just been pointed elsewhere.
+            return
     file.notes.pop("link", None)
     if given != real:
         file.notes["link"] = (given, real)

@@ -40,9 +40,10 @@ class Follower:
         """Brings `files` up to date, and returns those that are gone."""
         if not self.files:  # What was not there may have turned out to be a folder, or a name with brackets.
             self._pattern = Pattern(self._pattern.path)
-        self._claimed, self._real_root = set(), os.path.join(os.path.realpath(self._pattern.root), "")
+        self._claimed = set()
         lost, earlier = self.files, None
         for _ in range(_MOST_LOOKS):
+            self._real_root = self._resolve_root()
             origins = {name for each in self.files.values() for name in self._origins_of(each)}
             survey = Survey(self._pattern, origins, self._since_ns)
             # All by identity first, so that no file takes another's for its copy.
@@ -51,10 +52,10 @@ class Follower:
             furthest_first = sorted(lost.items(), key=lambda item: -item[1].file.offset)
             copies = cache(partial(self._possible_copies, survey))
             lost = {split: each for split, each in furthest_first if not self._find_copy(each, survey, copies)}
-            # A file is gone only if nothing was renamed around it while it was looked for.
+            # A file is gone only if nothing was renamed around it, nor its folder pointed elsewhere, meanwhile.
             nearby = {stem for each in lost.values() for stem in self._stems_of(each)}
             scene = {name: identity_of(survey.status(name)) for stem in nearby for name in survey.beginning_with(stem)}
-            if not lost or scene == earlier:
+            if not lost or (scene == earlier and self._real_root == self._resolve_root()):
                 break
             earlier = scene
         lost = {split: each for split, each in lost.items() if not self._find_repaired(each, survey)}
@@ -62,6 +63,9 @@ class Follower:
             del self.files[split]
         self._add_new(survey, lost)
         return lost
+
+    def _resolve_root(self) -> str:
+        return os.path.join(os.path.realpath(self._pattern.root), "")
 
     def _follow(self, split: str, position: Position | None) -> Followed:
         return Followed(self._pattern.root, split, position, self._reading, self._since_ns)

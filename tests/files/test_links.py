@@ -8,7 +8,7 @@ from zlib import crc32
 import pytest
 
 from flowlet import ConnectorError
-from flowlet.connectors.files import LinesSource
+from flowlet.connectors.files import LinesSource, followed, follower
 from tests.files.parts import Context, append, read, records_of, tail_of, write
 
 
@@ -212,3 +212,24 @@ async def test_following_what_is_not_there_says_so_and_reads_it_when_it_comes(tm
         append(tmp_path / name, "1\n")
     await tail.run()
     assert tail.records == ["1"]
+
+
+@pytest.mark.parametrize("moment", ["before the listing", "before the link is read"])
+async def test_a_link_that_is_pointed_elsewhere_amid_a_look_costs_no_line(tmp_path, monkeypatch, moment):
+    for name in ("old", "new"):
+        (tmp_path / name).mkdir()
+        write(tmp_path / name / "app.log", f"{name}\n")
+    point(tmp_path / "now", "old")
+    await (tail := tail_of(tmp_path / "now" / "*.log")).run()
+    owner, name = (follower, "Survey") if moment == "before the listing" else (followed.Followed, "_settle")
+    original = getattr(owner, name)
+
+    def switching(*arguments):
+        point(tmp_path / "now", "new")
+        return original(*arguments)
+
+    monkeypatch.setattr(owner, name, switching)
+    await tail.run()
+    write(tmp_path / "old" / "app.log", "late\n")
+    await tail.run()
+    assert (sorted(tail.records), tail.problems) == (["late", "new", "old"], [])
