@@ -3,11 +3,12 @@
 import os
 import shutil
 import subprocess
-import time
 
 from tests.java import CACHE, HOST, free_ports
+from tests.sql.server import wait_until_logged
 
 MISSING = "these tests need PgBouncer: apt-get install pgbouncer, or let .ci/run unpack it"
+
 _SETTINGS = {
     "listen_addr": HOST,
     "unix_socket_dir": "",
@@ -40,10 +41,7 @@ class Pooler:
         with log.open("wb") as output:
             command = [self._program, ini]
             self._process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
-        deadline = time.monotonic() + 120
-        while b"process up" not in log.read_bytes():
-            assert self._process.poll() is None and time.monotonic() < deadline, log.read_text()
-            time.sleep(0.002)
+        wait_until_logged(self._process, log, b"process up")
 
     def kill(self):
         if self._process is not None:

@@ -58,10 +58,7 @@ class Server:
         command = [self._programs / "postgres", "-D", "data", "-h", HOST, "-p", str(self.port), "-k", "", "-F"]
         with log.open("wb") as output:
             self._process = subprocess.Popen(command, stdout=output, stderr=output, **self._as_owner)
-        deadline = time.monotonic() + 120
-        while b"ready to accept connections" not in log.read_bytes():
-            assert self._process.poll() is None and time.monotonic() < deadline, log.read_text()
-            time.sleep(0.01)
+        wait_until_logged(self._process, log, b"ready to accept connections")
 
     def crash(self):
         """Every process ends at once, and the next start recovers from the log."""
@@ -108,3 +105,10 @@ class Relay:
                     writer.write(data)
         finally:
             writer.close()
+
+
+def wait_until_logged(process, log, words):
+    deadline = time.monotonic() + 120
+    while words not in log.read_bytes():
+        assert process.poll() is None and time.monotonic() < deadline, log.read_text()
+        time.sleep(0.002)

@@ -9,7 +9,7 @@ import pytest
 from flowlet import Checkpoints, Flow, Job
 from flowlet.connectors.memory import IterableSource, ListSink
 from flowlet.connectors.sql import PostgresSink, SqliteSink
-from tests.helpers import Scripted
+from tests.helpers import Scripted, until
 
 ON_ONE_SERVER = pytest.mark.xdist_group("postgres")
 
@@ -98,3 +98,12 @@ async def dead_letters(sink, records):
 
 def published(job):
     return job.metrics().steps["out"].records_out
+
+
+async def write_two_rows_and_lose_each_reply(job, source, relay):
+    async with job:
+        for number in (1, 2):
+            relay.replies_to_lose = 1
+            source.add({"n": number})
+            await until(lambda number=number: published(job) == number)
+            assert relay.replies_to_lose == 0

@@ -11,7 +11,7 @@ from flowlet.connectors.sql import PostgresSink
 from tests.helpers import until
 from tests.sql import test_markers
 from tests.sql.server import Relay
-from tests.sql.targets import ON_ONE_SERVER, published, write_all, writing
+from tests.sql.targets import ON_ONE_SERVER, published, write_all, write_two_rows_and_lose_each_reply, writing
 
 pytestmark = ON_ONE_SERVER
 
@@ -84,12 +84,7 @@ async def test_a_reply_to_commit_is_lost_on_either_side(postgres, pooler, tmp_pa
             pooler.start()
         port = relay.port if side == "client" else pooler.port
         job, source = writing(PostgresSink(postgres.dsn(port=port), "t"), tmp_path)
-        async with job:
-            for number in (1, 2):
-                relay.replies_to_lose = 1
-                source.add({"n": number})
-                await until(lambda number=number: published(job) == number)
-                assert relay.replies_to_lose == 0
+        await write_two_rows_and_lose_each_reply(job, source, relay)
     assert await postgres.rows() == [(1,), (2,)]
 
 

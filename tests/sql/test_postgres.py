@@ -16,7 +16,14 @@ from flowlet.connectors.sql import PostgresSink, postgres_database
 from flowlet.connectors.sql.table import quote
 from tests.helpers import until
 from tests.java import free_ports
-from tests.sql.targets import ON_ONE_SERVER, dead_letters, published, write_all, writing
+from tests.sql.targets import (
+    ON_ONE_SERVER,
+    dead_letters,
+    published,
+    write_all,
+    write_two_rows_and_lose_each_reply,
+    writing,
+)
 
 pytestmark = ON_ONE_SERVER
 
@@ -191,12 +198,7 @@ async def test_sinks_that_start_together_share_one_marker_table(postgres):
 async def test_a_lost_reply_to_commit_is_settled_by_the_marker(postgres, relay, tmp_path, checkpoints):
     await postgres.run("CREATE TABLE t (n int)")
     job, source = writing(PostgresSink(postgres.dsn(port=relay.port), "t"), tmp_path if checkpoints else None)
-    async with job:
-        for number in (1, 2):
-            relay.replies_to_lose = 1
-            source.add({"n": number})
-            await until(lambda number=number: published(job) == number)
-            assert relay.replies_to_lose == 0
+    await write_two_rows_and_lose_each_reply(job, source, relay)
     assert await postgres.rows() == [(1,), (2,)]
 
 
