@@ -39,7 +39,7 @@ class TimerTable(IndexedTable):
                 heap = self._sifting
             if heap and self._rank_of.get(heap[0][2]) != heap[0][1]:
                 heappop(heap)
-            elif self.on_disk and self._paged_until < (heap[0][0] if heap else NEVER):
+            elif self.on_disk and self._paged_until < (min(heap[0][0], NEVER) if heap else NEVER):
                 self._page_in()
             else:
                 return heap[0][2] if heap else None
