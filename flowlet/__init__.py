@@ -12,6 +12,7 @@ from flowlet.checkpoint.options import Checkpoints, Savepoints
 from flowlet.core.errors import (
     CheckpointError,
     ConnectorError,
+    FencedError,
     FlowError,
     FlowletError,
     JobError,
@@ -45,6 +46,7 @@ __all__ = [
     "ErrorInfo",
     "EventTime",
     "Failure",
+    "FencedError",
     "Finding",
     "Flow",
     "FlowError",

@@ -18,6 +18,7 @@ EXPORTS = {
         "ErrorInfo",
         "EventTime",
         "Failure",
+        "FencedError",
         "Finding",
         "Flow",
         "TableView",

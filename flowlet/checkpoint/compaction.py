@@ -14,8 +14,8 @@ from flowlet.state import codec
 from flowlet.state.keyed import KeyedState
 from flowlet.state.scope import Catalog, StateScope
 from flowlet.store import addresses
-from flowlet.store.base import Changes
 from flowlet.store.image import StoreImage
+from flowlet.store.link import unlinking
 
 from .inspection import Chunks, Decode, journals, replay
 from .manifest import StoredStep, read_manifest
@@ -31,7 +31,7 @@ class Compaction:
     """
 
     def __init__(self, image: StoreImage, *, may_import: bool = True) -> None:
-        self.changes = Changes()
+        self.changes = unlinking(image)
         # The steps with a journal that cannot be loaded, which stays as it is.
         self.skipped: set[str] = set()
         manifest = read_manifest(image)

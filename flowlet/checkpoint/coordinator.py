@@ -12,7 +12,7 @@ from flowlet.runtime.task import Task
 
 from .budget import Budget, retry_pause
 from .history import Attempt, CheckpointHistory, CheckpointInfo
-from .manifest import in_flight
+from .manifest import Manifest, in_flight
 from .pending import PendingCheckpoint
 from .writer import CheckpointWriter
 
@@ -22,8 +22,8 @@ Waiter = asyncio.Future[CheckpointInfo]
 class Coordinator:
     """Decides when a checkpoint is taken and of which kind, and answers those who wait for it.
 
-    One is under way at a time. Its output is released only after its write is durable, and nothing is written once
-    the run has been halted.
+    One is under way at a time. Its output is released only after its write is durable, at the remote if there is one,
+    and nothing is written once the run has been halted.
     """
 
     def __init__(
@@ -115,7 +115,11 @@ class Coordinator:
                     demanded |= execution.demand.made
                     attempt.enter("encode")
                     pending = await self._cut_at_once()
-                await self._write(pending, attempt)
+                manifest = await self._write(pending, attempt)
+            if manifest is not None:
+                attempt.enter("upload")
+                await self._writer.store.upload()  # Evictions go on meanwhile.
+                self._complete(pending, attempt, manifest)
         except CheckpointError as error:
             deadline.cancel()
             self._history.note_failed(attempt, str(error))
@@ -166,18 +170,22 @@ class Coordinator:
             task.pass_barrier()
         return pending
 
-    async def _write(self, pending: PendingCheckpoint, attempt: Attempt) -> None:
-        history = self._history
+    async def _write(self, pending: PendingCheckpoint, attempt: Attempt) -> Manifest | None:
         self._delivery.seal(pending.id, pending.sources)
         with self.budget.writing_checkpoint():
             await run_paced(pending.encode_output(), self._clock)
             if self.halted:
-                return
+                return None
             manifest = pending.complete()
             attempt.enter("write")
             await self._writer.write(manifest)
-        self._delivery.release(up_to=pending.id)
         self.budget.after_checkpoint()
+        self._execution.conditions.notify()
+        return manifest
+
+    def _complete(self, pending: PendingCheckpoint, attempt: Attempt, manifest: Manifest) -> None:
+        history = self._history
+        self._delivery.release(up_to=pending.id)
         records = sum(batch["records"] for batch in in_flight(manifest))
         attempt.enter()
         info = CheckpointInfo(pending.id, attempt.duration, pending.state_bytes, records, pending.in_flight_bytes)
@@ -190,9 +198,8 @@ class Coordinator:
 
     async def _failed(self, error: CheckpointError, demanded: bool) -> None:
         self._failures_in_a_row += 1
-        if self._history.problem != str(error):
+        if self._history.note_problem(str(error)):
             self._log.error("a checkpoint failed, and will be tried again: %s", error)
-        self._history.problem = str(error)
         self._answer(error)
         if demanded or self.budget.waits_for_checkpoint:
             await self._clock.sleep(retry_pause(self._failures_in_a_row))

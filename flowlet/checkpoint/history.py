@@ -7,8 +7,8 @@ from typing import Literal, get_args
 from flowlet.core.clock import Clock
 from flowlet.core.rejects import shorten
 
-# Waiting for the store, waiting for barriers, encoding state and records, and the store's transaction.
-Phase = Literal["queue", "align", "encode", "write"]
+# Waiting for the store, waiting for barriers, encoding state and records, the store's transaction, and its upload.
+Phase = Literal["queue", "align", "encode", "write", "upload"]
 PHASES: tuple[Phase, ...] = get_args(Phase)
 
 _KEPT = 200
@@ -30,11 +30,11 @@ class CheckpointRecord:
     """One attempt: complete if it has `info`, failed if it has `failure`, and otherwise under way."""
 
     id: int
-    """A failed attempt's number is used again by the next."""
+    """A failed attempt's number is used again by the next, unless it failed in its upload."""
     started_ms: int
     duration: float
     phases: dict[Phase, float]
-    """Seconds in each of queue, align, encode and write. They add up to the duration."""
+    """Seconds in each of queue, align, encode, write and upload. They add up to the duration."""
     phase: Phase
     """The last that it reached."""
     barriers: bool
@@ -93,6 +93,11 @@ class CheckpointHistory:
     def note_resumed(self, checkpoint: int, records: int) -> None:
         if self.resumed_from is None:
             self.resumed_from, self.restored_records = checkpoint, records
+
+    def note_problem(self, problem: str) -> bool:
+        """Says whether it is news."""
+        before, self.problem = self.problem, problem
+        return problem != before
 
     def note_completed(self, attempt: Attempt, info: CheckpointInfo) -> None:
         self.completed += 1

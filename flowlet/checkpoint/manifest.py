@@ -105,11 +105,13 @@ def encode_manifest(manifest: Manifest) -> bytes:
 
 def read_manifest(store: Store | StoreImage) -> Manifest:
     manifest: Manifest = orjson.loads(store.require(addresses.MANIFEST))
-    if manifest["format"] > FORMAT:
-        raise StateError(
-            f"{store.path} has format {manifest['format']}, and this flowlet reads up to {FORMAT}: upgrade flowlet"
-        )
+    require_known_format(manifest["format"], store.path)
     return manifest
+
+
+def require_known_format(number: int, place: object) -> None:
+    if number > FORMAT:
+        raise StateError(f"{place} has format {number}, and this flowlet reads up to {FORMAT}: upgrade flowlet")
 
 
 def batches_in(channel: StoredChannel) -> list[StoredBatch]:

@@ -7,10 +7,11 @@ from pathlib import Path
 
 from flowlet.core.errors import CheckpointError
 from flowlet.core.log import Log
+from flowlet.core.options import Place
 from flowlet.core.times import epoch_ms, to_datetime
 from flowlet.store.copies import DRAFT, replace_store, write_copy
 from flowlet.store.image import StoreImage, open_image, store_in
-from flowlet.store.lmdb_file import FILE_NAME
+from flowlet.store.link import unlinking
 from flowlet.store.lmdb_store import check_pages_if_small
 
 from .compaction import Compaction
@@ -26,14 +27,18 @@ def require_free(path: Path) -> None:
     except OSError as error:
         raise CheckpointError(f"cannot write a savepoint to {path}: {error}") from error
     if taken:
-        raise CheckpointError(f"cannot write a savepoint to {path}, which already exists: choose a new path")
+        raise already_exists(path)
+
+
+def already_exists(place: Place) -> CheckpointError:
+    return CheckpointError(f"cannot write a savepoint to {place}, which already exists: choose a new path")
 
 
 def write_savepoint(image: StoreImage, path: Path, *, may_import: bool = True) -> set[str]:
     """Blocks. The folder appears whole, or not at all. Returns the steps that could not be compacted."""
     if not at_rest(read_manifest(image)):
         raise CheckpointError(
-            f"the last checkpoint in {image.path.parent} holds records in flight, which a savepoint may not: "
+            "the last checkpoint holds records in flight, which a savepoint may not: "
             "stop the job cleanly first, or have it take the savepoint itself"
         )
     require_free(path)
@@ -42,49 +47,44 @@ def write_savepoint(image: StoreImage, path: Path, *, may_import: bool = True) -
     return compaction.skipped
 
 
-def report_savepoint(log: Log, path: Path, uncompacted: set[str]) -> None:
+def report_savepoint(log: Log, path: Place, uncompacted: set[str]) -> None:
     log.info("wrote a savepoint to %s", path)
     for step in sorted(uncompacted):
         log.warning("step %r may still hold deleted or replaced values there: its state could not be loaded", step)
 
 
-def fill_from_savepoint(directory: Path, savepoint: Path) -> bool:
-    """Blocks. Does nothing, and says False, if the directory has a checkpoint of its own."""
-    if (directory / FILE_NAME).exists():
-        with open_image(directory) as own:
-            if read_manifest(own)["checkpoint"]:
-                return False
+def fill_from_savepoint(directory: Path, savepoint: Path) -> None:
+    """Blocks."""
     store = store_in(savepoint)
     if not Path(f"{store}-lock").exists():  # Or else a job may be writing there.
         check_pages_if_small(store)
     with open_image(savepoint) as image:
         read_manifest(image)
-        replace_store(image, directory)
-    return True
+        replace_store(image, directory, unlinking(image))
 
 
-def periodic_path(folder: Path, now_ms: int) -> Path:
-    return folder / to_datetime(now_ms).strftime(_PERIODIC_FORMAT)
+def periodic_name(now_ms: int) -> str:
+    return to_datetime(now_ms).strftime(_PERIODIC_FORMAT)
+
+
+def is_periodic(name: str) -> bool:
+    return _PERIODIC_NAME.fullmatch(name) is not None
 
 
 def periodic_savepoints(folder: Path) -> list[Path]:
     """Oldest first. Anything else in the folder is not ours."""
-    return sorted(path for path in folder.glob("savepoint-*") if _PERIODIC_NAME.fullmatch(path.name))
+    return sorted(path for path in folder.glob("savepoint-*") if is_periodic(path.name))
 
 
-def write_periodic(image: StoreImage, path: Path, keep: int) -> set[str]:
-    """Blocks. The new one is kept even if others are dated later, as they are after the clock was set back."""
-    for draft in path.parent.glob(f"{DRAFT}*"):
-        if _PERIODIC_NAME.match(draft.name.removeprefix(DRAFT)):  # A kill has cut it short.
-            shutil.rmtree(draft)
-    uncompacted = write_savepoint(image, path)
-    others = [other for other in periodic_savepoints(path.parent) if other != path]
-    for old in others[::-1][keep - 1 :]:
-        shutil.rmtree(old)
-    return uncompacted
+def remove_periodic(folder: Path, kept: list[str]) -> None:
+    """Blocks. Also removes those that a kill has cut short."""
+    drafts = [draft for draft in folder.glob(f"{DRAFT}*") if _PERIODIC_NAME.match(draft.name.removeprefix(DRAFT))]
+    for path in [*drafts, *periodic_savepoints(folder)]:
+        if path.name not in kept:
+            shutil.rmtree(path)
 
 
-def last_taken_ms(folder: Path, now_ms: int) -> int:
+def last_taken_ms(names: list[str], now_ms: int) -> int:
     """Now, if there is none or the newest is dated later."""
-    newest = [datetime.strptime(path.name, _PERIODIC_FORMAT) for path in periodic_savepoints(folder)[-1:]]
+    newest = [datetime.strptime(name, _PERIODIC_FORMAT) for name in names[-1:]]
     return min([now_ms, *(epoch_ms(taken.replace(tzinfo=UTC)) for taken in newest)])

@@ -13,6 +13,7 @@ import click
 
 from flowlet.core.errors import FlowError
 from flowlet.core.log import Log
+from flowlet.core.options import Place
 from flowlet.job.control import JobControl
 from flowlet.web.actions import Actions
 from flowlet.web.app import make_app
@@ -30,7 +31,7 @@ class Http:
         token: str | None,
         tls_cert: Path | None,
         tls_key: Path | None,
-        savepoints: Path | None,
+        savepoints: Place | None,
         stop_timeout: float,
     ) -> None:
         if token is None and not is_loopback(host):

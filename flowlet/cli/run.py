@@ -5,13 +5,14 @@ import inspect
 from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, get_args
 
 import click
 from click.core import ParameterSource
 
-from flowlet.checkpoint.options import Checkpoints, Mode, Savepoints, require_path
-from flowlet.core.errors import FlowError
+from flowlet.checkpoint.options import Checkpoints, Mode, Savepoints, require_place
+from flowlet.core.errors import FlowError, MissingExtra
 from flowlet.core.log import Log
 from flowlet.core.masking import mask_text
 from flowlet.core.times import to_seconds
@@ -26,7 +27,7 @@ from .worker import work
 # These flags go to Job as they are, and the others that `run` does not name go to Checkpoints.
 _JOB_OPTIONS = ("from_savepoint", "drop_state", "batch_size", "capacity", "capacity_bytes", "chaining")
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
-_FOLDER = click.Path(file_okay=False, path_type=Path)
+_FOLDER = click.Path(file_okay=False)
 
 
 def _default(owner: Callable[..., object], parameter: str) -> Any:
@@ -47,8 +48,10 @@ def _count(default: int) -> dict[str, Any]:
     "--state",
     type=click.Path(file_okay=False, path_type=Path),
     metavar="DIR",
-    help="Keep checkpoints here, and resume from them. Without it nothing is recovered.",
+    help="Keep checkpoints here, and resume from them. With --remote it is a cache, and may be left out.",
 )
+@click.option("--remote", metavar="URL", help="Keep checkpoints in an object store, such as s3://bucket/job.")
+@click.option("--must-exist", is_flag=True, help="Refuse to start without a checkpoint or a savepoint.")
 @click.option("--interval", **_seconds(_default(Checkpoints, "interval")), help="Time between checkpoints.")
 @click.option(
     "--mode", type=click.Choice(get_args(Mode)), default=_default(Checkpoints, "mode"), help="Kind of checkpoint."
@@ -59,8 +62,8 @@ def _count(default: int) -> dict[str, Any]:
 )
 @click.option("--lock-timeout", **_seconds(_default(Checkpoints, "lock_timeout")), help="Wait for a DIR in use.")
 @click.option("--cache-bytes", **_count(_default(Checkpoints, "cache_bytes")), help="Keyed state to keep in memory.")
-@click.option("--from-savepoint", type=click.Path(path_type=Path), metavar="DIR", help="Fill an empty --state from it.")
-@click.option("--savepoints", type=click.Path(path_type=Path), metavar="DIR", help="Keep periodic savepoints here.")
+@click.option("--from-savepoint", metavar="DIR|URL", help="Start from it, if there is no checkpoint.")
+@click.option("--savepoints", metavar="DIR|URL", help="Keep periodic savepoints here.")
 @click.option("--savepoint-every", **_seconds(3600), help="Time between periodic savepoints.")
 @click.option("--keep-savepoints", **_count(_default(Savepoints, "keep")), help="How many periodic ones to keep.")
 @click.option("--restarts", type=click.IntRange(min=0), metavar="N", default=0, help="Failures in a row to ride out.")
@@ -77,7 +80,12 @@ def _count(default: int) -> dict[str, Any]:
 @click.option("--token", envvar="FLOWLET_TOKEN", show_envvar=True, help="Guards the dashboard, and allows its actions.")
 @click.option("--tls-cert", type=_FILE, metavar="FILE", help="Serve HTTPS with this PEM certificate chain.")
 @click.option("--tls-key", type=_FILE, metavar="FILE", help="Its private key, unless that is in the same file.")
-@click.option("--http-savepoints", type=_FOLDER, metavar="DIR", help="Keep savepoints asked for over HTTP here.")
+@click.option(
+    "--http-savepoints",
+    type=click.Path(file_okay=False),
+    metavar="DIR|URL",
+    help="Keep savepoints asked for over HTTP here.",
+)
 @click.option("--progress/--no-progress", default=True, help="A bar on a terminal, log lines elsewhere.")
 @click.option("--report", multiple=True, metavar="WHERE", help=f"Send metrics to {FORMS}. Repeatable.")
 @click.option("--report-every", **_seconds(10), help="Time between reports.")
@@ -91,7 +99,7 @@ def _count(default: int) -> dict[str, Any]:
 def run(
     target: str,
     state: Path | None,
-    savepoints: Path | None,
+    savepoints: str | None,
     savepoint_every: float,
     keep_savepoints: int,
     restarts: int,
@@ -103,7 +111,7 @@ def run(
     token: str | None,
     tls_cert: Path | None,
     tls_key: Path | None,
-    http_savepoints: Path | None,
+    http_savepoints: str | None,
     progress: bool,
     report: tuple[str, ...],
     report_every: float,
@@ -113,6 +121,8 @@ def run(
 ) -> None:
     """Run a flow until its input ends or a signal stops it. NAME is `flow` unless given."""
     job_options = {name: options.pop(name) for name in _JOB_OPTIONS}
+    if state is None and options["remote"] is not None:
+        state = Path(click.get_current_context().with_resource(TemporaryDirectory(prefix="flowlet-")))
     if state is None:
         _refuse_without("--state DIR", {*options, "drop_state", "from_savepoint", "savepoints", "restarts"})
         _refuse_without("--state DIR", {"http_savepoints"})
@@ -131,25 +141,28 @@ def run(
         periodic = None if savepoints is None else Savepoints(savepoints, every=savepoint_every, keep=keep_savepoints)
         restart = Restart(restarts, restart_backoff) if restarts else None
         checkpoints = None if state is None else Checkpoints(state, savepoints=periodic, **options)
-        http_savepoints = http_savepoints and require_path(http_savepoints, "--http-savepoints")
+        asked_for = None if http_savepoints is None else require_place(http_savepoints, "--http-savepoints")
     except FlowError as error:
         raise click.UsageError(str(error)) from error
+    except MissingExtra as error:
+        raise click.ClickException(str(error)) from error
     server = None
     if http is not None:
         try:
             from .http import Http
         except ImportError as error:
             raise click.ClickException(str(error)) from error
-        server = Http(http, http_host, token, tls_cert, tls_key, http_savepoints, stop_timeout)
+        server = Http(http, http_host, token, tls_cert, tls_key, asked_for, stop_timeout)
     handler = WorkerLog(log_level, as_json=log_format == "json")
     try:
         flow, reporters = load_flow(target), [make_reporter(where, report_every) for where in report]
         job = Job(flow, checkpoints=checkpoints, restart=restart, reporters=reporters, **job_options)
-    except FlowError as error:
+    except (FlowError, MissingExtra) as error:
         raise click.ClickException(mask_text(str(error))) from error
     except click.ClickException as error:  # It may quote the flow's source.
         raise type(error)(mask_text(error.message)) from error
-    Log(job.name).info("starting %s", f"with state in {state}" if state else "without --state: nothing is recovered")
+    home = checkpoints and (checkpoints.remote or state)
+    Log(job.name).info("starting %s", f"with state in {home}" if home else "without --state: nothing is recovered")
     beside = nullcontext() if server is None else server.serve(supervisor_of(job), handler)
     if not asyncio.run(work(job, handler, beside, stop_timeout=stop_timeout, drain=drain, progress=progress)):
         raise SystemExit(1)

@@ -48,7 +48,11 @@ class CheckpointError(FlowletError):
 
 
 class StateError(FlowletError):
-    """The state directory is in use, is damaged, or does not fit the flow."""
+    """The state directory or its remote is in use, cannot be read, is damaged, or does not fit the flow."""
+
+
+class FencedError(StateError):
+    """A newer start has taken over the job's remote. This copy can make nothing durable any more."""
 
 
 class ConnectorError(FlowletError):

@@ -4,12 +4,25 @@ import inspect
 import os
 import re
 from collections.abc import Collection
+from importlib.util import find_spec
 from pathlib import Path
+from typing import TypeGuard
 
-from .errors import FlowError, brief
+from .errors import FlowError, MissingExtra, brief
 
 # One slash is enough, since `Path` makes one of two. Some schemes are chained, as `jdbc:sqlite:/x` is.
 _URL = re.compile(r"\s*([a-z][a-z0-9+.:-]+):(?:/|$)", re.IGNORECASE)
+_REMOTE_SCHEMES = ("s3", "gs", "az", "file")
+
+
+class Url(str):
+    """A prefix in an object store. It holds no credentials, so it may be shown."""
+
+    def __truediv__(self, name: str) -> "Url":
+        return Url(f"{self}/{name}")
+
+
+Place = Path | Url
 
 
 def require_count(value: object, what: str, most: int | None = None, *, least: int = 1) -> int:
@@ -37,6 +50,32 @@ def local_path(path: object, what: str) -> Path:
             f"If a folder is really called '{url[1]}:', give its absolute path"
         )
     return Path(text).expanduser()
+
+
+def is_url(value: object) -> TypeGuard[str]:
+    return isinstance(value, str) and _URL.match(value) is not None
+
+
+def require_url(text: str, what: str) -> Url:
+    """No error quotes it, since it may hold a password."""
+    scheme, _, rest = text.strip().partition("://")
+    scheme, (host, _, path) = scheme.lower(), rest.rstrip("/").partition("/")
+    problem = None
+    if scheme not in _REMOTE_SCHEMES:
+        problem = "it must begin with s3://, gs://, az:// or file://"
+    elif "?" in rest or "#" in rest or "@" in host or ":" in host:
+        problem = "it may have no login, port, `?` or `#`. Credentials and endpoints come from the environment"
+    elif scheme == "file" and (host or not path):
+        problem = "a folder is given with its absolute path, as in file:///mnt/jobs/orders"
+    elif scheme != "file" and not host:
+        problem = f"it names no bucket, as {scheme}://bucket/jobs/orders does"
+    elif not rest.isprintable() or (path and not {"", ".", ".."}.isdisjoint(path.split("/"))):
+        problem = "its path has a control character, or a part that is empty, `.` or `..`"
+    if problem:
+        raise FlowError(f"{what} is no URL that flowlet can use: {problem}")
+    if find_spec("obstore") is None:
+        raise MissingExtra(f"a URL for {what} needs an extra: pip install 'flowlet-dataflow[remote]'")
+    return Url(f"{scheme}://{rest.rstrip('/')}")
 
 
 def is_async(fn: object) -> bool:

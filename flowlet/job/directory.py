@@ -2,54 +2,121 @@
 
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 from flowlet.checkpoint.manifest import encode_manifest, first_manifest, read_manifest
-from flowlet.checkpoint.options import require_path
-from flowlet.checkpoint.savepoints import fill_from_savepoint, write_savepoint
-from flowlet.core.errors import CheckpointError, StateError
+from flowlet.checkpoint.options import Checkpoints, require_path, require_place
+from flowlet.core.errors import StateError
 from flowlet.core.log import Log
 from flowlet.core.threads import run_blocking
 from flowlet.core.times import to_seconds
+from flowlet.remote.counters import RemoteCounters
 from flowlet.store import addresses
 from flowlet.store.base import Store
 from flowlet.store.copies import remove_unfinished_copies
 from flowlet.store.image import open_image
+from flowlet.store.link import Link, read_link
 from flowlet.store.lmdb_file import FILE_NAME
 from flowlet.store.lmdb_store import LmdbStore, check_pages_if_small
 from flowlet.store.lock import lock_directory
 
+from . import savepoints
 from .options import JobSettings
 
 
 @asynccontextmanager
-async def open_store(flow: str, settings: JobSettings, log: Log) -> AsyncIterator[Store]:
-    options, savepoint = settings.checkpoints, settings.from_savepoint
+async def open_store(flow: str, settings: JobSettings, counters: RemoteCounters, log: Log) -> AsyncIterator[Store]:
+    options = settings.checkpoints
     assert options is not None
     directory = require_path(options.directory, "Checkpoints")
     async with lock_directory(directory, to_seconds(options.lock_timeout, "lock_timeout"), log):
-        if (directory / f"{FILE_NAME}-lock").exists() and not (directory / FILE_NAME).exists():
+        await run_blocking(remove_unfinished_copies, directory)
+        with ExitStack() as stack:
+            opening = _Opening(flow, settings, options, directory, stack, log)
+            yield await (opening.alone() if options.remote is None else opening.with_remote(counters))
+
+
+@dataclass
+class _Opening:
+    flow: str
+    settings: JobSettings
+    options: Checkpoints
+    directory: Path
+    closing: ExitStack
+    log: Log
+
+    async def alone(self) -> Store:
+        self._require_not_removed()
+        checkpoint, link = await run_blocking(self._look)
+        if link is not None:
             raise StateError(
-                f"{FILE_NAME} has been removed from {directory}. Put it back, "
+                f"{self.directory} is a cache of {link['remote']}, where the job may have gone on since. Give that as "
+                f"its remote. To run on the directory alone from now on, use `flowlet state detach {self.directory}`"
+            )
+        self._require_state(checkpoint, f"{self.directory} has no checkpoint")
+        return await self._open(checkpoint, self.directory)
+
+    async def with_remote(self, counters: RemoteCounters) -> Store:
+        from flowlet.remote import start
+        from flowlet.remote.bucket import as_state_error, open_bucket
+        from flowlet.remote.contents import survey
+
+        assert self.options.remote is not None
+        with as_state_error():
+            bucket = open_bucket(self.options.remote, writing=True)
+            found = await survey(bucket)
+            if not found.checkpoint:
+                self._require_not_removed()
+            try:
+                checkpoint, _ = await run_blocking(self._look)
+            except StateError as error:
+                if not found.checkpoint:
+                    raise
+                raise StateError(f"{error}. Or empty it, and it is filled from {bucket.name}") from error
+            self._require_state(checkpoint or found.checkpoint, f"{bucket.name} has no checkpoint")
+            has_savepoint = self.settings.from_savepoint is not None
+            claimed = await start.take_over(found, self.flow, self.directory, has_savepoint, counters, self.log)
+            local = await self._open(checkpoint or claimed.checkpoint, bucket.name)
+            return await start.attach(local, claimed, self.flow, counters, self.log)
+
+    def _require_not_removed(self) -> None:
+        if (self.directory / f"{FILE_NAME}-lock").exists() and not (self.directory / FILE_NAME).exists():
+            raise StateError(
+                f"{FILE_NAME} has been removed from {self.directory}. Put it back, "
                 "or empty the directory to start from a savepoint or afresh"
             )
-        await run_blocking(remove_unfinished_copies, directory)
-        if (directory / FILE_NAME).exists():
-            await run_blocking(check_pages_if_small, directory / FILE_NAME)
-        if savepoint is not None:
-            if await run_blocking(fill_from_savepoint, directory, Path(savepoint)):
-                log.info("filled %s from the savepoint %s", directory, savepoint)
+
+    def _require_state(self, checkpoint: int, otherwise: str) -> None:
+        if self.options.must_exist and not checkpoint and self.settings.from_savepoint is None:
+            raise StateError(
+                f"{otherwise}, and must_exist forbids a start from nothing. Check its name, or leave that option out "
+                "for the job's first start"
+            )
+
+    def _look(self) -> tuple[int, Link | None]:
+        """Blocks. The number of the directory's checkpoint, and its link."""
+        if not (self.directory / FILE_NAME).exists():
+            return 0, None
+        check_pages_if_small(self.directory / FILE_NAME)
+        with open_image(self.directory) as image:
+            return read_manifest(image)["checkpoint"], read_link(image)
+
+    async def _open(self, checkpoint: int, home: object) -> LmdbStore:
+        if self.settings.from_savepoint is not None:
+            savepoint = require_place(self.settings.from_savepoint, "from_savepoint")
+            if checkpoint:
+                self.log.warning("did not use the savepoint %s, because %s has a checkpoint already", savepoint, home)
             else:
-                log.warning("did not use the savepoint %s, because %s has a checkpoint already", savepoint, directory)
-        with ExitStack() as stack:
+                await savepoints.fill(self.directory, savepoint, self.log)
+                self.log.info("filled %s from the savepoint %s", self.directory, savepoint)
+        return await run_blocking(self._open_file)
 
-            def open_file() -> Store:
-                _warm_journals(directory)
-                store = LmdbStore.open(directory, encode_manifest(first_manifest(flow)))
-                stack.callback(store.close)  # Here, because a cancelled run_blocking returns nothing to close.
-                return store
-
-            yield await run_blocking(open_file)
+    def _open_file(self) -> LmdbStore:
+        _warm_journals(self.directory)
+        store = LmdbStore.open(self.directory, encode_manifest(first_manifest(self.flow)))
+        self.closing.callback(store.close)  # Here, because a cancelled run_blocking returns nothing to close.
+        return store
 
 
 def _warm_journals(directory: Path) -> None:
@@ -58,11 +125,3 @@ def _warm_journals(directory: Path) -> None:
         with open_image(directory) as image:
             for step in read_manifest(image)["steps"].values():
                 image.warm(addresses.span_of(addresses.step(step["id"], addresses.JOURNAL)))
-
-
-def save_directory(directory: Path, path: Path, store_id: str | None) -> set[str]:
-    """Blocks. Makes a savepoint of the last checkpoint of a job that is not running, and had this store if any."""
-    with open_image(directory) as image:
-        if store_id not in (None, read_manifest(image)["store_id"]):
-            raise CheckpointError(f"cannot take a savepoint, because {directory} now holds another job's store")
-        return write_savepoint(image, path)

@@ -42,8 +42,8 @@ class Job:
 
     `batch_size` is the most records that move together. A channel's credit is `capacity` records and about
     `capacity_bytes` of memory, whichever is less, and one record always fits.
-    `from_savepoint` fills an empty state directory. `drop_state` names steps whose stored state is given up, once.
-    `reporters`, from `flowlet.metrics`, send its metrics while it runs.
+    `from_savepoint`, a path or a URL, fills an empty state directory. `drop_state` names steps whose stored state
+    is given up, once. `reporters`, from `flowlet.metrics`, send its metrics while it runs.
     """
 
     def __init__(
@@ -100,9 +100,9 @@ class Job:
         return await self._supervisor.checkpoint()
 
     async def savepoint(self, path: str | Path) -> None:
-        """Writes a folder from which a job can start anywhere. Reading pauses until the channels are empty.
+        """Writes a folder, or a URL, from which a job can start anywhere. Reading pauses until the channels are empty.
 
-        A job that is not running saves the last checkpoint in its directory.
+        A job that is not running saves the last checkpoint of its directory, or of its remote if it has one.
         """
         await self._supervisor.savepoint(path)
 

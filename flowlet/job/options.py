@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from flowlet.checkpoint.options import Checkpoints, require_path
+from flowlet.checkpoint.options import Checkpoints, require_place
 from flowlet.core.errors import FlowError, brief
 from flowlet.core.options import require_count
 
@@ -35,7 +35,7 @@ class JobSettings:
         if isinstance(self.drop_state, str):
             raise FlowError(f"drop_state is a list of step names: write drop_state=[{self.drop_state!r}]")
         if self.from_savepoint is not None:
-            self.from_savepoint = require_path(self.from_savepoint, "from_savepoint")
+            self.from_savepoint = require_place(self.from_savepoint, "from_savepoint")
         self.drop_state = tuple(self.drop_state)
         require_count(self.batch_size, "batch_size")
         require_count(self.capacity, "capacity")
@@ -43,4 +43,7 @@ class JobSettings:
 
     def describe(self) -> dict[str, object]:
         policy = self.restart and policy_of(self.restart)
-        return vars(self) | {"checkpoints": self.checkpoints and asdict(self.checkpoints), "restart": policy}
+        options = self.checkpoints
+        # Not `asdict` of the whole, which would copy a remote that is an obstore store.
+        checkpoints = options and vars(options) | {"savepoints": options.savepoints and asdict(options.savepoints)}
+        return vars(self) | {"checkpoints": checkpoints, "restart": policy}

@@ -22,7 +22,7 @@ from flowlet.plan.planner import Plan
 from flowlet.runtime.catch_up import CatchUp
 from flowlet.runtime.execution import Environment, Execution
 from flowlet.state.scope import Catalog
-from flowlet.store.base import Displaced
+from flowlet.store.base import Displaced, RemoteFailure
 
 from .connectors import LONGEST_CLOSE_SECONDS, Connectors, blaming, really_cancelled
 from .lifecycle import StopRequest
@@ -137,6 +137,7 @@ class Run:
             self._start("checkpoints", self.coordinator.budget.run)
         if execution.store is not None:
             self._start("checkpoints", partial(execution.store.scrub, execution.environment.clock))
+            self._start("checkpoints", partial(execution.store.maintain, execution.environment.clock))
         for step, acknowledger in self.delivery.acknowledgers.items():
             self._start(step, acknowledger.run)
         if self._finished_before:
@@ -199,8 +200,7 @@ class Run:
                 await self._empty_the_channels()
             execution.scheduler.stop()
             try:
-                if self.coordinator is not None:
-                    await self.coordinator.checkpoint(unaligned=True)
+                await self._last_checkpoint()
             except Displaced:
                 if execution.ended or not stopping:
                     raise
@@ -212,6 +212,16 @@ class Run:
                 return
         published = await self._publish()
         self.finished = published and (self._finished_before or execution.ended)
+
+    async def _last_checkpoint(self) -> None:
+        """It waits out an outage of the remote, until a stop is out of time. The coordinator pauses between tries."""
+        while self.coordinator is not None:
+            try:
+                await self.coordinator.checkpoint(unaligned=True)
+                return
+            except RemoteFailure:
+                if self._stop.overdue:
+                    raise
 
     async def _empty_the_channels(self) -> None:
         execution, stop = self.execution, self._stop

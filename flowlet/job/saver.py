@@ -1,22 +1,24 @@
 """Takes the savepoints of a running job."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
-from contextlib import ExitStack, closing
-from functools import partial
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 import anyio
 
-from flowlet.checkpoint import savepoints
 from flowlet.checkpoint.coordinator import Coordinator
 from flowlet.checkpoint.manifest import at_rest, read_manifest
-from flowlet.checkpoint.options import require_path
+from flowlet.checkpoint.options import require_path, require_place
+from flowlet.checkpoint.savepoints import last_taken_ms, periodic_name, report_savepoint, write_savepoint
 from flowlet.core.errors import CheckpointError
+from flowlet.core.options import Place
 from flowlet.core.threads import run_blocking
 from flowlet.core.times import to_ms, to_seconds
 from flowlet.runtime.execution import Execution
 from flowlet.store.image import StoreImage
+
+from . import savepoints
 
 StartChild = Callable[[str, Callable[[], Awaitable[None]]], None]
 
@@ -33,24 +35,27 @@ class Saver:
         self._clock = execution.environment.clock
         self._log = execution.environment.log
 
-    async def save(self, path: Path) -> bool:
-        """Says False if the run ended first. A child of the run does the work, so the store outlives the copying."""
-        outcome: asyncio.Future[CheckpointError | bool] = asyncio.get_running_loop().create_future()
+    async def save(self, path: Path) -> set[str] | None:
+        """Returns the steps that could not be compacted, or None if the run ended first.
+
+        A child of the run does the work, so the store outlives the copying.
+        """
+        outcome: asyncio.Future[CheckpointError | set[str] | None] = asyncio.get_running_loop().create_future()
 
         async def child() -> None:
-            result: CheckpointError | bool = False
+            result: CheckpointError | set[str] | None = None
             try:
-                await self._save(path, savepoints.write_savepoint)
+                result = await self._write(path)
             except CheckpointError as error:
-                result = False if self._coordinator.halted else error
+                result = None if self._coordinator.halted else error
             finally:
                 # A copy that has begun is completed, even if the run is cancelled meanwhile.
-                outcome.set_result(result or (path.is_dir() and any(path.iterdir())))
+                completed = result is None and path.is_dir() and any(path.iterdir())
+                outcome.set_result(set() if completed else result)
 
-        savepoints.require_free(path)
         await self._execution.conditions.until(lambda: self._running or self._coordinator.halted)
         if self._coordinator.halted:
-            return False
+            return None
         self._start("savepoints", child)
         result = await asyncio.shield(outcome)
         if isinstance(result, CheckpointError):
@@ -64,9 +69,10 @@ class Saver:
         periodic = self._options.savepoints
         if periodic is None:
             return
-        folder, every_ms = require_path(periodic.directory, "Savepoints"), to_ms(periodic.every, "every")
-        last_ms = savepoints.last_taken_ms(folder, self._clock.now_ms())
-        write = partial(savepoints.write_periodic, keep=periodic.keep)
+        folder, every_ms = require_place(periodic.directory, "Savepoints"), to_ms(periodic.every, "every")
+        last_ms = self._clock.now_ms()
+        with self._logging_failure():
+            last_ms = last_taken_ms(await savepoints.periodic(folder), last_ms)
         while True:
             due = asyncio.Event()
             alarm = self._clock.call_at(last_ms + every_ms, due.set)
@@ -74,21 +80,35 @@ class Saver:
                 await due.wait()
             finally:
                 alarm.cancel()
-            try:
-                await self._save(savepoints.periodic_path(folder, self._clock.now_ms()), write)
-            except (CheckpointError, OSError) as error:
-                if not self._coordinator.halted:
-                    self._log.error("a periodic savepoint failed: %s", error)
+            with self._logging_failure():
+                await self._save_periodic(folder, periodic.keep)
             last_ms = self._clock.now_ms()
 
-    async def _save(self, path: Path, write: Callable[[StoreImage, Path], set[str]]) -> None:
+    async def _save_periodic(self, folder: Place, keep: int) -> None:
+        """The new one is kept even if others are dated later, as they are after the clock was set back."""
+        name, others = periodic_name(self._clock.now_ms()), await savepoints.periodic(folder)
+        await savepoints.remove_periodic(folder, kept=others)
+        directory = require_path(self._options.directory, "Checkpoints")
+        uncompacted = await savepoints.save(folder / name, self._write, directory, self._log)
+        await savepoints.remove_periodic(folder, kept=[name, *others[::-1][: keep - 1]])
+        report_savepoint(self._log, folder / name, uncompacted)
+
+    @contextmanager
+    def _logging_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except (CheckpointError, OSError) as error:
+            if not self._coordinator.halted:
+                self._log.error("a periodic savepoint failed: %s", error)
+
+    async def _write(self, path: Path) -> set[str]:
         seconds = to_seconds(self._options.timeout, "timeout")
         with anyio.move_on_after(seconds) as waiting:
             image = await self._image_at_rest()
         if waiting.cancelled_caught:
             raise CheckpointError(f"the savepoint timed out after {seconds:g} s: records were still in flight")
         with closing(image):
-            savepoints.report_savepoint(self._log, path, await run_blocking(write, image, path))
+            return await run_blocking(write_savepoint, image, path)
 
     async def _image_at_rest(self) -> StoreImage:
         """Ordinary checkpoints go on while the channels empty."""

@@ -3,21 +3,22 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, suppress
+from itertools import count
 from pathlib import Path
 
 import anyio
 
+from flowlet.checkpoint.budget import retry_pause
 from flowlet.checkpoint.history import CheckpointInfo
 from flowlet.checkpoint.migration import migrate
-from flowlet.checkpoint.options import Checkpoints, require_path
+from flowlet.checkpoint.options import Checkpoints, require_path, require_place
 from flowlet.checkpoint.savepoints import report_savepoint
 from flowlet.checkpoint.writer import CheckpointWriter
 from flowlet.core.conditions import Conditions
 from flowlet.core.connector import learn_settings
-from flowlet.core.errors import CheckpointError, FlowletError, JobError, StepError
+from flowlet.core.errors import CheckpointError, FlowletError, JobError, StateError, StepError
 from flowlet.core.log import Log
 from flowlet.core.status import Finding, JobStatus
-from flowlet.core.threads import run_blocking
 from flowlet.core.times import Duration, to_seconds
 from flowlet.observe.metrics import JobMetrics
 from flowlet.observe.observer import JobHistory, Observer
@@ -26,9 +27,10 @@ from flowlet.observe.reporting import Reporting
 from flowlet.plan.graph import Graph
 from flowlet.plan.planner import make_plan
 from flowlet.runtime.execution import Environment
-from flowlet.store.base import Store
+from flowlet.store.base import RemoteFailure, Store
 
-from .directory import open_store, save_directory
+from . import savepoints
+from .directory import open_store
 from .lifecycle import Lifecycle, StopRequest
 from .live_tables import LiveTables
 from .options import JobSettings
@@ -104,15 +106,18 @@ class Supervisor:
 
     async def savepoint(self, path: str | Path) -> None:
         directory = require_path(self._require_checkpoints().directory, "Checkpoints")
-        target = require_path(path, "savepoint")
+        place = require_place(path, "savepoint")
+        report_savepoint(self._log, place, await savepoints.save(place, self._write_savepoint, directory, self._log))
+
+    async def _write_savepoint(self, path: Path) -> set[str]:
         while self._active:
             run = self.run
-            if run is not None and run.saver is not None and await run.saver.save(target):
-                return
+            if run is not None and run.saver is not None and (uncompacted := await run.saver.save(path)) is not None:
+                return uncompacted
             await self._changes.until(lambda: self.run is not run or not self._active)  # noqa: B023 (awaited at once)
         if self._status is JobStatus.STARTING:
             raise JobError(f"the job {self.name!r} cannot take a savepoint while it is starting")
-        report_savepoint(self._log, target, await run_blocking(save_directory, directory, target, self._store_id))
+        return await savepoints.save_last_checkpoint(self._require_checkpoints(), self._store_id, path, self._log)
 
     async def stop(self, drain: bool = False, timeout: Duration = 10) -> None:
         seconds = to_seconds(timeout, "stop's timeout")
@@ -203,7 +208,8 @@ class Supervisor:
                     store, restarts = None, Restarts(self.settings.restart)
                     stack.enter_context(restarts.until_the_loop_ends())
                     if self.settings.checkpoints is not None:
-                        store = await stack.enter_async_context(open_store(self.name, self.settings, self._log))
+                        opening = open_store(self.name, self.settings, self.observer.remote, self._log)
+                        store = await stack.enter_async_context(opening)
                     if (await self._run_to_the_end(store, restarts, started)).finished:
                         outcome = JobStatus.FINISHED
         except asyncio.CancelledError:
@@ -255,6 +261,8 @@ class Supervisor:
                 if not run.superseded:
                     return run
             except Exception as error:
+                if store is not None and not isinstance(error, StateError):
+                    await store.require_owner()  # A sink may be the first to meet the newer copy.
                 running = started.done() and not self._stop.made
                 pause = restarts.pause_after(error, clock.stopwatch() - began) if running else None
                 if pause is None:
@@ -263,6 +271,20 @@ class Supervisor:
                 self._lifecycle.move_to(JobStatus.RESTARTING, error)
                 self.observer.note_restart()
                 await clock.sleep(pause)
+                if store is not None:
+                    await self._upload_before_restart(store)
+
+    async def _upload_before_restart(self, store: Store) -> None:
+        """A run publishes and confirms at once what it recovers, and the failed one may not have uploaded that."""
+        for failures in count(1):
+            try:
+                await store.upload()
+                await store.require_owner()
+                return
+            except RemoteFailure as error:
+                if self.observer.checkpoints.note_problem(str(error)):
+                    self._log.error("waits for its remote: %s", error)
+                await self.environment.clock.sleep(retry_pause(failures))
 
     async def _prepare_run(self, store: Store | None) -> Run:
         writer = None

@@ -18,6 +18,7 @@ from flowlet.core.results import ErrorInfo, describe_error
 from flowlet.core.status import JobStatus
 from flowlet.operators.stats import OperatorStats
 from flowlet.plan.planner import Plan
+from flowlet.remote.counters import RemoteCounters
 from flowlet.runtime.execution import Environment, Execution
 from flowlet.store.lmdb_file import FILE_NAME
 
@@ -98,6 +99,7 @@ class Observer:
         self.execution: Execution | None = None
         """That of the present run, or of the last."""
         self.checkpoints = CheckpointHistory()
+        self.remote = RemoteCounters()
         self.restarts = 0
         self._timeline: deque[Event] = deque(maxlen=_KEPT_EVENTS)
         self._exceptions: deque[Incident] = deque(maxlen=_KEPT_EXCEPTIONS)
@@ -188,6 +190,7 @@ class Observer:
         self._fine.clear()
         self._coarse.clear()
         self.execution, self.checkpoints, self.process = None, CheckpointHistory(), ProcessWatch()
+        self.remote = RemoteCounters()
         self._retired = self.restarts = 0
         self._started = self.clock.stopwatch()
         self._try_to_sample()

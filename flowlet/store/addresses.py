@@ -2,6 +2,8 @@
 
 m                                   the manifest
 b blob                              an in-flight batch, or a batch of pending output
+r                                   the link to a remote, if the store is the cache of one
+r t number random                   a transaction that the remote may not have yet
 s step c table time group key       one entry of a table that has outgrown memory
 s step j table time group chunk     a chunk of a table's journal; group is the writer's first key group
 s step o subtask                    an operator's memo
@@ -16,6 +18,8 @@ from flowlet.core.keys import encode_key, group_of_encoded
 
 MANIFEST = b"m"
 BLOBS = b"b"
+LINK = b"r"
+BACKLOG = b"rt"
 
 COLD = b"c"
 JOURNAL = b"j"

@@ -17,11 +17,21 @@ class Displaced(CheckpointError):
     """The store is no longer where the next start would look for it, so nothing in it counts as durable."""
 
 
+class RemoteFailure(CheckpointError):
+    """A request to a remote has failed, and the same may succeed later."""
+
+
 class Changes:
     """Kept until they are durable, so a failed checkpoint loses none: the next one adds its own to them."""
 
     def __init__(self) -> None:
         self.reset()
+
+    @classmethod
+    def of(cls, cleared: list[Span], values: dict[bytes, bytes | None], bytes_put: int = 0) -> "Changes":
+        changes = cls()
+        changes.cleared, changes._values, changes.bytes_put = cleared, values, bytes_put
+        return changes
 
     def __bool__(self) -> bool:
         return bool(self.cleared or self.values)
@@ -74,7 +84,8 @@ class Changes:
 class Store(Protocol):
     """Values in the order of their addresses. Reads do not wait, and raise StateError for what is damaged.
 
-    A store, or a wrapper around one, implements the first five methods. The others are built on them.
+    A store, or a wrapper around one, implements the first five methods. The next three are for one that has a
+    remote, and the others are built on the first.
     """
 
     path: Path
@@ -85,13 +96,25 @@ class Store(Protocol):
         """The first entries of a span, in order."""
 
     async def write(self, changes: Changes) -> None:
-        """Applies the changes as one durable transaction, or raises CheckpointError. Calls do not overlap."""
+        """Applies the changes as one transaction on the disk, or raises CheckpointError. Calls do not overlap."""
 
     def image(self) -> StoreImage:
         """The store as it is now, until the image is closed."""
 
     async def scrub(self, clock: Clock) -> None:
         """Looks for damage in what the opening had no time for, beside reads and writes. It can be resumed."""
+
+    async def upload(self) -> None:
+        """Returns once the remote has all that has been written. Raises RemoteFailure or FencedError."""
+        return
+
+    async def maintain(self, clock: Clock) -> None:
+        """Keeps the remote small, beside reads and writes. It can be resumed."""
+        return
+
+    async def require_owner(self) -> None:
+        """Raises FencedError if it can find out that a newer start has taken over."""
+        return
 
     def get(self, address: bytes) -> bytes | None:
         return self.get_many([address])[0]

@@ -1,19 +1,19 @@
 """Copies of a store. Each is written as a draft and then renamed, so it appears whole or not at all."""
 
-import os
 import shutil
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Iterable, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
 from tempfile import mkdtemp
 
 import lmdb
 
 from flowlet.core.errors import CheckpointError, StateError
+from flowlet.core.threads import run_blocking
 
 from .base import Changes
 from .image import StoreImage
-from .lmdb_file import FILE_NAME, bytes_in_use, damaged, map_file, sealed, sync_directory
+from .lmdb_file import FILE_NAME, bytes_in_use, damaged, map_file, sealed, sync_directory, sync_whole
 
 DRAFT = ".draft-"
 
@@ -38,18 +38,37 @@ def replace_store(image: StoreImage, directory: Path, changes: Changes | None = 
     try:
         with _draft_folder(directory / FILE_NAME) as draft:
             _copy(image, changes or Changes(), draft / FILE_NAME)
-            (draft / FILE_NAME).rename(directory / FILE_NAME)
-        # The table of readers belongs to the old file, which another process may still be reading.
-        if (readers := directory / f"{FILE_NAME}-lock").exists():
-            readers.unlink()
-            readers.touch(0o600)  # It shows that a job has run here: readers enter it, and a lost store is noticed.
-        sync_directory(directory)
+            install(draft / FILE_NAME, directory)
     except (OSError, lmdb.Error) as error:
         raise StateError(f"cannot copy {image.path} into {directory}: {error}") from error
 
 
+def install(file: Path, directory: Path) -> None:
+    """Blocks. Makes a durable file the store of a directory whose lock the caller holds."""
+    file.rename(directory / FILE_NAME)
+    # The table of readers belongs to the old file, which another process may still be reading.
+    if (readers := directory / f"{FILE_NAME}-lock").exists():
+        readers.unlink()
+        readers.touch(0o600)  # It shows that a job has run here: readers enter it, and a lost store is noticed.
+    sync_directory(directory)
+
+
+@asynccontextmanager
+async def scratch_folder(directory: Path | None) -> AsyncIterator[Path]:
+    """Room for a copy in a state directory, or without one in the system's temporary folder."""
+    parent = directory if directory is not None and directory.is_dir() else None
+    try:
+        folder = Path(mkdtemp(prefix=f"{DRAFT}{FILE_NAME}-", dir=parent))
+    except OSError as error:
+        raise CheckpointError(f"cannot make a folder for a copy of the store: {error}") from error
+    try:
+        yield folder
+    finally:
+        await run_blocking(shutil.rmtree, folder, True)
+
+
 def remove_unfinished_copies(directory: Path) -> None:
-    """Blocks. Removes what a killed `replace_store` has left in a directory whose lock the caller holds."""
+    """Blocks. Removes what a kill has left of copies in a directory whose lock the caller holds."""
     for draft in directory.glob(f"{DRAFT}{FILE_NAME}-*"):
         shutil.rmtree(draft, ignore_errors=True)
 
@@ -65,8 +84,7 @@ def _copy(image: StoreImage, changes: Changes, path: Path) -> None:
             with environment.begin(write=True) as transaction:
                 if transaction.cursor().putmulti(entries, append=True)[1] != len(entries):
                     raise damaged(image.path, "its entries are out of order")
-        os.truncate(path, bytes_in_use(environment))  # LMDB leaves out last pages that it both took and freed.
-        environment.sync(True)
+        sync_whole(environment, path)
 
 
 def _changed(pages: Iterable[dict[bytes, bytes]], changes: Changes) -> Iterator[list[tuple[bytes, bytes]]]:

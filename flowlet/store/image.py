@@ -34,11 +34,14 @@ class StoreImage:
     def has(self, address: bytes) -> bool:
         return self._transaction.get(address) is not None
 
-    def require(self, address: bytes) -> bytes:
+    def get(self, address: bytes) -> bytes | None:
         stored = self._transaction.get(address)
-        if stored is None:
+        return None if stored is None else unsealed(self.path, address, stored)
+
+    def require(self, address: bytes) -> bytes:
+        if (value := self.get(address)) is None:
             raise missing(self.path, address)
-        return unsealed(self.path, address, stored)
+        return value
 
     def scan(self, span: Span = EVERYTHING) -> Iterator[tuple[bytes, bytes]]:
         cursor = self._transaction.cursor()

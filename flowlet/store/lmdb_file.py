@@ -89,6 +89,11 @@ def bytes_in_use(environment: lmdb.Environment) -> int:
     return (environment.info()["last_pgno"] + 1) * environment.stat()["psize"]
 
 
+def sync_whole(environment: lmdb.Environment, path: Path) -> None:
+    os.truncate(path, bytes_in_use(environment))  # LMDB leaves out last pages that it both took and freed.
+    environment.sync(True)
+
+
 def sealed(address: bytes, value: bytes) -> bytes:
     return crc32(value, crc32(address)).to_bytes(4) + value
 

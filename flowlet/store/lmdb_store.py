@@ -3,8 +3,9 @@
 import asyncio
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
+from typing import IO
 from weakref import WeakSet
 
 import lmdb
@@ -120,6 +121,20 @@ class LmdbStore(Store):
         self._images.add(image)
         return image
 
+    @property
+    def live_bytes(self) -> int:
+        """Of the pages that hold entries."""
+        tree = self._env.stat()
+        return (tree["branch_pages"] + tree["leaf_pages"] + tree["overflow_pages"]) * tree["psize"]
+
+    async def copy_pages(self, file: IO[bytes]) -> None:
+        """Writes those pages as a store's file, which is far quicker than a copy of each entry, and needs no GIL."""
+        with closing(self.image()):  # It keeps the map from being resized.
+            try:
+                await run_blocking(self._env.copyfd, file.fileno(), True)
+            except lmdb.Error as error:
+                raise CheckpointError(f"cannot copy {self.path}: {error}") from error
+
     async def scrub(self, clock: Clock) -> None:
         while not self._scrub.done:
             async with self._writing:
@@ -186,9 +201,9 @@ class LmdbStore(Store):
         scrubbed = bisect_left(ordered, reached)
         with self._env.begin(write=True) as transaction:
             before = transaction.stat()["entries"]
-            _apply(transaction, changes, ordered[:scrubbed], Span(b"", reached))
+            apply_changes(transaction, changes, ordered[:scrubbed], Span(b"", reached))
             added = transaction.stat()["entries"] - before
-            _apply(transaction, changes, ordered[scrubbed:], Span(reached, EVERYTHING.stop))
+            apply_changes(transaction, changes, ordered[scrubbed:], Span(reached, EVERYTHING.stop))
         self._scrub.passed += added
 
     def _check_gap(self, cursor: "lmdb.Cursor[bytes]", address: bytes, least: bytes) -> None:
@@ -225,7 +240,9 @@ def _is_small(environment: lmdb.Environment) -> bool:
     return environment.stat()["entries"] <= _MOST_ENTRIES_AT_START and bytes_in_use(environment) <= _MOST_BYTES_AT_START
 
 
-def _apply(transaction: "lmdb.Transaction[bytes]", changes: Changes, addresses: list[bytes], within: Span) -> None:
+def apply_changes(
+    transaction: "lmdb.Transaction[bytes]", changes: Changes, addresses: list[bytes], within: Span
+) -> None:
     values, cursor = changes.values, transaction.cursor()
     for span in changes.cleared:
         start, stop = max(span.start, within.start), min(span.stop, within.stop)

@@ -14,6 +14,7 @@ from starlette.exceptions import HTTPException
 
 from flowlet.core.errors import FlowletError, brief
 from flowlet.core.log import Log
+from flowlet.core.options import Place
 from flowlet.core.status import JobStatus
 from flowlet.job.control import JobControl
 
@@ -31,7 +32,7 @@ FIELDS: dict[str, dict[str, tuple[type, ...]]] = {
 
 
 class Actions:
-    def __init__(self, savepoints: Path | None, stop_timeout: float = 10, may_start: bool = True) -> None:
+    def __init__(self, savepoints: Place | None, stop_timeout: float = 10, may_start: bool = True) -> None:
         self._savepoints = savepoints
         self._stop_timeout = stop_timeout
         self._may_start = may_start
@@ -83,7 +84,7 @@ class Actions:
             rule = "up to 128 letters, digits, dots, hyphens and underscores, and does not begin with a dot or hyphen"
             raise HTTPException(400, f"a savepoint's name has {rule}. {brief(name)} is not one")
         path = self._savepoints / name
-        if os.path.lexists(path):  # Also a link, which could lead out of the folder.
+        if isinstance(path, Path) and os.path.lexists(path):  # Also a link, which could lead out of the folder.
             raise HTTPException(409, f"the savepoint {name!r} already exists: choose another name")
         await job.savepoint(path)
         return {"name": name, "path": str(path)}

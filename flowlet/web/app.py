@@ -14,7 +14,7 @@ from starlette.responses import FileResponse, Response
 from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
-from flowlet.checkpoint.options import require_path
+from flowlet.checkpoint.options import require_place
 from flowlet.core.errors import FlowError, FlowletError, JobError, brief, type_name
 from flowlet.core.status import JobStatus
 from flowlet.job.control import JobControl
@@ -40,9 +40,9 @@ def dashboard(*jobs: Job, token: str | None = None, savepoints: str | Path | Non
     """An app that shows these jobs, to mount under any prefix on the event loop that runs them.
 
     Without `token` anyone who reaches it can read, and nobody can act. With one, everything but the probes needs it.
-    `savepoints` is the folder under which the savepoint action writes.
+    `savepoints` is the folder or URL under which the savepoint action writes.
     """
-    folder = None if savepoints is None else require_path(savepoints, "the dashboard's savepoints")
+    folder = None if savepoints is None else require_place(savepoints, "the dashboard's savepoints")
     for job in jobs:
         if not isinstance(job, Job):
             raise FlowError(f"dashboard takes jobs, as in dashboard(Job(flow), other), not a {type_name(job)}")

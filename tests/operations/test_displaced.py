@@ -2,11 +2,12 @@
 
 import asyncio
 import shutil
+from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
 
-from flowlet import CheckpointError, Checkpoints, Flow, FlowError, Job, Savepoints, StateError, agg
+from flowlet import CheckpointError, Checkpoints, Flow, FlowError, StateError, agg
 from flowlet.cli import main
 from flowlet.connectors.app import Inbox, InboxUnconfirmed
 from tests.checkpoints.parts import Marked, at_rest, finish, job_in, piped
@@ -122,22 +123,10 @@ async def test_a_url_never_becomes_a_local_folder(tmp_path, monkeypatch):
     url, (job, inbox, _) = "s3://bucket/state", service("state")
     await inbox.close()
     await finish(job)
-    flow = Flow("test")
-    flow.source(Inbox())
-    for make in (
-        lambda: Checkpoints(url),
-        lambda: Savepoints(url, every=1),
-        lambda: Job(flow, checkpoints=Checkpoints("state"), from_savepoint=url),
-    ):
-        with pytest.raises(FlowError, match="is a URL"):
-            make()
     with pytest.raises(FlowError, match="is a URL"):
-        await job.savepoint(url)
-    run = ["run", "examples.clicks.job", "--state"]
-    for command in (
-        ["state", "savepoint", "state", url],
-        [*run, url],
-        [*run, "state", "--http", "0", "--token", "t" * 32, "--http-savepoints", url],
-    ):
-        assert "is a URL" in (await asyncio.to_thread(CliRunner().invoke, main, command)).output
+        Checkpoints(url)
+    # A Path has lost the second slash.
+    with pytest.raises(FlowError, match="is a URL"):
+        await job.savepoint(Path(url))
+    assert "is a URL" in CliRunner().invoke(main, ["run", "examples.clicks.job", "--state", url]).output
     assert [path.name for path in tmp_path.iterdir()] == ["state"]

@@ -12,7 +12,7 @@ from anyio._backends._asyncio import CancelScope
 from flowlet.checkpoint import budget, pending
 from flowlet.core.heap import SteadyHeap
 from flowlet.delivery import outbox
-from flowlet.job import directory, saver, supervisor
+from flowlet.job import directory, savepoints, saver
 from flowlet.operators.process import lists, maps
 from flowlet.operators.windows import queues, sessions, spec
 from flowlet.runtime.scheduler import Scheduler
@@ -46,7 +46,7 @@ _WATCHED = {
 @contextmanager
 def simulated(world):
     replacements = [
-        (module, "run_blocking", _thread_of(world)) for module in (lmdb_store, directory, saver, supervisor)
+        (module, "run_blocking", _thread_of(world)) for module in (lmdb_store, directory, saver, savepoints)
     ]
     replacements += [(owner, name, _watched(world, stage, owner, name)) for stage, (owner, name) in _WATCHED.items()]
     replacements += [(lmdb_store.LmdbStore, "_commit", _faulty_commit(world)), (CancelScope, "__init__", _init_scope)]

@@ -1,0 +1,79 @@
+"""Savepoints wherever they are kept. One for a URL is written as a folder first, and then uploaded.
+
+The remote's code is imported only for a URL, since it needs an extra.
+"""
+
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+
+from flowlet.checkpoint import savepoints
+from flowlet.checkpoint.manifest import read_manifest
+from flowlet.checkpoint.options import Checkpoints, require_path
+from flowlet.core.errors import CheckpointError
+from flowlet.core.log import Log
+from flowlet.core.options import Place
+from flowlet.core.threads import run_blocking
+from flowlet.store.copies import scratch_folder
+from flowlet.store.image import open_image
+
+# Writes a savepoint to a path, and returns the steps that could not be compacted.
+Write = Callable[[Path], Awaitable[set[str]]]
+
+
+async def save(place: Place, write: Write, scratch: Path | None, log: Log) -> set[str]:
+    if isinstance(place, Path):
+        savepoints.require_free(place)
+        return await write(place)
+    from flowlet.remote import copies
+
+    await copies.require_free(place)
+    async with scratch_folder(scratch) as folder:
+        uncompacted = await write(folder / "savepoint")
+        await copies.upload_savepoint(folder / "savepoint", place, log)
+    return uncompacted
+
+
+async def save_last_checkpoint(options: Checkpoints, store_id: str | None, path: Path, log: Log) -> set[str]:
+    """Of a job that is not running, and had this store if any."""
+    directory = require_path(options.directory, "Checkpoints")
+
+    def write(source: Path, name: object) -> set[str]:
+        with open_image(source) as image:
+            if store_id not in (None, read_manifest(image)["store_id"]):
+                raise CheckpointError(f"cannot take a savepoint, because {name} now holds another job's store")
+            return savepoints.write_savepoint(image, path)
+
+    if options.remote is None:
+        return await run_blocking(write, directory, directory)
+    from flowlet.remote import copies
+
+    async with copies.downloaded(options.remote, directory, log) as folder:  # The directory may be outdated.
+        return await run_blocking(write, folder, "its remote")
+
+
+async def fill(directory: Path, savepoint: Place, log: Log) -> None:
+    """Replaces the store of a directory whose lock the caller holds."""
+    if isinstance(savepoint, Path):
+        await run_blocking(savepoints.fill_from_savepoint, directory, savepoint)
+    else:
+        from flowlet.remote import copies
+
+        await copies.download_copy(savepoint, directory, log)
+
+
+async def periodic(folder: Place) -> list[str]:
+    """The names of the periodic savepoints, oldest first."""
+    if isinstance(folder, Path):
+        return [path.name for path in savepoints.periodic_savepoints(folder)]
+    from flowlet.remote import copies
+
+    return await copies.periodic_savepoints(folder)
+
+
+async def remove_periodic(folder: Place, kept: list[str]) -> None:
+    if isinstance(folder, Path):
+        await run_blocking(savepoints.remove_periodic, folder, kept)
+    else:
+        from flowlet.remote import copies
+
+        await copies.remove_periodic(folder, kept)

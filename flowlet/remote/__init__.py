@@ -1,0 +1,1 @@
+"""A store's copy in object storage, which outlives the machine. Only this package knows obstore."""

@@ -1,0 +1,108 @@
+"""Brings a directory and a remote together when a job starts. Nothing that only one of them has is given up."""
+
+from contextlib import closing
+from pathlib import Path
+
+from flowlet.checkpoint.manifest import read_manifest
+from flowlet.core.errors import StateError
+from flowlet.core.log import Log
+from flowlet.core.threads import run_blocking
+from flowlet.store.base import Changes
+from flowlet.store.image import StoreImage, open_image
+from flowlet.store.link import Link, put_link, read_link, unlinking
+from flowlet.store.lmdb_file import FILE_NAME
+from flowlet.store.lmdb_store import LmdbStore
+
+from . import backlog
+from .contents import Contents
+from .counters import RemoteCounters
+from .download import download
+from .log import RemoteLog, claim
+from .store import RemoteStore
+
+
+async def take_over(
+    found: Contents, flow: str, directory: Path, has_savepoint: bool, counters: RemoteCounters, log: Log
+) -> Contents:
+    """Claims the remote, and fills the directory from it if that is needed. Returns what the remote holds then."""
+    counters.name = found.bucket.name
+    # Also before the claim, so that a start by mistake leaves the owner alone.
+    await run_blocking(_needs_download, found, flow, directory, has_savepoint)
+    claimed = await claim(found)
+    if await run_blocking(_needs_download, claimed, flow, directory, has_savepoint):
+        assert claimed.last is not None
+        changes = unlinking()
+        changes.put(bytes.fromhex(claimed.last.transaction), backlog.describe(Changes()))
+        put_link(changes, Link(remote=found.bucket.name, log_id=claimed.last.log_id, segment=claimed.last_segment))
+        try:
+            await download(claimed, directory, changes, counters, log)
+        except StateError:
+            await RemoteLog(claimed, counters).require_owner()  # A newer owner may have collected what is missing.
+            raise
+    return claimed
+
+
+async def attach(local: LmdbStore, claimed: Contents, flow: str, counters: RemoteCounters, log: Log) -> RemoteStore:
+    """Returns once the remote has all that the store has."""
+    store = RemoteStore(local, RemoteLog(claimed, counters), flow, log)
+    with closing(local.image()) as image:
+        follows, checkpoint = _follows(image, claimed), read_manifest(image)["checkpoint"]
+    if follows:
+        await store.resume()
+        return store
+    if checkpoint:
+        log.info("uploads its state of %s bytes to %s", f"{local.live_bytes:,}", claimed.bucket.name)
+    await store.found()
+    return store
+
+
+def _follows(image: StoreImage, remote: Contents) -> bool:
+    """Whether the store is at the remote's last segment, or has gone on from it."""
+    return remote.last is not None and image.has(bytes.fromhex(remote.last.transaction))
+
+
+def _needs_download(remote: Contents, flow: str, directory: Path, has_savepoint: bool) -> bool:
+    """Blocks. Raises StateError if the two do not belong together."""
+    name, last = remote.bucket.name, remote.last
+    remote.require_whole()
+    if last is not None and last.flow != flow:
+        raise StateError(
+            f"{name} belongs to the flow {last.flow!r}, and this is {flow!r}. Give each job a prefix of its own. "
+            "To rename a flow, start it from a savepoint on a new prefix"
+        )
+    if (directory / FILE_NAME).exists():
+        with open_image(directory) as image:
+            if read_manifest(image)["checkpoint"]:
+                return not _follows(image, remote) and _is_outdated(directory, read_link(image), remote)
+    if not remote.checkpoint and remote.has_bases and not has_savepoint:
+        raise StateError(
+            f"{name} has no checkpoint, but part of a job's state: its first upload was cut short. Start again with "
+            "the directory or the savepoint that it came from, or delete the prefix to start afresh"
+        )
+    return last is not None
+
+
+def _is_outdated(directory: Path, link: Link | None, remote: Contents) -> bool:
+    """Of a directory with a checkpoint that does not follow the remote. If it is not outdated, it is uploaded."""
+    name, last = remote.bucket.name, remote.last
+    detach = f"`flowlet state detach {directory}`"
+    if link is not None and last is not None and link["log_id"] == last.log_id:
+        if remote.last_segment < link["segment"]:
+            raise StateError(
+                f"{name} has lost its latest objects: {directory} has seen segment {link['segment']}, and the last "
+                f"one there is {remote.last_segment}. Restore them, or go on from the directory: run {detach}, "
+                "and start on a new prefix"
+            )
+        return True
+    if link is not None and (link["segment"] or link["remote"] != name):
+        has = "holds another job's state" if remote.checkpoint else "has none of that state"
+        raise StateError(
+            f"{directory} is a cache of {link['remote']}, but {name} {has}. Correct the URL, or empty the directory. "
+            f"If that remote is lost and the directory is the job's latest, run {detach} and start on a new prefix"
+        )
+    if remote.checkpoint:
+        raise StateError(
+            f"both {directory} and {name} have checkpoints, and the one is no cache of the other. Empty the directory "
+            "to go on from the remote, or give a new prefix to upload the directory"
+        )
+    return False

@@ -1,0 +1,7 @@
+import os
+
+# Without a login and an endpoint, an S3 client would ask the cloud's metadata address, and with the developer's own
+# it would reach a real bucket. Nothing listens on this port.
+for name in [name for name in os.environ if name.startswith(("AWS_", "AZURE_", "GOOGLE_"))]:
+    del os.environ[name]
+os.environ.update(AWS_ENDPOINT_URL="http://127.0.0.1:1", AWS_ACCESS_KEY_ID="nobody", AWS_SECRET_ACCESS_KEY="no-secret")
