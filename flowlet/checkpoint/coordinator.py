@@ -9,6 +9,7 @@ from flowlet.core.times import to_ms
 from flowlet.delivery.delivery import Delivery
 from flowlet.runtime.execution import Execution
 from flowlet.runtime.task import Task
+from flowlet.store.base import RemoteFailure
 
 from .budget import Budget, retry_pause
 from .history import Attempt, CheckpointHistory, CheckpointInfo
@@ -201,7 +202,7 @@ class Coordinator:
         if self._history.note_problem(str(error)):
             self._log.error("a checkpoint failed, and will be tried again: %s", error)
         self._answer(error)
-        if demanded or self.budget.waits_for_checkpoint:
+        if demanded or self.budget.waits_for_checkpoint or isinstance(error, RemoteFailure):
             await self._clock.sleep(retry_pause(self._failures_in_a_row))
             self._execution.demand.make()
 

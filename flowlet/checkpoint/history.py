@@ -94,7 +94,7 @@ class CheckpointHistory:
         if self.resumed_from is None:
             self.resumed_from, self.restored_records = checkpoint, records
 
-    def note_problem(self, problem: str) -> bool:
+    def note_problem(self, problem: str | None) -> bool:
         """Says whether it is news."""
         before, self.problem = self.problem, problem
         return problem != before

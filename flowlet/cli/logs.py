@@ -22,9 +22,16 @@ class WorkerLog(logging.Handler):
         self.as_json = as_json
         self._times = logging.Formatter()
         logger = logging.getLogger("flowlet")
+        self._before = logger.level, logger.propagate
         logger.setLevel(level.upper())
         logger.addHandler(self)
         logger.propagate = False
+
+    def withdraw(self) -> None:
+        logger = logging.getLogger("flowlet")
+        logger.removeHandler(self)
+        level, logger.propagate = self._before
+        logger.setLevel(level)
 
     def format(self, record: logging.LogRecord) -> str:
         error = record.exc_info[1] if record.exc_info else None

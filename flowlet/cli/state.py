@@ -48,7 +48,7 @@ _flow = click.option("--flow", metavar="FILE[:NAME]", help="Load this flow first
 @click.group()
 def state() -> None:
     """Look into and look after a state directory, a remote or a savepoint. A URL is downloaded first."""
-    WorkerLog("info", as_json=False)
+    click.get_current_context().call_on_close(WorkerLog("info").withdraw)  # For the progress of a download.
 
 
 @state.command()

@@ -280,6 +280,7 @@ class Supervisor:
             try:
                 await store.upload()
                 await store.require_owner()
+                self.observer.checkpoints.note_problem(None)
                 return
             except RemoteFailure as error:
                 if self.observer.checkpoints.note_problem(str(error)):

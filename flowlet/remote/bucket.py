@@ -81,6 +81,10 @@ class Bucket:
                 return False
             except NotImplementedError:
                 raise without_conditional_writes(self.name) from None
+            except BaseError as error:
+                if "501 Not Implemented" in str(error):
+                    raise without_conditional_writes(self.name) from None
+                raise
             return True
 
         return await self._ask("write to", put(), len(data))
@@ -183,7 +187,8 @@ def _failing_to(verb: str, name: str) -> Iterator[None]:
     try:
         yield
     except (BaseError, OSError, ValueError) as error:
-        raise RemoteFailure(f"cannot {verb} {name}: {_reason(str(error))}") from None
+        reason = getattr(error, "strerror", None) or _reason(str(error))
+        raise RemoteFailure(f"cannot {verb} {name}: {reason}") from None
 
 
 def _reason(text: str) -> str:

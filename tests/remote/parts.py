@@ -2,22 +2,28 @@
 
 import asyncio
 
+import pytest
+from click.testing import CliRunner
 from obstore.store import from_url
 
-from flowlet import Flow, agg
+from flowlet import Checkpoints, Flow, Job, StateError, agg
+from flowlet.cli import main
 from flowlet.connectors.app import Inbox
-from tests.checkpoints.parts import Marked, at_rest, job_in
+from flowlet.remote import backlog, layout, store
+from flowlet.remote.layout import CLAIM
+from tests.checkpoints.parts import Marked, at_rest
 
 
 class Service:
-    """Keeps the last value for each key, and publishes every record. `options` are those of Checkpoints."""
+    """Keeps the last value for each key, and publishes every record. `options` go to Checkpoints, `job` to Job."""
 
-    def __init__(self, directory, remote, target=None, *, name="test", confirm_timeout=30, **options):
+    def __init__(self, directory, remote, target=None, *, name="test", confirm_timeout=30, job=None, **options):
         flow, self.inbox, self.target = Flow(name), Inbox(confirm_timeout=confirm_timeout), target or Marked()
         records = flow.source(self.inbox, name="in")
         records.key_by(0).aggregate(agg.Last(1), name="last")
         records.sink(self.target, name="out")
-        self.job = job_in(directory, flow, batch_size=100, capacity=200, remote=remote, **options)
+        checkpoints = Checkpoints(directory, remote=remote, **{"interval": None} | options)
+        self.job = Job(flow, checkpoints=checkpoints, batch_size=100, capacity=200, **job or {})
 
     async def __aenter__(self):
         await self.job.__aenter__()
@@ -40,3 +46,32 @@ class Service:
 def objects(url):
     """Their sizes by key."""
     return {each["path"]: each["size"] for each in from_url(url).list().collect()}
+
+
+def segments(url):
+    return sorted(key for key, size in objects(url).items() if key.startswith("log/") and size != len(CLAIM))
+
+
+async def served(directory, remote, *records, target=None, **options):
+    """Runs the service until it has taken the records, and returns it with its `final` rows."""
+    async with Service(directory, remote, target, **options) as service:
+        await service.send(*records)
+        service.final = await service.rows()
+    return service
+
+
+async def refusal(directory, remote, **options):
+    with pytest.raises(StateError) as caught:
+        await served(directory, remote, **options)
+    return str(caught.value)
+
+
+def eager_bases(monkeypatch):
+    """A few records then make bases, segments with parts, and collections."""
+    monkeypatch.setattr(store, "_LEAST_SEGMENTS", 3)
+    monkeypatch.setattr(backlog, "_FRAME_BYTES", 500)
+    monkeypatch.setattr(layout, "PART_BYTES", 6000)
+
+
+async def flowlet(*arguments):
+    return await asyncio.to_thread(CliRunner().invoke, main, list(map(str, arguments)))
