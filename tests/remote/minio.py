@@ -100,3 +100,7 @@ class Minio:
 
     def __exit__(self, *error):
         self.kill()
+
+
+if __name__ == "__main__":
+    raise SystemExit(0 if find_minio() else MISSING)
