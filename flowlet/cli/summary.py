@@ -1,7 +1,8 @@
 """What the worker says of a job's figures in plain text."""
 
+from flowlet.core.status import JobStatus
 from flowlet.job.job import Job
-from flowlet.observe.metrics import JobMetrics
+from flowlet.observe.metrics import JobMetrics, RemoteMetrics
 
 
 def printable(name: str) -> str:
@@ -14,7 +15,15 @@ def columns(rows: list[list[str]]) -> list[str]:
     return ["  ".join([name.ljust(first), *map(str.rjust, figures, widths)]) for name, *figures in rows]
 
 
+def download_under_way(metrics: JobMetrics) -> RemoteMetrics | None:
+    remote = metrics.checkpoints.remote
+    unfinished = remote is not None and remote.downloaded_bytes < remote.download_bytes
+    return remote if unfinished and metrics.status is JobStatus.STARTING else None
+
+
 def progress_line(metrics: JobMetrics) -> str:
+    if remote := download_under_way(metrics):
+        return f"{remote.downloaded_bytes:,} of {remote.download_bytes:,} bytes downloaded"
     read = sum(step.records_out for step in metrics.steps.values() if step.kind == "source")
     written = sum(step.records_out for step in metrics.steps.values() if step.kind == "sink")
     queued = sum(step.queued for step in metrics.steps.values())
@@ -35,6 +44,10 @@ def summary(job: Job, seconds: float) -> str:
         )
     if checkpoints.completed or checkpoints.failed:
         lines.append(f"checkpoints: {checkpoints.completed:,} completed, {checkpoints.failed:,} failed")
+    if remote := checkpoints.remote:
+        moved = f"{remote.downloaded_bytes:,} bytes downloaded, {remote.uploaded_bytes:,} uploaded"
+        behind = f", about {remote.backlog_bytes:,} not uploaded" if remote.backlog_bytes else ""
+        lines.append(f"remote: {moved}, {remote.stored_bytes:,} stored{behind}")
     if metrics.restarts:
         lines.append(f"restarts: {metrics.restarts:,}")
     return "\n  ".join([f"{printable(job.name)} {job.status} after {seconds:.1f} s", *lines])

@@ -15,7 +15,7 @@ from flowlet.job.job import Job
 
 from .logs import WorkerLog
 from .signals import handle_signals
-from .summary import progress_line, summary
+from .summary import download_under_way, progress_line, summary
 
 _PROGRESS_SECONDS = 10.0
 
@@ -75,8 +75,11 @@ async def _show_progress(job: Job, log: Log) -> None:
         await show_bars(job)
     else:
         while True:
+            before = download_under_way(job.metrics())
             await asyncio.sleep(_PROGRESS_SECONDS)
-            log.info("%s: %s", job.status, progress_line(job.metrics()))
+            # A download logs its own progress, but only when an object arrives.
+            if download_under_way(metrics := job.metrics()) in (None, before):
+                log.info("%s: %s", job.status, progress_line(metrics))
 
 
 def tune_collector() -> None:

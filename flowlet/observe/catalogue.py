@@ -35,7 +35,9 @@ def subjects(metrics: JobMetrics, scope: Scope) -> Iterator[tuple[dict[str, str]
     elif scope == "status":
         yield from ((job | {"status": status.value}, status is metrics.status) for status in JobStatus)
     elif scope == "phase":
-        yield from ((job | {"phase": phase}, seconds) for phase, seconds in metrics.checkpoints.phases.items())
+        for phase, seconds in metrics.checkpoints.phases.items():
+            if phase != "upload" or metrics.checkpoints.remote is not None:
+                yield job | {"phase": phase}, seconds
     else:
         for name, step in metrics.steps.items():
             labels = job | {"step": name}
@@ -112,13 +114,23 @@ CATALOGUE: tuple[Metric, ...] = (
            "checkpoints.last_completed_ms"),
     _gauge("job", "checkpoint_duration_seconds", "seconds", "How long it took.", "checkpoints.last.duration"),
     Metric("checkpoint_phase_seconds", "gauge", "seconds", "phase",
-           "Its time in each phase: queue, align, encode and write.", float),
+           "Its time in each phase: queue, align, encode, write and, with a remote, upload.", float),
     _gauge("job", "checkpoint_state_bytes", "bytes", "The state that it wrote.", "checkpoints.last.state_bytes"),
     _gauge("job", "checkpoint_in_flight_bytes", "bytes", "The records in flight that it wrote.",
            "checkpoints.last.in_flight_bytes"),
     _gauge("job", "checkpoint_in_flight_records", "records", "The records in flight that it holds.",
            "checkpoints.last.in_flight_records"),
     _gauge("job", "store_bytes", "bytes", "What the store takes on disk.", "checkpoints.store_bytes"),
+
+    _counter("job", "remote_uploaded_bytes", "bytes", "What it has uploaded to its remote.",
+             "checkpoints.remote.uploaded_bytes"),
+    _gauge("job", "remote_backlog_bytes", "bytes", "What waits for an upload, estimated.",
+           "checkpoints.remote.backlog_bytes"),
+    _gauge("job", "remote_stored_bytes", "bytes", "What the remote holds.", "checkpoints.remote.stored_bytes"),
+    _gauge("job", "remote_download_bytes", "bytes", "What the start has to download in all.",
+           "checkpoints.remote.download_bytes"),
+    _gauge("job", "remote_downloaded_bytes", "bytes", "How much of that it has.",
+           "checkpoints.remote.downloaded_bytes"),
 
     Metric("status", "gauge", "0 or 1", "status", "1 for the status that the job has.", int),
     _gauge("job", "uptime_seconds", "seconds", "Time since the job started."),

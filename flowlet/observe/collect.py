@@ -11,11 +11,20 @@ from flowlet.core.times import END_OF_TIME, START_OF_TIME
 from flowlet.delivery.outbox import Outbox
 from flowlet.operators.stats import OperatorStats
 from flowlet.plan.planner import Plan, Step
+from flowlet.remote.counters import RemoteCounters
 from flowlet.runtime.channel import Channel
 from flowlet.runtime.execution import Environment, Execution
 from flowlet.state.ledger import StateSize
 
-from .metrics import ChannelMetrics, CheckpointMetrics, OutboxMetrics, SplitMetrics, StepMetrics, SubtaskMetrics
+from .metrics import (
+    ChannelMetrics,
+    CheckpointMetrics,
+    OutboxMetrics,
+    RemoteMetrics,
+    SplitMetrics,
+    StepMetrics,
+    SubtaskMetrics,
+)
 
 MOST_SPLITS = 256
 
@@ -116,7 +125,9 @@ def channel_metrics(channel: Channel) -> ChannelMetrics:
     )
 
 
-def checkpoint_metrics(history: CheckpointHistory, store_file: Path | None) -> CheckpointMetrics:
+def checkpoint_metrics(
+    history: CheckpointHistory, store_file: Path | None, remote: RemoteCounters
+) -> CheckpointMetrics:
     last, attempt = history.last_record, history.attempt
     if attempt is not None:
         attempt.enter()
@@ -131,7 +142,15 @@ def checkpoint_metrics(history: CheckpointHistory, store_file: Path | None) -> C
         under_way=attempt.record() if attempt else None,
         problem=history.problem,
         store_bytes=None if store_file is None else _bytes_on_disk(store_file),
+        remote=_remote_metrics(remote),
     )
+
+
+def _remote_metrics(remote: RemoteCounters) -> RemoteMetrics | None:
+    if remote.name is None:
+        return None
+    sizes = remote.uploaded_bytes, remote.backlog_bytes, remote.stored_bytes
+    return RemoteMetrics(remote.name, *sizes, remote.downloaded_bytes, remote.download_bytes, remote.problem)
 
 
 def _bytes_on_disk(path: Path) -> int | None:

@@ -114,6 +114,23 @@ class ChannelMetrics:
 
 
 @dataclass(frozen=True, slots=True)
+class RemoteMetrics:
+    """Of the object store that the checkpoints go to."""
+
+    url: str
+    """For an obstore store, its type, bucket and prefix."""
+    uploaded_bytes: int
+    backlog_bytes: int
+    """About what the directory has and the remote has not."""
+    stored_bytes: int
+    downloaded_bytes: int
+    download_bytes: int
+    """What the start has to download in all, which is 0 if the directory was up to date."""
+    problem: str | None
+    """Why what is outdated cannot be removed, if it cannot."""
+
+
+@dataclass(frozen=True, slots=True)
 class CheckpointMetrics:
     completed: int
     failed: int
@@ -128,6 +145,8 @@ class CheckpointMetrics:
     """Why the latest attempt failed, if it did."""
     store_bytes: int | None
     """What the store's file takes on disk."""
+    remote: RemoteMetrics | None = None
+    """None without one, and until the start has reached it."""
 
 
 @dataclass(frozen=True, slots=True)

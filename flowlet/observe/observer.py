@@ -156,7 +156,7 @@ class Observer:
             uptime_seconds=self._uptime,
             steps=reader.steps(self.plan),
             channels=tuple(map(channel_metrics, execution.channels.values())) if execution and channels else (),
-            checkpoints=checkpoint_metrics(self.checkpoints, self._store_file),
+            checkpoints=checkpoint_metrics(self.checkpoints, self._store_file, self.remote),
             restarts=self.restarts,
             process=self.process.metrics(),
             user=self.user_metrics(),

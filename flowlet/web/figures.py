@@ -22,6 +22,7 @@ _FIGURES = (
     *("records_in", "records_out", "late", "failed", "dead_lettered", "calls", "longest_hold_seconds"),
     *("queued", "capacity", "fill", "watermark_ms", "state_keys", "state_bytes"),
 )
+_REMOTE = ("url", "uploaded_bytes", "backlog_bytes", "stored_bytes", "downloaded_bytes", "download_bytes", "problem")
 
 
 def pick(source: object, *names: str) -> Json:
@@ -133,4 +134,7 @@ def _edge(edge: Edge) -> Json:
 
 def _checkpoints(metrics: CheckpointMetrics) -> Json:
     counts = pick(metrics, "completed", "failed", "last_completed_ms", "resumed_from", "store_bytes", "problem")
-    return counts | {"last": metrics.last and asdict(metrics.last)}
+    return counts | {
+        "last": metrics.last and asdict(metrics.last),
+        "remote": metrics.remote and pick(metrics.remote, *_REMOTE),
+    }

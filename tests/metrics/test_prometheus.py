@@ -52,7 +52,8 @@ async def exposition(tmp_path):
     other.counter("level")
     flow.histogram("size_bytes", labels=["shop"], buckets=[1, 2.5]).observe(2, shop="")
     flow.meter("hits").mark()
-    job = Job(flow, checkpoints=Checkpoints(tmp_path / "state", interval=None), reporters=[prometheus])
+    checkpoints = Checkpoints(tmp_path / "state", interval=None, remote=(tmp_path / "remote").as_uri())
+    job = Job(flow, checkpoints=checkpoints, reporters=[prometheus])
     async with job, Job(other, reporters=[prometheus]):
         source.add(1, 61_000, split="part")
         await until(lambda: job.metrics().steps[AWKWARD].records_in)

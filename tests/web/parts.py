@@ -17,14 +17,17 @@ MARKUP = '<img src=x onerror="window.hacked=1"> & <b>é</b>'
 class Sample:
     """A job that divides 12 by what is fed to it, so that 0 is a bad record."""
 
-    def __init__(self, directory=None, *, name="sums", step="divide", on_error="fail", sink=None, **options):
+    def __init__(
+        self, directory=None, *, name="sums", step="divide", on_error="fail", sink=None, remote=None, **options
+    ):
         self.source, self.sink = Scripted(), sink or ListSink()
         flow = Flow(name)
         results = flow.source(self.source, name="numbers").map(lambda n: 12 // int(n), name=step, on_error=on_error)
         results.sink(self.sink, name="out")
         if on_error == "dead_letter":
             flow.dead_letters.sink(ListSink(), name="rejected")
-        self.job = Job(flow, checkpoints=directory and Checkpoints(directory / "state", interval=None), **options)
+        checkpoints = directory and Checkpoints(directory / "state", interval=None, remote=remote)
+        self.job = Job(flow, checkpoints=checkpoints, **options)
         self.job._supervisor.observer.sample_seconds = 0.05
 
 

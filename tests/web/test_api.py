@@ -94,7 +94,7 @@ async def test_every_field_of_the_api_is_in_the_manual(tmp_path):
             return set(value).union(*(names_in(value[name]) for name in value.keys() - {"settings", "job"}))
         return set().union(*map(names_in, value)) if isinstance(value, list) else set()
 
-    sample = Sample(tmp_path, on_error="dead_letter")
+    sample = Sample(tmp_path, on_error="dead_letter", remote=(tmp_path / "remote").as_uri())
     client = client_of(dashboard(sample.job))
     async with sample.job:
         sample.source.add(0, 1)

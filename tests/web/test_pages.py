@@ -12,6 +12,7 @@ from flowlet.connectors.memory import IterableSource, ListSink
 from flowlet.web import dashboard
 from tests.browser import in_browser
 from tests.helpers import Gated, until
+from tests.remote.test_observing import amid_a_download
 from tests.web.parts import MARKUP, TOKEN, Sample, served
 
 pytestmark = [in_browser, pytest.mark.xdist_group("dashboard pages")]
@@ -50,6 +51,7 @@ async def test_every_page_works_under_a_prefix_and_shows_markup_as_text(page, tm
         await shows(".card:has(.line)", "Records")
         await follow(page, "Checkpoints")
         await shows("tbody tr", "completed")
+        await expect(page.locator("[data-key=History] .legend li")).to_have_text(["queue", "align", "encode", "write"])
         await follow(page, "Timeline")
         await shows(".events li", "running")
         await follow(page, "Errors")
@@ -164,3 +166,15 @@ async def test_the_theme_follows_the_system_until_it_is_switched(page):
         await page.get_by_label("Switch between light and dark").click()
         await page.reload()
         await expect(page.locator("header.top")).to_have_css("background-color", "rgb(255, 255, 255)")
+
+
+async def test_a_remote_shows_its_download_and_then_its_figures_and_uploads(page, tmp_path, monkeypatch):
+    remote = (tmp_path / "remote").as_uri()
+    async with amid_a_download(tmp_path, remote, monkeypatch) as job, served(dashboard(job)) as url:
+        await page.goto(url)
+        await expect(page.get_by_role("img", name="% downloaded")).to_be_visible()
+    async with served(dashboard(job)) as url:
+        await page.goto(f"{url}/#/jobs/test/checkpoints")
+        await expect(page.locator("[data-key=Remote]")).to_contain_text(remote)
+        await expect(page.locator("[data-key=History] .legend")).to_contain_text("upload")
+        await expect(page.locator("[data-key=Download]")).to_have_count(0)

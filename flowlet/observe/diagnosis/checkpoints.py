@@ -1,13 +1,14 @@
-"""Checkpoints that fail or are slow, and the phase that makes them so."""
+"""Checkpoints that fail or are slow, the phase that makes them so, and a remote that grows."""
 
 from collections.abc import Iterator
 from itertools import takewhile
 
 from flowlet.checkpoint.history import CheckpointRecord
 from flowlet.checkpoint.options import Checkpoints
-from flowlet.core.status import Finding
+from flowlet.core.status import Finding, JobStatus
 from flowlet.core.times import to_seconds
 
+from ..metrics import RemoteMetrics
 from .case import Case, Harm, Ranked
 from .wording import counted, duration, size
 
@@ -15,14 +16,21 @@ _STORE = "checkpoints"
 _SLOW_BEATS = 2
 _REMEMBERED_BEATS = 30
 _LARGE_BYTES = 8 << 20
+_CHECK_THE_REMOTE = "Check the remote's server, the network, the credentials and their permission to write."
 
 
 def checkpoint_trouble(case: Case, origins: list[str]) -> Iterator[Ranked]:
     """`origins` are the steps where backpressure starts."""
     options, figures = case.observer.checkpoint_options, case.now.checkpoints
+    if case.now.status is JobStatus.RESTARTING and _remote_fails(case):
+        advice = f"{_CHECK_THE_REMOTE} The job restarts by itself once its last checkpoint is there."
+        yield Harm.NO_CHECKPOINTS, Finding(_STORE, "the restart waits for the remote", f"{figures.problem}.", advice)
     if options is None or not case.running:
         return
     records = case.history.checkpoints
+    # In an outage nothing can be removed either, which is no fault of its own.
+    if figures.remote is not None and figures.remote.problem is not None and not _remote_fails(case):
+        yield Harm.WORSENS, _growing(figures.remote)
     if figures.problem is not None:
         yield Harm.NO_CHECKPOINTS, _failing(case, options, records, figures.problem, origins)
         return
@@ -44,6 +52,22 @@ def checkpoint_trouble(case: Case, origins: list[str]) -> Iterator[Ranked]:
             return
 
 
+def _remote_fails(case: Case) -> bool:
+    """Not by the phase: a restart uploads too, and so does any write once the backlog is large."""
+    figures = case.now.checkpoints
+    return figures.remote is not None and f" {figures.remote.url}: " in (figures.problem or "")
+
+
+def _growing(remote: RemoteMetrics) -> Finding:
+    return Finding(
+        _STORE,
+        "the remote grows, because what is outdated cannot be removed",
+        f"It holds {size(remote.stored_bytes)}, and the last try failed: {remote.problem}.",
+        "The job probably lacks the permission to delete under its prefix. Checkpoints go on, and it tries again "
+        "within five minutes.",
+    )
+
+
 def _failing(
     case: Case, options: Checkpoints, records: list[CheckpointRecord], problem: str, origins: list[str]
 ) -> Finding:
@@ -54,6 +78,9 @@ def _failing(
         since = f"the last completed {duration(max(0, case.now.time_ms - completed_ms) / 1000)} ago"
     evidence = f"{counted(len(row), 'attempt')} in a row failed, and {since}: {problem}." if row else f"{problem}."
     waits = "Until one completes, no exactly-once output is published."
+    if _remote_fails(case):
+        advice = f"{_CHECK_THE_REMOTE} The job keeps its changes on its disk and tries again by itself. {waits}"
+        return Finding(_STORE, "uploads to the remote fail", evidence, advice)
     if row and row[0].phase == "align":
         step, cause, advice = _explain(case, options, row[0], origins)
         return Finding(step, "checkpoints time out", f"{evidence} {cause}", f"{advice} {waits}")
@@ -83,6 +110,14 @@ def _explain(case: Case, options: Checkpoints, record: CheckpointRecord, origins
             _STORE,
             f"It waited {spent} for the store, which was moving state out of memory.",
             f"Raise Checkpoints(cache_bytes=) (now {size(options.cache_bytes)}), or use a faster disk.",
+        )
+    if phase == "upload" and (remote := case.now.checkpoints.remote) is not None:
+        lacks = f", which is about {size(remote.backlog_bytes)} behind" if remote.backlog_bytes else ""
+        return (
+            _STORE,
+            f"It waited {spent} for its upload to {remote.url}{lacks}.",
+            "Check the remote's server and the network, and keep the bucket in the job's region. If uploads are "
+            "large, keep large collections in ctx.list or ctx.map, which store only what changed.",
         )
     info = record.info or case.now.checkpoints.last
     state, in_flight = (info.state_bytes, info.in_flight_bytes) if info else (0, 0)

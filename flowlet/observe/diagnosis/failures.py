@@ -37,6 +37,8 @@ def _failed(case: Case, incident: Incident) -> Finding:
     after = f", after {counted(case.now.restarts, 'restart')}" if case.now.restarts else ""
     if case.observer.checkpoint_options is None:
         then = "Without checkpoints=Checkpoints(directory), the next start begins from nothing."
+    elif incident.error.type == "FencedError":
+        then = "Do not start this copy again while the other runs: it would end that one in turn."
     else:
         then = "Then start the job again: it goes on from its last checkpoint."
     return Finding(

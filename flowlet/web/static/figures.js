@@ -2,7 +2,7 @@
 
 import { h } from "./dom.js";
 import { bytes, compact, count, eventTime, percent, rate, seconds } from "./format.js";
-import { fillMeter, meter, tiles } from "./parts.js";
+import { card, fillMeter, meter, tiles } from "./parts.js";
 
 export function jobTiles(job) {
   const { rates, checkpoints } = job;
@@ -17,6 +17,14 @@ export function jobTiles(job) {
     ["Last checkpoint", seconds(checkpoints?.last?.duration), note],
     ["State in memory", bytes(job.state_bytes), checkpoints ? `${bytes(checkpoints.store_bytes)} on disk` : "not stored"],
   );
+}
+
+export function download({ status, checkpoints }) {
+  const remote = checkpoints?.remote;
+  if (status !== "starting" || !remote?.download_bytes) return null;
+  const share = remote.downloaded_bytes / remote.download_bytes;
+  const story = `${bytes(remote.downloaded_bytes)} of ${bytes(remote.download_bytes)} from `;
+  return card("Download", h("span.muted", story, h("code", remote.url)), meter(`${percent(share)} downloaded`, { accent: share }));
 }
 
 function load({ rates }) {

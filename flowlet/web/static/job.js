@@ -6,7 +6,7 @@ import { get } from "./client.js";
 import { configPage } from "./config.js";
 import { h } from "./dom.js";
 import { errorsPage, timelinePage } from "./events.js";
-import { FIGURE_COLUMNS, jobTiles, LOAD_TONES } from "./figures.js";
+import { download, FIGURE_COLUMNS, jobTiles, LOAD_TONES } from "./figures.js";
 import { count, percent, rate, seconds } from "./format.js";
 import { graph } from "./graph.js";
 import { heading } from "./jobs.js";
@@ -34,6 +34,7 @@ export async function jobPage(id, page = "", stepId) {
   const content = [
     heading(job, h("h1", job.name)),
     findings(job, link),
+    download(job),
     h("nav", { "aria-label": "Pages of the job" }, tabs),
     h("div.stack", { "data-key": `${id}/${page}/${stepId}` }, body),
   ];

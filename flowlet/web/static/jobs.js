@@ -3,7 +3,7 @@
 import { buttons } from "./actions.js";
 import { get } from "./client.js";
 import { h } from "./dom.js";
-import { jobTiles } from "./figures.js";
+import { download, jobTiles } from "./figures.js";
 import { moment, plural, seconds } from "./format.js";
 import { empty, findings, pill } from "./parts.js";
 
@@ -23,6 +23,7 @@ export async function jobsPage() {
       "article.card.stack.job",
       { "data-key": job.id },
       heading(job, h("h3", link(job, job.name))),
+      download(job),
       job.status !== "created" && jobTiles(job),
     );
   const group = ([title, statuses]) => {
