@@ -89,12 +89,12 @@ async def churn(directory, url, fn, keys):
         for times in (1, 2):
             await counting.feed(range(keys), expect=times)
         watching.cancel()
-        uploads, counters = [], supervisor_of(job).observer.remote
+        uploads = []
         for start in range(15):
-            before = counters.uploaded_bytes
+            before = job.metrics().checkpoints.remote.uploaded_bytes
             await counting.feed(range(start, keys, keys // CHANGED_KEYS), expect=3)
             await job.checkpoint()
-            uploads.append(counters.uploaded_bytes - before)
+            uploads.append(job.metrics().checkpoints.remote.uploaded_bytes - before)
             await asyncio.sleep(1)
         state = supervisor_of(job).run.execution.store._local.live_bytes
     return max(stored), state, statistics.median(uploads), bench_embedding.percentile(lags, 0.99)

@@ -39,7 +39,7 @@ async def test_the_remote_stays_small_under_churn_and_keeps_state_that_left_memo
             await service.send(*expected.items())
         await service.rows()
         await until(lambda: sum(objects(url).values()) < 30 << 20)
-    assert service.job._supervisor.observer.remote.uploaded_bytes > 60 << 20
+    assert service.job.metrics().checkpoints.remote.uploaded_bytes > 60 << 20
     async with Service(tmp_path / "b", url, service.target) as again:
         assert await again.rows() == expected
 
@@ -47,7 +47,7 @@ async def test_the_remote_stays_small_under_churn_and_keeps_state_that_left_memo
 async def test_a_directory_that_is_up_to_date_is_used_and_an_outdated_one_is_replaced(tmp_path, url):
     target = (await served(tmp_path / "a", url, (1, "one"))).target
     again = await served(tmp_path / "a", url, (2, "two"), target=target)
-    assert again.job._supervisor.observer.remote.downloaded_bytes == 0
+    assert again.job.metrics().checkpoints.remote.downloaded_bytes == 0
     await served(tmp_path / "b", url, (3, "three"), target=target)
     back = await served(tmp_path / "a", url, target=target)
     assert back.final == {1: "one", 2: "two", 3: "three"}
