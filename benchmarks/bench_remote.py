@@ -23,11 +23,14 @@ from benchmarks.bids import bids_file
 from benchmarks.harness import CACHE, in_turns, measure, show, speed_ratio, verdict
 from flowlet import Checkpoints
 from flowlet.job.job import supervisor_of
+from flowlet.remote.bucket import open_bucket
+from flowlet.remote.contents import survey
+from flowlet.remote.layout import BASES, number_in
 from tests.remote.minio import BUCKET, MISSING, Minio, find_minio, login
 
 PARTS = os.environ.get("REMOTE_PARTS", "workloads,service,large,small").split(",")
 # Each makes a store of about 1 GB.
-STATES = {"large": (count_with_ballast, int(750_000 * SCALE)), "small": (count, int(9_000_000 * SCALE))}
+STATES = {"large": (count_with_ballast, int(500_000 * SCALE)), "small": (count, int(9_000_000 * SCALE))}
 DOWNLOADS_AT_ONCE = 4
 
 
@@ -113,9 +116,17 @@ async def recover(fn, keys):
     return (seconds,)
 
 
+async def needed(url):
+    """The sizes of the objects that a recovery reads. A stop may have left part of a newer base."""
+    found = await survey(open_bucket(url, writing=False))
+    base = found.last.base
+    later = {key: size for key, size in found.sizes.items() if number_in(key) > base.number}
+    return {key: found.sizes[key] for key in base.keys} | {k: v for k, v in later.items() if not k.startswith(BASES)}
+
+
 async def plain_download(url):
     """Every object into a file, as a copying tool would do it, and synced as a store is."""
-    store, waiting = from_url(url), iter(enumerate(sizes(url)))
+    store, waiting = from_url(url), iter(enumerate(await needed(url)))
 
     def write(path, data):
         with path.open("wb") as file:
@@ -141,8 +152,8 @@ def state_rows(part):
     yield "  the remote's peak against that", f"{peak / state:.1f}", "3", peak <= 3 * state
     yield "  loop lag meanwhile, p99", ms(lag), "", True
     yield f"  uploaded when {CHANGED_KEYS:,} keys change", f"{uploaded / 1e3:,.0f} kB", "", True
-    held = sizes(url)
-    segments = sum(size for key, size in held.items() if not key.startswith("bases/"))
+    held = asyncio.run(needed(url))
+    segments = sum(size for key, size in held.items() if not key.startswith(BASES))
     runs = in_turns({"job": (on_remote, url, recover, fn, keys), "plain": (on_remote, url, plain_download, url)})
     ratio = statistics.median(job.answer[0] / plain.answer[0] for job, plain in zip(*runs.values()))
     seconds = " against ".join(f"{first_figure(each):.1f} s" for each in runs.values())
