@@ -9,6 +9,8 @@ import anyio
 
 from flowlet import Chunk, Sink, Source, TransactionalSink
 
+from .world import Promises
+
 
 class Partitions(Source):
     def __init__(self, world, splits):
@@ -16,22 +18,18 @@ class Partitions(Source):
         self._splits = splits
         self._pause = world.random.choice([0, 0.0005, 0.004])
         self._largest_chunk = world.random.choice([2, 4, 12])
-        self._acknowledged = {}
-        world.outside.append(self)
+        self._acknowledged = Promises(world, "a source's position")
+        self._unfinished = {}
 
     async def open(self, context):
-        for split, position in self._acknowledged.items():
-            resumed = context.positions.get(split, 0)
-            self._world.require(
-                resumed >= position, f"a source was told {position} is durable, and resumes at {resumed}"
-            )
-        self._unfinished = list(self._splits)
-        for split in self._unfinished:
+        self._acknowledged.resume(context.positions)
+        self._unfinished[self._world.process] = list(self._splits)
+        for split in self._splits:
             context.add_split(split)
 
     async def read(self, context):
-        world, unfinished = self._world, self._unfinished
-        ration = world.ration
+        world = self._world
+        unfinished, ration = self._unfinished[world.process], world.process.ration
         while unfinished:
             if ration <= 0:
                 await anyio.sleep_forever()
@@ -41,15 +39,14 @@ class Partitions(Source):
             size = world.random.randint(1, min(context.limit, self._largest_chunk))
             records = self._splits[split][start : start + size]
             world.reach("reading", split, start, len(records))
-            world.just_read.set()
+            world.process.just_read.set()
             ration -= len(records)
             if not records:
                 unfinished.remove(split)
             yield Chunk(records, start + len(records), split=split, finished=not records)
 
     async def commit(self, positions):
-        if not self._world.dead:
-            self._acknowledged = dict(positions)
+        self._acknowledged.make(positions)
         await self._world.linger(0.001)
 
 
@@ -65,6 +62,7 @@ class Target:
     async def _hazard(self, stage, *details):
         await self._world.linger(self._pause)
         self._world.hazard("sink", stage, *details)
+        await self._world.stall()
 
 
 class Database(Target, TransactionalSink):
@@ -98,16 +96,19 @@ class File(Target, TransactionalSink):
     async def commit(self, transaction):
         await self._hazard("publishing")
         records, start = [record for batch in transaction.batches() for record in batch], transaction.position
+        half = self._world.random.randint(0, len(records))
+        await self._hazard("half published", self._write(start, records, half))
+        await self._hazard("published", self._write(start, records, len(records)))
+        return start + len(records)
+
+    def _write(self, start, records, count):
+        """It looks at the file each time, since a zombie and its successor may be at the same transaction."""
         present = self.records[start : start + len(records)]
         self._world.require(start <= len(self.records), "a transaction starts past the end of its file")
         self._world.require(present == records[: len(present)], "a transaction came again with other records")
-        missing = records[len(present) :]
-        half = self._world.random.randint(0, len(missing))
-        self.records = self.records + missing[:half]
-        await self._hazard("half published", missing[:half])
-        self.records = self.records + missing[half:]
-        await self._hazard("published", missing[half:])
-        return start + len(records)
+        missing = records[len(present) : count]
+        self.records = self.records + missing
+        return missing
 
 
 class Endpoint(Target, Sink):

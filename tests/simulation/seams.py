@@ -5,19 +5,23 @@ from collections import defaultdict
 from contextlib import ExitStack, contextmanager
 from random import Random
 from unittest.mock import patch
+from uuid import UUID
 
 import anyio
 from anyio._backends._asyncio import CancelScope
 
-from flowlet.checkpoint import budget, pending
+from flowlet.checkpoint import budget, manifest, pending
 from flowlet.core.heap import SteadyHeap
-from flowlet.delivery import outbox
+from flowlet.delivery import committer, outbox
 from flowlet.job import directory, savepoints, saver
 from flowlet.operators.process import lists, maps
 from flowlet.operators.windows import queues, sessions, spec
+from flowlet.remote import backlog, bucket, contents, copies, download, layout, log, requests, start, store
 from flowlet.runtime.scheduler import Scheduler
 from flowlet.state import eviction, journal, timelines, timers
 from flowlet.store import addresses, lmdb_store
+from flowlet.store import copies as local_copies
+from flowlet.store.image import EVERYTHING, open_image
 
 from .loop import SeededClock
 
@@ -33,24 +37,38 @@ _SMALL_LIMITS = [
     [(timelines, "_PAGE_SIZE", 4)],
     [(lists, "_CHUNK", 2), (maps, "_LARGEST_MAP_SORTED", 1)],
     [(sessions, "_MOST_LISTED", 0), (spec, "_FEW_WINDOWS", 1), (queues, "_MOST_MOVED_PER_SLICE", 2)],
+    [(layout, "PART_BYTES", 2000), (backlog, "_FRAME_BYTES", 200)],
+    [(store, "_MOST_BACKLOG_BYTES", 500)],
+    [(store, "_LEAST_OUTDATED_BYTES", 10_000)],
+    [(store, "_LEAST_SEGMENTS", 2)],
+    [(bucket, "_KEYS_AT_ONCE", 4), (requests, "_MOST_REQUESTS", 2), (contents, "_SMALL_BYTES", 500)],
 ]
+# A life lasts a fraction of a second, and each longer wait costs rounds of the loop.
+_SHORT_WAITS = [(bucket, "_PATIENCE_SECONDS", 0.05), (store, "_BETWEEN_LOOKS_SECONDS", 0.05)]
+
+_WITH_THREADS = (lmdb_store, local_copies, directory, saver, savepoints, contents, copies, download, log, start, store)
+_WITH_UUIDS = (manifest, committer, backlog, log, store)
 
 _WATCHED = {
     "cutting": (pending.PendingCheckpoint, "cut_task"),
     "encoded": (pending.PendingCheckpoint, "complete"),
     "reported": (budget.Budget, "after_checkpoint"),
     "recovering": (journal.Journal, "replay"),
+    "downloading": (download._Download, "_report"),
 }
 
 
 @contextmanager
 def simulated(world):
-    replacements = [
-        (module, "run_blocking", _thread_of(world)) for module in (lmdb_store, directory, saver, savepoints)
-    ]
+    ids, written = Random(world.random.random()), {}
+    replacements = [(module, "run_blocking", _thread_of(world)) for module in _WITH_THREADS]
+    replacements += [(module, "uuid4", lambda: UUID(int=ids.getrandbits(128))) for module in _WITH_UUIDS]
+    replacements += [(bucket, "from_url", lambda url, **options: world.prefixes[url]), *_SHORT_WAITS]
+    replacements += [(start, "download", _checked_download(world, written))]
+    replacements += [(store.RemoteStore, "write", _noting_backlog(world))]
     replacements += [(owner, name, _watched(world, stage, owner, name)) for stage, (owner, name) in _WATCHED.items()]
-    replacements += [(lmdb_store.LmdbStore, "_commit", _faulty_commit(world)), (CancelScope, "__init__", _init_scope)]
-    replacements += [(saver, "at_rest", _backing_up(world))]
+    replacements += [(lmdb_store.LmdbStore, "_commit", _faulty_commit(world, written))]
+    replacements += [(saver, "at_rest", _backing_up(world)), (CancelScope, "__init__", _init_scope)]
     for limits in _SMALL_LIMITS:
         if world.random.random() < 0.5:
             replacements += limits
@@ -129,16 +147,48 @@ def _backing_up(world):
     return backing_up
 
 
-def _faulty_commit(world):
+def _faulty_commit(world, written):
     commit = lmdb_store.LmdbStore._commit
 
     def faulty_commit(self, changes):
         before, after = ("writing", "durable") if addresses.MANIFEST in changes.values else ("evicting", "evicted")
         world.hazard("store", before, len(changes.values))
         commit(self, changes)
+        for address, value in changes.values.items():
+            if address.startswith(addresses.BACKLOG) and value is not None:
+                written[address.hex()] = _entries(self)
         world.hazard("store", after)
 
     return faulty_commit
+
+
+def _entries(source):
+    return {address: value for address, value in source.scan(EVERYTHING) if not address.startswith(addresses.LINK)}
+
+
+def _checked_download(world, written):
+    """The output would show only those differences that the rest of the run happens to read."""
+    fetch = start.download
+
+    async def checked_download(remote, folder, *arguments):
+        await fetch(remote, folder, *arguments)
+        world.note("downloaded a base" if remote.last.base.count else "downloaded")
+        with open_image(folder) as image:
+            same = _entries(image) == written[remote.last.transaction]
+        world.require(same, "a download differs from the store that was uploaded")
+
+    return checked_download
+
+
+def _noting_backlog(world):
+    write = store.RemoteStore.write
+
+    def noting_backlog(self, changes):
+        if self._counters.backlog_bytes >= store._MOST_BACKLOG_BYTES:
+            world.note("backlog full")
+        return write(self, changes)
+
+    return noting_backlog
 
 
 class _OrderedSet(dict):

@@ -7,7 +7,7 @@ from flowlet import IngestionTime, agg, windows
 from flowlet.connectors.app import Inbox, InboxClosed
 
 from .line import Line
-from .world import ERA_SECONDS
+from .world import ERA_SECONDS, Promises
 
 _ERA_MS = ERA_SECONDS * 1000
 
@@ -18,26 +18,26 @@ class Sender:
     def __init__(self, world, records):
         self._world = world
         self._records = records
-        self._confirmed = 0
-        world.outside.append(self)
+        self._confirmed = Promises(world, "send")
+        # By process.
+        self._inboxes, self._kept = {}, {}
 
     def new_inbox(self):
-        sender, self._life = self, {}
+        sender, process = self, self._world.process
 
         class Watched(Inbox):
             async def open(self, context):
-                kept, confirmed = context.positions.get("", 0), sender._confirmed
-                sender._world.require(kept >= confirmed, f"{confirmed} sends were confirmed, but {kept} came back")
-                sender._life.setdefault("kept", kept)
+                sender._confirmed.resume(context.positions)
+                sender._kept.setdefault(process, context.positions.get("", 0))
                 await super().open(context)
 
-        self._life["inbox"] = Watched()
-        return self._life["inbox"]
+        self._inboxes[process] = Watched()
+        return self._inboxes[process]
 
     async def run(self):
-        world, inbox = self._world, self._life["inbox"]
-        sent = self._life.get("kept", len(self._records))
-        last = min(len(self._records), sent + world.ration)
+        world, process = self._world, self._world.process
+        inbox, sent = self._inboxes[process], self._kept.get(process, len(self._records))
+        last = min(len(self._records), sent + process.ration)
         with suppress(InboxClosed):
             while sent < last:
                 group = self._records[sent : sent + world.random.randint(1, 6)]
@@ -47,9 +47,10 @@ class Sender:
                     raise refusal
                 if world.dead:
                     return
-                self._confirmed = sent = sent + len(group)
+                sent += len(group)
+                self._confirmed.make({"": sent})
                 world.note("confirmed", sent)
-                world.just_read.set()
+                process.just_read.set()
             if sent == len(self._records):
                 await inbox.close()
 

@@ -10,16 +10,20 @@ from random import Random
 
 import anyio
 
-from flowlet import CheckpointError, Checkpoints, FlowletError, Job, JobError, Restart
+from flowlet import CheckpointError, Checkpoints, FencedError, FlowletError, Job, JobError, MarkerError, Restart
 
 from .graph import Graph
+from .homes import Homes
 from .loop import VirtualLoop
+from .objects import Prefix
 from .seams import simulated, take_over
-from .world import STAGES, Injected, World
+from .world import REMOTE_STAGES, STAGES, Injected, Promises, World
 
 # LMDB syncs every transaction, which costs nothing in memory.
 _FOLDER = "/dev/shm" if Path("/dev/shm").is_dir() else None
 _SHORT_TIMEOUT = 0.008
+# Of a remote's failure only the text is passed on.
+_REMOTE_FAILURES = ("remote fault", "the process is dead", "it does not answer")
 
 
 class SeedFailed(AssertionError):
@@ -40,9 +44,9 @@ def parse_seeds(text):
 
 
 def simulate(seed):
-    """Returns the World, with its trace, or raises SeedFailed."""
+    """Returns the World, with its trace, or raises SeedFailed. Odd seeds have a remote."""
     loop = VirtualLoop()
-    world = World(Random(seed), loop)
+    world = World(Random(seed), loop, Prefix)
     loop.set_exception_handler(lambda loop, context: world.violations.append(f"asyncio reports {context}"))
     try:
         with (
@@ -51,7 +55,7 @@ def simulate(seed):
             simulated(world),
             asyncio.Runner(debug=False, loop_factory=lambda: loop) as runner,
         ):
-            runner.run(_Simulation(world, Path(folder)).run())
+            runner.run(_Simulation(world, Homes(world, Path(folder), remote=seed % 2 == 1)).run())
     except Exception as error:
         raise SeedFailed(seed, world, error) from error
     return world
@@ -71,20 +75,20 @@ def _undisturbed():
 
 def _was_provoked(error):
     timed_out = isinstance(error, CheckpointError) and f"timed out after {_SHORT_TIMEOUT}" in str(error)
-    return error is not None and (timed_out or isinstance(error, Injected) or _was_provoked(error.__cause__))
+    injected = isinstance(error, Injected) or any(text in str(error) for text in _REMOTE_FAILURES)
+    return error is not None and (timed_out or injected or _was_provoked(error.__cause__))
 
 
 class _Simulation:
-    def __init__(self, world, folder):
-        self._world, self._random, self._folder = world, world.random, folder
-        self._directory = folder / "state"
+    def __init__(self, world, homes):
+        self._world, self._random, self._homes = world, world.random, homes
         exact = self._random.random() < 0.92
         self._modes = ["unaligned", "aligned"] if exact else ["at_least_once"]
         self._graph = Graph(world, exact=exact)
         self._layout_seed = self._random.random()
         self._small_cache = self._random.random() < 0.4
-        self._confirmed_checkpoint = 0
-        self._from_savepoint = None
+        self._confirmed = Promises(world, "checkpoint")
+        self._overlapping = False
         # Each with the outside world as it was then.
         self._savepoints = []
 
@@ -93,28 +97,58 @@ class _Simulation:
         for description in self._graph.describe():
             world.note("graph", description)
         for _ in range(random.randint(1, 4)):
-            stage = random.choice(STAGES)
-            doom = stage, random.randrange(15 if stage in ("reading", "cutting") else 3)
-            rates = {part: random.choice([0, 0, 0.15]) for part in ("store", "sink", "call")}
-            # A ration leaves input for later lives.
-            world.begin_life(doom, rates, ration=random.choice([5, 8, 12, 1000]))
-            status = await self._live(self._meddle, timeout=random.choice([600, 600, 600, _SHORT_TIMEOUT]))
+            self._homes.prepare()
+            process, life = self._begin_troubled_life(freezes=self._homes.can_move and random.random() < 0.3)
+            await asyncio.wait([life, process.frozen], return_when=asyncio.FIRST_COMPLETED)
+            if process.frozen.done():
+                await self._take_over_from(process, life)
+            status = await life
             if self._savepoints and random.random() < 0.5:
                 self._go_back(*self._savepoints.pop())
             elif status == "finished":
                 break
             await world.stay_down()
+        self._homes.prepare()
         world.begin_life()
-        status = await self._live(Job.wait, timeout=600)
+        status = await self._live(self._job(timeout=600), Job.wait)
         assert status == "finished", f"a job that was left alone is {status}"
         differences = list(self._graph.differences())
         assert not differences, "; ".join(differences)
 
+    def _begin_troubled_life(self, freezes):
+        world, random = self._world, self._random
+        stage = random.choice(REMOTE_STAGES if world.remote and random.random() < 0.5 else STAGES)
+        doom = stage, random.randrange(15 if stage in ("reading", "cutting") else 3)
+        rates = {part: random.choice([0, 0, 0.15]) for part in ("store", "sink", "call")}
+        rates["remote"] = random.choice([0, 0.03, 0.2])
+        # A ration leaves input for later lives.
+        process = world.begin_life(doom, rates, ration=random.choice([5, 8, 12, 1000]), freezes=freezes)
+        job = self._job(timeout=random.choice([600, 600, 600, _SHORT_TIMEOUT]))
+        return process, asyncio.create_task(self._live(job, self._meddle))
+
+    async def _take_over_from(self, zombie, its_life):
+        """The zombie wakes during its successor's life, or after it. One that had yet to claim is then the newer."""
+        world, random = self._world, self._random
+        self._overlapping = True
+        self._homes.move()
+        if random.random() < 0.5:
+            successor, life = self._begin_troubled_life(freezes=False)
+        else:
+            successor, life = world.begin_life(), asyncio.create_task(self._live(self._job(timeout=600), Job.wait))
+        await asyncio.wait([life], timeout=random.choice([0.03, 0.1, 0.3, 1000]) * random.random())
+        world.note("wake")
+        zombie.wake()
+        await asyncio.wait([life])
+        zombie.left_alone.set()
+        await asyncio.gather(life, its_life)
+        self._overlapping = False
+        if not successor.started:
+            self._homes.move(empty=True)
+
     def _go_back(self, savepoint, backup):
-        self._world.note("back to a savepoint")
+        self._world.note("back to a savepoint on a URL" if isinstance(savepoint, str) else "back to a savepoint")
         self._world.restore(backup)
-        self._from_savepoint, self._directory = savepoint, savepoint.with_suffix(".state")
-        self._confirmed_checkpoint = 0
+        self._homes.start_over(savepoint)
 
     def _job(self, timeout):
         random = self._random
@@ -136,59 +170,68 @@ class _Simulation:
         self._world.note("start", checkpoints, options)
         job = Job(
             self._graph.flow(Random(self._layout_seed)),
-            checkpoints=Checkpoints(self._directory, **checkpoints),
+            checkpoints=Checkpoints(self._homes.directory, remote=self._world.remote, **checkpoints),
             restart=random.choice([None, Restart(3, backoff=0.001)]),
-            from_savepoint=self._from_savepoint,
+            from_savepoint=self._homes.savepoint,
             **options,
         )
         take_over(job, self._world)
         return job
 
-    async def _live(self, use, timeout):
-        world, job = self._world, self._job(timeout)
-
-        sending = []
+    async def _live(self, job, use):
+        world, process, sending = self._world, self._world.process, []
 
         async def program():
             async with job:
+                process.started = True
                 self._check_recovery(job._supervisor.observer.checkpoints)
                 sending.extend(asyncio.create_task(sender.run()) for sender in self._graph.senders)
                 await use(job)
 
         running = asyncio.create_task(program())
-        await asyncio.wait([running, world.death], return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait([running, process.death], return_when=asyncio.FIRST_COMPLETED)
         if world.dead:
             job._supervisor.abort()
         try:
             await running
         except FlowletError as error:
-            if not _was_provoked(error):
+            if not (self._was_fenced(error) or _was_provoked(error)):
                 raise
         await asyncio.gather(*sending)
         assert not world.violations, "; ".join(world.violations)
         world.seen["restart"] += job._supervisor.observer.restarts
         world.note("end", str(job.status))
+        if process.started:
+            self._homes.keep(job._supervisor.settings.checkpoints.directory)
         return "dead" if world.dead else job.status
 
+    def _was_fenced(self, error):
+        world = self._world
+        if not world.superseded:
+            return False
+        if isinstance(error, FencedError):
+            world.note("fenced" if world.process.frozen.done() else "fenced by a start that slept")
+            return True
+        # A sink has met the newer copy's marker, and the remote could not be asked.
+        return isinstance(error.__cause__, MarkerError) and bool(world.process.fault_rates.get("remote"))
+
     def _check_recovery(self, history):
-        resumed, confirmed = history.resumed_from or 0, self._confirmed_checkpoint
-        self._world.require(resumed >= confirmed, f"checkpoint {confirmed} was confirmed, but {resumed} came back")
+        self._confirmed.resume({"": history.resumed_from or 0})
         if history.restored_records:
             self._world.note("restored in flight", history.restored_records)
 
     async def _checkpoint(self, job):
-        checkpoint = await job.checkpoint()
-        if not self._world.dead:
-            self._confirmed_checkpoint = checkpoint.id
+        self._confirmed.make({"": (await job.checkpoint()).id})
 
     async def _save(self, job):
-        world = self._world
+        world, place = self._world, self._homes.new_savepoint()
         world.note("savepoint")
-        path = self._folder / f"savepoint-{world.seen['savepoint']}"
-        await job.savepoint(path)
+        await job.savepoint(place)
         # A job that has ended copies its directory instead, at an instant of which there may be no backup.
-        if job.status in ("running", "unhealthy") and not job._supervisor.observer.restarts and not world.dead:
-            self._savepoints.append((path, world.backup))
+        running = job.status in ("running", "unhealthy") and not job._supervisor.observer.restarts and not world.dead
+        # Another copy may have published more than this one's store knows.
+        if running and not self._overlapping:
+            self._savepoints.append((place, world.process.backup))
 
     async def _bide_time(self):
         """Mostly until just after a read, when records are on their way."""
@@ -196,9 +239,9 @@ class _Simulation:
         if random.random() < 0.3:
             await asyncio.sleep(random.choice([0.002, 0.02]) * random.random())
             return
-        world.just_read.clear()
+        world.process.just_read.clear()
         with anyio.move_on_after(0.005):
-            await world.just_read.wait()
+            await world.process.just_read.wait()
         for _ in range(random.randrange(8)):
             await asyncio.sleep(0)
 
@@ -211,6 +254,10 @@ class _Simulation:
         await self._bide_time()
         if random.random() < 0.6:
             world.crash("working")
-        else:
+        if world.process.frozen.done():
+            await world.process.left_alone.wait()
+            if world.superseded:
+                await job.wait()  # It must find out by itself, even if it is idle.
+        if not world.dead:
             world.note("stop")
             await job.stop(timeout=random.choice([0, 0.005, 100]))

@@ -1,8 +1,12 @@
 """What outlives a crash: chance, the trace, and the plan for the next fault."""
 
 import asyncio
-from collections import Counter
+from collections import Counter, defaultdict
+from contextvars import ContextVar
+from functools import partial
 from math import inf
+
+import anyio
 
 # Far longer than a life of the job, so that only downtime ends one.
 ERA_SECONDS = 100_000
@@ -23,10 +27,67 @@ STAGES = (
     "recovering",
     "opening",
 )
+REMOTE_STAGES = ("listed", "claiming", "claimed", "downloading", "uploading", "uploaded", "basing", "collecting")
+
+# Tasks and timers inherit it, so two copies of the job can run side by side.
+_PROCESS = ContextVar("process")
 
 
 class Injected(OSError):
     """A fault that the simulator made."""
+
+
+class Promises:
+    """What the job has called durable. No successor may come back with less, even one that started before."""
+
+    def __init__(self, world, what):
+        self._world, self._what = world, what
+        self._made = self._resumed = ()
+        world.outside.append(self)
+
+    def make(self, counts):
+        if not self._world.dead:
+            self._made += ((self._world.rank, dict(counts)),)
+            for rank, resumed in self._resumed:
+                if rank > self._world.rank:
+                    self._compare(counts, resumed)
+
+    def resume(self, counts):
+        if not self._world.dead:
+            self._resumed += ((self._world.rank, dict(counts)),)
+            for rank, made in self._made:
+                if rank <= self._world.rank:
+                    self._compare(made, counts)
+
+    def _compare(self, made, resumed):
+        for key, count in made.items():
+            found = resumed.get(key, 0)
+            self._world.require(found >= count, f"{self._what} {count} was called durable, but {found} came back")
+
+
+class Process:
+    """One life of the job. `doom` is a stage, and how often it gets past it. There it crashes, unless it `freezes`.
+
+    `ration` is how many records a source offers.
+    """
+
+    def __init__(self, loop, doom=None, fault_rates=None, ration=inf, freezes=False):
+        self.doomed_stage, self.passes = doom or (None, 0)
+        self.fault_rates = fault_rates or {}
+        self.ration = ration
+        self.freezes = freezes
+        self.just_read = asyncio.Event()
+        self.started = False
+        self.death, self.frozen = loop.create_future(), loop.create_future()
+        self.woken, self.left_alone = asyncio.Event(), asyncio.Event()
+        self.cut_off_until = 0
+        # Of the latest instant at which a savepoint looked at the store.
+        self.backup = None
+
+    def wake(self):
+        """With no more faults, so that nothing keeps it from finding out that it is fenced."""
+        self.fault_rates, self.cut_off_until = {}, 0
+        self.woken.set()
 
 
 class World:
@@ -35,7 +96,7 @@ class World:
     Its tasks are cancelled later, but no `finally` of theirs reaches the store or a target.
     """
 
-    def __init__(self, random, loop):
+    def __init__(self, random, loop, prefix):
         self.random = random
         self.loop = loop
         self.trace = []
@@ -43,18 +104,34 @@ class World:
         # Noted rather than raised, since the engine would take them for a connector's failure and try again.
         self.violations = []
         self.outside = []
-        # Of the latest instant at which a savepoint looked at the store.
-        self.backup = None
+        # The object store by URL, and the job's own if it has one.
+        self.prefixes = defaultdict(partial(prefix, self))
+        self.remote = None
+        # It goes up with each return to a savepoint.
+        self.epoch = 0
         self.begin_life()
 
-    def begin_life(self, doom=None, fault_rates=None, ration=inf):
-        """`doom` is a stage, and how often the job gets past it. `ration` is how many records a source offers."""
-        self.ration = ration
-        self.just_read = asyncio.Event()
-        self.dead = False
-        self.death = self.loop.create_future()
-        self._doomed_stage, self._passes = doom or (None, 0)
-        self._fault_rates = fault_rates or {}
+    def begin_life(self, *arguments, **options):
+        _PROCESS.set(Process(self.loop, *arguments, **options))
+        return self.process
+
+    @property
+    def process(self):
+        return _PROCESS.get()
+
+    @property
+    def dead(self):
+        return self.process.death.done()
+
+    @property
+    def rank(self):
+        """The order of lives. Where two overlap, the one with the later claim is the successor."""
+        prefix = self.prefixes.get(self.remote)
+        return self.epoch, prefix.claims.get(self.process, 0) if prefix else 0
+
+    @property
+    def superseded(self):
+        return self.remote is not None and self.rank[1] < self.prefixes[self.remote].claimed
 
     async def stay_down(self):
         seconds = self.random.choice([0, 0.01, ERA_SECONDS - self.loop.now % ERA_SECONDS + 1])
@@ -62,7 +139,7 @@ class World:
         await asyncio.sleep(seconds)
 
     def back_up(self):
-        self.backup = [(part, dict(vars(part))) for part in self.outside]
+        self.process.backup = [(part, dict(vars(part))) for part in self.outside]
 
     @staticmethod
     def restore(backup):
@@ -81,18 +158,27 @@ class World:
             self.violations.append(violation)
 
     def reach(self, stage, *details):
+        process = self.process
         if not self.dead:
-            self.note(stage, *details)
-            if stage == self._doomed_stage:
-                self._passes -= 1
-                if self._passes < 0:
+            self.note(stage, *details, *["(zombie)"] * process.frozen.done())
+            if stage == process.doomed_stage:
+                process.passes -= 1
+                if process.passes < 0:
                     self.crash(stage)
 
     def crash(self, stage):
-        if not self.dead:
-            self.note(f"crash: {stage}")
-            self.dead = True
-            self.death.set_result(None)
+        process = self.process
+        kind, fate = ("freeze", process.frozen) if process.freezes else ("crash", process.death)
+        if not fate.done():
+            self.note(f"{kind}: {stage}")
+            fate.set_result(None)
+
+    async def stall(self):
+        """Holds a frozen process's call. Its deadline may end that, as on a dead line, or not, as after SIGSTOP."""
+        process = self.process
+        if process.frozen.done() and not process.woken.is_set():
+            with anyio.CancelScope(shield=self.random.random() < 0.7):
+                await process.woken.wait()
 
     def hazard(self, part, stage, *details):
         """A place where the job may crash, or the "store" or a "sink" may fail. It raises in either case."""
@@ -101,8 +187,11 @@ class World:
             raise Injected("the process is dead")
         self.maybe_fail(part, stage)
 
+    def is_unlucky(self, part):
+        return self.random.random() < self.process.fault_rates.get(part, 0)
+
     def maybe_fail(self, part, stage):
-        if self.random.random() < self._fault_rates.get(part, 0):
+        if self.is_unlucky(part):
             self.note(f"fault: {stage}")
             raise Injected(f"{part} fault: {stage}")
 
