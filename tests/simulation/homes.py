@@ -29,7 +29,7 @@ class Homes:
     def can_move(self):
         """A directory that has run alone is the only copy, until its first upload is whole."""
         world = self._world
-        return world.remote is not None and (not self._ran_alone or world.prefixes[world.remote].has_segment)
+        return world.remote is not None and (not self._ran_alone or world.prefixes[world.remote].checkpoint is not None)
 
     def prepare(self):
         """Is called before each life."""

@@ -1,12 +1,13 @@
 """An object store in memory. It stands in for obstore, so that the engine's `Bucket` runs as it is."""
 
 import asyncio
+from collections import defaultdict
 from functools import partial
 
 import anyio
 from obstore.exceptions import AlreadyExistsError
 
-from flowlet.remote.layout import BASES, CLAIM, LOG, Listing, number_in
+from flowlet.remote.layout import BASES, CLAIM, LOG, decode_header, frames_in, number_in, unseal
 
 from .world import Injected
 
@@ -20,12 +21,11 @@ class Prefix:
         self.objects = {}
         # The highest claim, and that of each process.
         self.claimed, self.claims = 0, {}
+        # The highest of any segment, or None before the first.
+        self.checkpoint = None
         self._world = world
-        self._pause = world.random.choice([0, 0.0003, 0.002])
-
-    @property
-    def has_segment(self):
-        return bool(Listing.of({key: len(data) for key, data in self.objects.items()}).segments)
+        # By process, so that a quick owner gets much done between two requests of a slow start.
+        self._pauses = defaultdict(lambda: world.random.choice([0, 0.0003, 0.001, 0.004]))
 
     def list(self, folder, chunk_size):
         return _Pages(self, f"{folder}/" if folder else "", min(chunk_size, self._world.random.choice([3, 1000])))
@@ -53,6 +53,9 @@ class Prefix:
             if data == CLAIM:
                 self.claims[world.process] = max(self.claims.get(world.process, 0), number_in(key))
                 self.claimed = max(self.claimed, number_in(key))
+            elif key.startswith(LOG):
+                header = decode_header("", next(frames_in(unseal("", key, memoryview(data)))))
+                self.checkpoint = max(self.checkpoint or 0, header.checkpoint)
             return True
 
         if key.startswith(LOG):
@@ -115,7 +118,7 @@ class Prefix:
     async def _travel(self, stage, subject):
         world = self._world
         # Never no wait at all, or a caller that tries again at once would hold the loop. And never until the deadline.
-        await asyncio.sleep(self._pause * min(5, world.random.expovariate(1)))
+        await asyncio.sleep(self._pauses[world.process] * min(5, world.random.expovariate(1)))
         world.reach(stage, subject)
         await world.stall()
         if world.dead:

@@ -64,6 +64,14 @@ class Target:
         self._world.hazard("sink", stage, *details)
         await self._world.stall()
 
+    async def _begin(self, transaction):
+        """Output that leaves before its upload does harm only if the directory is lost just then, which is rare."""
+        world, checkpoint = self._world, int(transaction.marker.split(":")[1])
+        if world.remote is not None:
+            uploaded = world.prefixes[world.remote].checkpoint
+            world.require(checkpoint <= uploaded, f"checkpoint {checkpoint} is published, and {uploaded} uploaded")
+        await self._hazard("publishing")
+
 
 class Database(Target, TransactionalSink):
     """Takes records and their marker in one transaction."""
@@ -77,7 +85,7 @@ class Database(Target, TransactionalSink):
         context.check_marker(self.marker)
 
     async def commit(self, transaction):
-        await self._hazard("publishing")
+        await self._begin(transaction)
         records = []
         if not transaction.is_published(self.marker):
             records = [record for batch in transaction.batches() for record in batch]
@@ -94,7 +102,7 @@ class File(Target, TransactionalSink):
         return len(self.records)
 
     async def commit(self, transaction):
-        await self._hazard("publishing")
+        await self._begin(transaction)
         records, start = [record for batch in transaction.batches() for record in batch], transaction.position
         half = self._world.random.randint(0, len(records))
         await self._hazard("half published", self._write(start, records, half))

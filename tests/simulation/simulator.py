@@ -98,7 +98,7 @@ class _Simulation:
             world.note("graph", description)
         for _ in range(random.randint(1, 4)):
             self._homes.prepare()
-            process, life = self._begin_troubled_life(freezes=self._homes.can_move and random.random() < 0.3)
+            process, life = self._begin_troubled_life(freezes=self._homes.can_move and random.random() < 0.4)
             await asyncio.wait([life, process.frozen], return_when=asyncio.FIRST_COMPLETED)
             if process.frozen.done():
                 await self._take_over_from(process, life)
@@ -127,7 +127,7 @@ class _Simulation:
         return process, asyncio.create_task(self._live(job, self._meddle))
 
     async def _take_over_from(self, zombie, its_life):
-        """The zombie wakes during its successor's life, or after it. One that had yet to claim is then the newer."""
+        """The zombie wakes at any time, even before its successor's claim. One that had yet to claim is the newer."""
         world, random = self._world, self._random
         self._overlapping = True
         self._homes.move()
@@ -135,7 +135,7 @@ class _Simulation:
             successor, life = self._begin_troubled_life(freezes=False)
         else:
             successor, life = world.begin_life(), asyncio.create_task(self._live(self._job(timeout=600), Job.wait))
-        await asyncio.wait([life], timeout=random.choice([0.03, 0.1, 0.3, 1000]) * random.random())
+        await asyncio.wait([life], timeout=random.choice([0, 0.03, 0.2, 1000, 1000]) * random.random())
         world.note("wake")
         zombie.wake()
         await asyncio.wait([life])
@@ -245,6 +245,18 @@ class _Simulation:
         for _ in range(random.randrange(8)):
             await asyncio.sleep(0)
 
+    async def _haunt(self, job):
+        """A zombie is busy or idle. Either way it must find out by itself that it has a successor."""
+        world = self._world
+        await world.process.woken.wait()
+        with suppress(JobError):
+            for _ in range(self._random.choice([0, 1, 20])):
+                with suppress(CheckpointError):
+                    await self._checkpoint(job)
+        await world.process.left_alone.wait()
+        if world.superseded:
+            await job.wait()
+
     async def _meddle(self, job):
         world, random = self._world, self._random
         for _ in range(random.randint(1, 3)):
@@ -255,9 +267,7 @@ class _Simulation:
         if random.random() < 0.6:
             world.crash("working")
         if world.process.frozen.done():
-            await world.process.left_alone.wait()
-            if world.superseded:
-                await job.wait()  # It must find out by itself, even if it is idle.
+            await self._haunt(job)
         if not world.dead:
             world.note("stop")
             await job.stop(timeout=random.choice([0, 0.005, 100]))

@@ -3,11 +3,17 @@
 import pytest
 
 from flowlet import CheckpointError
+from flowlet.checkpoint.coordinator import Coordinator
 from flowlet.checkpoint.pending import PendingCheckpoint
 from flowlet.delivery.committer import Committer, _Transaction
 from flowlet.delivery.delivery import Acknowledger
+from flowlet.job.supervisor import Supervisor
 from flowlet.operators.assign_time import StampIngestionTime
 from flowlet.operators.asynchronous.map_async import MapAsync
+from flowlet.remote import layout, start
+from flowlet.remote.contents import survey
+from flowlet.remote.log import RemoteLog
+from flowlet.remote.store import RemoteStore
 from flowlet.runtime.barriers import BarrierAligner
 from flowlet.runtime.channel import Channel
 from flowlet.runtime.reader import Reader
@@ -93,6 +99,61 @@ def stamped_at_the_restart(time_of, stamp, batch):
     return time_of(stamp, None)
 
 
+async def release_before_upload(write, coordinator, pending, attempt):
+    manifest = await write(coordinator, pending, attempt)
+    if manifest is not None:
+        coordinator._delivery.release(up_to=pending.id)
+        coordinator._execution.conditions.notify()
+    return manifest
+
+
+async def claims_get_collected(collect, log):
+    await collect(log)
+    keys = await log._bucket.sizes(layout.LOG)
+    await log._bucket.delete([key for key in keys if layout.number_in(key) <= log.last.base.number])
+
+
+async def no_listing_after_a_claim(claim, found):
+    found.log.claims.add(number := (await claim(found)).log.last)
+    found.sizes |= dict.fromkeys(map(layout.entry_key, range(found.last_segment + 1, number + 1)), len(layout.CLAIM))
+    return found
+
+
+async def claim_in_a_collected_place_counts(claim, found):
+    number = found.log.last + 1
+    while not await found.bucket.create(layout.entry_key(number), layout.CLAIM):
+        number += 1
+    claimed = await survey(found.bucket)
+    return await claim(claimed) if claimed.log.last in claimed.log.claims - {number} else claimed
+
+
+async def own_try_taken_for_another_owner(settle, log):
+    if log._in_doubt is not None and await log._bucket.get(layout.entry_key(log.end + 1)) is not None:
+        raise log._fenced()
+    await settle(log)
+
+
+async def segment_in_doubt_forgotten(settle, log):
+    try:
+        await settle(log)
+    finally:
+        log._in_doubt = None
+
+
+async def restart_without_upload(upload, supervisor, store):
+    pass
+
+
+async def start_without_upload(resume, store):
+    store.upload = store.require_owner
+    await resume(store)
+    del store.upload
+
+
+def deletions_not_uploaded(encode, cleared, values):
+    return encode(cleared, {address: value for address, value in values.items() if value is not None})
+
+
 CAUGHT_SOON = [
     (Task, "hold_clock", downtime_overtakes_recovered_records),
     (PendingCheckpoint, "_encode_channel", dropped_in_flight_batch),
@@ -111,6 +172,17 @@ CAUGHT_SLOWLY = [
     (BarrierAligner, "expect", barriers_not_aligned),
     (KeyedState, "resume_scans", firing_starts_over_after_a_crash),
     (StateTable, "delete", deleted_entry_comes_back_from_disk),
+]
+REMOTE = [
+    (Coordinator, "_write", release_before_upload),
+    (RemoteLog, "collect", claims_get_collected),
+    (start, "claim", no_listing_after_a_claim),
+    (start, "claim", claim_in_a_collected_place_counts),
+    (RemoteLog, "settle", own_try_taken_for_another_owner),
+    (RemoteLog, "settle", segment_in_doubt_forgotten),
+    (Supervisor, "_upload_before_restart", restart_without_upload),
+    (RemoteStore, "resume", start_without_upload),
+    (layout, "encode_changes", deletions_not_uploaded),
 ]
 
 
