@@ -23,6 +23,7 @@ class Prefix:
         self.claimed, self.claims = 0, {}
         # The highest of any segment, or None before the first.
         self.checkpoint = None
+        self._end = 0
         self._world = world
         # By process, so that a quick owner gets much done between two requests of a slow start.
         self._pauses = defaultdict(lambda: world.random.choice([0, 0.0003, 0.001, 0.004]))
@@ -50,10 +51,12 @@ class Prefix:
             if key in self.objects:
                 return False
             self.objects[key] = data
+            if not key.startswith(LOG) or number_in(key) <= self._end:  # One in a collected place means nothing.
+                return True
+            self._end = number_in(key)
             if data == CLAIM:
-                self.claims[world.process] = max(self.claims.get(world.process, 0), number_in(key))
-                self.claimed = max(self.claimed, number_in(key))
-            elif key.startswith(LOG):
+                self.claimed = self.claims[world.process] = self._end
+            else:
                 header = decode_header("", next(frames_in(unseal("", key, memoryview(data)))))
                 self.checkpoint = max(self.checkpoint or 0, header.checkpoint)
             return True
@@ -107,7 +110,8 @@ class Prefix:
         world, process = self._world, self._world.process
         if world.loop.now < process.cut_off_until:
             return "outage"
-        if not world.is_unlucky("remote"):
+        # A start ends at its first failed request, and makes a dozen.
+        if not world.is_unlucky("remote") or (not process.started and world.random.random() < 0.85):
             return None
         fault = world.random.choice(FAULTS if creates else FAULTS[:-2])
         world.note(f"fault: {fault}")

@@ -120,7 +120,7 @@ class _Simulation:
         stage = random.choice(REMOTE_STAGES if world.remote and random.random() < 0.5 else STAGES)
         doom = stage, random.randrange(15 if stage in ("reading", "cutting") else 3)
         rates = {part: random.choice([0, 0, 0.15]) for part in ("store", "sink", "call")}
-        rates["remote"] = random.choice([0, 0.03, 0.2])
+        rates["remote"] = random.choice([0, 0.05, 0.3, 0.3])
         # A ration leaves input for later lives.
         process = world.begin_life(doom, rates, ration=random.choice([5, 8, 12, 1000]), freezes=freezes)
         job = self._job(timeout=random.choice([600, 600, 600, _SHORT_TIMEOUT]))

@@ -9,8 +9,9 @@ from pathlib import Path
 import pytest
 
 from .graph import STEPS, STRAIGHT_STEPS
+from .objects import FAULTS
 from .simulator import parse_seeds, simulate
-from .world import STAGES
+from .world import REMOTE_STAGES, STAGES
 
 _SOAK = parse_seeds(os.environ.get("SEEDS", "0-19999"))
 _PIECE = 500
@@ -19,10 +20,12 @@ _PIECE = 500
 def test_output_is_the_models_through_every_kind_of_step_fault_and_crash():
     seen = sum((simulate(seed).seen for seed in range(250)), Counter())
     steps = [step.__name__ for step in STEPS + STRAIGHT_STEPS]
-    faults = [f"fault: {stage}" for stage in ("writing", "durable", "publishing", "published", "calling")]
-    crashes = [f"crash: {stage}" for stage in STAGES if not stage.startswith("evict")]
+    faults = [f"fault: {stage}" for stage in ("writing", "durable", "publishing", "published", "calling", *FAULTS)]
+    crashes = [f"crash: {stage}" for stage in STAGES + REMOTE_STAGES if not stage.startswith("evict")]
     others = ["evicted", "restored in flight", "restart", "stop", "back to a savepoint", "down", "confirmed"]
     others += [f"sends meet {time}" for time in ("a timer", "a processing-time window", "IngestionTime")]
+    others += ["remote added", "empty directory", "older directory", "downloaded a base", "uploaded a part"]
+    others += ["backlog full", "lands late", "fenced", "freeze: claiming", "back to a savepoint on a URL"]
     assert [event for event in steps + faults + crashes + others if not seen[event]] == []
 
 

@@ -173,29 +173,40 @@ CAUGHT_SLOWLY = [
     (KeyedState, "resume_scans", firing_starts_over_after_a_crash),
     (StateTable, "delete", deleted_entry_comes_back_from_disk),
 ]
-REMOTE = [
+REMOTE_CAUGHT_SOON = [
     (Coordinator, "_write", release_before_upload),
     (RemoteLog, "collect", claims_get_collected),
     (start, "claim", no_listing_after_a_claim),
-    (start, "claim", claim_in_a_collected_place_counts),
     (RemoteLog, "settle", own_try_taken_for_another_owner),
+    (layout, "encode_changes", deletions_not_uploaded),
+]
+REMOTE_CAUGHT_SLOWLY = [
+    (start, "claim", claim_in_a_collected_place_counts),
     (RemoteLog, "settle", segment_in_doubt_forgotten),
     (Supervisor, "_upload_before_restart", restart_without_upload),
     (RemoteStore, "resume", start_without_upload),
-    (layout, "encode_changes", deletions_not_uploaded),
 ]
 
 
-def cases(faults, marks=()):
-    return [pytest.param(owner, method, fault, id=fault.__name__, marks=marks) for owner, method, fault in faults]
+def cases(faults, *, remote, marks=()):
+    seeds = range(remote, 4000, 2)
+    return [pytest.param(*case, seeds, id=case[-1].__name__, marks=marks) for case in faults]
 
 
-@pytest.mark.parametrize(("owner", "method", "fault"), cases(CAUGHT_SOON) + cases(CAUGHT_SLOWLY, pytest.mark.soak))
-def test_a_seed_catches_the_fault_and_passes_without_it(owner, method, fault, monkeypatch):
+@pytest.mark.parametrize(
+    ("owner", "method", "fault", "seeds"),
+    [
+        *cases(CAUGHT_SOON, remote=False),
+        *cases(CAUGHT_SLOWLY, remote=False, marks=pytest.mark.soak),
+        *cases(REMOTE_CAUGHT_SOON, remote=True),
+        *cases(REMOTE_CAUGHT_SLOWLY, remote=True, marks=pytest.mark.soak),
+    ],
+)
+def test_a_seed_catches_the_fault_and_passes_without_it(owner, method, fault, seeds, monkeypatch):
     sound = getattr(owner, method)
     monkeypatch.setattr(owner, method, lambda *args, **options: fault(sound, *args, **options))
     with pytest.raises(SeedFailed) as caught:
-        for seed in range(2000):
+        for seed in seeds:
             simulate(seed)
     assert f"python -m tests.simulation {seed} --trace" in str(caught.value)
     monkeypatch.undo()
