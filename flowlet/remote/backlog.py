@@ -46,7 +46,7 @@ def frames_after(image: StoreImage, transaction: bytes) -> Iterator[bytes]:
         cleared += spans
         for address in written:
             if address not in values:
-                value = values[address] = image.get(address)
+                value = values[address] = image.get_sealed(address)
                 size += len(address) + len(value or b"")
                 if size >= _FRAME_BYTES:
                     yield layout.encode_changes(cleared, values)

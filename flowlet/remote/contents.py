@@ -1,6 +1,7 @@
 """Finds out what a remote holds."""
 
 from dataclasses import dataclass
+from itertools import chain
 
 from flowlet.core.threads import run_blocking
 
@@ -42,12 +43,16 @@ class Contents:
                 found[number] += size
         return found
 
-    def require_whole(self) -> None:
+    @property
+    def missing(self) -> str | None:
         """As far as a listing shows it. Any object proves that there was a log, since a claim comes first."""
         entries = map(layout.entry_key, range(self._base_number + 1, max(self.log.last, self.has_bases) + 1))
-        for key in (*entries, *(self.last.base.keys if self.last else ())):
-            if key not in self.sizes:
-                raise layout.missing(self.bucket.name, key)
+        needed = chain(entries, self.last.base.keys if self.last else ())
+        return next((key for key in needed if key not in self.sizes), None)
+
+    def require_whole(self) -> None:
+        if (key := self.missing) is not None:
+            raise layout.missing(self.bucket.name, key)
 
     @property
     def _base_number(self) -> int:
@@ -55,6 +60,17 @@ class Contents:
 
 
 async def survey(bucket: Bucket) -> Contents:
+    """An owner may write and collect between two listings. So a flaw counts only if a second look finds it too."""
+    before = None
+    while True:
+        found = await _look(bucket)
+        flaw = found.missing or (BASES if found.has_bases and not found.checkpoint else None)
+        if flaw in (None, before):
+            return found
+        before = flaw
+
+
+async def _look(bucket: Bucket) -> Contents:
     while True:
         sizes = await all_sizes(bucket)
         log = Listing.of(sizes)

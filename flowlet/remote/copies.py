@@ -12,7 +12,6 @@ from flowlet.core.log import Log
 from flowlet.core.options import Url
 from flowlet.core.threads import run_blocking
 from flowlet.store.copies import scratch_folder
-from flowlet.store.link import unlinking
 from flowlet.store.lmdb_file import FILE_NAME
 from flowlet.store.lmdb_store import LmdbStore
 
@@ -108,7 +107,7 @@ def _require_store(found: Contents) -> None:
 
 async def _download(found: Contents, directory: Path, log: Log) -> None:
     _require_store(found)
-    await download(found, directory, unlinking(), RemoteCounters(), log)
+    await download(found, directory, {}, RemoteCounters(), log)
 
 
 async def _replace(claimed: Contents, directory: Path, log: Log) -> RemoteLog:

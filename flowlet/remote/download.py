@@ -6,7 +6,6 @@ from pathlib import Path
 
 from flowlet.core.log import Log
 from flowlet.core.threads import run_blocking
-from flowlet.store.base import Changes
 from flowlet.store.copies import scratch_folder
 from flowlet.store.draft import Draft
 
@@ -18,13 +17,14 @@ from .requests import Requests
 _BETWEEN_REPORTS_SECONDS = 3.0
 
 
-async def download(remote: Contents, directory: Path, last: Changes, counters: RemoteCounters, log: Log) -> None:
-    """Replaces the store of a directory whose lock the caller holds, once the new one is whole and has `last` too."""
+async def download(
+    remote: Contents, directory: Path, link: dict[bytes, bytes], counters: RemoteCounters, log: Log
+) -> None:
+    """Replaces the store of a directory whose lock the caller holds, once the new one is whole and has the link."""
     async with scratch_folder(directory) as folder:
         draft = Draft(folder)
         await _Download(remote, draft, counters, log).run()
-        await run_blocking(draft.apply, [last])
-        await run_blocking(draft.install, directory)
+        await run_blocking(draft.install, directory, link)
 
 
 class _Download:
@@ -35,7 +35,7 @@ class _Download:
         self._counters = counters
         self._log = log
         self._next_report = time.monotonic() + _BETWEEN_REPORTS_SECONDS
-        # Many small segments share a transaction.
+        # Many small segments share a thread.
         self._frames: list[memoryview] = []
         self._frame_bytes = 0
 
@@ -86,7 +86,7 @@ class _Download:
 
     async def _apply(self) -> None:
         frames, self._frames, self._frame_bytes = self._frames, [], 0
-        await run_blocking(lambda: self._draft.apply(list(map(layout.decode_changes, frames))))
+        await run_blocking(self._draft.apply, map(layout.decode_changes, frames))
 
     def _report(self, size: int) -> None:
         counters = self._counters

@@ -10,7 +10,7 @@ import msgspec
 from flowlet.checkpoint.manifest import require_known_format
 from flowlet.core.errors import StateError
 from flowlet.store.addresses import Span
-from flowlet.store.base import Changes
+from flowlet.store.draft import SealedChanges
 
 LOG, PARTS, BASES = "log", "parts", "bases"
 # Every segment is longer, so a listing tells the two apart.
@@ -119,11 +119,13 @@ def decode_header(remote: str, frame: memoryview) -> Header:
 
 
 def encode_changes(cleared: list[Span], values: dict[bytes, bytes | None]) -> bytes:
-    return msgspec.msgpack.encode((cleared, values))
+    """The values have their checksums."""
+    deleted = [address for address, value in values.items() if value is None]
+    return msgspec.msgpack.encode((cleared, deleted, [entry for entry in values.items() if entry[1] is not None]))
 
 
-def decode_changes(frame: memoryview) -> Changes:
-    return Changes.of(*msgspec.msgpack.decode(frame, type=tuple[list[Span], dict[bytes, bytes | None]]))
+def decode_changes(frame: memoryview) -> SealedChanges:
+    return msgspec.msgpack.decode(frame, type=SealedChanges)
 
 
 def missing(remote: str, key: str) -> StateError:

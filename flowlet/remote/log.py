@@ -10,8 +10,10 @@ from . import layout
 from .bucket import without_conditional_writes
 from .contents import Contents, all_sizes, survey
 from .counters import RemoteCounters
-from .layout import BASES, CLAIM, Header, Listing, Parts
+from .layout import BASES, CLAIM, LOG, Header, Listing, Parts
 from .requests import Requests
+
+_MISSES_BEFORE_A_LOOK = 4
 
 
 class RemoteLog:
@@ -105,8 +107,10 @@ class RemoteLog:
         self.counters.stored_bytes = sum(sizes.values()) - sum(map(sizes.__getitem__, outdated))
 
     async def require_owner(self) -> None:
-        if (entry := await self._bucket.get(layout.entry_key(self.end + 1))) is not None and CLAIM.startswith(entry):
-            raise self._fenced()
+        """A segment in doubt may have been written, and then a claim lies behind it."""
+        for number in range(self.end + 1, self.end + (2 if self._in_doubt is None else 3)):
+            if (entry := await self._bucket.get(layout.entry_key(number))) is not None and CLAIM.startswith(entry):
+                raise self._fenced()
 
     def _fenced(self) -> FencedError:
         return FencedError(
@@ -123,11 +127,13 @@ async def claim(found: Contents) -> Contents:
     """Fences the former owner. Returns what the remote holds then, which only a newer owner can change."""
     bucket = found.bucket
     while True:
-        number = found.log.last + 1
-        # With no look in between, since a busy owner would always be a step ahead. A try that meets its own first
-        # one claims twice, which does no harm.
+        number, misses = found.log.last + 1, 0
+        # A try that meets its own first one claims twice, which does no harm.
         while not await bucket.create(layout.entry_key(number), CLAIM):
-            number += 1
+            number, misses = number + 1, misses + 1
+            # A look catches up with a busy owner. With one before each try, that owner would stay a step ahead.
+            if misses >= _MISSES_BEFORE_A_LOOK and misses.bit_count() == 1:
+                number = max(number, Listing.of(await bucket.sizes(LOG)).last + 1)
         if await bucket.create(layout.entry_key(number), CLAIM):
             raise without_conditional_writes(bucket.name)
         # This start may have slept until its number was used and collected. Then the log goes on behind it.

@@ -7,9 +7,10 @@ from flowlet.checkpoint.manifest import read_manifest
 from flowlet.core.errors import StateError
 from flowlet.core.log import Log
 from flowlet.core.threads import run_blocking
+from flowlet.store.addresses import LINK
 from flowlet.store.base import Changes
 from flowlet.store.image import StoreImage, open_image
-from flowlet.store.link import Link, put_link, read_link, unlinking
+from flowlet.store.link import Link, encode_link, read_link
 from flowlet.store.lmdb_file import FILE_NAME
 from flowlet.store.lmdb_store import LmdbStore
 
@@ -31,11 +32,10 @@ async def take_over(
     claimed = await claim(found)
     if await run_blocking(_needs_download, claimed, flow, directory, has_savepoint):
         assert claimed.last is not None
-        changes = unlinking()
-        changes.put(bytes.fromhex(claimed.last.transaction), backlog.describe(Changes()))
-        put_link(changes, Link(remote=found.bucket.name, log_id=claimed.last.log_id, segment=claimed.last_segment))
+        link = Link(remote=found.bucket.name, log_id=claimed.last.log_id, segment=claimed.last_segment)
+        entries = {LINK: encode_link(link), bytes.fromhex(claimed.last.transaction): backlog.describe(Changes())}
         try:
-            await download(claimed, directory, changes, counters, log)
+            await download(claimed, directory, entries, counters, log)
         except StateError:
             await RemoteLog(claimed, counters).require_owner()  # A newer owner may have collected what is missing.
             raise

@@ -21,7 +21,7 @@ from flowlet.store import addresses
 from flowlet.store.addresses import Span
 from flowlet.store.base import Changes, RemoteFailure, Store
 from flowlet.store.image import StoreImage
-from flowlet.store.link import Link, put_link, unlinking
+from flowlet.store.link import Link, encode_link, unlinking
 from flowlet.store.lmdb_store import LmdbStore
 
 from . import backlog, layout
@@ -77,7 +77,7 @@ class RemoteStore(Store):
         self._remote.start_over(Header(FORMAT, log_id or uuid4().hex, self._flow, 0, first.hex(), empty))
         self._transactions = [first]
         changes.put(first, backlog.describe(Changes()))
-        put_link(changes, self._link)
+        changes.put(addresses.LINK, self._link)
         await self._local.write(changes)
         if read_manifest(self)["checkpoint"]:
             self._new_base = await self._put_base()
@@ -104,7 +104,7 @@ class RemoteStore(Store):
         passed = self._transactions[: self._transactions.index(self._uploaded)]
         noted = Changes.of(changes.cleared, changes.values | dict.fromkeys(passed), changes.bytes_put)
         noted.put(transaction, description)
-        put_link(noted, self._link)
+        noted.put(addresses.LINK, self._link)
         self._transactions.append(transaction)
         await self._local.write(noted)
         del self._transactions[: len(passed)]
@@ -165,8 +165,8 @@ class RemoteStore(Store):
         return bytes.fromhex(self._last.transaction)
 
     @property
-    def _link(self) -> Link:
-        return Link(remote=self._remote.name, log_id=self._last.log_id, segment=self._remote.last_segment)
+    def _link(self) -> bytes:
+        return encode_link(Link(remote=self._remote.name, log_id=self._last.log_id, segment=self._remote.last_segment))
 
     async def _append(self, header: Header, image: StoreImage) -> None:
         frames = backlog.frames_after(image, self._uploaded)
@@ -185,6 +185,8 @@ class RemoteStore(Store):
 
     def _base_is_due(self) -> bool:
         """At half the base, so that the old base, its segments and the new one stay within three times the state."""
+        if not self._last.checkpoint:  # A start would take such a base for a first upload that was cut short.
+            return False
         remote, base = self._remote, self._last.base.size
         outdated = max(remote.replayed_bytes, base - self._local.live_bytes)
         too_many = len(remote.replayed) > max(_LEAST_SEGMENTS, base / _REQUEST_BYTES)

@@ -1,6 +1,6 @@
 """A store that is put together beside a directory's own, and then takes its place."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -8,11 +8,12 @@ import lmdb
 
 from flowlet.core.errors import StateError
 
-from .base import Changes
+from .addresses import LINK, Span, span_of
 from .copies import install
-from .image import EVERYTHING
-from .lmdb_file import FILE_NAME, map_file, sync_whole
-from .lmdb_store import apply_changes
+from .lmdb_file import FILE_NAME, apply_sealed, map_file, sealed, sync_whole
+
+# The spans to clear, the addresses to delete, and the entries to put, with their checksums.
+SealedChanges = tuple[list[Span], list[bytes], list[tuple[bytes, bytes]]]
 
 
 class Draft:
@@ -27,19 +28,21 @@ class Draft:
             with self._path.open("ab") as file:
                 file.write(data)
 
-    def apply(self, transactions: list[Changes]) -> None:
+    def apply(self, transactions: Iterable[SealedChanges]) -> None:
+        """Not as one. A value that shrinks within a transaction keeps its pages, which passes for damage."""
         with self._writing(), map_file(self._path, lock=False, sync=False) as environment:
-            while True:
-                try:
-                    with environment.begin(write=True) as transaction:
-                        for changes in transactions:
-                            apply_changes(transaction, changes, sorted(changes.values), EVERYTHING)
-                    return
-                except lmdb.MapFullError:
-                    environment.set_mapsize(2 * environment.info()["map_size"])
+            for cleared, deleted, puts in transactions:
+                while True:
+                    try:
+                        with environment.begin(write=True) as transaction:
+                            apply_sealed(transaction, cleared, deleted, puts)
+                        break
+                    except lmdb.MapFullError:
+                        environment.set_mapsize(2 * environment.info()["map_size"])
 
-    def install(self, directory: Path) -> None:
-        """The caller holds the directory's lock."""
+    def install(self, directory: Path, entries: dict[bytes, bytes]) -> None:
+        """With these entries in place of any link to a remote. The caller holds the directory's lock."""
+        self.apply([([span_of(LINK)], [], [(at, sealed(at, value)) for at, value in entries.items()])])
         with self._writing():
             with map_file(self._path, lock=False) as environment:
                 sync_whole(environment, self._path)

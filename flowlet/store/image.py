@@ -38,6 +38,12 @@ class StoreImage:
         stored = self._transaction.get(address)
         return None if stored is None else unsealed(self.path, address, stored)
 
+    def get_sealed(self, address: bytes) -> bytes | None:
+        """With its checksum, which is checked."""
+        if (stored := self._transaction.get(address)) is not None:
+            unsealed(self.path, address, stored)
+        return stored
+
     def require(self, address: bytes) -> bytes:
         if (value := self.get(address)) is None:
             raise missing(self.path, address)

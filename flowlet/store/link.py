@@ -21,8 +21,8 @@ def read_link(image: StoreImage) -> Link | None:
     return None if stored is None else orjson.loads(stored)
 
 
-def put_link(changes: Changes, link: Link) -> None:
-    changes.put(addresses.LINK, orjson.dumps(link))
+def encode_link(link: Link) -> bytes:
+    return orjson.dumps(link)
 
 
 def unlinking(image: StoreImage | None = None) -> Changes:

@@ -2,12 +2,15 @@
 
 import os
 import struct
+from collections.abc import Iterable
 from pathlib import Path
 from zlib import crc32
 
 import lmdb
 
 from flowlet.core.errors import StateError
+
+from .addresses import Span
 
 FILE_NAME = "state.mdb"
 _RESTORE = "Restore the directory from a backup or a savepoint"
@@ -103,6 +106,22 @@ def unsealed(path: Path, address: bytes, stored: bytes) -> bytes:
     if stored[:4] != crc32(value, crc32(address)).to_bytes(4):
         raise damaged(path, f"the entry {address.hex()} fails its checksum")
     return value
+
+
+def apply_sealed(
+    transaction: "lmdb.Transaction[bytes]",
+    cleared: Iterable[Span],
+    deleted: Iterable[bytes],
+    puts: Iterable[tuple[bytes, bytes]],
+) -> None:
+    cursor = transaction.cursor()
+    for start, stop in cleared:
+        cursor.set_range(start)
+        while start <= cursor.key() < stop:
+            cursor.delete()
+    for address in deleted:
+        transaction.delete(address)
+    transaction.cursor().putmulti(puts)
 
 
 def require_all_entries(path: Path, transaction: lmdb.Transaction, found: int) -> None:

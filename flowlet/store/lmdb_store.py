@@ -20,6 +20,7 @@ from .base import Changes, Displaced, Store
 from .image import EVERYTHING, StoreImage
 from .lmdb_file import (
     FILE_NAME,
+    apply_sealed,
     bytes_in_use,
     check_pages,
     damaged,
@@ -201,9 +202,9 @@ class LmdbStore(Store):
         scrubbed = bisect_left(ordered, reached)
         with self._env.begin(write=True) as transaction:
             before = transaction.stat()["entries"]
-            apply_changes(transaction, changes, ordered[:scrubbed], Span(b"", reached))
+            _apply(transaction, changes, ordered[:scrubbed], Span(b"", reached))
             added = transaction.stat()["entries"] - before
-            apply_changes(transaction, changes, ordered[scrubbed:], Span(reached, EVERYTHING.stop))
+            _apply(transaction, changes, ordered[scrubbed:], Span(reached, EVERYTHING.stop))
         self._scrub.passed += added
 
     def _check_gap(self, cursor: "lmdb.Cursor[bytes]", address: bytes, least: bytes) -> None:
@@ -240,20 +241,11 @@ def _is_small(environment: lmdb.Environment) -> bool:
     return environment.stat()["entries"] <= _MOST_ENTRIES_AT_START and bytes_in_use(environment) <= _MOST_BYTES_AT_START
 
 
-def apply_changes(
-    transaction: "lmdb.Transaction[bytes]", changes: Changes, addresses: list[bytes], within: Span
-) -> None:
-    values, cursor = changes.values, transaction.cursor()
-    for span in changes.cleared:
-        start, stop = max(span.start, within.start), min(span.stop, within.stop)
-        cursor.set_range(start)
-        while start <= cursor.key() < stop:
-            cursor.delete()
-    for address in addresses:
-        if values[address] is None:
-            transaction.delete(address)
+def _apply(transaction: "lmdb.Transaction[bytes]", changes: Changes, addresses: list[bytes], within: Span) -> None:
+    values = changes.values
+    cleared = [Span(max(start, within.start), min(stop, within.stop)) for start, stop in changes.cleared]
     puts = ((at, sealed(at, value)) for at in addresses if (value := values[at]) is not None)
-    transaction.cursor().putmulti(puts)
+    apply_sealed(transaction, cleared, [at for at in addresses if values[at] is None], puts)
 
 
 def _create(path: Path, manifest: bytes) -> None:

@@ -14,6 +14,9 @@ from flowlet import Checkpoints, FencedError, FlowletError, Restart
 from flowlet.connectors.app import InboxClosed, InboxUnconfirmed
 from flowlet.remote import download, log, start, store
 from flowlet.remote.layout import CLAIM
+from flowlet.store.draft import Draft
+from flowlet.store.image import open_image
+from flowlet.store.lmdb_file import check_pages, sealed
 from tests.helpers import until
 from tests.operations import format_1
 
@@ -161,3 +164,22 @@ async def test_a_start_that_sleeps_through_a_collection_claims_again(tmp_path, f
         async with Service(tmp_path / "a", folder) as old:
             monkeypatch.setattr(start, "claim", sleepy)
             assert (await served(tmp_path / "b", folder, target=old.target)).final == dict(sent)
+
+
+def test_a_draft_is_sound_after_a_value_has_shrunk(tmp_path):
+    (tmp_path / "draft").mkdir()
+    draft = Draft(tmp_path / "draft")
+    draft.apply(([], [], [(b"b", sealed(b"b", bytes(size)))]) for size in (9000, 3000))
+    draft.install(tmp_path, {})
+    check_pages(tmp_path / "state.mdb")
+    with open_image(tmp_path) as image:
+        assert dict(image.scan()) == {b"b": bytes(3000)}
+
+
+async def test_many_starts_without_a_checkpoint_leave_a_remote_that_starts(tmp_path, folder, monkeypatch):
+    eager_bases(monkeypatch)
+    for number in range(7):
+        async with Service(tmp_path / str(number), folder) as service:
+            assert await service.rows() == {}
+            await service.crash()
+    assert not [key for key in objects(folder) if key.startswith("bases/")]
