@@ -1,5 +1,8 @@
 import os
 
+# Here, so that the tests of remotes share the broker and the database server.
+pytest_plugins = ["tests.kafka.fixtures", "tests.sql.fixtures"]
+
 # Without a login and an endpoint, an S3 client would ask the cloud's metadata address, and with the developer's own
 # it would reach a real bucket. Nothing listens on this port.
 for name in [name for name in os.environ if name.startswith(("AWS_", "AZURE_", "GOOGLE_"))]:
