@@ -48,12 +48,12 @@ def die():
 def patch(owner, name, nth, before=None, after=None, only=lambda *arguments: True):
     method, calls = getattr(owner, name), 0
 
-    async def patched(self, *arguments):
+    async def patched(self, *arguments, **options):
         nonlocal calls
         chosen = only(*arguments) and (calls := calls + 1) == nth
         if chosen and before:
             before()
-        result = await method(self, *arguments)
+        result = await method(self, *arguments, **options)
         if chosen and after:
             after()
         return result
