@@ -56,6 +56,9 @@ class Database(ABC):
     async def roll_back(self) -> None:
         """If a transaction is open."""
 
+    async def end_frozen_writers(self, name: str) -> None:  # noqa: B027 (SQLite cannot)
+        """Ends other sinks' transactions that have written to this table, and whose clients have long been silent."""
+
     @abstractmethod
     async def write(self, names: Names, rows: list[Values], key: Names) -> None:
         """Inserts, or with a key upserts."""

@@ -21,15 +21,25 @@ from .table import Names, Table, Values, listed, quote
 
 _SILENCE_SECONDS = 5.0
 _GOODBYE_SECONDS = 0.5
+# How long a transaction may wait for its client.
+_FROZEN_SECONDS = 60
 # Any number serves, as long as all sinks take the same one.
 _CREATION_LOCK = int.from_bytes(b"flowlet")
 
 # The marker is only worth something if a commit that was reported is on disk. A client that has vanished must
 # not keep its locks, and a wait for a lock should come back as such, rather than as a silent server.
 _SAFEGUARDS = """
-SET LOCAL idle_in_transaction_session_timeout = '60s';
+SET LOCAL idle_in_transaction_session_timeout = '{}s';
 SET LOCAL lock_timeout = '4s';
 SELECT set_config('synchronous_commit', 'local', true) WHERE current_setting('synchronous_commit') = 'off';
+"""
+# asyncpg prepares a statement and runs it in two round trips. In between the session counts as active, and none of
+# the server's timeouts ends it.
+_END_FROZEN = """
+SELECT pg_terminate_backend(pid) FROM pg_stat_activity
+WHERE datname = current_database() AND usename = current_user AND application_name = current_setting('application_name')
+AND state = 'active' AND wait_event = 'ClientRead' AND query_start < now() - make_interval(secs => $2)
+AND pid IN (SELECT pid FROM pg_locks WHERE relation = to_regclass($1) AND mode = 'RowExclusiveLock')
 """
 # Unless it is named, the schema of temporary tables comes first, and a pooled session may have another client's.
 _TEMPORARY_TABLES_LAST = """
@@ -109,7 +119,7 @@ class PostgresDatabase(Database):
             with self._reporting_silence():
                 if not self._connection.is_in_transaction():
                     await self._connection.execute(
-                        f"BEGIN ISOLATION LEVEL READ COMMITTED;{self._settings}{_SAFEGUARDS}"
+                        f"BEGIN ISOLATION LEVEL READ COMMITTED;{self._settings}{_SAFEGUARDS.format(_FROZEN_SECONDS)}"
                     )
                 return await method(sql, *parameters)
         except (OSError, asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError) as error:
@@ -159,6 +169,12 @@ class PostgresDatabase(Database):
     async def roll_back(self) -> None:
         if not self._connection.is_closed() and self._connection.is_in_transaction():
             await self.query("ROLLBACK")
+
+    async def end_frozen_writers(self, name: str) -> None:
+        with suppress(ConnectorError):  # A user that may not do this can only wait.
+            await self.roll_back()
+            await self.query("SET LOCAL ROLE NONE")  # A session belongs to the user that logged in.
+            await self.query(_END_FROZEN, self._table.neighbour(name), _FROZEN_SECONDS)
 
     async def write(self, names: Names, rows: list[Values], key: Names) -> None:
         """One array for each column. Unlike COPY, that also serves upserts, views and row security."""

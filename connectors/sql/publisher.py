@@ -8,7 +8,7 @@ from typing import Any
 
 from flowlet import ConnectorError, Transaction
 
-from .database import Database, Refusal
+from .database import Busy, Database, Refusal
 from .statements import statements
 from .table import Names, StoredRow, Table
 
@@ -52,6 +52,9 @@ class Publisher:
         """Writes nothing unless the transaction may follow the marker that it finds. Returns the marker it leaves."""
         try:
             return await self._attempt(transaction, may_follow, careful=False)
+        except Busy:
+            await self._database.end_frozen_writers(self._marker_table)
+            raise
         except Refusal:
             await self._database.roll_back()
         try:

@@ -45,7 +45,7 @@ def shrink_the_limits():
     store._LEAST_OUTDATED_BYTES, store._LEAST_SEGMENTS = 64 << 10, 8
     layout.PART_BYTES, backlog._FRAME_BYTES = 32 << 10, 4 << 10
     eviction.MOST_ENTRIES = 20
-    postgres_database._SAFEGUARDS = postgres_database._SAFEGUARDS.replace("60s", "2s")
+    postgres_database._FROZEN_SECONDS = 3
 
 
 def arm(point, chance, number):
