@@ -29,6 +29,8 @@ async def freeze_replace_and_wake(scene, point, *, restarts, collected=True, las
             await new.confirms_more()
             while collected and not is_collected_around_the_last_claim(scene.remote):
                 await new.confirms_more()
+            if collected:  # Or else the two race for the targets.
+                await scene.publishes_more(new)
             old.process.send_signal(signal.SIGCONT)
             assert await old.ends() == 1
             assert old.said("failed")[0].startswith("FencedError"), point
@@ -53,6 +55,13 @@ async def test_a_woken_owner_is_fenced_wherever_it_froze(s3, postgres, kafka, tm
             await freeze_replace_and_wake(scene, point, restarts=restarts, collected=collected)
         with scene.life() as life:
             await scene.finish(life)
+
+
+@pytest.mark.soak
+async def test_an_owner_that_froze_with_the_marker_locked_is_replaced_through_pgbouncer(s3, pooled, tmp_path):
+    async with set_up(tmp_path, s3, pooled) as scene:
+        for number in range(1, 9):
+            await freeze_replace_and_wake(scene, "PostgreSQL's transaction", restarts=True, last=number == 8)
 
 
 @pytest.mark.soak
