@@ -5,10 +5,13 @@ import signal
 
 import pytest
 
-from flowlet.remote.layout import Listing
+from flowlet import FencedError
+from flowlet.remote.bucket import Bucket
+from flowlet.remote.layout import Listing, entry_key
+from flowlet.store.base import RemoteFailure
 from tests.sql.targets import ON_ONE_SERVER
 
-from .parts import objects
+from .parts import Service, objects
 from .scene import set_up
 from .worker import AT_WORK, IN_KAFKA
 
@@ -42,6 +45,28 @@ async def freeze_replace_and_wake(scene, point, *, restarts, collected=True, las
 async def test_a_woken_owner_is_fenced_after_a_collection(s3, postgres, tmp_path):
     async with set_up(tmp_path, s3, postgres) as scene:
         await freeze_replace_and_wake(scene, "collection", restarts=True, last=True)
+
+
+@pytest.mark.parametrize("method", ["get", "create"], ids=["download", "first upload"])
+async def test_a_start_whose_request_timed_out_in_a_freeze_is_fenced(s3, tmp_path, monkeypatch, method):
+    async with Service(tmp_path / "first", s3) as first:
+        await first.send((1, "one"))
+    log, request = Listing.of(objects(s3)), getattr(Bucket, method)
+    # A survey reads only the last segment, so the first is read by the download.
+    awaited = entry_key(min(log.segments) if method == "get" else log.last + 2)
+
+    async def freeze(bucket, key, *arguments):
+        result = await request(bucket, key, *arguments)
+        if key == awaited:
+            monkeypatch.setattr(Bucket, method, request)
+            async with Service(tmp_path / "new", s3, first.target):
+                raise RemoteFailure("it does not answer")
+        return result
+
+    monkeypatch.setattr(Bucket, method, freeze)
+    with pytest.raises(FencedError):
+        async with Service(tmp_path / "old", s3, first.target):
+            pass
 
 
 @pytest.mark.soak
