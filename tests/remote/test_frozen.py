@@ -1,12 +1,13 @@
 """An owner that is frozen, replaced and woken publishes nothing twice and confirms nothing."""
 
+import asyncio
 import random
 import signal
 
 import pytest
 
 from flowlet import FencedError
-from flowlet.remote.bucket import Bucket
+from flowlet.remote.bucket import Bucket, open_bucket
 from flowlet.remote.layout import Listing, entry_key
 from flowlet.store.base import RemoteFailure
 from tests.sql.targets import ON_ONE_SERVER
@@ -95,6 +96,17 @@ async def test_a_start_takes_over_from_an_owner_that_writes_segments_back_to_bac
         with scene.life(senders=200) as old:
             await old.confirms_more()
             with scene.life(senders=200) as new:
+                await new.confirms_more()
                 assert await old.ends() == 1
                 assert old.said("failed")[0].startswith("FencedError")
                 await scene.finish(new)
+
+
+async def test_a_claim_can_go_on_after_each_refused_write(s3):
+    """MinIO drops the connection then, and under load the next request may already be on it."""
+
+    async def insist(key):
+        bucket = open_bucket(s3, writing=True)
+        assert [await bucket.create(key, b"claim") for _ in range(50)] == [True] + [False] * 49
+
+    await asyncio.gather(*map(insist, "abcdef"))
