@@ -29,6 +29,8 @@ _PATIENCE_SECONDS = 10.0
 _SLOWEST_BYTES_PER_SECOND = 200_000
 # Enough for a stray 503. An outage must show, and is waited out further up.
 _RETRIES: "RetryConfig" = {"max_retries": 3, "backoff": {"max_backoff": timedelta(seconds=1)}}
+_MOST_RESETS = 5
+_RESET = re.compile("ConnectionReset|BrokenPipe|IncompleteMessage")
 _KEYS_AT_ONCE = 250
 _LOGIN_VARIABLES = ("AWS_", "AZURE_", "GOOGLE_")
 _CAUSES = {
@@ -71,7 +73,7 @@ class Bucket:
     async def create(self, key: str, data: bytes) -> bool:
         """Says False, and changes nothing, if the key is taken."""
 
-        async def put() -> bool:
+        async def put(resets: int = 0) -> bool:
             try:
                 await self._store.put_async(key, data, mode="create")
             except AlreadyExistsError as error:
@@ -84,6 +86,9 @@ class Bucket:
             except BaseError as error:
                 if "501 Not Implemented" in str(error):
                     raise without_conditional_writes(self.name) from None
+                # MinIO drops the connection after it has refused a write, and obstore repeats no conditional one.
+                if resets < _MOST_RESETS and _RESET.search(str(error)):
+                    return await put(resets + 1)
                 raise
             return True
 

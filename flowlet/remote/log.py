@@ -56,7 +56,7 @@ class RemoteLog:
             # This may be an earlier try, and a newer owner may even collect that before it is read.
             if (found := await self._bucket.get(key, len(data))) is not None:
                 if len(found) != len(data) or not data.startswith(found):
-                    raise self._fenced()
+                    raise _fenced(self.name)
                 break
         self._count(len(data))
         if self.last is not None and header.base != self.last.base:
@@ -110,13 +110,7 @@ class RemoteLog:
         """A segment in doubt may have been written, and then a claim lies behind it."""
         for number in range(self.end + 1, self.end + (2 if self._in_doubt is None else 3)):
             if (entry := await self._bucket.get(layout.entry_key(number))) is not None and CLAIM.startswith(entry):
-                raise self._fenced()
-
-    def _fenced(self) -> FencedError:
-        return FencedError(
-            f"a newer start has taken over {self.name}, so this copy of the job ends. The other goes on from the last "
-            "checkpoint. If they are meant to be two jobs, give each a prefix of its own"
-        )
+                raise _fenced(self.name)
 
     def _count(self, size: int) -> None:
         self.counters.uploaded_bytes += size
@@ -139,3 +133,15 @@ async def claim(found: Contents) -> Contents:
         # This start may have slept until its number was used and collected. Then the log goes on behind it.
         if (found := await survey(bucket)).log.last == number:
             return found
+
+
+async def require_last_claim(claimed: Contents) -> None:
+    if max(Listing.of(await claimed.bucket.sizes(LOG)).claims, default=0) > claimed.log.last:
+        raise _fenced(claimed.bucket.name)
+
+
+def _fenced(name: str) -> FencedError:
+    return FencedError(
+        f"a newer start has taken over {name}, so this copy of the job ends. The other goes on from the last "
+        "checkpoint. If they are meant to be two jobs, give each a prefix of its own"
+    )

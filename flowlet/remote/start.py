@@ -1,6 +1,7 @@
 """Brings a directory and a remote together when a job starts. Nothing that only one of them has is given up."""
 
-from contextlib import closing
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, closing, suppress
 from pathlib import Path
 
 from flowlet.checkpoint.manifest import read_manifest
@@ -8,7 +9,7 @@ from flowlet.core.errors import StateError
 from flowlet.core.log import Log
 from flowlet.core.threads import run_blocking
 from flowlet.store.addresses import LINK
-from flowlet.store.base import Changes
+from flowlet.store.base import Changes, RemoteFailure
 from flowlet.store.image import StoreImage, open_image
 from flowlet.store.link import Link, encode_link, read_link
 from flowlet.store.lmdb_file import FILE_NAME
@@ -18,7 +19,7 @@ from . import backlog
 from .contents import Contents
 from .counters import RemoteCounters
 from .download import download
-from .log import RemoteLog, claim
+from .log import RemoteLog, claim, require_last_claim
 from .store import RemoteStore
 
 
@@ -34,11 +35,8 @@ async def take_over(
         assert claimed.last is not None
         link = Link(remote=found.bucket.name, log_id=claimed.last.log_id, segment=claimed.last_segment)
         entries = {LINK: encode_link(link), bytes.fromhex(claimed.last.transaction): backlog.describe(Changes())}
-        try:
+        async with _unless_replaced(claimed):
             await download(claimed, directory, entries, counters, log)
-        except StateError:
-            await RemoteLog(claimed, counters).require_owner()  # A newer owner may have collected what is missing.
-            raise
     return claimed
 
 
@@ -47,13 +45,22 @@ async def attach(local: LmdbStore, claimed: Contents, flow: str, counters: Remot
     store = RemoteStore(local, RemoteLog(claimed, counters), flow, log)
     with closing(local.image()) as image:
         follows, checkpoint = _follows(image, claimed), read_manifest(image)["checkpoint"]
-    if follows:
-        await store.resume()
-        return store
-    if checkpoint:
+    if checkpoint and not follows:
         log.info("uploads its state of %s bytes to %s", f"{local.live_bytes:,}", claimed.bucket.name)
-    await store.found()
+    async with _unless_replaced(claimed):
+        await (store.resume() if follows else store.found())
     return store
+
+
+@asynccontextmanager
+async def _unless_replaced(claimed: Contents) -> AsyncIterator[None]:
+    """While this start slept, its request may have timed out, or a newer owner may have collected what it needs."""
+    try:
+        yield
+    except (StateError, RemoteFailure):
+        with suppress(RemoteFailure):
+            await require_last_claim(claimed)
+        raise
 
 
 def _follows(image: StoreImage, remote: Contents) -> bool:
