@@ -32,8 +32,8 @@ def describe(changes: Changes) -> bytes:
     return msgspec.msgpack.encode((changes.cleared, list(changes.values)))
 
 
-def frames_after(image: StoreImage, transaction: bytes) -> Iterator[bytes]:
-    """The changes that lead from that transaction to the image.
+def frames_after(image: StoreImage, transaction: bytes) -> Iterator[tuple[bytes, int]]:
+    """The changes that lead from that transaction to the image, each frame with the number of its entries.
 
     Each address that was written gets the value that it has now. That may come too early, before a later clearing
     of its span. But if it has a value now, then it was written after that clearing too, and so it comes again.
@@ -49,7 +49,7 @@ def frames_after(image: StoreImage, transaction: bytes) -> Iterator[bytes]:
                 value = values[address] = image.get_sealed(address)
                 size += len(address) + len(value or b"")
                 if size >= _FRAME_BYTES:
-                    yield layout.encode_changes(cleared, values)
+                    yield layout.encode_changes(cleared, values), len(values)
                     cleared, values, size = [], {}, 0
     if cleared or values:
-        yield layout.encode_changes(cleared, values)
+        yield layout.encode_changes(cleared, values), len(values)

@@ -37,6 +37,13 @@ class Parts(msgspec.Struct, frozen=True):
         return [f"{self.name}-{index}" for index in range(self.count)]
 
 
+class Base(Parts, frozen=True):
+    """A copy of the store's file, which needs every segment after its number. Without parts it is an empty store."""
+
+    # That of the log at its number.
+    weight: int = 0
+
+
 class Header(msgspec.Struct, frozen=True):
     """What a segment says of the store that it leads to."""
 
@@ -46,8 +53,9 @@ class Header(msgspec.Struct, frozen=True):
     checkpoint: int
     # The address, in hex, under which its owner's directory lists the last transaction that it covers.
     transaction: str
-    # A copy of the store's file. It needs every segment after its number. Without parts it is an empty store.
-    base: Parts
+    base: Base
+    # Of all segments so far: how many bytes of a base could be restored in the time that their replay takes.
+    weight: int = 0
     # The changes that go before those in the segment itself, if they are too many for one object.
     parts: Parts | None = None
 

@@ -29,9 +29,6 @@ class RemoteLog:
         counters.stored_bytes = sum(claimed.sizes.values())
         # The last entry and the last segment that are known to be there, and the header of that segment.
         self.end, self.last_segment, self.last = claimed.log.last, claimed.last_segment, claimed.last
-        # What a recovery replays on top of the base: the bytes of each segment with its parts, and their sum.
-        self.replayed = claimed.replayed()
-        self.replayed_bytes = sum(self.replayed.values())
         self._bucket = claimed.bucket
         # A segment whose write has failed may exist. So nothing else is ever written under its number.
         self._in_doubt: tuple[Header, bytes] | None = None
@@ -59,12 +56,7 @@ class RemoteLog:
                     raise _fenced(self.name)
                 break
         self._count(len(data))
-        if self.last is not None and header.base != self.last.base:
-            self.replayed = {number: size for number, size in self.replayed.items() if number > header.base.number}
-            self.replayed_bytes = sum(self.replayed.values())
         self.end = self.last_segment = self.end + 1
-        self.replayed[self.end] = len(data) + (header.parts.size if header.parts else 0)
-        self.replayed_bytes += self.replayed[self.end]
         self.last, self._in_doubt = header, None
 
     async def put_parts(self, folder: str, number: int, bodies: Iterator[list[bytes]]) -> Parts:

@@ -25,16 +25,15 @@ from flowlet.store.link import Link, encode_link, unlinking
 from flowlet.store.lmdb_store import LmdbStore
 
 from . import backlog, layout
-from .layout import BASES, PARTS, Header, Parts
+from .layout import BASES, PARTS, Base, Header
 from .log import RemoteLog
 
 # Beyond it no further transaction is written until the remote has caught up.
 _MOST_BACKLOG_BYTES = 256 << 20
 # Less than this is not worth a new base.
 _LEAST_OUTDATED_BYTES = 8 << 20
-_LEAST_SEGMENTS = 256
-# A request takes a recovery about as long as so many bytes of a base.
-_REQUEST_BYTES = 128 << 10
+# A recovery takes about as long for a request, and for an entry however small, as for so many bytes of a base.
+_SEGMENT_WEIGHT, _ENTRY_WEIGHT = 32 << 10, 400
 _BETWEEN_LOOKS_SECONDS = 10.0
 _LONGEST_PAUSE_SECONDS = 300.0
 
@@ -56,7 +55,7 @@ class RemoteStore(Store):
         # Their addresses, in order. One whose write has failed may be missing from the store.
         self._transactions: list[bytes] = []
         # A base that is complete, until a segment names it.
-        self._new_base: Parts | None = None
+        self._new_base: Base | None = None
         self._uploading = asyncio.Lock()
         self._uploads = Conditions()
 
@@ -73,7 +72,7 @@ class RemoteStore(Store):
     async def found(self, log_id: str | None = None) -> None:
         """Makes the store the remote's, in place of whatever that holds."""
         first, changes = backlog.next_transaction(), unlinking()
-        empty = Parts(layout.entry_key(self._remote.end, BASES))
+        empty = Base(layout.entry_key(self._remote.end, BASES))
         self._remote.start_over(Header(FORMAT, log_id or uuid4().hex, self._flow, 0, first.hex(), empty))
         self._transactions = [first]
         changes.put(first, backlog.describe(Changes()))
@@ -117,8 +116,8 @@ class RemoteStore(Store):
             with closing(self.image()) as image:
                 transaction = next(filter(image.has, reversed(self._transactions))).hex()
                 base, checkpoint = self._new_base or self._last.base, read_manifest(image)["checkpoint"]
-                header = Header(FORMAT, self._last.log_id, self._flow, checkpoint, transaction, base)
-                if header != replace(self._last, parts=None):
+                if (transaction, base) != (self._last.transaction, self._last.base):
+                    header = Header(FORMAT, self._last.log_id, self._flow, checkpoint, transaction, base)
                     await self._append(header, image)
             self._new_base = None if self._new_base is base else self._new_base
             self._counters.backlog_bytes -= waiting
@@ -171,9 +170,12 @@ class RemoteStore(Store):
     async def _append(self, header: Header, image: StoreImage) -> None:
         frames = backlog.frames_after(image, self._uploaded)
         rest: list[bytes] = []
+        weight = self._last.weight + _SEGMENT_WEIGHT
 
         def full_parts() -> Iterator[list[bytes]]:
-            for frame in frames:
+            nonlocal weight
+            for frame, entries in frames:
+                weight += max(len(frame), entries * _ENTRY_WEIGHT)
                 if sum(map(len, rest)) >= layout.PART_BYTES:
                     yield layout.framed(rest)
                     rest.clear()
@@ -181,20 +183,19 @@ class RemoteStore(Store):
 
         parts = await self._remote.put_parts(PARTS, self._remote.end + 1, full_parts())
         image.close()  # The store could not reuse any space while a write hangs.
-        await self._remote.append(replace(header, parts=parts if parts.count else None), rest)
+        await self._remote.append(replace(header, weight=weight, parts=parts if parts.count else None), rest)
 
     def _base_is_due(self) -> bool:
         """At half the base, so that the old base, its segments and the new one stay within three times the state."""
         if not self._last.checkpoint:  # A start would take such a base for a first upload that was cut short.
             return False
-        remote, base = self._remote, self._last.base.size
-        outdated = max(remote.replayed_bytes, base - self._local.live_bytes)
-        too_many = len(remote.replayed) > max(_LEAST_SEGMENTS, base / _REQUEST_BYTES)
-        return too_many or outdated > max(_LEAST_OUTDATED_BYTES, base / 2)
+        base = self._last.base
+        outdated = max(self._last.weight - base.weight, base.size - self._local.live_bytes)
+        return outdated > max(_LEAST_OUTDATED_BYTES, base.size / 2)
 
-    async def _put_base(self) -> Parts:
+    async def _put_base(self) -> Base:
         """The copy may be newer than its number says. A segment holds whole values, so replaying one does no harm."""
-        number = self._remote.end
+        number, weight = self._remote.end, self._last.weight
         try:
             # Beside the store, since the system's temporary folder may be in memory.
             with TemporaryFile(dir=self.path.parent, buffering=0) as file:
@@ -202,7 +203,8 @@ class RemoteStore(Store):
                     await self._local.copy_pages(file)
                     file.seek(0)
                     bodies = ([part] for part in iter(partial(file.read, layout.PART_BYTES), b""))
-                    return await self._remote.put_parts(BASES, number, bodies)
+                    parts = await self._remote.put_parts(BASES, number, bodies)
+                    return Base(parts.name, parts.count, parts.size, weight)
                 finally:
                     await run_blocking(file.close)  # To free its space takes a while.
         except OSError as error:

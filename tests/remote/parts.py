@@ -68,7 +68,7 @@ async def refusal(directory, remote, **options):
 
 def eager_bases(monkeypatch):
     """A few records then make bases, segments with parts, and collections."""
-    monkeypatch.setattr(store, "_LEAST_SEGMENTS", 3)
+    monkeypatch.setattr(store, "_SEGMENT_WEIGHT", store._LEAST_OUTDATED_BYTES // 3)
     monkeypatch.setattr(backlog, "_FRAME_BYTES", 500)
     monkeypatch.setattr(layout, "PART_BYTES", 6000)
 

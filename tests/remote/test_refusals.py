@@ -30,7 +30,7 @@ async def used(tmp_path, folder, monkeypatch):
     async with Service(tmp_path / "a", folder) as service:
         while segments(folder)[0] < f"log/{4:020}":
             await service.send((0, "small"))
-    monkeypatch.setattr(store, "_LEAST_SEGMENTS", 1000)
+    monkeypatch.setattr(store, "_LEAST_OUTDATED_BYTES", 1 << 40)
     return await served(tmp_path / "a", folder, (1, "large" * 4000), target=service.target)
 
 

@@ -42,7 +42,7 @@ def next_row(last, row):
 
 def shrink_the_limits():
     """Bases, parts, collections and evictions then happen all the time, and a frozen transaction ends soon."""
-    store._LEAST_OUTDATED_BYTES, store._LEAST_SEGMENTS = 64 << 10, 8
+    store._LEAST_OUTDATED_BYTES = 8 * store._SEGMENT_WEIGHT
     layout.PART_BYTES, backlog._FRAME_BYTES = 32 << 10, 4 << 10
     eviction.MOST_ENTRIES = 20
     postgres_database._FROZEN_SECONDS = 3

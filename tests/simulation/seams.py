@@ -39,8 +39,8 @@ _SMALL_LIMITS = [
     [(sessions, "_MOST_LISTED", 0), (spec, "_FEW_WINDOWS", 1), (queues, "_MOST_MOVED_PER_SLICE", 2)],
     [(layout, "PART_BYTES", 2000), (backlog, "_FRAME_BYTES", 200)],
     [(store, "_MOST_BACKLOG_BYTES", 500)],
-    [(store, "_LEAST_OUTDATED_BYTES", 10_000)],
-    [(store, "_LEAST_SEGMENTS", 2)],
+    [(store, "_LEAST_OUTDATED_BYTES", 80_000)],
+    [(store, "_ENTRY_WEIGHT", 400_000)],
     [(bucket, "_KEYS_AT_ONCE", 4), (requests, "_MOST_REQUESTS", 2), (contents, "_SMALL_BYTES", 500)],
 ]
 # A life lasts a fraction of a second, and each longer wait costs rounds of the loop.

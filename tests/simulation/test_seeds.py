@@ -13,7 +13,7 @@ from .objects import FAULTS
 from .simulator import parse_seeds, simulate
 from .world import REMOTE_STAGES, STAGES
 
-_SOAK = parse_seeds(os.environ.get("SEEDS", "0-19999"))
+_SOAK = parse_seeds(os.environ.get("SEEDS", "0-39999"))
 _PIECE = 500
 
 
@@ -21,7 +21,8 @@ def test_output_is_the_models_through_every_kind_of_step_fault_and_crash():
     seen = sum((simulate(seed).seen for seed in range(250)), Counter())
     steps = [step.__name__ for step in STEPS + STRAIGHT_STEPS]
     faults = [f"fault: {stage}" for stage in ("writing", "durable", "publishing", "published", "calling", *FAULTS)]
-    crashes = [f"crash: {stage}" for stage in STAGES + REMOTE_STAGES if not stage.startswith("evict")]
+    crashes = [f"crash: {stage}" for stage in STAGES if not stage.startswith("evict")]
+    crashes += [f"crash: {stage}" for stage in REMOTE_STAGES if not seen[f"freeze: {stage}"]]
     others = ["evicted", "restored in flight", "restart", "stop", "back to a savepoint", "down", "confirmed"]
     others += [f"sends meet {time}" for time in ("a timer", "a processing-time window", "IngestionTime")]
     others += ["remote added", "empty directory", "older directory", "downloaded a base", "uploaded a part"]
