@@ -8,6 +8,8 @@ from flowlet.core.errors import FlowError, brief, type_name
 from flowlet.core.options import Place, is_url, local_path, require_choice, require_count, require_url
 from flowlet.core.times import Duration, to_ms, to_seconds
 
+from .savepoints import is_periodic
+
 if TYPE_CHECKING:
     from obstore.store import ObjectStore
 else:
@@ -62,7 +64,9 @@ class Checkpoints:
         if not isinstance(self.savepoints, Savepoints | None):
             raise FlowError(f"savepoints must be Savepoints(directory, every=...), not {brief(self.savepoints)}")
         if isinstance(self.remote, str):
-            object.__setattr__(self, "remote", require_url(self.remote, "remote"))
+            object.__setattr__(self, "remote", url := require_url(self.remote, "remote"))
+            if is_periodic(url.rpartition("/")[2]):
+                raise FlowError("remote is a periodic savepoint, which is deleted in time: give it as from_savepoint")
         elif self.remote is not None and not type(self.remote).__module__.startswith("obstore"):
             raise FlowError(f"remote must be a URL as a str, or an obstore store, not a {type_name(self.remote)}")
         require_choice(self.must_exist, "Checkpoints' must_exist", (False, True), kind=bool)

@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, gettempdir
 from typing import Any, get_args
 
 import click
@@ -18,6 +18,7 @@ from flowlet.core.masking import mask_text
 from flowlet.core.times import to_seconds
 from flowlet.job.job import Job, supervisor_of
 from flowlet.job.restart import Restart
+from flowlet.store.lock import remove_if_abandoned
 
 from .logs import WorkerLog
 from .reporters import FORMS, make_reporter
@@ -27,7 +28,7 @@ from .worker import work
 # These flags go to Job as they are, and the others that `run` does not name go to Checkpoints.
 _JOB_OPTIONS = ("from_savepoint", "drop_state", "batch_size", "capacity", "capacity_bytes", "chaining")
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
-_FOLDER = click.Path(file_okay=False)
+_TEMPORARY = "flowlet-cache-"
 
 
 def _default(owner: Callable[..., object], parameter: str) -> Any:
@@ -122,7 +123,7 @@ def run(
     """Run a flow until its input ends or a signal stops it. NAME is `flow` unless given."""
     job_options = {name: options.pop(name) for name in _JOB_OPTIONS}
     if state is None and options["remote"] is not None:
-        state = Path(click.get_current_context().with_resource(TemporaryDirectory(prefix="flowlet-")))
+        state = _temporary_state()
     if state is None:
         _refuse_without("--state DIR", {*options, "drop_state", "from_savepoint", "savepoints", "restarts"})
         _refuse_without("--state DIR", {"http_savepoints"})
@@ -166,6 +167,13 @@ def run(
     beside = nullcontext() if server is None else server.serve(supervisor_of(job), handler)
     if not asyncio.run(work(job, handler, beside, stop_timeout=stop_timeout, drain=drain, progress=progress)):
         raise SystemExit(1)
+
+
+def _temporary_state() -> Path:
+    for left in Path(gettempdir()).glob(f"{_TEMPORARY}*"):
+        remove_if_abandoned(left)
+    folder = TemporaryDirectory(prefix=_TEMPORARY, ignore_cleanup_errors=True)
+    return Path(click.get_current_context().with_resource(folder))
 
 
 def _refuse_without(needed: str, names: set[str]) -> None:

@@ -1,6 +1,7 @@
 """`flowlet state`."""
 
 import asyncio
+import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
@@ -38,7 +39,8 @@ _LOG = Log("state")
 
 def _to_place(context: click.Context, parameter: click.Parameter, text: str) -> Place:
     with _reporting():
-        return require_url(text, "the state") if is_url(text) else _FOLDER.convert(text, parameter, context)
+        remote = is_url(text) and not os.path.isdir(text)
+        return require_url(text, "the state") if remote else _FOLDER.convert(text, parameter, context)
 
 
 _directory = click.argument("directory", metavar="DIRECTORY|URL", callback=_to_place)

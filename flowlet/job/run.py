@@ -1,6 +1,7 @@
 """One run of a plan: recover, open, work, and end with a checkpoint."""
 
 import asyncio
+import math
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import AsyncExitStack, suppress
 from functools import partial
@@ -30,6 +31,8 @@ from .saver import Saver
 
 # Even a stop that is out of time lets its last checkpoint's output be published, if that is quick.
 _GRACE_SECONDS = 1.0
+# The same for its upload. A worker gives a stop five seconds more than its timeout.
+_UPLOAD_GRACE_SECONDS = 3.0
 
 
 class Run:
@@ -68,6 +71,8 @@ class Run:
         self._failure: Exception | None = None
         self._children: TaskGroup | None = None
         self._opening = anyio.CancelScope()
+        # The latest wait for a checkpoint that ends the run, and when a stop gives up on the remote.
+        self._ending, self._give_up_at = anyio.CancelScope(), math.inf
         stop.on_change = self._on_stop
         self._on_stop()
 
@@ -115,6 +120,9 @@ class Run:
     def _on_stop(self) -> None:
         if self._stop.overdue:
             self._opening.cancel()
+            if self._writer is not None and self._writer.options.remote is not None:
+                self._give_up_at = min(self._give_up_at, asyncio.get_running_loop().time() + _UPLOAD_GRACE_SECONDS)
+                self._ending.deadline = self._give_up_at
         self.execution.conditions.notify()
 
     async def _work(self, on_started: Callable[[], None]) -> None:
@@ -217,11 +225,17 @@ class Run:
         """It waits out an outage of the remote, until a stop is out of time. The coordinator pauses between tries."""
         while self.coordinator is not None:
             try:
-                await self.coordinator.checkpoint(unaligned=True)
+                await self._ending_checkpoint(self.coordinator)
                 return
             except RemoteFailure:
                 if self._stop.overdue:
                     raise
+
+    async def _ending_checkpoint(self, coordinator: Coordinator) -> None:
+        with anyio.CancelScope(deadline=self._give_up_at) as self._ending:
+            await coordinator.checkpoint(unaligned=True)
+        if self._ending.cancelled_caught:
+            raise RemoteFailure("the stop timed out before its last checkpoint had reached the remote")
 
     async def _empty_the_channels(self) -> None:
         execution, stop = self.execution, self._stop
@@ -243,7 +257,7 @@ class Run:
         await self._until(lambda: self._stop.overdue or delivery.done)
         if self.coordinator is not None and delivery.changed:
             with suppress(CheckpointError):  # It only confirms, and the next start can do that again.
-                await self.coordinator.checkpoint(unaligned=True)
+                await self._ending_checkpoint(self.coordinator)
         unpublished = [step for step, committer in delivery.committers.items() if not committer.done]
         for step in unpublished:
             fate = "the next start will publish it" if self.coordinator else "without checkpoints it is lost"

@@ -3,13 +3,14 @@
 The remote's code is imported only for a URL, since it needs an extra.
 """
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from flowlet.checkpoint import savepoints
 from flowlet.checkpoint.manifest import read_manifest
 from flowlet.checkpoint.options import Checkpoints, require_path
-from flowlet.core.errors import CheckpointError
+from flowlet.core.errors import CheckpointError, StateError
 from flowlet.core.log import Log
 from flowlet.core.options import Place
 from flowlet.core.threads import run_blocking
@@ -26,11 +27,22 @@ async def save(place: Place, write: Write, scratch: Path | None, log: Log) -> se
         return await write(place)
     from flowlet.remote import copies
 
-    await copies.require_free(place)
+    with _failing_the_savepoint():
+        await copies.require_free(place)
     async with scratch_folder(scratch) as folder:
         uncompacted = await write(folder / "savepoint")
-        await copies.upload_savepoint(folder / "savepoint", place, log)
+        with _failing_the_savepoint():
+            await copies.upload_savepoint(folder / "savepoint", place, log)
     return uncompacted
+
+
+@contextmanager
+def _failing_the_savepoint() -> Iterator[None]:
+    """What is wrong at its URL says nothing of the job's own state, and must not end the job."""
+    try:
+        yield
+    except StateError as error:
+        raise CheckpointError(f"cannot write a savepoint: {error}") from None
 
 
 async def save_last_checkpoint(options: Checkpoints, store_id: str | None, path: Path, log: Log) -> set[str]:

@@ -261,7 +261,7 @@ class Supervisor:
                 if not run.superseded:
                     return run
             except Exception as error:
-                if store is not None and not isinstance(error, StateError):
+                if store is not None and not isinstance(error, StateError | RemoteFailure):
                     await store.require_owner()  # A sink may be the first to meet the newer copy.
                 running = started.done() and not self._stop.made
                 pause = restarts.pause_after(error, clock.stopwatch() - began) if running else None

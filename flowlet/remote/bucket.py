@@ -48,6 +48,7 @@ class Bucket:
     def __init__(self, store: "ObjectStore", name: str) -> None:
         self.name = name
         self._store = store
+        self._under_way: dict[anyio.CancelScope, float] = {}
         login = {key: value for key, value in os.environ.items() if key.startswith(_LOGIN_VARIABLES)}
         remember_secrets(self, login | getattr(store, "config", {}))
 
@@ -99,9 +100,17 @@ class Bucket:
             await self._ask("delete from", self._store.delete_async(keys[start : start + _KEYS_AT_ONCE]))
 
     async def _ask(self, verb: str, request: Awaitable[R], size: int = 0) -> R:
-        seconds = _PATIENCE_SECONDS + size / _SLOWEST_BYTES_PER_SECOND
-        with anyio.move_on_after(seconds), _failing_to(verb, self.name):
-            return await request
+        """Requests share the line, so each gets time for the bytes of all that overlap it."""
+        seconds = size / _SLOWEST_BYTES_PER_SECOND
+        for other in self._under_way:
+            other.deadline += seconds
+        with anyio.move_on_after(_PATIENCE_SECONDS + seconds + sum(self._under_way.values())) as scope:
+            self._under_way[scope] = seconds
+            try:
+                with _failing_to(verb, self.name):
+                    return await request
+            finally:
+                del self._under_way[scope]
         raise RemoteFailure(f"cannot {verb} {self.name}: it does not answer")
 
 
@@ -193,6 +202,11 @@ def _failing_to(verb: str, name: str) -> Iterator[None]:
         yield
     except (BaseError, OSError, ValueError) as error:
         reason = getattr(error, "strerror", None) or _reason(str(error))
+        raise RemoteFailure(f"cannot {verb} {name}: {reason}") from None
+    except Exception as error:
+        if type(error).__name__ != "RustPanic":  # It cannot be imported.
+            raise
+        reason = "no request can be made, as when the endpoint lacks https:// or a credential ends in a line break"
         raise RemoteFailure(f"cannot {verb} {name}: {reason}") from None
 
 

@@ -5,6 +5,7 @@ from uuid import uuid4
 
 from flowlet.core.errors import FencedError
 from flowlet.core.threads import run_blocking
+from flowlet.store.base import RemoteFailure
 
 from . import layout
 from .bucket import without_conditional_writes
@@ -30,6 +31,7 @@ class RemoteLog:
         # The last entry and the last segment that are known to be there, and the header of that segment.
         self.end, self.last_segment, self.last = claimed.log.last, claimed.last_segment, claimed.last
         self._bucket = claimed.bucket
+        self._claim, self._claim_is_gone = layout.entry_key(self.end), False
         # A segment whose write has failed may exist. So nothing else is ever written under its number.
         self._in_doubt: tuple[Header, bytes] | None = None
 
@@ -46,6 +48,13 @@ class RemoteLog:
 
     async def settle(self) -> None:
         """Writes the segment that is in doubt, if there is one."""
+        if self._claim_is_gone:
+            await self.require_owner()
+        if self._claim_is_gone:
+            raise RemoteFailure(
+                f"cannot write to {self.name}: its object {self._claim} is gone, so a recovery would fail. Restore "
+                "the objects, or stop the job and go on from its directory after `flowlet state detach`"
+            )
         if self._in_doubt is None:
             return
         (header, data), key = self._in_doubt, layout.entry_key(self.end + 1)
@@ -99,10 +108,14 @@ class RemoteLog:
         self.counters.stored_bytes = sum(sizes.values()) - sum(map(sizes.__getitem__, outdated))
 
     async def require_owner(self) -> None:
-        """A segment in doubt may have been written, and then a claim lies behind it."""
+        """A segment in doubt may have been written, and then a claim lies behind it.
+
+        It also notices if the log has been deleted, which a write would not.
+        """
         for number in range(self.end + 1, self.end + (2 if self._in_doubt is None else 3)):
             if (entry := await self._bucket.get(layout.entry_key(number))) is not None and CLAIM.startswith(entry):
                 raise _fenced(self.name)
+        self._claim_is_gone = await self._bucket.get(self._claim) is None
 
     def _count(self, size: int) -> None:
         self.counters.uploaded_bytes += size

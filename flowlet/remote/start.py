@@ -33,8 +33,9 @@ async def take_over(
     claimed = await claim(found)
     if await run_blocking(_needs_download, claimed, flow, directory, has_savepoint):
         assert claimed.last is not None
-        link = Link(remote=found.bucket.name, log_id=claimed.last.log_id, segment=claimed.last_segment)
-        entries = {LINK: encode_link(link), bytes.fromhex(claimed.last.transaction): backlog.describe(Changes())}
+        last = claimed.last
+        link = Link(remote=counters.name, log_id=last.log_id, segment=claimed.last_segment, checkpoint=last.checkpoint)
+        entries = {LINK: encode_link(link), bytes.fromhex(last.transaction): backlog.describe(Changes())}
         async with _unless_replaced(claimed):
             await download(claimed, directory, entries, counters, log)
     return claimed
@@ -79,8 +80,11 @@ def _needs_download(remote: Contents, flow: str, directory: Path, has_savepoint:
         )
     if (directory / FILE_NAME).exists():
         with open_image(directory) as image:
-            if read_manifest(image)["checkpoint"]:
-                return not _follows(image, remote) and _is_outdated(directory, read_link(image), remote)
+            link = read_link(image)
+            # Even without a checkpoint, a cache shows where the job may have gone on.
+            misled = link is not None and link["remote"] != name and not remote.checkpoint
+            if read_manifest(image)["checkpoint"] or misled:
+                return not _follows(image, remote) and _is_outdated(directory, link, remote)
     if not remote.checkpoint and remote.has_bases and not has_savepoint:
         raise StateError(
             f"{name} has no checkpoint, but part of a job's state: its first upload was cut short. Start again with "
@@ -93,16 +97,17 @@ def _is_outdated(directory: Path, link: Link | None, remote: Contents) -> bool:
     """Of a directory with a checkpoint that does not follow the remote. If it is not outdated, it is uploaded."""
     name, last = remote.bucket.name, remote.last
     detach = f"`flowlet state detach {directory}`"
-    if link is not None and last is not None and link["log_id"] == last.log_id:
-        if remote.last_segment < link["segment"]:
+    if link is not None and last is not None and (link["remote"], link["log_id"]) == (name, last.log_id):
+        # Starts that were refused since the loss have added segments too, but no checkpoint.
+        if remote.last_segment < link["segment"] or last.checkpoint < link["checkpoint"]:
             raise StateError(
-                f"{name} has lost its latest objects: {directory} has seen segment {link['segment']}, and the last "
-                f"one there is {remote.last_segment}. Restore them, or go on from the directory: run {detach}, "
+                f"{name} has lost its latest objects: {directory} has seen checkpoint {link['checkpoint']} there, in "
+                f"segment {link['segment']}. Restore them, or go on from the directory: run {detach}, "
                 "and start on a new prefix"
             )
         return True
     if link is not None and (link["segment"] or link["remote"] != name):
-        has = "holds another job's state" if remote.checkpoint else "has none of that state"
+        has = "holds other state" if remote.checkpoint else "has none of that state"
         raise StateError(
             f"{directory} is a cache of {link['remote']}, but {name} {has}. Correct the URL, or empty the directory. "
             f"If that remote is lost and the directory is the job's latest, run {detach} and start on a new prefix"

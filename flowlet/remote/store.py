@@ -10,7 +10,7 @@ from uuid import uuid4
 import anyio
 from msgspec.structs import replace
 
-from flowlet.checkpoint.manifest import FORMAT, read_manifest
+from flowlet.checkpoint.manifest import FORMAT, encode_manifest, read_manifest
 from flowlet.core.clock import Clock
 from flowlet.core.conditions import Conditions
 from flowlet.core.errors import CheckpointError
@@ -35,7 +35,7 @@ _LEAST_OUTDATED_BYTES = 8 << 20
 # A recovery takes about as long for a request, and for an entry however small, as for so many bytes of a base.
 _SEGMENT_WEIGHT, _ENTRY_WEIGHT = 32 << 10, 400
 _BETWEEN_LOOKS_SECONDS = 10.0
-_LONGEST_PAUSE_SECONDS = 300.0
+_MOST_LOOKS_IN_A_PAUSE = 30
 
 
 class RemoteStore(Store):
@@ -77,6 +77,8 @@ class RemoteStore(Store):
         self._transactions = [first]
         changes.put(first, backlog.describe(Changes()))
         changes.put(addresses.LINK, self._link)
+        # A release that knows no remotes would go on in the directory, and upload nothing.
+        changes.put(addresses.MANIFEST, encode_manifest(read_manifest(self) | {"format": FORMAT}))
         await self._local.write(changes)
         if read_manifest(self)["checkpoint"]:
             self._new_base = await self._put_base()
@@ -137,7 +139,9 @@ class RemoteStore(Store):
                 if self._counters.problem != str(error):
                     self._log.warning("cannot remove what is outdated from the remote, and will try again: %s", error)
                 failures, self._counters.problem = failures + 1, str(error)
-                await clock.sleep(backoff_seconds(_BETWEEN_LOOKS_SECONDS, failures, _LONGEST_PAUSE_SECONDS))
+                for _ in range(round(backoff_seconds(1, failures, _MOST_LOOKS_IN_A_PAUSE))):
+                    await clock.sleep(_BETWEEN_LOOKS_SECONDS)
+                    await self.require_owner()
                 continue
             while not self._base_is_due():
                 with anyio.move_on_after(_BETWEEN_LOOKS_SECONDS) as waiting:
@@ -149,6 +153,8 @@ class RemoteStore(Store):
         """A base comes even if nothing can be deleted, since it also keeps a recovery short."""
         if self._new_base is None and self._base_is_due():
             await self._remote.require_owner()  # It spares the disk a copy that could not be uploaded.
+            with suppress(RemoteFailure):
+                await self._remote.collect()  # Bases that were cut short would pile up until one succeeds.
             self._new_base = await self._put_base()
         if self._new_base is not None:
             await self.upload()
@@ -165,7 +171,9 @@ class RemoteStore(Store):
 
     @property
     def _link(self) -> bytes:
-        return encode_link(Link(remote=self._remote.name, log_id=self._last.log_id, segment=self._remote.last_segment))
+        remote, last = self._remote, self._last
+        link = Link(remote=remote.name, log_id=last.log_id, segment=remote.last_segment, checkpoint=last.checkpoint)
+        return encode_link(link)
 
     async def _append(self, header: Header, image: StoreImage) -> None:
         frames = backlog.frames_after(image, self._uploaded)

@@ -12,8 +12,9 @@ from .image import StoreImage
 class Link(TypedDict):
     remote: str
     log_id: str
-    # The last segment that the remote was known to have, or 0 before the first.
+    # The last segment that the remote was known to have, or 0 before the first, and its checkpoint.
     segment: int
+    checkpoint: int
 
 
 def read_link(image: StoreImage) -> Link | None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import shutil
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
@@ -43,6 +44,16 @@ async def lock_directory(directory: Path, timeout: float, log: Log | None = None
         yield
     finally:
         lock.release()
+
+
+def remove_if_abandoned(directory: Path) -> None:
+    """Removes a temporary state directory of this user's whose job has been killed."""
+    lock = filelock.FileLock(directory / LOCK_NAME, thread_local=False)
+    # Without a pid, its job has yet to take the lock.
+    with suppress(OSError):
+        if directory.lstat().st_uid == os.getuid() and (directory / "pid").exists() and _try(lock):
+            shutil.rmtree(directory, ignore_errors=True)
+            lock.release()
 
 
 def in_place(path: Path, opened: os.stat_result) -> bool:

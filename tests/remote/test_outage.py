@@ -6,10 +6,12 @@ from contextlib import contextmanager
 from itertools import count
 
 import pytest
+from obstore.store import MemoryStore
 
 from flowlet import CheckpointError, Checkpoints, Flow, Job, JobStatus, Restart
 from flowlet.connectors.memory import IterableSource
 from flowlet.delivery import outbox
+from flowlet.job import run
 from flowlet.remote import bucket, store
 from tests.checkpoints.parts import Marked, piped
 from tests.helpers import until, until_still
@@ -107,3 +109,30 @@ async def test_a_restart_publishes_nothing_that_only_the_directory_has(tmp_path,
         await sending
         await until(lambda: job.status is JobStatus.RUNNING)
     assert service.target.items == [(1, "one")]
+
+
+async def test_a_stop_does_not_wait_for_a_server_that_does_not_answer(tmp_path, s3, minio, monkeypatch):
+    monkeypatch.setattr(run, "_UPLOAD_GRACE_SECONDS", 0.01)
+    monkeypatch.setattr(bucket, "_PATIENCE_SECONDS", 1000)
+    async with Service(tmp_path / "a", s3) as service:
+        with minio.frozen(), pytest.raises(CheckpointError, match="the stop timed out"):
+            await service.job.stop(timeout=0.01)
+
+
+async def test_nothing_is_confirmed_once_the_log_is_found_deleted(tmp_path, folder, monkeypatch):
+    monkeypatch.setattr(store, "_BETWEEN_LOOKS_SECONDS", 0.005)
+    async with Service(tmp_path / "a", folder) as service:
+        (tmp_path / "remote" / "log").rename(tmp_path / "log")
+        await until(lambda: service.job._supervisor.run.execution.store._remote._claim_is_gone)
+        sending = asyncio.create_task(service.send((1, "one")))
+        await until(lambda: "is gone" in service.job.problems.get("checkpoints", ""))
+        assert not sending.done()
+        (tmp_path / "log").rename(tmp_path / "remote" / "log")
+        await sending
+
+
+async def test_requests_that_share_a_slow_line_get_time_for_each_other(monkeypatch):
+    monkeypatch.setattr(bucket, "_PATIENCE_SECONDS", 0.05)
+    shared, large = bucket.Bucket(MemoryStore(), "line"), 1 << 30
+    sizes = (0, large, 0)
+    assert await asyncio.gather(*(shared._ask("read", asyncio.sleep(0.1, size), size) for size in sizes)) == list(sizes)

@@ -11,9 +11,12 @@ import pytest
 from obstore.store import LocalStore, MemoryStore, from_url
 
 from flowlet import Checkpoints, FencedError, FlowletError, Restart
+from flowlet.checkpoint.manifest import read_manifest
 from flowlet.connectors.app import InboxClosed, InboxUnconfirmed
 from flowlet.remote import download, log, start, store
+from flowlet.remote.bucket import Folder
 from flowlet.remote.layout import CLAIM
+from flowlet.store.base import RemoteFailure
 from flowlet.store.draft import Draft
 from flowlet.store.image import open_image
 from flowlet.store.lmdb_file import check_pages, sealed
@@ -86,6 +89,8 @@ async def test_a_directory_of_the_first_release_is_uploaded_with_its_records_in_
     flow.resource(asynccontextmanager(cannot_open))
     with pytest.raises(FlowletError, match="not on this machine"):
         await flow.run(checkpoints=Checkpoints(tmp_path / "old", remote=url))
+    with open_image(tmp_path / "old") as image:
+        assert read_manifest(image)["format"] > 1  # So the first release cannot go on behind the remote's back.
     flow, ledger = format_1.program(stuck=False)
     await flow.run(checkpoints=Checkpoints(tmp_path / "new", remote=url, must_exist=True))
     assert sorted(ledger.lines) == (format_1.FOLDER / "expected.txt").read_text().splitlines()
@@ -183,3 +188,21 @@ async def test_many_starts_without_a_checkpoint_leave_a_remote_that_starts(tmp_p
             assert await service.rows() == {}
             await service.crash()
     assert not [key for key in objects(folder) if key.startswith("bases/")]
+
+
+async def test_bases_that_are_cut_short_do_not_pile_up(tmp_path, folder, monkeypatch):
+    eager_bases(monkeypatch)
+    monkeypatch.setattr(store, "_BETWEEN_LOOKS_SECONDS", 0.001)
+    create, failed = Folder.create, []
+
+    async def failing(bucket, key, data):
+        if key.startswith("bases/") and key.endswith("-1"):
+            failed.append(key)
+            raise RemoteFailure("not this one")
+        return await create(bucket, key, data)
+
+    monkeypatch.setattr(Folder, "create", failing)
+    async with Service(tmp_path / "a", folder) as service:
+        while len(failed) < 4:
+            await service.send((1, "one"))
+    assert len({key.rpartition("-")[0] for key in objects(folder) if key.startswith("bases/")}) <= 1

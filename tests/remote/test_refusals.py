@@ -11,7 +11,8 @@ from traceback import format_exception
 import pytest
 from obstore.store import from_url
 
-from flowlet import Checkpoints, FlowError, Savepoints, StateError
+from flowlet import CheckpointError, Checkpoints, FlowError, Savepoints, StateError, StepError
+from flowlet.checkpoint import manifest
 from flowlet.core import options
 from flowlet.core.errors import MissingExtra
 from flowlet.remote import layout, store
@@ -77,12 +78,37 @@ async def test_a_directory_outlives_a_remote_that_has_lost_its_end(tmp_path, fol
     assert (await served(tmp_path / "b", folder, target=used.target)).final == used.final
 
 
+async def test_refused_starts_do_not_hide_that_a_remote_has_lost_its_end(tmp_path, folder):
+    async with Service(tmp_path / "a", folder) as first:
+        for key in range(6):
+            await first.send((key, "confirmed"))
+    for key in segments(folder)[-4:]:
+        (tmp_path / "remote" / key).unlink()
+    for name in "bcd":
+        with pytest.raises(StepError, match="ahead of the job's state"):
+            await served(tmp_path / name, folder, target=first.target)
+    assert "has lost its latest objects" in await refusal(tmp_path / "a", folder)
+
+
+async def test_a_directory_is_not_replaced_from_a_copy_of_its_remote(tmp_path, folder):
+    first = await served(tmp_path / "a", folder, (1, "one"))
+    shutil.copytree(tmp_path / "remote", tmp_path / "remote-copy")
+    await served(tmp_path / "b", f"{folder}-copy", (1, "staging"), target=first.target)
+    assert "holds other state" in await refusal(tmp_path / "a", f"{folder}-copy")
+
+
+async def test_a_cache_without_a_checkpoint_still_knows_its_remote(tmp_path, folder):
+    async with Service(tmp_path / "a", folder) as first:
+        await first.crash()
+    assert "has none of that state" in await refusal(tmp_path / "a", f"{folder}-misspelt")
+
+
 async def test_a_cache_does_not_run_without_its_remote_or_on_another(tmp_path, folder):
     first = await served(tmp_path / "a", folder, (1, "one"))
     assert f"is a cache of {folder}" in await refusal(tmp_path / "a", None)
     assert "has none of that state" in await refusal(tmp_path / "a", f"{folder}-misspelt")
     await served(tmp_path / "b", f"{folder}-other", (2, "two"))
-    assert "holds another job's state" in await refusal(tmp_path / "a", f"{folder}-other")
+    assert "holds other state" in await refusal(tmp_path / "a", f"{folder}-other")
     await flowlet("state", "detach", tmp_path / "a")
     assert (await served(tmp_path / "a", None, target=first.target)).final == {1: "one"}
     assert "both" in await refusal(tmp_path / "a", folder)
@@ -128,6 +154,7 @@ async def test_a_damaged_cache_says_how_to_refill_it(tmp_path, folder):
 async def test_a_newer_format_is_refused(tmp_path, folder, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(store, "FORMAT", 99)
+        patch.setattr(manifest, "FORMAT", 99)
         await served(tmp_path / "a", folder)
     assert "has format 99" in await refusal(tmp_path / "b", folder)
 
@@ -137,6 +164,7 @@ async def test_a_newer_format_is_refused(tmp_path, folder, monkeypatch):
     [
         ("AWS_SECRET_ACCESS_KEY", "not-the-password", "SignatureDoesNotMatch"),
         ("AWS_ACCESS_KEY_ID", "not-the-user", "InvalidAccessKeyId"),
+        ("AWS_ACCESS_KEY_ID", "not-the-user\n", "ends in a line break"),
         ("AWS_ALLOW_HTTP", "false", "AWS_ALLOW_HTTP=true"),
         ("AWS_ENDPOINT_URL", f"http://ann:not-the-password@{HOST}:1", "Connection refused"),
         ("AWS_REGION", "us-east-1", "NoSuchBucket"),
@@ -190,6 +218,14 @@ async def test_a_store_without_conditional_writes_is_refused(tmp_path, monkeypat
         assert "does not honour conditional writes" in await refusal(tmp_path, url)
 
 
+async def test_such_a_store_fails_a_savepoint_and_not_the_job(tmp_path, monkeypatch):
+    with odd_store(monkeypatch, lambda headers: (200, "")) as url:
+        async with Service(tmp_path, None) as service:
+            with pytest.raises(CheckpointError, match="does not honour conditional writes"):
+                await service.job.savepoint(url)
+            await service.send((1, "one"))
+
+
 async def test_a_client_without_conditional_writes_is_refused(tmp_path, s3):
     assert "does not honour conditional writes" in await refusal(tmp_path, from_url(s3, conditional_put="disabled"))
 
@@ -221,6 +257,7 @@ async def test_a_server_that_quotes_the_request_gives_no_token_away(tmp_path, mo
         ("s3://ann:hunter2@bucket/job", "no login"),
         ("s3://ann:hun/ter2@bucket/job", "no login"),
         ("az://container/job?sig=hunter2", "no login"),
+        ("s3://bucket/savepoint-20200101T000000.000000Z", "give it as from_savepoint"),
         ("s3://", "names no bucket"),
         ("s3://bucket/a/../b", "`..`"),
         ("s3://bucket//job", "is empty"),

@@ -1,6 +1,7 @@
 """A URL serves wherever a savepoint's path does, and in `flowlet state`."""
 
 import asyncio
+import os
 import subprocess
 import sys
 
@@ -139,11 +140,17 @@ def test_the_worker_needs_nothing_but_the_remote(tmp_path, s3):
         "flow.source(IterableSource([1, 2])).for_each(print)\n"
     )
 
+    killed = tmp_path / "flowlet-cache-killed"
+    killed.mkdir()
+    (killed / "pid").write_text("1")
+
     def run(*flags):
         command = [sys.executable, "-m", "flowlet", "run", "job.py", "--remote", s3, *flags]
-        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+        environment = os.environ | {"TMPDIR": str(tmp_path)}
+        return subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
 
     assert "must_exist forbids" in run("--must-exist").stderr
     assert run().stdout == "1\n2\n"
     again = run("--must-exist")
     assert (again.returncode, again.stdout) == (0, "") and "has already finished" in again.stderr
+    assert not list(tmp_path.glob("flowlet-*"))
