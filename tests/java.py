@@ -78,34 +78,10 @@ def serve(kind, usual_port, missing, where):
         sys.exit(f"The server ended with status {server.wait()}")
 
 
-class JavaServer:
-    """A subclass sets `arguments`, which follow `java`, and `ready`, which the server logs once it serves."""
+class ServerProcess:
+    """A subclass has `start`, which sets `process`."""
 
-    arguments: list
-    ready: bytes
-
-    def __init__(self, directory, pom):
-        self.directory = Path(directory)
-        self.directory.mkdir(parents=True, exist_ok=True)
-        self.java = [*_JAVA, "-cp", f"{fetch_jars(pom)}/*"]
-        self.process = None
-
-    def write_settings(self, name, settings):
-        path = self.directory / name
-        path.write_text("".join(f"{name}={value}\n" for name, value in settings.items()))
-        return path
-
-    def start(self):
-        log = self.directory / "broker.log"
-        with log.open("wb") as output:
-            command = [*self.java, *self.arguments]
-            self.process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
-        deadline = time.monotonic() + _START_SECONDS
-        while self.ready not in log.read_bytes():
-            if self.process.poll() is not None or time.monotonic() > deadline:
-                self.kill()
-                raise RuntimeError(f"the server did not start:\n{log.read_text()[-4000:]}")
-            time.sleep(0.1)
+    process = None
 
     def kill(self):
         if self.process is not None:
@@ -134,3 +110,32 @@ class JavaServer:
 
     def __exit__(self, *error):
         self.kill()
+
+
+class JavaServer(ServerProcess):
+    """A subclass sets `arguments`, which follow `java`, and `ready`, which the server logs once it serves."""
+
+    arguments: list
+    ready: bytes
+
+    def __init__(self, directory, pom):
+        self.directory = Path(directory)
+        self.directory.mkdir(parents=True, exist_ok=True)
+        self.java = [*_JAVA, "-cp", f"{fetch_jars(pom)}/*"]
+
+    def write_settings(self, name, settings):
+        path = self.directory / name
+        path.write_text("".join(f"{name}={value}\n" for name, value in settings.items()))
+        return path
+
+    def start(self):
+        log = self.directory / "broker.log"
+        with log.open("wb") as output:
+            command = [*self.java, *self.arguments]
+            self.process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
+        deadline = time.monotonic() + _START_SECONDS
+        while self.ready not in log.read_bytes():
+            if self.process.poll() is not None or time.monotonic() > deadline:
+                self.kill()
+                raise RuntimeError(f"the server did not start:\n{log.read_text()[-4000:]}")
+            time.sleep(0.1)

@@ -2,16 +2,15 @@
 
 import os
 import shutil
-import signal
 import subprocess
 import time
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from http.client import HTTPConnection
 from pathlib import Path
 
 from filelock import FileLock
 
-from tests.java import CACHE, HOST, free_ports, run
+from tests.java import CACHE, HOST, ServerProcess, free_ports, run
 
 BUCKET = "flowlet"
 USER, PASSWORD = "flowlet-tests", "a-password-of-the-tests"
@@ -43,13 +42,12 @@ def login(port):
     }
 
 
-class Minio:
+class Minio(ServerProcess):
     def __init__(self, program, folder):
         self._program = program
         self._folder = Path(folder)
         (self._folder / "data" / BUCKET).mkdir(parents=True)
         [self.port] = free_ports(0)
-        self._process = None
 
     def start(self):
         log = self._folder / "log"
@@ -58,27 +56,13 @@ class Minio:
         environment = {"PATH": os.defpath, "HOME": self._folder} | {f"MINIO_{k}": v for k, v in settings.items()}
         command = [self._program, "server", "--quiet", "--address", f"{HOST}:{self.port}", self._folder / "data"]
         with log.open("wb") as output:
-            self._process = subprocess.Popen(
+            self.process = subprocess.Popen(
                 command, env=environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output
             )
         deadline = time.monotonic() + 120
         while not self._serves():
-            assert self._process.poll() is None and time.monotonic() < deadline, log.read_text()
+            assert self.process.poll() is None and time.monotonic() < deadline, log.read_text()
             time.sleep(0.02)
-
-    def kill(self):
-        if self._process is not None:
-            self._process.kill()
-            self._process.wait()
-
-    @contextmanager
-    def frozen(self):
-        """Connections stay open, and nothing answers."""
-        self._process.send_signal(signal.SIGSTOP)
-        try:
-            yield
-        finally:
-            self._process.send_signal(signal.SIGCONT)
 
     def _serves(self):
         connection = HTTPConnection(HOST, self.port, timeout=5)
@@ -89,17 +73,6 @@ class Minio:
             return False
         finally:
             connection.close()
-
-    def __enter__(self):
-        try:
-            self.start()
-        except BaseException:
-            self.kill()
-            raise
-        return self
-
-    def __exit__(self, *error):
-        self.kill()
 
 
 if __name__ == "__main__":

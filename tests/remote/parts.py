@@ -1,6 +1,7 @@
 """What the tests of remotes share."""
 
 import asyncio
+from contextlib import contextmanager
 
 import pytest
 from click.testing import CliRunner
@@ -75,3 +76,13 @@ def eager_bases(monkeypatch):
 
 async def flowlet(*arguments):
     return await asyncio.to_thread(CliRunner().invoke, main, list(map(str, arguments)))
+
+
+@contextmanager
+def away(tmp_path):
+    """An outage of the `folder` remote."""
+    (tmp_path / "remote").rename(tmp_path / "away")
+    try:
+        yield
+    finally:
+        (tmp_path / "away").rename(tmp_path / "remote")

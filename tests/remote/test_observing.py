@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager
 
 import pytest
 from obstore.store import S3Store
@@ -21,16 +21,7 @@ from tests.helpers import Scripted, rounds, until
 from tests.web.parts import client_of
 
 from .minio import BUCKET, PASSWORD, USER, login
-from .parts import Service, objects
-
-
-@contextmanager
-def outage(tmp_path):
-    (tmp_path / "remote").rename(tmp_path / "away")
-    try:
-        yield
-    finally:
-        (tmp_path / "away").rename(tmp_path / "remote")
+from .parts import Service, away, objects
 
 
 @asynccontextmanager
@@ -92,7 +83,7 @@ async def test_a_job_without_a_remote_shows_none(tmp_path):
 async def test_an_outage_is_blamed_on_the_remote_and_not_on_the_disk(tmp_path, folder):
     async with Service(tmp_path / "a", folder) as service:
         job = service.job
-        with outage(tmp_path):
+        with away(tmp_path):
             with pytest.raises(CheckpointError):
                 await job.checkpoint()
             job._supervisor.observer.remote.problem = f"cannot list {folder}: it is away"
@@ -110,7 +101,7 @@ async def test_a_restart_that_waits_for_its_remote_says_so(tmp_path, folder):
     sink.encode = lambda records: [1 / record for record in records]
     options = Checkpoints(tmp_path / "a", interval=None, remote=folder)
     async with Job(piped(source, sink), checkpoints=options, restart=Restart(1, backoff=0)) as job:
-        with outage(tmp_path):
+        with away(tmp_path):
             with pytest.raises(CheckpointError):
                 await job.checkpoint()
             source.add(0)

@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-from contextlib import contextmanager
 from itertools import count
 
 import pytest
@@ -16,16 +15,7 @@ from flowlet.remote import bucket, store
 from tests.checkpoints.parts import Marked, piped
 from tests.helpers import until, until_still
 
-from .parts import Service, served
-
-
-@contextmanager
-def away(tmp_path):
-    (tmp_path / "remote").rename(tmp_path / "away")
-    try:
-        yield
-    finally:
-        (tmp_path / "away").rename(tmp_path / "remote")
+from .parts import Service, away, served
 
 
 async def test_a_server_that_does_not_answer_makes_the_job_unhealthy_until_it_does(tmp_path, s3, minio, monkeypatch):
