@@ -28,7 +28,10 @@ class StoreImage:
         self.closed = False
 
     def close(self) -> None:
-        self._transaction.abort()
+        if not self.closed:
+            self._transaction.abort()
+            # It keeps its place among the store's readers while it lives, as it may in a traceback.
+            del self._transaction
         self.closed = True
 
     def has(self, address: bytes) -> bool:

@@ -39,3 +39,14 @@ async def test_a_small_map_grows_only_when_no_savepoint_is_reading_it(tmp_path, 
             assert image.require(MANIFEST) == b"first"
         await writing
         assert store.get_many([b"large"]) == [bytes(3 << 20)]
+
+
+def test_closed_images_that_are_still_referred_to_leave_room_for_readers(tmp_path):
+    """As they are by the tracebacks of a long outage's uploads."""
+    with closing(LmdbStore.open(tmp_path, b"first")) as store:
+        kept = []
+        for _ in range(300):
+            with closing(store.image()) as image:
+                kept.append((image, entries := image.scan()))
+                next(entries)
+        assert store.get(b"m") == b"first"
