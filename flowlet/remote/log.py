@@ -133,10 +133,13 @@ async def claim(found: Contents) -> Contents:
             # A look catches up with a busy owner. With one before each try, that owner would stay a step ahead.
             if misses >= _MISSES_BEFORE_A_LOOK and misses.bit_count() == 1:
                 number = max(number, Listing.of(await bucket.sizes(LOG)).last + 1)
+        # This start may have slept until its number was used and collected. Then the log goes on behind it.
+        if (found := await survey(bucket)).log.last > number:
+            continue
+        # Only now, since a claim in a collected segment's place can be deleted with it.
         if await bucket.create(layout.entry_key(number), CLAIM):
             raise without_conditional_writes(bucket.name)
-        # This start may have slept until its number was used and collected. Then the log goes on behind it.
-        if (found := await survey(bucket)).log.last == number:
+        if found.log.last == number:
             return found
 
 
