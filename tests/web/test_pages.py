@@ -93,8 +93,9 @@ async def test_the_token_opens_the_pages_and_the_actions(page, tmp_path):
             await page.keyboard.press("Enter")
             await expect(notice).to_contain_text(outcome)
         await press("Stop")
-        await press("Cancel", "dialog")
-        await press("Stop")
+        # In one go, so that the first dialog's close event comes when the second is open.
+        cancel_and_stop = ["dialog [type=button]", "[data-action=stop]"]
+        await page.evaluate("(all) => all.forEach((each) => document.querySelector(each).click())", cancel_and_stop)
         assert job.status == "running"
         await page.get_by_label("finish the job").check()
         await press("Stop", "dialog")

@@ -48,7 +48,6 @@ export async function act(button) {
   const { label, question, fields, body, done } = ACTIONS[action];
   if (underWay.has(key)) return;
   const form = question && (await ask(question(job), fields(), label));
-  if (question && !form) return;
   underWay.add(key);
   button.ariaDisabled = "true";
   try {
@@ -60,16 +59,16 @@ export async function act(button) {
   }
 }
 
+// Resolves only on a yes. The dialog's close event is of no use: it can come when the next question is open.
 function ask(question, fields, label) {
   const dialog = document.querySelector("dialog");
   const cancel = h("button", { type: "button" }, "Cancel");
-  const choices = h("div.buttons", cancel, h("button.primary", { value: "yes" }, label));
+  const choices = h("div.buttons", cancel, h("button.primary", label));
   const form = h("form", { method: "dialog" }, h("h2", { id: "question" }, question), fields, choices);
   cancel.onclick = () => dialog.close();
   dialog.replaceChildren(form);
-  dialog.returnValue = "";
   dialog.showModal();
-  return new Promise((resolve) => (dialog.onclose = () => resolve(dialog.returnValue && new FormData(form))));
+  return new Promise((resolve) => (form.onsubmit = () => resolve(new FormData(form))));
 }
 
 function notify(tone, text) {
