@@ -22,6 +22,8 @@ from .world import REMOTE_STAGES, STAGES, Injected, Promises, World
 # LMDB syncs every transaction, which costs nothing in memory.
 _FOLDER = "/dev/shm" if Path("/dev/shm").is_dir() else None
 _SHORT_TIMEOUT = 0.008
+# About how often a life gets to a stage, where that is far from three times.
+_PASSES = {"reading": 15, "cutting": 15, "downloading": 1, "basing": 1, "collecting": 1}
 # Of a remote's failure only the text is passed on.
 _REMOTE_FAILURES = ("remote fault", "the process is dead", "it does not answer")
 
@@ -118,7 +120,7 @@ class _Simulation:
     def _begin_troubled_life(self, freezes):
         world, random = self._world, self._random
         stage = random.choice(REMOTE_STAGES if world.remote and random.random() < 0.5 else STAGES)
-        doom = stage, random.randrange(15 if stage in ("reading", "cutting") else 3)
+        doom = stage, random.randrange(_PASSES.get(stage, 3))
         rates = {part: random.choice([0, 0, 0.15]) for part in ("store", "sink", "call")}
         rates["remote"] = random.choice([0, 0.05, 0.3, 0.3])
         # A ration leaves input for later lives.
@@ -259,10 +261,11 @@ class _Simulation:
 
     async def _meddle(self, job):
         world, random = self._world, self._random
+        saving = 0.25 if world.remote else 0.1  # With a remote most savepoints meet a fault.
         for _ in range(random.randint(1, 3)):
             await self._bide_time()
             with suppress(CheckpointError, JobError):  # If the job has failed, leaving its block says so.
-                await (self._save(job) if random.random() < 0.1 else self._checkpoint(job))
+                await (self._save(job) if random.random() < saving else self._checkpoint(job))
         await self._bide_time()
         if random.random() < 0.6:
             world.crash("working")
