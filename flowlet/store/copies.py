@@ -23,7 +23,8 @@ _SPARE_BYTES = 1 << 20
 def write_copy(image: StoreImage, changes: Changes, path: Path) -> None:
     """Blocks. Makes a folder that has only a copy of the image, with the changes applied."""
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        if not path.parent.name.startswith(DRAFT):  # A scratch folder that is gone has nobody left to remove it.
+            path.parent.mkdir(parents=True, exist_ok=True)
         with _draft_folder(path) as draft:
             _copy(image, changes, draft / FILE_NAME)
             sync_directory(draft)

@@ -4,12 +4,15 @@ import asyncio
 import os
 import subprocess
 import sys
+import threading
 
 import httpx
 import pytest
 from obstore.store import from_url
 
 from flowlet import CheckpointError, Savepoints
+from flowlet.checkpoint.savepoints import write_savepoint
+from flowlet.job import saver
 from flowlet.remote import copies
 from flowlet.web import dashboard
 from tests.checkpoints.parts import Marked
@@ -40,6 +43,29 @@ async def test_a_job_starts_from_a_savepoint_at_a_url(tmp_path, url, remote):
         again = await served(tmp_path / (f"{name}-2" if remote else name), home, **options)
         assert again.final == {1: "one", 2: "two"}
     assert objects(f"{url}/saved") == before
+    assert not list((tmp_path / "a").glob(".draft*"))
+
+
+async def test_a_cancelled_savepoint_leaves_no_copy_on_the_disk(tmp_path, folder, monkeypatch):
+    began, cancelled, ended = threading.Event(), threading.Event(), threading.Event()
+
+    def late_write(image, path):
+        began.set()
+        cancelled.wait(30)
+        try:
+            return write_savepoint(image, path)
+        finally:
+            ended.set()
+
+    monkeypatch.setattr(saver, "write_savepoint", late_write)
+    async with Service(tmp_path / "a", None) as service:
+        saving = asyncio.create_task(service.job.savepoint(folder))
+        await until(began.is_set)
+        saving.cancel()
+        await asyncio.wait([saving])
+        cancelled.set()
+        await until(ended.is_set)
+        await service.send((1, "one"))
     assert not list((tmp_path / "a").glob(".draft*"))
 
 
