@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Awaitable, Callable, Iterable
+from itertools import count
 from pathlib import Path
 
 from flowlet.core.log import Log
@@ -15,6 +16,7 @@ from .counters import RemoteCounters
 from .requests import Requests
 
 _BETWEEN_REPORTS_SECONDS = 3.0
+_PARTS_BETWEEN_SYNCS = 8
 
 
 async def download(
@@ -44,10 +46,25 @@ class _Download:
         counters.downloaded_bytes, counters.download_bytes = 0, self._last.base.size + sum(segments.values())
         name, size = self._remote.bucket.name, f"{counters.download_bytes:,}"
         self._log.info("downloads checkpoint %d from %s: %s bytes", self._last.checkpoint, name, size)
-        await self._fetch(self._last.base.keys, lambda part: run_blocking(self._draft.append, part))
+        await self._fetch_base()
         await self._fetch(map(layout.entry_key, segments), self._take_segment)
         await self._apply()
         counters.download_bytes = counters.downloaded_bytes  # Parts that no segment names were counted too.
+
+    async def _fetch_base(self) -> None:
+        parts = count(1)
+
+        async def take(part: memoryview) -> None:
+            await run_blocking(self._draft.append, part)
+            if next(parts) % _PARTS_BETWEEN_SYNCS == 0:
+                if syncs:
+                    await syncs.oldest()
+                syncs.start(run_blocking(self._draft.sync), 0)
+
+        async with Requests[None]() as syncs:
+            await self._fetch(self._last.base.keys, take)
+            if syncs:
+                await syncs.oldest()  # The system reports a failed write only once.
 
     async def _fetch(self, keys: Iterable[str], take: Callable[[memoryview], Awaitable[None]]) -> None:
         bucket = self._remote.bucket

@@ -1,5 +1,6 @@
 """A store that is put together beside a directory's own, and then takes its place."""
 
+import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -27,6 +28,11 @@ class Draft:
             self._path.touch(0o600)
             with self._path.open("ab") as file:
                 file.write(data)
+
+    def sync(self) -> None:
+        """May overlap with `append`, so that `install` has little left to wait for."""
+        with self._writing(), self._path.open("ab") as file:
+            os.fsync(file.fileno())
 
     def apply(self, transactions: Iterable[SealedChanges]) -> None:
         """Not as one. A value that shrinks within a transaction keeps its pages, which passes for damage."""

@@ -10,7 +10,7 @@ from obstore.store import from_url
 from flowlet import Checkpoints, Flow, Job, StateError, agg
 from flowlet.cli import main
 from flowlet.connectors.app import Inbox
-from flowlet.remote import backlog, layout, store
+from flowlet.remote import backlog, download, layout, store
 from flowlet.remote.layout import CLAIM
 from tests.checkpoints.parts import Marked, at_rest
 
@@ -72,6 +72,7 @@ def eager_bases(monkeypatch):
     monkeypatch.setattr(store, "_SEGMENT_WEIGHT", store._LEAST_OUTDATED_BYTES // 3)
     monkeypatch.setattr(backlog, "_FRAME_BYTES", 500)
     monkeypatch.setattr(layout, "PART_BYTES", 6000)
+    monkeypatch.setattr(download, "_PARTS_BETWEEN_SYNCS", 2)
 
 
 async def flowlet(*arguments):
