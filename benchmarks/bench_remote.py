@@ -5,6 +5,7 @@ small values, and need 10 GB of disk. STATE_SCALE scales them.
 """
 
 import asyncio
+import itertools
 import os
 import statistics
 import tempfile
@@ -32,6 +33,7 @@ PARTS = os.environ.get("REMOTE_PARTS", "workloads,service,large,small").split(",
 # Each makes a store of about 1 GB.
 STATES = {"large": (count_with_ballast, int(500_000 * SCALE)), "small": (count, int(9_000_000 * SCALE))}
 DOWNLOADS_AT_ONCE = 4
+STRIDE = 499
 
 
 def new_url():
@@ -99,8 +101,21 @@ async def churn(directory, url, fn, keys):
             await job.checkpoint()
             uploads.append(job.metrics().checkpoints.remote.uploaded_bytes - before)
             await asyncio.sleep(1)
-        state = supervisor_of(job).run.execution.store._local.live_bytes
+        store = supervisor_of(job).run.execution.store
+        await until_a_base_is_near(counting, store, keys)
+        state = store._local.live_bytes
     return max(stored), state, statistics.median(uploads), bench_embedding.percentile(lags, 0.99)
+
+
+async def until_a_base_is_near(counting, store, keys):
+    """That is the worst moment for a recovery, and keys that lie far apart are the worst to replay."""
+    for start in itertools.cycle(range(STRIDE)):
+        while store._base_is_due():
+            await asyncio.sleep(1)
+        if store._last.weight - store._last.base.weight > 0.45 * store._last.base.size:
+            return
+        await counting.feed(range(start, keys, STRIDE))
+        await counting.job.checkpoint()
 
 
 async def recover(fn, keys):
