@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager
 
 import pytest
 from obstore.store import S3Store
+from rich.console import Console
 
 from flowlet import CheckpointError, Checkpoints, FencedError, Job, Restart
 from flowlet.cli import worker
@@ -156,7 +157,8 @@ async def test_a_download_shows_its_progress_while_the_job_is_alive_and_not_read
 ):
     caplog.set_level(logging.INFO, "flowlet")
     monkeypatch.setattr(worker, "_PROGRESS_SECONDS", 0)
-    for name, value in {"FORCE_COLOR": "1", "TERM": "xterm", "COLUMNS": "100"}.items():
+    monkeypatch.setattr(Console, "is_terminal", True)
+    for name, value in {"TERM": "xterm", "COLUMNS": "100"}.items():
         monkeypatch.setenv(name, value)
     async with amid_a_download(tmp_path, folder, monkeypatch) as job:
         remote = job.metrics().checkpoints.remote
