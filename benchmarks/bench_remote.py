@@ -33,6 +33,7 @@ PARTS = os.environ.get("REMOTE_PARTS", "workloads,service,large,small").split(",
 # Each makes a store of about 1 GB.
 STATES = {"large": (count_with_ballast, int(500_000 * SCALE)), "small": (count, int(9_000_000 * SCALE))}
 DOWNLOADS_AT_ONCE = 4
+# Between the keys of one round of scattered changes.
 STRIDE = 499
 
 
@@ -78,7 +79,10 @@ def service_rows():
 
 
 async def churn(directory, url, fn, keys):
-    """Changes every key twice. Gives the remote's peak, the state's size, and what a small checkpoint uploads."""
+    """Changes every key twice, and then some until a base is near.
+
+    Gives the remote's peak, the state's size, what a small checkpoint uploads, and the loop's lag.
+    """
     counting, stored, lags = Counting(directory, fn), [], []
 
     async def watch():
