@@ -11,6 +11,9 @@ class Connector:
     problem: str | None = None
     """Set while it cannot reach its server. The job is then unhealthy, and no split of a source goes idle."""
 
+    embedded: bool = False
+    """True if the program around the job calls it. In a worker's process nothing could, so a Cluster refuses it."""
+
     def describe(self) -> Mapping[str, object]:
         """Its settings by name, for the dashboard's configuration page. It is called before `open` too.
 

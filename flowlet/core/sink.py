@@ -11,6 +11,9 @@ from .typevars import T_contra
 class Sink(Connector, ABC, Generic[T_contra]):
     """Delivers each record at least once: after a crash, what followed the last checkpoint comes again."""
 
+    divisible: bool = False
+    """True opens it in every worker. Otherwise one worker gets all its records."""
+
     async def open(self) -> None:
         """Connects. An error here fails the job's start."""
 
@@ -30,7 +33,11 @@ class SinkContext(Protocol):
 
     @property
     def name(self) -> str:
-        """`flow/step`: the same in every run, so a marker can be filed under it."""
+        """`flow/step`, with `#N` in a worker other than 0. It is the same in every run, so a marker can go under it."""
+
+    @property
+    def worker(self) -> int:
+        """The number of the worker in which it opens. The first, or the only one, is 0."""
 
     @property
     def checkpointing(self) -> bool:
@@ -68,6 +75,9 @@ class TransactionalSink(Connector, ABC, Generic[T_contra]):
     Records are encoded as they arrive and stored by the next checkpoint. Once that is durable they are handed
     to `commit`, one transaction at a time and in order, and again after a crash until one call has returned.
     """
+
+    divisible: bool = False
+    """True opens it in every worker, each with a marker and a position of its own. Otherwise one gets all records."""
 
     eager: bool = False
     """True commits without waiting for a checkpoint, which is sooner but only at least once."""

@@ -46,6 +46,9 @@ class SourceContext(Protocol):
     def checkpointing(self) -> bool:
         """Whether the job takes checkpoints."""
 
+    def owns(self, split: str) -> bool:
+        """Whether this worker reads the split. Exactly one does, and that does not change while the job runs."""
+
     def add_split(self, split: str) -> None:
         """Makes a split hold back the watermark before its first chunk.
 
@@ -77,6 +80,13 @@ class Source(Connector, ABC, Generic[T]):
 
     A job calls `open`, iterates over `read`, and calls `close`. After a crash it does so again, with the
     positions of its last checkpoint, and the source yields what follows them.
+    """
+
+    divisible: bool = False
+    """True opens it in every worker, where it adds and reads only the splits that `context.owns`.
+
+    It also sees the positions of the others, as they were when the number of workers last changed. At the next such
+    change each position is taken from its owner, so all that is known of a split belongs in that split's position.
     """
 
     own_watermarks: bool = False

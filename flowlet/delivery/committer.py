@@ -28,6 +28,7 @@ class Committer:
         assert isinstance(step.node.connector, TransactionalSink)
         self.step = step.name
         self.name = f"{execution.plan.graph.name}/{step.name}"
+        self.worker = 0
         self.sink: TransactionalSink[Any] = step.node.connector
         self.outbox: Outbox = execution.shared[step.name]
         self.checkpointing = execution.store is not None

@@ -45,6 +45,9 @@ class SourceProgress:
     def limit(self) -> int:
         return max(1, min(self.pace.size, self._task.credit(), self._task.inputs.channels[0].fitting))
 
+    def owns(self, split: str) -> bool:
+        return True
+
     def add_split(self, split: str) -> None:
         self._added.add(split)
         if self._stamp is not None:

@@ -1,0 +1,1 @@
+"""One flow on several processes, or on a Ray cluster."""
