@@ -28,6 +28,8 @@ class Feed(Sink[T]):
     `buffer` and `when_full` are the defaults for `subscribe`.
     """
 
+    embedded = True
+
     def __init__(self, *, buffer: int = 8192, when_full: WhenFull = "drop_oldest") -> None:
         self._buffer, self._when_full = _checked(buffer, when_full)
         # Weak, so that a subscriber that goes away leaves nothing.

@@ -32,6 +32,8 @@ class Inbox(Source[T]):
     A durable send that no checkpoint confirms within `confirm_timeout` raises InboxUnconfirmed.
     """
 
+    embedded = True
+
     def __init__(self, *, confirm_timeout: timedelta | float = 10) -> None:
         self._line = Line()
         self._confirm_timeout = to_seconds(confirm_timeout, "confirm_timeout")

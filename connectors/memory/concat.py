@@ -38,6 +38,7 @@ class Concat(Source[T]):
                 "make both send watermarks, or neither"
             )
         self.own_watermarks = first.own_watermarks
+        self.embedded = first.embedded or then.embedded
         self._sources = first, then
         if len(set(map(id, self._leaves()))) < len(list(self._leaves())):
             raise FlowError("Concat was given the same source object twice: make one for each part")

@@ -35,6 +35,10 @@ class Half(Generic[T]):
     def checkpointing(self) -> bool:
         return self._context.checkpointing
 
+    def owns(self, split: str) -> bool:
+        """A Concat is not divided, so the worker that opens it reads all of it."""
+        return True
+
     def add_split(self, split: str) -> None:
         self.splits[split] = None
         if self.current:

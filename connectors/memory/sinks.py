@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Mapping
+from io import StringIO
 from typing import TextIO
 
 import anyio
@@ -14,6 +15,8 @@ from ..typevars import T
 
 class ListSink(Sink[T]):
     """Appends every record to `items`."""
+
+    embedded = True
 
     def __init__(self) -> None:
         self.items: list[T] = []
@@ -29,6 +32,7 @@ class PrintSink(Sink[T]):
         require_function(format, "PrintSink's format")
         self._format = format
         self._file = file
+        self.embedded = isinstance(file, StringIO)
 
     def describe(self) -> Mapping[str, object]:
         file = "standard output" if self._file is None else getattr(self._file, "name", type(self._file).__name__)
