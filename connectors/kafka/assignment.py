@@ -5,33 +5,21 @@ import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from flowlet import SourceContext
 
+from ..brokers import KnownTopic, KnownTopics
+from ..workers import owns
 from .cluster import EARLIEST, LATEST, Cluster, Position, TopicPartition
 from .group import Group
 from .losses import Losses
 from .markers import MARKER_TOPIC
 from .options import Address
-from .partition import Partition, place_of, split_of
+from .partition import Partition
+from .positions import Stored, convert_format_1, place_of, split_of, splits_in, stored_in
 from .protocol import NO_EPOCH
 from .trouble import Trouble
-
-# The position of this split holds the origins of all partitions, so that a checkpoint has either all or none.
-# A partition's own position exists only once it has moved.
-ORIGINS = "origins"
-
-
-class Origin(NamedTuple):
-    """It is stored as a plain tuple."""
-
-    offset: int
-    stop: int | None
-    """The end of a bounded read."""
-    topic_id: int
-    epoch: int = NO_EPOCH
-    """Of a leader whose log had the offset and the stop. Format 1 lacks it, and its positions are bare offsets."""
 
 
 @dataclass(frozen=True)
@@ -47,10 +35,13 @@ class Assignment:
         self, subscription: Subscription, cluster: Cluster, group: Group | None, context: SourceContext
     ) -> None:
         self.partitions: dict[TopicPartition, Partition] = {}
-        """The source removes those that have finished."""
+        """Those that this worker owns. The source removes those that have finished."""
+        self.sizes: dict[str, int] = {}
+        """How many partitions each topic had, in all workers, when they were last adopted."""
         self.losses = Losses(cluster, subscription.skip_lost)
         self.bounded = subscription.bounded
-        self._origins = _origins_in(context.positions)
+        self._known = KnownTopics(context)
+        convert_format_1(context, self._known)
         self._subscription = subscription
         self._cluster = cluster
         self._group = group
@@ -59,21 +50,22 @@ class Assignment:
         self._adopting = asyncio.Lock()
 
     def positions(self, positions: Mapping[str, Any]) -> dict[TopicPartition, Position]:
-        """What a checkpoint's positions say about each partition."""
-        origins, places = _origins_in(positions), self._places
-        return {places[split]: _position(positions.get(split), origins[split]) for split in origins.keys() & places}
+        """What a checkpoint's positions say about each of this worker's partitions."""
+        places = self._places
+        return {places[split]: Stored(*positions[split]).position for split in positions.keys() & places}
 
     async def begin(self) -> None:
-        places = self._subscribed()
-        if self.bounded and any(origin.stop is not None for origin in self._origins.values()):
-            places = [place for place in places if split_of(place) in self._origins]
+        places, known = self._subscribed(), self._known.topics
+        if self.bounded and any(topic.bounded for topic in known.values()):
+            places = [place for place in places if self._is_in_bounds(place)]
             self._miss_deleted()
         # `start` is for topics that the job meets for the first time. What has appeared since is read in full.
-        topics, fresh = self._subscription.topics, ORIGINS not in self._context.positions
-        known = self._known_topics()
-        starting = [place for place in places if fresh or (isinstance(topics, list) and place.topic not in known)]
-        await self._adopt(places, await self._starts(starting))
-        self._store(self._origins)  # Even none, so that a pattern's first topics count as having appeared since.
+        topics = self._meet(places, at_start=self._known.fresh or isinstance(self._subscription.topics, list))
+        own, positions = self._own(places), self._context.positions
+        new = [place for place in own if split_of(place) not in positions]
+        starting = [place for place in new if topics[place.topic].starts(place.partition)]
+        await self._adopt(own, await self._starts(starting), topics)
+        self._note(places, topics)
 
     async def update(self) -> None:
         """Follows the cluster's metadata, and the ends of the partitions."""
@@ -85,7 +77,7 @@ class Assignment:
                     partition.stop = partition.fetch_offset
                     partition.jump(partition.stop)
             elif self.losses.was_recreated(partition) and not partition.buffer:
-                await self._adopt([partition.place], {})
+                await self._adopt([partition.place], {}, self._known.topics)
         if not self.bounded:
             await self._adopt_new()
         growing = {place: partition for place, partition in self.partitions.items() if partition.stop is None}
@@ -95,12 +87,12 @@ class Assignment:
 
     async def relist(self, broker: Address | None = None) -> None:
         """When it returns, every partition that the topics had at the call holds the watermark back."""
-        sizes = self._sizes()
+        sizes = self.sizes
         if sizes and await self._cluster.has_grown(broker, sizes):
             self._cluster.doubt()
             await self._cluster.refresh()
             await self._adopt_new()
-            if sizes == self._sizes():
+            if sizes == self.sizes:
                 raise Trouble("Kafka has a new partition of which not all its brokers know yet")
 
     def _is_gone(self, partition: Partition) -> bool:
@@ -109,11 +101,26 @@ class Assignment:
             return isinstance(self._subscription.topics, re.Pattern)
         return self.losses.was_recreated(partition) and not self._cluster.has(partition.place)
 
-    def _sizes(self) -> Counter[str]:
-        return Counter(place.topic for place in self.partitions)
+    def _is_in_bounds(self, place: TopicPartition) -> bool:
+        """Its owner may have begun the bounded read later than the note's writer, and seen more partitions."""
+        in_note = place.partition < self._known.topics.get(place.topic, KnownTopic()).bounded
+        return in_note or split_of(place) in self._context.positions
 
-    def _known_topics(self) -> set[str]:
-        return {place_of(split).topic for split in self._origins}
+    def _own(self, places: list[TopicPartition]) -> list[TopicPartition]:
+        return [place for place in places if owns(self._context, split_of(place))]
+
+    def _meet(self, places: list[TopicPartition], at_start: bool) -> dict[str, KnownTopic]:
+        """What will be known of their topics once they are adopted."""
+        topics = {}
+        for name, size in Counter(place.topic for place in places).items():
+            topic = self._known.topics.get(name, KnownTopic(size, at_start))
+            topics[name] = topic._replace(bounded=(topic.bounded or size) if self.bounded else 0)
+        return topics
+
+    def _note(self, places: list[TopicPartition], topics: Mapping[str, KnownTopic]) -> None:
+        named = self._subscription.topics if isinstance(self._subscription.topics, list) else []
+        self.sizes = dict.fromkeys(named, 0) | Counter(place.topic for place in places)
+        self._known.note(topics)
 
     def _matches(self, name: str) -> bool:
         topics = self._subscription.topics
@@ -145,83 +152,71 @@ class Assignment:
 
     async def _adopt_new(self) -> None:
         async with self._adopting:  # A partition that is adopted twice would be read twice.
-            await self._adopt([place for place in self._subscribed() if place not in self.partitions], {})
+            places = self._subscribed()
+            topics = self._meet(places, at_start=False)
+            await self._adopt(self._own([place for place in places if place not in self.partitions]), {}, topics)
+            self._note(places, topics)
 
-    async def _adopt(self, places: list[TopicPartition], starts: Mapping[TopicPartition, Position]) -> None:
+    async def _adopt(
+        self, places: list[TopicPartition], starts: Mapping[TopicPartition, Position], topics: Mapping[str, KnownTopic]
+    ) -> None:
         """It changes nothing until Kafka has answered every request."""
         if not places:
             return
-        cluster, known = self._cluster, self._known_topics()
-        resumed = [self._resume(place, starts.get(place), known) for place in places]
+        cluster = self._cluster
+        resumed = [self._resume(place, starts.get(place), topics[place.topic]) for place in places]
         firsts, ends = await cluster.offsets(places, EARLIEST), await self._ends(places)
         lasts = await cluster.offsets(places, LATEST)
         # After the offsets, so that the epochs which it leaves hold for them too.
         await self.losses.validate(partition for partition, _ in resumed if not partition.finished)
-        origins = dict(self._origins)
-        for partition, origin in resumed:
+        for partition, stored in resumed:
             place, split = partition.place, partition.split
             if partition.from_earliest:
                 partition.offset = partition.fetch_offset = firsts[place]
-            if origin is None and split in self._context.positions:
-                self._context.forget_split(split)
-            first, partition.end = partition.offset if origin is None else origin.offset, ends[place]
+            partition.end = ends[place]
             if not partition.finished:
                 self.losses.confine(partition, firsts[place], lasts[place])
+            at = partition.offset, None if stored is None else stored.epoch
             if partition.buffer:  # A loss has moved it, which must be stored together with the new epoch.
-                self._context.set_position(split, (partition.fetch_offset, partition.fetch_epoch))
+                at = partition.fetch_offset, partition.fetch_epoch
             if self.bounded:
                 partition.stop = max(partition.fetch_offset, ends[place] if partition.stop is None else partition.stop)
             if partition.finished and not partition.buffer:
                 partition.jump(partition.offset, partition.epoch)  # So that the job hears of it.
-            origins[split] = Origin(first, partition.stop, partition.topic_id, partition.leader_epoch)
+            partition.origin = partition.stop, partition.topic_id, partition.leader_epoch
             self.partitions[place], self._places[split] = partition, place
             self._context.add_split(split)
-        self._store(origins)
+            if (position := (*at, *partition.origin)) != stored:
+                self._context.set_position(split, position)
+                self._context.request_checkpoint()
 
     def _resume(
-        self, place: TopicPartition, start: Position | None, known: set[str]
-    ) -> tuple[Partition, Origin | None]:
-        """A partition where the job left it, with its origin, or else where it is to begin."""
-        topic, split = self._cluster.topic(place.topic), split_of(place)
-        origin, stored = self._origins.get(split), self._context.positions.get(split)
-        if origin is None or topic.replaces(origin.topic_id):
-            if origin is not None:
-                offset = _position(stored, origin).offset
-                self.losses.report(place, f"was deleted and created again after it had been read up to offset {offset}")
+        self, place: TopicPartition, start: Position | None, known: KnownTopic
+    ) -> tuple[Partition, Stored | None]:
+        """A partition where the job left it, with that position, or else where it is to begin."""
+        topic, stored = self._cluster.topic(place.topic), stored_in(self._context.positions, split_of(place))
+        if stored is None or topic.replaces(stored.topic_id):
+            if stored is not None:
+                what = f"was deleted and created again after it had been read up to offset {stored.offset}"
+                self.losses.report(place, what)
             offset, epoch = start or Position(0)
             partition = Partition(place, topic.id, Position(offset), epoch)
             # A partition that was added to a topic of the job's began at 0, and all of it is to be read.
-            partition.from_earliest = start is None and (origin is not None or place.topic not in known)
+            partition.from_earliest = start is None and (stored is not None or place.partition < known.partitions)
             return partition, None
-        offset, epoch = _position(stored, origin)
-        last_batch = epoch if isinstance(stored, tuple) else NO_EPOCH
-        partition = Partition(place, topic.id, Position(offset, last_batch), epoch)
-        if self.bounded and origin.stop is not None:
-            partition.stop, partition.leader_epoch = origin.stop, origin.epoch
-        return partition, origin
+        last_batch = NO_EPOCH if stored.epoch is None else stored.epoch
+        partition = Partition(place, topic.id, Position(stored.offset, last_batch), stored.position.epoch)
+        if self.bounded and stored.stop is not None:
+            partition.stop, partition.leader_epoch = stored.stop, stored.leader_epoch
+        return partition, stored
 
     def _miss_deleted(self) -> None:
         """A bounded read knows how much of a pattern's topic was left when it was deleted."""
-        for split, origin in self._origins.items():
-            place, offset = place_of(split), _position(self._context.positions.get(split), origin).offset
-            if offset < (origin.stop or 0) and self._matches(place.topic) and place.topic not in self._cluster.topics:
+        positions = self._context.positions
+        for place in self._own([place_of(split) for split in splits_in(positions)]):
+            offset, _, stop, *_ = positions[split_of(place)]
+            if offset < (stop or 0) and self._matches(place.topic) and place.topic not in self._cluster.topics:
                 self._lose_deleted(place, offset)
 
     def _lose_deleted(self, place: TopicPartition, offset: int) -> None:
         self.losses.report(place, f"was deleted with offsets from {offset} unread")
-
-    def _store(self, origins: dict[str, Origin]) -> None:
-        self._origins = origins
-        if origins != self._context.positions.get(ORIGINS):
-            self._context.set_position(ORIGINS, {split: tuple(origin) for split, origin in origins.items()})
-            self._context.request_checkpoint()
-
-
-def _origins_in(positions: Mapping[str, Any]) -> dict[str, Origin]:
-    return {split: Origin(*origin) for split, origin in positions.get(ORIGINS, {}).items()}
-
-
-def _position(stored: tuple[int, int] | int | None, origin: Origin) -> Position:
-    if isinstance(stored, tuple):
-        return Position(*stored)
-    return Position(origin.offset if stored is None else stored, origin.epoch)

@@ -32,7 +32,7 @@ class Decoder:
             timestamps = [None if timestamp == _NO_TIMESTAMP else timestamp for timestamp in timestamps]
         return Chunk(
             _records(partition, messages, values, timestamps) if self._as_records else values,
-            (partition.offset, partition.epoch) if partition.moved else None,
+            (partition.offset, partition.epoch, *partition.origin) if partition.moved else None,
             split=partition.split,
             timestamps=timestamps,
             failures=failures,

@@ -103,7 +103,8 @@ class Fetcher:
     async def _look_around(self) -> None:
         try:
             await self._assignment.update()
-            if not self._assignment.bounded and self._has_watermark():
+            # A worker without partitions holds no watermark back, so it must find its first one soon.
+            if not self._assignment.bounded and (self._has_watermark() or not self._partitions):
                 await self._assignment.relist()
         finally:
             self._serve_new_leaders()

@@ -60,7 +60,7 @@ class Markers:
         return None if marker is None else marker.decode(errors="replace")
 
     async def _last_between(self, offset: int, end: int) -> bytes | None:
-        """It follows the transactions itself, because a committed read would stop at another job's open one."""
+        """It follows the transactions itself, because a committed read would stop at another sink's open one."""
         cluster, place = self._cluster, self.place
         committed: bytes | None = None
         undecided: dict[int, bytes | None] = {}

@@ -9,16 +9,8 @@ from flowlet import ConnectorError
 
 from .cluster import Position, TopicPartition
 from .partition_data import PartitionData
+from .positions import split_of
 from .protocol import NO_EPOCH
-
-
-def split_of(place: TopicPartition) -> str:
-    return f"{place.topic}-{place.partition}"
-
-
-def place_of(split: str) -> TopicPartition:
-    topic, _, number = split.rpartition("-")
-    return TopicPartition(topic, int(number))
 
 
 class _Fetched(NamedTuple):
@@ -43,6 +35,8 @@ class Partition:
         """The end of the log, as last heard."""
         self.stop: int | None = None
         """Where a bounded read ends."""
+        self.origin: tuple[int | None, int, int] = (None, topic_id, leader_epoch)
+        """The last three fields of its stored position, which reading does not change."""
         self.from_earliest = False
         """Nothing has been fetched yet, and wherever the log begins is the right place to start."""
         self.listed_end = 0
@@ -50,7 +44,7 @@ class Partition:
         self.has_faults = False
         """Some message may have a `fault`."""
         self.moved = False
-        """Until then its stored position or its origin stands, which may have an epoch that it lacks."""
+        """Until then its stored position stands, which may have an epoch that it lacks."""
         self.fetched_at = 0.0
         self.buffered_bytes = 0
         self.buffer: deque[_Fetched] = deque()

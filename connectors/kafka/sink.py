@@ -9,7 +9,7 @@ from typing import Any
 from flowlet import ConnectorError, FlowError, MarkerError, SinkContext, Transaction, TransactionalSink
 
 from ..arguments import Guarantee, name_of, require_function, require_guarantee
-from ..markers import NO_MARKER, check_marker
+from ..markers import NO_MARKER, check_marker, name_in_worker
 from ..typevars import T
 from .cluster import Cluster
 from .encoding import Encoder, Message
@@ -36,6 +36,8 @@ class KafkaSink(TransactionalSink[T]):
     accepts a marker that does not fit the job's state: the one that the error names, or with True any.
     `config` takes aiokafka's options, such as SASL, TLS and compression_type.
     """
+
+    divisible = True
 
     def __init__(
         self,
@@ -93,7 +95,8 @@ class KafkaSink(TransactionalSink[T]):
         marked = context.checkpointing and not self.eager
         wanted = None if self._topics is None else [*self._topics, *([self._marker_topic] if marked else [])]
         self._cluster = cluster = Cluster(self._config, wanted, partial(setattr, self, "problem"))
-        name = self._config.transactional_id or f"flowlet/{context.name}{self._name_suffix}"
+        chosen = self._config.transactional_id
+        name = name_in_worker(chosen, context) if chosen else f"flowlet/{context.name}{self._name_suffix}"
         self._markers = Markers(cluster, self._marker_topic, name) if marked else None
         self._producer = Producer(cluster, name if marked else None, lambda topic: self._rules(topic).most_bytes)
         self._partitioner = Partitioner(cluster)

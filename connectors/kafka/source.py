@@ -47,6 +47,8 @@ class KafkaSource(Source[T]):
     is for messages that were deleted before they were read. `config` takes aiokafka's options, such as SASL and TLS.
     """
 
+    divisible = True
+
     @overload
     def __init__(
         self: "KafkaSource[V]",
@@ -111,7 +113,7 @@ class KafkaSource(Source[T]):
 
     @property
     def lag(self) -> dict[tuple[str, int], int]:
-        """By topic and partition, how many offsets the job has still to read. It is at most about a second old."""
+        """By topic and partition, how many offsets this worker has still to read. It is at most about a second old."""
         partitions = self._assignment.partitions.values() if self._assignment else ()
         return {(each.place.topic, each.place.partition): each.lag for each in partitions}
 
@@ -133,7 +135,7 @@ class KafkaSource(Source[T]):
         self._assignment = assignment = Assignment(self._subscription, cluster, group, context)
         await cluster.persist(assignment.begin, START_PATIENCE_SECONDS)
         note_start(context, self._start, "KafkaSource")
-        if isinstance(topics, re.Pattern) and not assignment.partitions:
+        if isinstance(topics, re.Pattern) and not assignment.sizes:
             connector_log.warning("no topic at %s matches the pattern %r yet", self._config.brokers, topics.pattern)
 
         self._fetcher = Fetcher(cluster, assignment, context)

@@ -40,27 +40,27 @@ async def test_bare_offsets_and_origins_without_an_epoch_resume_and_gain_one(kaf
     moved, unmoved, end = f"{topic}-0", f"{topic}-1", stop or 10
     for partition in (0, 1):
         await kafka.write(topic, range(100 * partition, 100 * partition + 10), partition)
-    topic_id = (await resume(kafka, topic, {}))[1]["origins"][moved][2]
+    topic_id = (await resume(kafka, topic, {}))[1][moved][3]
     old = {"origins": {moved: (0, stop, topic_id), unmoved: (7, stop, topic_id)}, moved: 5}
 
     records, positions = await resume(kafka, topic, old)
     assert records == [*range(5, end), *range(107, 100 + end)]
-    origins = {moved: (0, end, topic_id, 0), unmoved: (7, end, topic_id, 0)}
-    assert positions == {"origins": origins, moved: (end, 0), unmoved: (end, 0), "start": "earliest"}
-    assert {type(each) for each in (positions[moved], *positions["origins"].values())} == {tuple}
+    last = (end, 0, end, topic_id, 0)
+    assert positions == {moved: last, unmoved: last, "topics": {topic: (0, False, 2)}, "start": "earliest"}
+    assert {type(each) for each in (positions[moved], positions["topics"][topic])} == {tuple}
     assert await resume(kafka, topic, positions) == ([], positions)
 
 
 @pytest.mark.parametrize(
-    ("stop", "position", "loss"),
+    ("position", "loss"),
     [
-        (None, 20, "cut back to offset 10, though this job is at 20"),
-        (20, (5, 0), "cut back to offset 10, though this read ends at 20"),
-        (None, (5, 3), "is at leader epoch 0, though this job has read at 3"),
+        ((20, None, None, 0, -1), "cut back to offset 10, though this job is at 20"),
+        ((5, 0, 20, 0, -1), "cut back to offset 10, though this read ends at 20"),
+        ((5, 3, None, 0, -1), "is at leader epoch 0, though this job has read at 3"),
     ],
 )
-async def test_a_position_from_a_later_state_of_the_cluster_is_a_loss(kafka, stop, position, loss):
+async def test_a_position_from_a_later_state_of_the_cluster_is_a_loss(kafka, position, loss):
     topic = await kafka.topic()
     await kafka.write(topic, range(10))
     with pytest.raises(ConnectorError, match=loss):
-        await resume(kafka, topic, {"origins": {f"{topic}-0": (0, stop, 0)}, f"{topic}-0": position})
+        await resume(kafka, topic, {f"{topic}-0": position})
