@@ -1,10 +1,15 @@
 """All that a cluster needs from the place where its workers run: to start them, and to call them."""
 
-from collections.abc import Sequence
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager
+from pathlib import Path
 from typing import Protocol
 
 from flowlet.core.peer import Peer
+
+# Makes a Worker on its process's event loop. It gets all workers, and on Ray a scratch folder on its node.
+Make = Callable[[Sequence[Peer], Path | None], object]
 
 
 class Handle(Peer, Protocol):
@@ -20,3 +25,14 @@ class Launcher(Protocol):
 
         Those that run only `briefly`, to empty an old layout, reserve no core.
         """
+
+
+async def all_of(calls: Iterable[Awaitable[object]]) -> None:
+    """Awaits them together. The first error cancels the others, and is raised as itself and not in a group."""
+    tasks = [asyncio.ensure_future(call) for call in calls]
+    try:
+        await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
