@@ -6,7 +6,9 @@ from typing import Any
 
 from flowlet import SourceContext
 
+from ..brokers import KnownTopic, KnownTopics
 from ..waiting import together, wait_for
+from ..workers import owns
 from .admin import require_topic
 from .link import Link, Trouble
 from .options import Config
@@ -21,11 +23,14 @@ _ENDS_SECONDS = 1.0
 class Assignment:
     def __init__(self, subscription: Subscription, config: Config, context: SourceContext) -> None:
         self.partitions: dict[str, Partition] = {}
+        """Those that this worker owns."""
         self._subscription = subscription
         self._context = context
         self._side = SideLink(config)
         self._forgotten = False
+        self._known = KnownTopics(context)
         self._met: set[str] = set()
+        """In this run."""
         self._partitioned: set[str] = set()
         """Only these topics can get more partitions."""
         self._discover_at = self._measure_at = 0.0
@@ -114,13 +119,19 @@ class Assignment:
         subscription, positions = self._subscription, self._context.positions
         if splits != [topic]:
             self._partitioned.add(topic)
-        stored = [positions[split] for split in splits if split in positions]
-        if subscription.bounded and (topic in self._met or any(stop for _, _, stop, _ in stored)):
-            splits = [split for split in splits if split in positions]
-        for split in splits:
-            if split not in self.partitions:
-                partition = Partition(topic, split, subscription, positions.get(split), self._side)
-                self.partitions[split] = partition
-                partition.from_latest = subscription.from_latest and not stored and topic not in self._met
+        first = topic not in self._met
+        if subscription.bounded and not first:
+            return
+        known = self._known.topics.get(topic)
+        if known is None:  # Format 1 has positions and no note.
+            known = KnownTopic() if any(split in positions for split in splits) else KnownTopic(len(splits), True)
+        known = known._replace(bounded=(known.bounded or len(splits)) if subscription.bounded else 0)
+        self._known.note({topic: known})
+        for number, split in enumerate(splits):
+            stored = positions.get(split)
+            in_bounds = not subscription.bounded or number < known.bounded or stored is not None
+            if split not in self.partitions and in_bounds and owns(self._context, split):
+                self.partitions[split] = partition = Partition(topic, split, subscription, stored, self._side)
+                partition.from_latest = subscription.from_latest and first and stored is None and known.starts(number)
                 self._context.add_split(split)
         self._met.add(topic)

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from flowlet import MarkerError, connector_log
 
+from ..markers import takes_over, to_take_over
+
 NONE = -1
 # Taking over begins a new era, so that no other copy of the state can take what follows for its own batches.
 _ERA = 1 << 40
@@ -26,10 +28,11 @@ class Sequence:
 
 
 class Numbering:
-    def __init__(self, position: Position | None, take_over: bool | str) -> None:
+    def __init__(self, position: Position | None, take_over: bool | str, worker: int = 0) -> None:
         self.sequences = {name: Sequence(*ids) for name, ids in (position or {}).items()}
         self._fresh = position is None
         self._take_over = take_over
+        self._worker = worker
         self._met: set[str] = set()
 
     @property
@@ -49,7 +52,7 @@ class Numbering:
         for name, sequence in new.items():
             sequence.held = lasts[name]
         self._met |= new.keys()
-        if not known and self._take_over == self._fingerprint():
+        if not known and takes_over(self._take_over, self._fingerprint()):
             self._take_over = True
         for name, sequence in new.items():
             # Batches beyond the position can be stored output that went out just before a crash. `admit` finds out.
@@ -102,7 +105,7 @@ class Numbering:
         if self._take_over is not True:
             raise MarkerError(
                 f"{problem} To publish from this state all the same, which can repeat results, "
-                f"pass take_over={self._fingerprint()!r} to PulsarSink"
+                f"pass take_over={to_take_over(self._take_over, self._fingerprint(), self._worker)!r} to PulsarSink"
             )
         connector_log.warning("%s Taking over", problem)
 

@@ -10,8 +10,10 @@ from uuid import uuid4
 from flowlet import FlowError, SinkContext, Transaction, TransactionalSink
 
 from ..arguments import Guarantee, require_guarantee
+from ..markers import name_in_worker
 from ..typevars import T
 from ..waiting import together
+from ..workers import worker_of
 from .admin import message_limit, require_deduplication, require_topic
 from .encoding import BATCH_FRAMING_BYTES, Encoder, Message, Origin
 from .lane import Lane, create_producer
@@ -32,6 +34,8 @@ class PulsarSink(TransactionalSink[T]):
     sequence ids that do not fit the job's state: those that the error names, or with True any. `config` takes the
     options of `pulsar.Client`.
     """
+
+    divisible = True
 
     def __init__(
         self,
@@ -68,9 +72,10 @@ class PulsarSink(TransactionalSink[T]):
     async def open(self, context: SinkContext) -> Position | None:
         tuning = self._config.tuning
         self._exact = context.checkpointing and not self.eager
+        name = name_in_worker(tuning.producer_name, context) if tuning.producer_name else f"flowlet/{context.name}"
         # Without a name the broker makes up a new one, under which it has no sequence ids.
-        self._name = (tuning.producer_name or f"flowlet/{context.name}") if self._exact else None
-        self._numbering = Numbering(context.position if self._exact else None, self._take_over)
+        self._name = name if self._exact else None
+        self._numbering = Numbering(context.position if self._exact else None, self._take_over, worker_of(context))
         self._link = link = Link(self._config, partial(setattr, self, "problem"), self._producers.clear)
         await link.start(self._begin)
         batch_bytes = min(_BATCH_BYTES, self._encoder.most_bytes)

@@ -26,6 +26,7 @@ from .subscription import Subscription
 # Looking into an empty queue takes about a tenth of the shortest pause, so many partitions are looked at less often.
 _SHORTEST_PAUSE_SECONDS = 0.001
 _LONGEST_PAUSE_SECONDS = 0.02
+_UNASSIGNED_PAUSE_SECONDS = 0.1
 
 
 class _Options(TypedDict):
@@ -45,6 +46,8 @@ class PulsarSource(Source[T]):
     `PulsarRecord`s. `on_data_loss` is for messages that were deleted before they were read. With `admin_url`, a missing
     topic is an error even where the broker would create it. `config` takes the options of `pulsar.Client`.
     """
+
+    divisible = True
 
     @overload
     def __init__(
@@ -111,6 +114,9 @@ class PulsarSource(Source[T]):
     async def read(self, context: SourceContext) -> AsyncIterator[Chunk[T]]:
         partitions, watcher = self._assignment.partitions, self._watcher
         assert watcher is not None
+        while not (partitions or self._subscription.bounded):  # This worker may own one that is added later.
+            if (await asyncio.wait([watcher], timeout=_UNASSIGNED_PAUSE_SECONDS))[0]:
+                watcher.result()
         while unfinished := [each for each in partitions.values() if not each.reported_finished]:
             if watcher.done():
                 watcher.result()
