@@ -29,6 +29,8 @@ class PostgresSink(SqlSink[T]):
     or with True any. `config` goes to `asyncpg.connect`.
     """
 
+    divisible = True
+
     def __init__(
         self,
         dsn: str,

@@ -1,6 +1,8 @@
 """A connection to PostgreSQL, through asyncpg."""
 
 import asyncio
+import time
+import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from datetime import MAXYEAR, MINYEAR, date
@@ -25,6 +27,10 @@ _GOODBYE_SECONDS = 0.5
 _FROZEN_SECONDS = 60
 # Any number serves, as long as all sinks take the same one.
 _CREATION_LOCK = int.from_bytes(b"flowlet")
+# Sinks that write the same rows of a table in different orders deadlock, and would do so again with each transaction,
+# at a second each. So all share a lock for the table, and one that has lost a deadlock takes it alone for this long.
+_ALONE_SECONDS = 60.0
+_TABLE_LOCKS = int.from_bytes(b"flow")
 
 # The marker is only worth something if a commit that was reported is on disk. A client that has vanished must
 # not keep its locks, and a wait for a lock should come back as such, rather than as a silent server.
@@ -79,6 +85,7 @@ class PostgresDatabase(Database):
         self._table_name = table
         self._report = report
         self._connection: Any = None
+        self._alone_until = 0.0
 
     async def run(self, work: Work[R]) -> R:
         try:
@@ -115,14 +122,22 @@ class PostgresDatabase(Database):
         return await self._ask(self._connection.fetch, sql, *parameters)  # type: ignore[no-any-return]
 
     async def _ask(self, method: Callable[..., Any], sql: str, *parameters: object) -> Any:
+        with self._asking():
+            if not self._connection.is_in_transaction():
+                await self._connection.execute(self._opening())
+            return await method(sql, *parameters)
+
+    def _opening(self) -> str:
+        return f"BEGIN ISOLATION LEVEL READ COMMITTED;{self._settings}{_SAFEGUARDS.format(_FROZEN_SECONDS)}"
+
+    @contextmanager
+    def _asking(self) -> Iterator[None]:
         try:
             with self._reporting_silence():
-                if not self._connection.is_in_transaction():
-                    await self._connection.execute(
-                        f"BEGIN ISOLATION LEVEL READ COMMITTED;{self._settings}{_SAFEGUARDS.format(_FROZEN_SECONDS)}"
-                    )
-                return await method(sql, *parameters)
+                yield
         except (OSError, asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError) as error:
+            if isinstance(error, asyncpg.DeadlockDetectedError):
+                self._alone_until = time.monotonic() + _ALONE_SECONDS
             kind = _kind(error)
             if kind is Refusal:
                 raise Refusal(_explain(error)) from error
@@ -163,6 +178,10 @@ class PostgresDatabase(Database):
                 raise ConnectorError(f"{error}. Have its owner run: CREATE TABLE {table} ({columns})") from error
 
     async def begin(self, *, check_at_once: bool) -> None:
+        lock = "pg_advisory_xact_lock" if time.monotonic() < self._alone_until else "pg_advisory_xact_lock_shared"
+        table = zlib.crc32(self._table.sql.encode()) >> 1
+        with self._asking():
+            await self._connection.execute(f"{self._opening()}SELECT {lock}({_TABLE_LOCKS}, {table})")
         if check_at_once:
             await self.query("SET CONSTRAINTS ALL IMMEDIATE")
 
