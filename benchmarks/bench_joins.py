@@ -8,7 +8,7 @@ import time
 
 from benchmarks.harness import in_turns, show, verdict
 from flowlet import Checkpoints, Chunk, EventTime, Flow, Job, Sink, Source
-from flowlet.cli.worker import tune_collector
+from flowlet.core.heap import tune_collector
 
 PAIRS = int(os.environ.get("PAIRS", "100000"))
 WAITING = (1_000, 10_000, 100_000)

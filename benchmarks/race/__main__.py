@@ -16,7 +16,7 @@ from benchmarks.race.first_output import seconds_to_first_output
 from benchmarks.race.runner import ROOT, JobFailed
 from benchmarks.race.tables import show_tables
 from benchmarks.race.track import Track, input_file, sizes
-from flowlet.cli.worker import tune_collector
+from flowlet.core.heap import tune_collector
 
 PARTS = ("prepare", "check", "workloads", "nexmark", "start")
 RUN = {"run": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()), "machine": machine().strip()}

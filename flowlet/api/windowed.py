@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, Generic, Literal, TypedDict, Unpack
 
 from flowlet.agg import Aggregator
-from flowlet.agg.aggregation import Aggregation
+from flowlet.agg.aggregation import Aggregation, of_partials
 from flowlet.agg.reduce import Reduce
 from flowlet.core.errors import FlowError, brief
 from flowlet.core.options import require_choice, require_sync
@@ -120,6 +120,11 @@ class WindowedStream(Generic[K, T]):
                     raise FlowError("a window over a whole stream cannot be parallel: call key_by first")
                 node.parallelism = 1
             node.build = partial(spec.build, aggregator=aggregator)
+            if spec.combines(aggregator):
+                node.combined = (
+                    lambda context: spec.build_partials(context, aggregator, node.name),
+                    partial(spec.build, aggregator=of_partials(aggregator)),
+                )
             node.definition = {**spec.definition(aggregator), "keyed": self._keyed}
             node.makes_watermarks = spec.on_the_clock
             node.uses_watermarks = spec.timed and not spec.on_the_clock

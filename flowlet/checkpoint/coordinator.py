@@ -172,7 +172,7 @@ class Coordinator:
         return pending
 
     async def _write(self, pending: PendingCheckpoint, attempt: Attempt) -> Manifest | None:
-        self._delivery.seal(pending.id, pending.sources)
+        self._delivery.seal(pending.id, pending.sources, pending.taken)
         with self.budget.writing_checkpoint():
             await run_paced(pending.encode_output(), self._clock)
             if self.halted:

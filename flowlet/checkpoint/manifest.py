@@ -7,6 +7,7 @@ from uuid import uuid4
 import orjson
 
 from flowlet.core.errors import StateError
+from flowlet.plan.graph import Divided
 from flowlet.store import addresses
 from flowlet.store.base import Store
 from flowlet.store.image import StoreImage
@@ -46,6 +47,18 @@ class StoredOutbox(TypedDict):
     shipments: list[StoredTransaction]
 
 
+class StoredEnd(TypedDict):
+    """One end of an exchange. Of a sender's packets `first` up to `next` are kept. A receiver is at an entry of one."""
+
+    peer: int
+    first: NotRequired[int]
+    next: int
+    entry: NotRequired[int]
+    watermark: int
+    idle: bool
+    ended: bool
+
+
 class StoredStep(TypedDict):
     id: int
     kind: str
@@ -57,6 +70,24 @@ class StoredStep(TypedDict):
     has_position: bool
     ended: bool
     outbox: StoredOutbox | None
+    divided: NotRequired[Divided]
+    # Both are under the step that sends, also in a worker that only receives.
+    outgoing: NotRequired[list[StoredEnd]]
+    incoming: NotRequired[list[StoredEnd]]
+    # Its journals were written by the subtasks of another number of workers.
+    rescaled: NotRequired[bool]
+
+
+class Layout(TypedDict):
+    """Stands in the store of a job whose state is in its workers' stores."""
+
+    workers: int
+    # Names the folder of those stores.
+    generation: str
+    dealt: dict[str, dict[str, int]]
+    # By step, its kind and the number of workers that run it.
+    steps: dict[str, tuple[str, int]]
+    draining: bool
 
 
 class Manifest(TypedDict):
@@ -74,6 +105,7 @@ class Manifest(TypedDict):
     migrations: dict[str, list[list[str | None]]]
     steps: dict[str, StoredStep]
     channels: list[StoredChannel]
+    layout: NotRequired[Layout]
 
 
 def processing_ms(manifest: Manifest, step: str, subtask: int) -> int:

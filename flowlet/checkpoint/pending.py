@@ -1,6 +1,7 @@
 """Turns the snapshots of a run's parts into changes to the store, and a manifest. recovery.py does the reverse."""
 
 from collections.abc import Collection, Iterator
+from dataclasses import asdict
 
 from flowlet.core.batch import Batch
 from flowlet.delivery.delivery import Delivery
@@ -15,7 +16,7 @@ from flowlet.state import codec
 from flowlet.state.table import StateTable
 from flowlet.store import addresses
 
-from .manifest import FORMAT, Manifest, StoredBatch, StoredChannel, StoredOutbox, StoredStep, StoredSubtask
+from .manifest import FORMAT, Manifest, StoredBatch, StoredChannel, StoredEnd, StoredOutbox, StoredStep, StoredSubtask
 from .writer import CheckpointWriter
 
 
@@ -38,10 +39,11 @@ class PendingCheckpoint:
         self.sources = {name: reader.snapshot() for name, reader in execution.readers.items()}
         for name, source in self.sources.items():
             self._encode_source(name, source)
+        self.taken = {end: incoming.snapshot() for end, incoming in execution.exchanges.incoming.items()}
 
     def cut_all(self, spill: Collection[StateTable]) -> Iterator[None]:
         """Cuts every task and channel in this instant, and returns the encoding still to be done."""
-        self._finished |= self._execution.ended
+        self._finished |= self._execution.finished
         encodings = [self.cut_task(task, with_channels=True, spill=spill) for task in self._execution.tasks]
         return (pause for encoding in encodings for pause in encoding)
 
@@ -79,6 +81,7 @@ class PendingCheckpoint:
         """Describes the whole, last of all."""
         writer, execution = self._writer, self._execution
         steps = {name: self._describe(step) for name, step in execution.plan.steps.items()}
+        self._encode_exchanges(steps)
         return writer.manifest | {
             "format": FORMAT,
             "flow": execution.plan.graph.name,
@@ -130,7 +133,7 @@ class PendingCheckpoint:
     def _describe(self, step: Step) -> StoredStep:
         catalog, outbox = self._writer.catalogs[step.name], self._delivery.outboxes.get(step.name)
         source = self.sources.get(step.name, SourceSnapshot({}, ended=False))
-        return StoredStep(
+        stored = StoredStep(
             id=catalog.step_id,
             kind=step.node.kind,
             definition=step.node.definition,
@@ -141,6 +144,19 @@ class PendingCheckpoint:
             ended=source.ended,
             outbox=None if outbox is None else self._encode_outbox(step.name, outbox.snapshot()),
         )
+        if step.divided:
+            stored["divided"] = step.divided
+        return stored
+
+    def _encode_exchanges(self, steps: dict[str, StoredStep]) -> None:
+        for (step, peer), outgoing in self._execution.exchanges.outgoing.items():
+            first, packets, status = outgoing.snapshot()
+            self._writer.put_packets(step, peer, first, packets)
+            end = StoredEnd(peer=peer, first=first, next=first + len(packets), **asdict(status))  # type: ignore[typeddict-item]
+            steps[step].setdefault("outgoing", []).append(end)
+        for (step, peer), (packet, entry, status) in self.taken.items():
+            end = StoredEnd(peer=peer, next=packet, entry=entry, **asdict(status))  # type: ignore[typeddict-item]
+            steps[step].setdefault("incoming", []).append(end)
 
     def _encode_outbox(self, step: str, outbox: OutboxSnapshot) -> StoredOutbox:
         writer, stored = self._writer, StoredOutbox(confirmed_marker=outbox.confirmed_marker, shipments=[])

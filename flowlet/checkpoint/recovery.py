@@ -10,13 +10,16 @@ from flowlet.delivery.outbox import Outbox, OutboxSnapshot, PendingTransaction
 from flowlet.operators.base import Operator, OperatorSnapshot
 from flowlet.plan.planner import ChannelId
 from flowlet.runtime.channel import Channel, ChannelSnapshot
+from flowlet.runtime.exchanges import Exchanges
 from flowlet.runtime.execution import Execution
+from flowlet.runtime.incoming import IncomingSnapshot
+from flowlet.runtime.outgoing import OutgoingSnapshot, Status
 from flowlet.runtime.reader import Reader, SourceSnapshot
 from flowlet.state import codec
 from flowlet.state.keyed import recover_step
 from flowlet.store import addresses
 
-from .manifest import StoredChannel, StoredStep, StoredSubtask
+from .manifest import StoredChannel, StoredEnd, StoredStep, StoredSubtask
 from .writer import CheckpointWriter
 
 Snapshots = dict[Operator, OperatorSnapshot]
@@ -27,7 +30,7 @@ def recover(execution: Execution, delivery: Delivery, writer: CheckpointWriter |
     snapshots: Snapshots = {}
     if writer is not None:
         for name, operators in execution.operators.items():
-            if stored := writer.manifest["steps"].get(name):
+            if operators and (stored := writer.manifest["steps"].get(name)):
                 yield from _load_subtasks(operators, writer, stored, snapshots)
                 if name in execution.readers:
                     yield from _restore_source(execution.readers[name], writer, stored)
@@ -36,6 +39,7 @@ def recover(execution: Execution, delivery: Delivery, writer: CheckpointWriter |
         for each in writer.manifest["channels"]:
             channel = execution.channels[ChannelId(*each["id"])]
             yield from _restore_channel(channel, writer, each, execution.environment.log)
+        _restore_exchanges(execution.exchanges, writer)
     for task in execution.tasks:
         task.restore(snapshots)
         yield
@@ -44,7 +48,7 @@ def recover(execution: Execution, delivery: Delivery, writer: CheckpointWriter |
 def _load_subtasks(
     operators: list[Operator], writer: CheckpointWriter, stored: StoredStep, into: Snapshots
 ) -> Iterator[None]:
-    rescaled = len(operators) != len(stored["subtasks"])
+    rescaled = len(operators) != len(stored["subtasks"]) or stored.get("rescaled", False)
     yield from recover_step([operator.context.state for operator in operators], rescaled, writer.changes)
     if rescaled:
         writer.changes.clear(addresses.span_of(addresses.step(stored["id"], addresses.MEMO)))
@@ -92,6 +96,18 @@ def _restore_outbox(outbox: Outbox, step: str, writer: CheckpointWriter, stored:
             transaction.batches.append(writer.blobs.get_output(batch))
             yield
     outbox.restore(snapshot)
+
+
+def _restore_exchanges(exchanges: Exchanges, writer: CheckpointWriter) -> None:
+    def status(end: StoredEnd) -> Status:
+        return Status(end["watermark"], end["idle"], end["ended"])
+
+    for name, step in writer.manifest["steps"].items():
+        for end in step.get("outgoing", ()):
+            packets = writer.get_packets(name, end["peer"], range(end["first"], end["next"]))
+            exchanges.outgoing[name, end["peer"]].restore(OutgoingSnapshot(end["first"], packets, status(end)))
+        for end in step.get("incoming", ()):
+            exchanges.incoming[name, end["peer"]].restore(IncomingSnapshot(end["next"], end["entry"], status(end)))
 
 
 def _restore_channel(channel: Channel, writer: CheckpointWriter, stored: StoredChannel, log: Log) -> Iterator[None]:

@@ -4,6 +4,7 @@ from collections.abc import Collection
 from weakref import WeakKeyDictionary
 
 from flowlet.core.batch import Batch
+from flowlet.core.errors import StateError
 from flowlet.delivery.outbox import EncodedBatch
 from flowlet.plan.planner import Plan
 from flowlet.state import codec
@@ -66,11 +67,17 @@ class CheckpointWriter:
         self.store = store
         self.changes = Changes()
         self.manifest = manifest = read_manifest(store)
+        if layout := manifest.get("layout"):
+            raise StateError(
+                f"the state belongs to {layout['workers']} workers. Run the job with --workers {layout['workers']}, "
+                "or as a Cluster. Another number rescales it, and after --workers 1 it runs in one process again"
+            )
         self.blobs = Blobs(store, self.changes, blobs_of(manifest), manifest["next_blob"])
         self.plan = fit_to_plan(manifest, plan, drop_state, self.changes)
         self.catalogs = {name: self._catalog(name) for name in plan.steps}
         # Small values as last written, so that only those that change are written again.
         self._small_values: dict[bytes, bytes | None] = {}
+        self._packets: dict[tuple[str, int], range] = {}
 
     def get_small(self, address: bytes) -> bytes | None:
         value = self._small_values[address] = self.store.get(address)
@@ -80,6 +87,19 @@ class CheckpointWriter:
         if value != self._small_values.get(address):
             self._small_values[address] = value
             self.changes.delete(address) if value is None else self.changes.put(address, value)
+
+    def get_packets(self, step: str, peer: int, numbers: range) -> list[bytes]:
+        self._packets[step, peer] = numbers
+        return [self.store.require(addresses.packet(self.catalogs[step].step_id, peer, each)) for each in numbers]
+
+    def put_packets(self, step: str, peer: int, first: int, packets: list[bytes]) -> None:
+        """Puts those that are new, and deletes those before the first."""
+        step_id, stored = self.catalogs[step].step_id, self._packets.get((step, peer), range(0))
+        for number in range(stored.start, min(first, stored.stop)):
+            self.changes.delete(addresses.packet(step_id, peer, number))
+        for number in range(max(first, stored.stop), first + len(packets)):
+            self.changes.put(addresses.packet(step_id, peer, number), packets[number - first])
+        self._packets[step, peer] = range(first, first + len(packets))
 
     async def write(self, manifest: Manifest) -> None:
         """Makes the changes and their manifest durable, in one transaction."""

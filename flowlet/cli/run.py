@@ -6,17 +6,18 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
 from tempfile import TemporaryDirectory, gettempdir
-from typing import Any, get_args
+from typing import Any, Literal, get_args
 
 import click
 from click.core import ParameterSource
 
 from flowlet.checkpoint.options import Checkpoints, Mode, Savepoints, require_place
 from flowlet.core.errors import FlowError, MissingExtra
+from flowlet.core.keys import KEY_GROUPS
 from flowlet.core.log import Log
 from flowlet.core.masking import mask_text
 from flowlet.core.times import to_seconds
-from flowlet.job.job import Job, supervisor_of
+from flowlet.job.job import Job, control_of
 from flowlet.job.restart import Restart
 from flowlet.store.lock import remove_if_abandoned
 
@@ -43,6 +44,10 @@ def _count(default: int) -> dict[str, Any]:
     return {"type": click.IntRange(min=1), "metavar": "N", "default": default}
 
 
+def _workers(context: click.Context, option: click.Parameter, given: str | None) -> int | str | None:
+    return given if given in (None, "auto") else click.IntRange(1, KEY_GROUPS)(given, option, context)
+
+
 @click.command()
 @click.argument("target", metavar="FILE[:NAME]|MODULE[:NAME]")
 @click.option(
@@ -52,6 +57,13 @@ def _count(default: int) -> dict[str, Any]:
     help="Keep checkpoints here, and resume from them. With --remote it is a cache, and may be left out.",
 )
 @click.option("--remote", metavar="URL", help="Keep checkpoints in an object store, such as s3://bucket/job.")
+@click.option(
+    "--workers",
+    metavar="N|auto",
+    callback=_workers,
+    help="Run on so many processes, or one for each core. State of another number is rescaled.",
+)
+@click.option("--ray", metavar="ADDRESS", help="Run the workers on this Ray cluster, such as auto.")
 @click.option("--must-exist", is_flag=True, help="Refuse to start without a checkpoint or a savepoint.")
 @click.option("--interval", **_seconds(_default(Checkpoints, "interval")), help="Time between checkpoints.")
 @click.option(
@@ -100,6 +112,8 @@ def _count(default: int) -> dict[str, Any]:
 def run(
     target: str,
     state: Path | None,
+    workers: int | Literal["auto"] | None,
+    ray: str | None,
     savepoints: str | None,
     savepoint_every: float,
     keep_savepoints: int,
@@ -127,6 +141,8 @@ def run(
     if state is None:
         _refuse_without("--state DIR", {*options, "drop_state", "from_savepoint", "savepoints", "restarts"})
         _refuse_without("--state DIR", {"http_savepoints"})
+    if workers is None:
+        _refuse_without("--workers N", {"ray"})
     if http is None:
         _refuse_without("--http PORT", {"http_host", "token", "tls_cert", "tls_key", "http_savepoints"})
     if tls_cert is None:
@@ -157,14 +173,20 @@ def run(
     handler = WorkerLog(log_level, as_json=log_format == "json")
     try:
         flow, reporters = load_flow(target), [make_reporter(where, report_every) for where in report]
-        job = Job(flow, checkpoints=checkpoints, restart=restart, reporters=reporters, **job_options)
+        job_options |= {"checkpoints": checkpoints, "restart": restart, "reporters": reporters}
+        if workers is None:
+            job = Job(flow, **job_options)
+        else:
+            from flowlet.cluster import Cluster
+
+            job = Cluster(target, workers, ray, **job_options)
     except (FlowError, MissingExtra) as error:
         raise click.ClickException(mask_text(str(error))) from error
     except click.ClickException as error:  # It may quote the flow's source.
         raise type(error)(mask_text(error.message)) from error
     home = checkpoints and (checkpoints.remote or state)
     Log(job.name).info("starting %s", f"with state in {home}" if home else "without --state: nothing is recovered")
-    beside = nullcontext() if server is None else server.serve(supervisor_of(job), handler)
+    beside = nullcontext() if server is None else server.serve(control_of(job), handler)
     if not asyncio.run(work(job, handler, beside, stop_timeout=stop_timeout, drain=drain, progress=progress)):
         raise SystemExit(1)
 

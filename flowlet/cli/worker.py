@@ -1,7 +1,6 @@
 """Runs one job as the whole process."""
 
 import asyncio
-import gc
 import sys
 import time
 from contextlib import AbstractAsyncContextManager, suppress
@@ -9,6 +8,7 @@ from contextlib import AbstractAsyncContextManager, suppress
 import click
 
 from flowlet.core.errors import FlowletError
+from flowlet.core.heap import tune_collector
 from flowlet.core.log import Log
 from flowlet.core.masking import masked_traceback
 from flowlet.job.job import Job
@@ -80,9 +80,3 @@ async def _show_progress(job: Job, log: Log) -> None:
             # A download logs its own progress, but only when an object arrives.
             if download_under_way(metrics := job.metrics()) in (None, before):
                 log.info("%s: %s", job.status, progress_line(metrics))
-
-
-def tune_collector() -> None:
-    """What the imports made lives for ever, and a batch of records should be gone before a collection sees it."""
-    gc.freeze()
-    gc.set_threshold(50_000, 20, 20)

@@ -1,5 +1,6 @@
 """The size of the process's heap, which shows the large values that a sample has missed."""
 
+import gc
 import mmap
 import os
 import resource
@@ -81,3 +82,9 @@ def _mallinfo() -> Callable[[], Any] | None:
 
     function.restype = Info
     return function
+
+
+def tune_collector() -> None:
+    """What the imports made lives for ever, and a batch of records should be gone before a collection sees it."""
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 20)

@@ -27,8 +27,8 @@ class Committer:
     def __init__(self, step: Step, execution: Execution, store_id: str) -> None:
         assert isinstance(step.node.connector, TransactionalSink)
         self.step = step.name
-        self.name = f"{execution.plan.graph.name}/{step.name}"
-        self.worker = 0
+        self.worker = execution.share.worker
+        self.name = f"{execution.plan.graph.name}/{step.name}" + (f"#{self.worker}" if self.worker else "")
         self.sink: TransactionalSink[Any] = step.node.connector
         self.outbox: Outbox = execution.shared[step.name]
         self.checkpointing = execution.store is not None

@@ -5,7 +5,9 @@ from typing import Any
 
 from flowlet.core.conditions import Conditions
 from flowlet.core.sink import TransactionalSink
+from flowlet.runtime.exchanges import End
 from flowlet.runtime.execution import Execution
+from flowlet.runtime.incoming import IncomingSnapshot
 from flowlet.runtime.reader import Reader, SourceSnapshot
 
 from .committer import Committer
@@ -46,12 +48,14 @@ class Acknowledger:
 class Delivery:
     """Owns a run's committers and acknowledgers, by step.
 
-    A checkpoint seals what its cuts cover. Nothing that is sealed reaches a target or a source until the checkpoint
-    is released, except the output of an eager sink.
+    A checkpoint seals what its cuts cover. Nothing that is sealed reaches a target, a source or a peer until the
+    checkpoint is released, except the output of an eager sink.
     """
 
     def __init__(self, execution: Execution, store_id: str) -> None:
-        sinks = (step for step in execution.plan.steps.values() if isinstance(step.node.connector, TransactionalSink))
+        self._exchanges = execution.exchanges
+        here = (step for step in execution.plan.steps.values() if step.here)
+        sinks = (step for step in here if isinstance(step.node.connector, TransactionalSink))
         self.committers = {step.name: Committer(step, execution, store_id) for step in sinks}
         self.outboxes = {name: committer.outbox for name, committer in self.committers.items()}
         readers = execution.readers.values() if execution.store else ()
@@ -65,12 +69,18 @@ class Delivery:
     def done(self) -> bool:
         return all(each.done for group in (self.committers, self.acknowledgers) for each in group.values())
 
-    def seal(self, checkpoint: int, sources: Mapping[str, SourceSnapshot]) -> None:
+    def seal(
+        self, checkpoint: int, sources: Mapping[str, SourceSnapshot], taken: Mapping[End, IncomingSnapshot]
+    ) -> None:
         """Is called when every task has been cut. An attempt that fails leaves its number to the next."""
         for committer in self.committers.values():
             committer.seal(checkpoint)
         for name, acknowledger in self.acknowledgers.items():
             acknowledger.seal(checkpoint, sources[name].positions)
+        for outgoing in self._exchanges.outgoing.values():
+            outgoing.seal(checkpoint)
+        for end, incoming in self._exchanges.incoming.items():
+            incoming.seal(checkpoint, taken[end].packet)
 
     def release(self, up_to: int) -> None:
         """The checkpoints up to this one are durable."""
@@ -78,3 +88,7 @@ class Delivery:
             outbox.release(up_to)
         for acknowledger in self.acknowledgers.values():
             acknowledger.release(up_to)
+        for outgoing in self._exchanges.outgoing.values():
+            outgoing.release(up_to)
+        for incoming in self._exchanges.incoming.values():
+            incoming.release(up_to)

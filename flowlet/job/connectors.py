@@ -64,7 +64,7 @@ class Connectors:
         for step in sorted(self._execution.plan.steps.values(), key=lambda step: not step.is_source):
             connector, committer = step.node.connector, self._committers.get(step.name)
             reader = self._execution.readers.get(step.name)
-            if connector is None or (reader and reader.ended):
+            if connector is None or not step.here or (reader and reader.ended):
                 continue
             if only_to_publish and (committer is None or committer.done):
                 continue

@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Self, TypedDict, overload
+from typing import TYPE_CHECKING, Any, Self, TypedDict, cast, overload
 
 from flowlet.checkpoint.history import CheckpointInfo
 from flowlet.checkpoint.options import Checkpoints
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from flowlet.observe.metrics import JobMetrics
     from flowlet.observe.reporter import Reporter
 
+    from .lifetime import Lifetime
     from .supervisor import Supervisor
 
 
@@ -66,7 +67,7 @@ class Job:
         settings = JobSettings(
             batch_size, capacity, capacity_bytes, chaining, checkpoints, restart, from_savepoint, drop_state
         )
-        self._supervisor = Supervisor(graph_of(flow), settings, reporters)
+        self._supervisor: Lifetime = Supervisor(graph_of(flow), settings, reporters)
         self.name = self._supervisor.name
 
     @property
@@ -93,7 +94,7 @@ class Job:
     def table(self, table: str) -> TableView[Any, Any]: ...
     def table(self, table: NamedTable[Any, Any] | str) -> TableView[Any, Any]:
         """A view of the live values of a Table, or of the one with this name. It can be made before the job starts."""
-        return TableView(self._supervisor.tables, table)
+        return self._supervisor.view(table)
 
     async def checkpoint(self) -> CheckpointInfo:
         """Takes a checkpoint now. Raises CheckpointError if it fails, and the job goes on."""
@@ -134,6 +135,11 @@ class Job:
         await self._supervisor.leave(self.stop, raising=error is None)
 
 
-def supervisor_of(job: Job) -> "Supervisor":
+def control_of(job: Job) -> "Lifetime":
     """For flowlet's own packages. A method of Job would be a promise to users."""
     return job._supervisor
+
+
+def supervisor_of(job: Job) -> "Supervisor":
+    """Of a job that is no Cluster."""
+    return cast("Supervisor", job._supervisor)

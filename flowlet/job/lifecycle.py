@@ -2,20 +2,19 @@
 
 import asyncio
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from flowlet.core.connector import Connector
 from flowlet.core.errors import StepError
 from flowlet.core.log import Log
 from flowlet.core.status import JobStatus
 from flowlet.observe.observer import Observer
-from flowlet.plan.planner import Plan
 
 
 class Lifecycle:
-    def __init__(self, plan: Plan, log: Log, observer: Observer) -> None:
+    def __init__(self, connectors: Mapping[str, Connector], log: Log, observer: Observer) -> None:
         self.status = JobStatus.CREATED
-        self._plan = plan
+        self._connectors = connectors
         self._log = log
         self._observer = observer
         self._followers: dict[str, Connector] = {}
@@ -24,13 +23,12 @@ class Lifecycle:
         """A connector that refuses the start hears no more of this job: it may be serving another."""
         self.move_to(JobStatus.STARTING)
         self._observer.begin()
-        for name, step in self._plan.steps.items():
-            if (connector := step.node.connector) is not None:
-                try:
-                    connector.on_status(JobStatus.STARTING, None)
-                except Exception as error:
-                    raise StepError(name, error) from error
-                self._followers[name] = connector
+        for name, connector in self._connectors.items():
+            try:
+                connector.on_status(JobStatus.STARTING, None)
+            except Exception as error:
+                raise StepError(name, error) from error
+            self._followers[name] = connector
 
     def move_to(self, status: JobStatus, failure: BaseException | None = None) -> None:
         if status is self.status:
@@ -56,7 +54,7 @@ class StopRequest:
         self.made = False
         self.drain = False
         self.overdue = False
-        self.on_change: Callable[[], None] = lambda: None
+        self._on_change: Callable[[], None] = lambda: None
         self._timer: asyncio.Handle | None = None
         # Kept here, because uvloop's handle for a delay of zero has no `when`.
         self._deadline = math.inf
@@ -64,6 +62,9 @@ class StopRequest:
     @property
     def seconds_left(self) -> float:
         return math.inf if self._timer is None else self._deadline - asyncio.get_running_loop().time()
+
+    def call_on_change(self, callback: Callable[[], None]) -> None:
+        self._on_change = callback
 
     def make(self, drain: bool, timeout: float) -> None:
         """A second request can only bring the deadline forward."""
@@ -73,7 +74,7 @@ class StopRequest:
             self.close()
             loop = asyncio.get_running_loop()
             self._deadline, self._timer = loop.time() + timeout, loop.call_later(timeout, self._expire)
-        self.on_change()
+        self._on_change()
 
     def close(self) -> None:
         if self._timer is not None:
@@ -81,4 +82,4 @@ class StopRequest:
 
     def _expire(self) -> None:
         self.overdue = True
-        self.on_change()
+        self._on_change()

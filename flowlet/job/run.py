@@ -61,6 +61,8 @@ class Run:
         self.coordinator = Coordinator(execution, self.delivery, writer, history) if writer else None
         self.saver = Saver(execution, self.coordinator, self._start) if self.coordinator else None
         self.finished = False
+        # Its children have been started, and have been told to end.
+        self._begun = self.over = False
         # It was temporary and its records are through, so a run of the job's own plan follows.
         self.superseded = False
         self._finished_before = writer is not None and writer.manifest["finished"]
@@ -73,8 +75,12 @@ class Run:
         self._opening = anyio.CancelScope()
         # The latest wait for a checkpoint that ends the run, and when a stop gives up on the remote.
         self._ending, self._give_up_at = anyio.CancelScope(), math.inf
-        stop.on_change = self._on_stop
+        stop.call_on_change(self._on_stop)
         self._on_stop()
+
+    @property
+    def at_work(self) -> bool:
+        return self._begun and not self.over
 
     async def execute(self, on_started: Callable[[], None]) -> None:
         try:
@@ -129,6 +135,7 @@ class Run:
         async with anyio.create_task_group() as self._children:
             try:
                 self._start_children()
+                self._begun = True
                 on_started()
                 await self._direct()
             except Exception as error:
@@ -151,11 +158,13 @@ class Run:
         if self._finished_before:
             execution.scheduler.stop()
             return
+        for step, child in execution.exchanges.open(execution.environment.peers, execution.environment.clock):
+            self._start(step, child)
         manifest = self._writer and self._writer.manifest
         if manifest and not at_rest(manifest):
             heads = {task: task.head.context for task in execution.tasks}
             reached = {task: processing_ms(manifest, head.step, head.subtask) for task, head in heads.items()}
-            if min(reached.values()) < execution.environment.clock.now_ms():
+            if min(reached.values(), default=math.inf) < execution.environment.clock.now_ms():
                 self._start("recovery", CatchUp(execution, reached).run)
         for task in execution.tasks:
             self._start(task.head.context.step, task.run)
@@ -202,7 +211,7 @@ class Run:
     async def _direct(self) -> None:
         execution, stop = self.execution, self._stop
         if not self._finished_before:
-            await self._until(lambda: execution.ended or stop.made or (self.temporary and execution.settled))
+            await self._until(lambda: execution.finished or stop.made or (self.temporary and execution.settled))
             stopping = stop.made
             if stopping:
                 await self._empty_the_channels()
@@ -210,16 +219,16 @@ class Run:
             try:
                 await self._last_checkpoint()
             except Displaced:
-                if execution.ended or not stopping:
+                if execution.finished or not stopping:
                     raise
                 # A stop is the way out of this, and nothing that was confirmed depends on it.
                 self._log.error("stops without a last checkpoint, because its state directory is gone")
                 return
-            self.superseded = self.temporary and not (stopping or execution.ended)
+            self.superseded = self.temporary and not (stopping or execution.finished)
             if self.superseded:
                 return
         published = await self._publish()
-        self.finished = published and (self._finished_before or execution.ended)
+        self.finished = published and (self._finished_before or execution.finished)
 
     async def _last_checkpoint(self) -> None:
         """It waits out an outage of the remote, until a stop is out of time. The coordinator pauses between tries."""
@@ -284,7 +293,9 @@ class Run:
 
     def _halt(self) -> None:
         """At once, since cancellation takes a round of the loop to arrive."""
+        self.over = True
         self.execution.scheduler.stop()
+        self.execution.exchanges.close()
         if self.coordinator is not None:
             self.coordinator.halt()
         self.execution.conditions.notify()

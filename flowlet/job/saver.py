@@ -9,10 +9,11 @@ import anyio
 
 from flowlet.checkpoint.coordinator import Coordinator
 from flowlet.checkpoint.manifest import at_rest, read_manifest
-from flowlet.checkpoint.options import require_path, require_place
+from flowlet.checkpoint.options import Checkpoints, require_path, require_place
 from flowlet.checkpoint.savepoints import last_taken_ms, periodic_name, report_savepoint, write_savepoint
+from flowlet.core.clock import Clock
 from flowlet.core.errors import CheckpointError
-from flowlet.core.options import Place
+from flowlet.core.log import Log
 from flowlet.core.threads import run_blocking
 from flowlet.core.times import to_ms, to_seconds
 from flowlet.runtime.execution import Execution
@@ -63,43 +64,9 @@ class Saver:
         return result
 
     async def run(self) -> None:
-        """Takes the periodic ones. The period counts from the newest, so that restarts do not put them off."""
         self._running = True
         self._execution.conditions.notify()
-        periodic = self._options.savepoints
-        if periodic is None:
-            return
-        folder, every_ms = require_place(periodic.directory, "Savepoints"), to_ms(periodic.every, "every")
-        last_ms = self._clock.now_ms()
-        with self._logging_failure():
-            last_ms = last_taken_ms(await savepoints.periodic(folder), last_ms)
-        while True:
-            due = asyncio.Event()
-            alarm = self._clock.call_at(last_ms + every_ms, due.set)
-            try:
-                await due.wait()
-            finally:
-                alarm.cancel()
-            with self._logging_failure():
-                await self._save_periodic(folder, periodic.keep)
-            last_ms = self._clock.now_ms()
-
-    async def _save_periodic(self, folder: Place, keep: int) -> None:
-        """The new one is kept even if others are dated later, as they are after the clock was set back."""
-        name, others = periodic_name(self._clock.now_ms()), await savepoints.periodic(folder)
-        await savepoints.remove_periodic(folder, kept=others)
-        directory = require_path(self._options.directory, "Checkpoints")
-        uncompacted = await savepoints.save(folder / name, self._write, directory, self._log)
-        await savepoints.remove_periodic(folder, kept=[name, *others[::-1][: keep - 1]])
-        report_savepoint(self._log, folder / name, uncompacted)
-
-    @contextmanager
-    def _logging_failure(self) -> Iterator[None]:
-        try:
-            yield
-        except (CheckpointError, OSError) as error:
-            if not self._coordinator.halted:
-                self._log.error("a periodic savepoint failed: %s", error)
+        await take_periodic(self._options, self._write, self._clock, self._log, lambda: self._coordinator.halted)
 
     async def _write(self, path: Path) -> set[str]:
         seconds = to_seconds(self._options.timeout, "timeout")
@@ -130,3 +97,39 @@ class Saver:
                 if at_rest(read_manifest(image)):
                     return image
                 image.close()
+
+
+async def take_periodic(
+    options: Checkpoints, write: savepoints.Write, clock: Clock, log: Log, ending: Callable[[], bool] = lambda: False
+) -> None:
+    """The period counts from the newest, so that restarts do not put them off."""
+    if (periodic := options.savepoints) is None:
+        return
+
+    @contextmanager
+    def logging_failure() -> Iterator[None]:
+        try:
+            yield
+        except (CheckpointError, OSError) as error:
+            if not ending():
+                log.error("a periodic savepoint failed: %s", error)
+
+    folder, every_ms = require_place(periodic.directory, "Savepoints"), to_ms(periodic.every, "every")
+    directory, last_ms = require_path(options.directory, "Checkpoints"), clock.now_ms()
+    with logging_failure():
+        last_ms = last_taken_ms(await savepoints.periodic(folder), last_ms)
+    while True:
+        due = asyncio.Event()
+        alarm = clock.call_at(last_ms + every_ms, due.set)
+        try:
+            await due.wait()
+        finally:
+            alarm.cancel()
+        with logging_failure():
+            name, others = periodic_name(clock.now_ms()), await savepoints.periodic(folder)
+            await savepoints.remove_periodic(folder, kept=others)
+            uncompacted = await savepoints.save(folder / name, write, directory, log)
+            # The new one is kept even if others are dated later, as they are after the clock was set back.
+            await savepoints.remove_periodic(folder, kept=[name, *others[::-1][: periodic.keep - 1]])
+            report_savepoint(log, folder / name, uncompacted)
+        last_ms = clock.now_ms()

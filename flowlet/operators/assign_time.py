@@ -1,5 +1,6 @@
 """Stamps records with their time, and makes the watermarks that follow from it."""
 
+from collections.abc import Callable
 from typing import Any
 
 from flowlet.core.batch import Batch, Origin, clamp
@@ -19,6 +20,14 @@ _WHOLE_STREAM = Origin("")
 
 # Each split's watermark, and with `idle_after` also the drift that applies if nothing more comes.
 Memo = dict[str, int] | tuple[dict[str, int], int]
+
+
+def share_of_memos(memos: list[Memo], owns: Callable[[str], bool]) -> Memo:
+    """One worker's memo, from those of the workers that there were before."""
+    parts = [memo if isinstance(memo, tuple) else (memo, None) for memo in memos]
+    watermarks = {split: watermark for each, _ in parts for split, watermark in each.items() if owns(split)}
+    drifts = [drift for _, drift in parts if drift is not None]
+    return (watermarks, min(drifts)) if drifts else watermarks
 
 
 class Stamp(Operator):

@@ -158,6 +158,9 @@ class Operator:
     async def run(self) -> None:
         """Does the waiting, as a child task for the life of the job. It never emits or touches keyed state."""
 
+    def flush(self) -> None:
+        """Emits what it holds back only to save work. A chained operator gets this too."""
+
     def on_barrier(self) -> None:
         """What it takes from now on belongs to a later checkpoint."""
 

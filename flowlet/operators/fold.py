@@ -1,14 +1,23 @@
 """Adds a batch to the accumulators of its keys."""
 
+from collections.abc import Iterable
 from itertools import compress
-from typing import Any
+from typing import Any, Protocol
 
 from flowlet.agg.aggregation import Aggregation
 from flowlet.core.batch import Batch
-from flowlet.state.table import StateTable
 
 from .guard import Guard, last_index
 from .key_by import keys_of
+
+
+class Accumulators(Protocol):
+    """By key, as a StateTable has them."""
+
+    changed: dict[Any, Any]
+    saved: dict[Any, Any]
+
+    def load(self, keys: Iterable[Any]) -> None: ...
 
 
 def inputs_of(aggregator: Aggregation, batch: Batch, guard: Guard) -> tuple[Batch, list[Any]]:
@@ -20,13 +29,13 @@ def inputs_of(aggregator: Aggregation, batch: Batch, guard: Guard) -> tuple[Batc
     return batch, batch.values
 
 
-def fold(aggregator: Aggregation, table: StateTable, batch: Batch, guard: Guard) -> None:
+def fold(aggregator: Aggregation, table: Accumulators, batch: Batch, guard: Guard) -> None:
     fold_inputs(aggregator, table, *inputs_of(aggregator, batch, guard), guard)
 
 
 def fold_inputs(
     aggregator: Aggregation,
-    table: StateTable,
+    table: Accumulators,
     batch: Batch,
     inputs: list[Any],
     guard: Guard,

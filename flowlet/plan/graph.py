@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple, Protocol, get_args
 from flowlet.core.errors import FlowError
 from flowlet.core.event_time import EventTime, IngestionTime
 from flowlet.core.retry import Retry
+from flowlet.core.share import Share
 from flowlet.core.sink import Sink, TransactionalSink
 from flowlet.core.source import Source
 from flowlet.operators.base import Context, Operator
@@ -18,6 +19,12 @@ from flowlet.operators.stateless import Forward
 
 Chain = Literal["always", "head", "never"]
 CHAIN_CHOICES = get_args(Chain)
+Build = Callable[[Context], Operator]
+
+# How a step runs in every worker: on a share of the keys, or on whatever is there.
+Divided = Literal["by key", "in place"]
+# The kinds of the two steps of an exchange.
+SEND, RECEIVE = "send", "receive"
 
 # For `process` also by the name of a value, list or map.
 Migrate = Callable[[Any], Any] | dict[str, Callable[[Any], Any]]
@@ -45,7 +52,7 @@ class Tap(NamedTuple):
 @dataclass(eq=False)
 class Node:
     kind: str
-    build: Callable[[Context], Operator] = Forward
+    build: Build = Forward
     inputs: list[Tap] = field(default_factory=list, repr=False)
     name: str = ""
     named: bool = False
@@ -71,6 +78,10 @@ class Node:
     migrate: Migrate | None = None
     time: EventTime[Any] | IngestionTime | None = None
     preload: bool = False
+    # What makes partial results of its input before an exchange, and what takes the place of `build` then.
+    combined: tuple[Build, Build] | None = None
+    # It runs in the first so many workers: one, or all.
+    workers: int = 1
 
 
 class Graph:
@@ -87,6 +98,7 @@ class Graph:
         self.resources: list[Callable[[], AbstractAsyncContextManager[Any]]] = []
         # The users' own metrics, which belong to a higher layer.
         self.instruments: list[Any] = []
+        self.share = Share()
 
     def copy(self) -> "Graph":
         """A graph whose nodes can be changed without changing these."""

@@ -2,16 +2,22 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import product
 from typing import NamedTuple
 
 from .checks import checked_inputs
-from .graph import Graph, Node, Routing, Tap
+from .graph import RECEIVE, Divided, Graph, Node, Routing, Tap
 
-Origins = frozenset[tuple[str, int]]
+# A worker and a subtask.
+Place = tuple[int, int]
+Origins = frozenset[tuple[str, Place]]
 
 
 class ChannelId(NamedTuple):
-    """Names a channel across runs. The channel from a source's reader has no sender."""
+    """Names a channel across runs. The channel from a source's reader has no sender.
+
+    In an exchange, which has one subtask in each worker, `sender_subtask` is the worker that sends.
+    """
 
     sender: str | None
     port: str
@@ -32,16 +38,28 @@ class StepLayout(NamedTuple):
 class Step:
     node: Node
     parallelism: int
+    # Whether it runs in this worker.
+    here: bool
     inputs: list["Edge"] = field(default_factory=list, repr=False)
     outputs: list["Edge"] = field(default_factory=list, repr=False)
     # Whether any later step acts on this one's watermarks.
     watermarks_wanted: bool = False
     # For each subtask, the steps and subtasks that make the watermarks it passes on.
-    time_origins: list[Origins] = field(default_factory=list)
+    time_origins: dict[Place, Origins] = field(default_factory=dict)
 
     @property
     def name(self) -> str:
         return self.node.name
+
+    @property
+    def subtasks(self) -> range:
+        return range(self.parallelism if self.here else 0)
+
+    @property
+    def divided(self) -> Divided | None:
+        if self.node.workers == 1:
+            return None
+        return "by key" if any(edge.tap.keyed for edge in self.inputs) else "in place"
 
     @property
     def is_source(self) -> bool:
@@ -71,6 +89,11 @@ class Edge:
     chained: bool
 
     @property
+    def crosses(self) -> bool:
+        """Whether it goes from worker to worker."""
+        return self.receiver.node.kind == RECEIVE
+
+    @property
     def carries_watermarks(self) -> bool:
         node = self.receiver.node
         passes_them_on = self.receiver.watermarks_wanted and not node.makes_watermarks
@@ -80,7 +103,7 @@ class Edge:
         """The receiver's subtasks that one of the sender's can reach."""
         senders, receivers = self.sender.parallelism, self.receiver.parallelism
         # A channel that can carry no record would only make lateness depend on its sender's progress.
-        keys_stay = senders == receivers and _divided_by_key(self.tap)
+        keys_stay = senders == receivers and divided_by_key(self.tap)
         if self.routing not in ("forward", "rescale") and not keys_stay:
             return range(receivers)
         first = subtask * receivers // senders
@@ -108,12 +131,15 @@ class Plan:
         return [step for step in self.steps.values() if step.heads_chain]
 
     def channel_ids(self) -> Iterator[ChannelId]:
-        for step in self.heads:
+        for step in (step for step in self.heads if step.here):
             if step.is_source:
                 yield reader_channel_id(step.name)
             for edge in step.inputs:
-                for subtask in range(edge.sender.parallelism):
-                    yield from (edge.channel_id(subtask, target) for target in edge.targets(subtask))
+                if edge.crosses:
+                    yield from (edge.channel_id(worker, 0) for worker in range(edge.sender.node.workers))
+                else:
+                    for subtask in edge.sender.subtasks:
+                        yield from (edge.channel_id(subtask, target) for target in edge.targets(subtask))
 
 
 def make_plan(graph: Graph, *, chaining: bool = True, keep: Mapping[str, StepLayout] | None = None) -> Plan:
@@ -121,7 +147,8 @@ def make_plan(graph: Graph, *, chaining: bool = True, keep: Mapping[str, StepLay
     steps: dict[str, Step] = {}
     for node, taps in checked_inputs(graph).items():
         kept = keep.get(node.name) if keep and node.kind != "source" else None
-        step = steps[node.name] = Step(node, kept.parallelism if kept else _parallelism(node, taps, steps))
+        parallelism = kept.parallelism if kept and kept.parallelism else _parallelism(node, taps, steps)
+        step = steps[node.name] = Step(node, parallelism, here=graph.share.worker < node.workers)
         may_chain = chaining and len(taps) == 1 and not (kept and kept.heads_chain)
         for index, tap in enumerate(taps):
             sender = steps[tap.node.name]
@@ -137,15 +164,18 @@ def make_plan(graph: Graph, *, chaining: bool = True, keep: Mapping[str, StepLay
     return Plan(graph, steps, chaining)
 
 
-def _time_origins(step: Step) -> list[Origins]:
+def _time_origins(step: Step) -> dict[Place, Origins]:
+    places = list(product(range(step.node.workers), range(step.parallelism)))
     if step.node.makes_watermarks:
-        return [frozenset({(step.name, subtask)}) for subtask in range(step.parallelism)]
-    found: list[Origins] = [frozenset()] * step.parallelism
+        return {place: frozenset({(step.name, place)}) for place in places}
+    if step.node.kind == RECEIVE:
+        return dict.fromkeys(places, frozenset().union(*step.inputs[0].sender.time_origins.values()))
+    found: dict[Place, Origins] = dict.fromkeys(places, frozenset())
     for edge in step.inputs:
         if edge.tap.gates_watermark:
-            for subtask, origins in enumerate(edge.sender.time_origins):
-                for target in edge.targets(subtask):
-                    found[target] = found[target] | origins if found[target] else origins
+            for (worker, subtask), origins in edge.sender.time_origins.items():
+                for place in product([worker], edge.targets(subtask)):
+                    found[place] = found[place] | origins if found[place] else origins
     return found
 
 
@@ -157,10 +187,10 @@ def _parallelism(node: Node, taps: list[Tap], steps: Mapping[str, Step]) -> int:
     sender = steps[taps[0].node.name]
     if sender.node.deals_to is not None:
         return sender.node.deals_to
-    return sender.parallelism if taps[0].routing in ("forward", "keep keys") or _divided_by_key(taps[0]) else 1
+    return sender.parallelism if taps[0].routing in ("forward", "keep keys") or divided_by_key(taps[0]) else 1
 
 
-def _divided_by_key(tap: Tap) -> bool:
+def divided_by_key(tap: Tap) -> bool:
     """Whether a tap that asks for routing by key comes from a step whose subtasks already have their own keys."""
     return tap.routing == "key" and tap.node.kind != "key_by"
 

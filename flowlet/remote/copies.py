@@ -1,6 +1,6 @@
 """Whole stores to and from a URL, for savepoints and `flowlet state`. A savepoint is a remote with no job on it."""
 
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, closing
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -28,8 +28,13 @@ if TYPE_CHECKING:
 
 
 @asynccontextmanager
-async def downloaded(remote: "str | ObjectStore", parent: Path | None, log: Log) -> AsyncIterator[Path]:
-    """A folder with a copy of the remote's store. It writes nothing there, so a job may be running on it."""
+async def downloaded(
+    remote: "str | ObjectStore", parent: Path | None, log: Log, *, fencing: bool = False
+) -> AsyncIterator[Path]:
+    """A folder with a copy of the remote's store. Unless `fencing` it writes nothing there, so a job may be running."""
+    if fencing:
+        with as_state_error():
+            await claim(await survey(open_bucket(remote, writing=True)))
     async with scratch_folder(parent) as folder:
         await download_copy(remote, folder, log)
         yield folder
@@ -73,6 +78,15 @@ async def rewrite(url: Url, change: Callable[[Path], None], log: Log) -> None:
             await _download(claimed, folder, log)
             await run_blocking(change, folder)
             await (await _replace(claimed, folder, log)).collect()
+
+
+async def remove_stores(folder: Url, unwanted: Callable[[str], bool], prove: Callable[[], Awaitable[None]]) -> None:
+    """Of the stores two levels down. Their claims stay, or an owner that has slept would find its number free."""
+    bucket = open_bucket(folder, writing=True)
+    inner = {key: (key.split("/", 2)[-1], size) for key, size in (await bucket.sizes()).items() if unwanted(key)}
+    if keys := [key for key, (own, size) in inner.items() if number_in(own) and not Listing.of({own: size}).claims]:
+        await prove()
+        await bucket.delete(keys)
 
 
 async def periodic_savepoints(folder: Url) -> list[str]:

@@ -1,6 +1,6 @@
 """Builds the tasks, channels and readers of one run of a plan."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 from random import Random
@@ -12,20 +12,25 @@ from flowlet.core.counters import Counters
 from flowlet.core.heap import Heap, SteadyHeap
 from flowlet.core.keys import groups_of_subtask
 from flowlet.core.log import Log
+from flowlet.core.peer import Peer
 from flowlet.core.rejects import Rejects
+from flowlet.core.share import Share
 from flowlet.core.sizer import Sizer
 from flowlet.operators.base import Context, Operator
 from flowlet.operators.guard import Guard
 from flowlet.operators.outputs import Outputs
-from flowlet.plan.planner import ChannelId, Edge, Plan, Step, reader_channel_id
+from flowlet.plan.planner import ChannelId, Edge, Place, Plan, Step, reader_channel_id
 from flowlet.state.keyed import KeyedState
 from flowlet.state.scope import Catalog, StateScope
 from flowlet.store.base import Store
 
 from .channel import Channel, Signal
+from .exchanges import Exchanges
+from .incoming import Incoming
+from .outgoing import Outgoing, limit_bytes
 from .reader import Reader, SourceProgress
 from .routing import Router
-from .scheduler import Scheduler
+from .scheduler import Scheduler, Waker
 from .task import Chained, Task
 from .upstream import Upstream
 
@@ -64,12 +69,17 @@ class Environment:
     random: Random = field(default_factory=Random)
     scheduler: type[Scheduler] = Scheduler
     strict: bool = False
+    # The job's workers, if it has several.
+    peers: Sequence[Peer] = ()
     # By step and subtask. They outlast a run, since a job may take several.
     counters: dict[tuple[str, int], Counters] = field(default_factory=dict)
     rejects: dict[str, Rejects] = field(default_factory=dict)
 
     def put_under_test(self, clock: Clock) -> None:
         self.clock, self.heap, self.strict = clock, SteadyHeap(), True
+
+    def join(self, peers: Sequence[Peer]) -> None:
+        self.peers = peers
 
     def new_sizer(self) -> Sizer:
         return Sizer(self.capacity, self.capacity_bytes, self.heap)
@@ -89,6 +99,10 @@ class Execution:
         # Notified whenever a task comes to rest, or something happens that the job may be waiting for.
         self.conditions = Conditions()
         self.demand = Demand(self.conditions)
+        self.share = plan.graph.share
+        self.exchanges = Exchanges(self.share.worker, self.conditions)
+        # One of several workers has finished only when all have come to their end.
+        self.may_finish = self.share.workers == 1
         self.tasks: list[Task] = []
         self.channels: dict[ChannelId, Channel] = {}
         self.readers: dict[str, Reader] = {}
@@ -97,14 +111,17 @@ class Execution:
         self._task_of: dict[Operator, Task] = {}
         self.shared: dict[str, Any] = {name: step.node.share() for name, step in plan.steps.items()}
         for head in plan.heads:
-            for subtask in range(head.parallelism):
+            for subtask in head.subtasks:
                 self._add_task(head, subtask)
         for step in plan.steps.values():
             for edge in step.outputs:
+                if edge.crosses:
+                    self._add_exchange(edge)
+                    continue
                 for subtask, operator in enumerate(self.operators[step.name]):
                     self._connect(edge, subtask, operator)
         for step in plan.heads:
-            if step.is_source:
+            if step.is_source and step.here:
                 self._add_reader(step)
 
     @property
@@ -116,10 +133,15 @@ class Execution:
         return all(map(_ENDED, self.tasks))  # It is asked whenever a task comes to rest.
 
     @property
+    def finished(self) -> bool:
+        return self.may_finish and self.ended
+
+    @property
     def changed(self) -> bool:
         """Whether anything but an idle watermark has moved since the last snapshots."""
         readers = self.readers.values()
-        return any(task.changed for task in self.tasks) or any(reader.progress.moved_splits for reader in readers)
+        moved = self.exchanges.changed or any(reader.progress.moved_splits for reader in readers)
+        return moved or any(task.changed for task in self.tasks)
 
     @property
     def preloading(self) -> bool:
@@ -136,6 +158,20 @@ class Execution:
             task.inputs.barriers.expect(task.inputs.channels, aligned=aligned)
         for reader in self.readers.values():
             reader.channel.put_signal(Signal.BARRIER)
+        for end in self.exchanges.incoming.values():
+            end.channel.put_signal(Signal.BARRIER)
+
+    def come_to_rest(self, wanted: bool) -> None:
+        """For a worker whose peers wait for the exchanges to be empty."""
+        for task in self.tasks:
+            task.mute_alarms(wanted)
+        for end in self.exchanges.incoming.values():
+            end.hurried = wanted
+        self.conditions.notify()
+
+    def allow_finishing(self) -> None:
+        self.may_finish = True
+        self.conditions.notify()
 
     def _add_task(self, head: Step, subtask: int) -> None:
         environment = self.environment
@@ -153,7 +189,7 @@ class Execution:
         rejects = environment.rejects.setdefault(step.name, Rejects(environment.clock))
         outputs = Outputs(counters)
         log = environment.log.for_step(step.name)
-        groups = groups_of_subtask(subtask, step.parallelism)
+        groups = groups_of_subtask(self.share.worker * step.parallelism + subtask, step.node.workers * step.parallelism)
         return Context(
             step=step.name,
             subtask=subtask,
@@ -178,30 +214,62 @@ class Execution:
             fused = receivers[subtask]
             sender.outputs.chain(edge.tap.port, Chained(fused, self._task_of[sender]), fused.outputs)
             return
-        task, capacity, sizer = self._task_of[sender], self.environment.capacity, self.environment.new_sizer()
-        channels = [
-            self._add_channel(edge.channel_id(subtask, target), capacity, sizer, edge.tap.gates_watermark)
-            for target in edge.targets(subtask)
-        ]
+        capacity, sizer = self.environment.capacity, self.environment.new_sizer()
+        names = [edge.channel_id(subtask, target) for target in edge.targets(subtask)]
+        place = self.share.worker, subtask
+        self._route(edge, sender, [self._add_channel(name, capacity, sizer, edge, place) for name in names])
+
+    def _add_exchange(self, edge: Edge) -> None:
+        """Records that stay in their worker take a plain channel."""
+        environment, here, step = self.environment, self.share.worker, edge.sender.name
+        receivers, demand = range(edge.receiver.node.workers), self.demand.make if self.store else None
+        limit = limit_bytes(environment.capacity_bytes, len(receivers))
+        channels: dict[int, Channel | Outgoing] = {}
+        for peer in range(edge.sender.node.workers) if edge.receiver.here else ():
+            capacity = environment.capacity if peer == here else self._read_ahead
+            channel = self._add_channel(edge.channel_id(peer, 0), capacity, environment.new_sizer(), edge, (peer, 0))
+            if peer == here:
+                channels[here] = channel
+            else:
+                incoming = Incoming(channel, here, limit, Waker(self.scheduler), self.conditions, demand)
+                self.exchanges.incoming[step, peer] = incoming
+        for sender in self.operators[step]:
+            for peer in (peer for peer in receivers if peer != here):
+                end = Outgoing(step, environment.capacity, limit, demand, self.conditions.notify)
+                channels[peer] = self.exchanges.outgoing[step, peer] = end
+            self._route(edge, sender, [channels[peer] for peer in receivers])
+
+    def _route(self, edge: Edge, sender: Operator, channels: Sequence[Channel | Outgoing]) -> None:
+        task = self._task_of[sender]
         for channel in channels:
             channel.wake_senders.append(task.wake)
-            receiver = self._task_of[receivers[channel.id.receiver_subtask]]
-            receiver.senders.add(task)
-            receiver.inputs.origins[channel] = edge.sender.time_origins[subtask]
+            if isinstance(channel, Channel):
+                self._receiver_of(channel.id).senders.add(task)
         task.outputs += channels
         sender.outputs.connect(edge.tap.port, Router(edge, channels, self.environment.random))
 
-    def _add_channel(self, name: ChannelId, capacity: int, sizer: Sizer, gates_watermark: bool = True) -> Channel:
+    def _add_channel(
+        self, name: ChannelId, capacity: int, sizer: Sizer, edge: Edge | None = None, sender: Place = (0, 0)
+    ) -> Channel:
+        gates_watermark = edge is None or edge.tap.gates_watermark
         channel = self.channels[name] = Channel(name, capacity, self.environment.batch_size, gates_watermark, sizer)
-        receiver = self._task_of[self.operators[name.receiver][name.receiver_subtask]]
+        receiver = self._receiver_of(name)
         receiver.inputs.channels.append(channel)
         channel.wake_receiver = receiver.wake
+        if edge is not None:
+            receiver.inputs.origins[channel] = edge.sender.time_origins[sender]
         return channel
 
+    def _receiver_of(self, name: ChannelId) -> Task:
+        return self._task_of[self.operators[name.receiver][name.receiver_subtask]]
+
+    @property
+    def _read_ahead(self) -> int:
+        return min(self.environment.capacity, _READ_AHEAD_BATCHES * self.environment.batch_size)
+
     def _add_reader(self, step: Step) -> None:
-        environment = self.environment
-        capacity = min(environment.capacity, _READ_AHEAD_BATCHES * environment.batch_size)
-        self._add_channel(reader_channel_id(step.name), capacity, environment.new_sizer())
+        self._add_channel(reader_channel_id(step.name), self._read_ahead, self.environment.new_sizer())
         task = self._task_of[self.operators[step.name][0]]
-        progress = SourceProgress(task, self.store is not None, self.demand.make, self.conditions.notify)
+        share = self.share if step.node.workers > 1 else Share()
+        progress = SourceProgress(task, share, self.store is not None, self.demand.make, self.conditions.notify)
         self.readers[step.name] = Reader(step, task, self.scheduler, progress, self.conditions)

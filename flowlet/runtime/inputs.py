@@ -18,9 +18,9 @@ class Inputs:
 
     def __init__(self) -> None:
         self.channels: list[Channel] = []
-        # What makes each channel's watermarks. Channels with one origin are idle only together: after a quiet
-        # spell, a record on the longer of two paths must not be overtaken by a watermark on the shorter.
-        self.origins: dict[Channel, Hashable] = {}
+        # What makes each channel's watermarks. A channel is not idle while another shows that its origins are not:
+        # after a quiet spell, a record on the longer of two paths must not be overtaken by a watermark on the shorter.
+        self.origins: dict[Channel, frozenset[Hashable]] = {}
         # The least of the channels' watermarks. It never goes back, even when an idle channel returns.
         self.watermark = START_OF_TIME
         self.barriers = BarrierAligner()
@@ -74,13 +74,13 @@ class Inputs:
 
     def least(self, besides: Channel | None = None) -> int:
         least = END_OF_TIME
-        active: set[Hashable] | None = None
+        active: list[Channel] | None = None
         for channel in self.channels:
             if channel.watermark < least and channel.gates_watermark and channel is not besides:
                 if channel.idle:
                     if active is None:
-                        active = {self._origin(each) for each in self._timed() if not each.idle}
-                    if self._origin(channel) not in active:
+                        active = [each for each in self._timed() if not each.idle]
+                    if not any(self._wakes(each, channel) for each in active):
                         continue
                 least = channel.watermark
         return least
@@ -108,8 +108,12 @@ class Inputs:
                 by_origin[self._origin(channel)] = channel.watermark
         return max(by_origin.values(), default=END_OF_TIME if self._timed() or self.ended else START_OF_TIME)
 
-    def _origin(self, channel: Channel) -> Hashable:
-        return self.origins.get(channel, channel)
+    def _wakes(self, active: Channel, idle: Channel) -> bool:
+        speaking, quiet = self._origin(active), self._origin(idle)
+        return speaking == quiet or (not active.ended and speaking < quiet)
+
+    def _origin(self, channel: Channel) -> frozenset[Hashable]:
+        return self.origins.get(channel) or frozenset({channel})
 
     def _timed(self) -> list[Channel]:
         return [channel for channel in self.channels if channel.gates_watermark]

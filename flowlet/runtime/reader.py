@@ -11,6 +11,7 @@ from flowlet.core.conditions import Conditions
 from flowlet.core.errors import StepError, brief, type_name
 from flowlet.core.pace import QUANTUM_SECONDS, Pace
 from flowlet.core.results import describe_error
+from flowlet.core.share import Share
 from flowlet.core.source import Chunk, Source
 from flowlet.core.times import END_OF_TIME, START_OF_TIME
 from flowlet.operators.assign_time import StampEventTime, StampIngestionTime
@@ -25,7 +26,12 @@ class SourceProgress:
     """The SourceContext. It owns the source's positions and backlog, and knows which have moved since a snapshot."""
 
     def __init__(
-        self, task: Task, checkpointing: bool, request_checkpoint: Callable[[], None], on_caught_up: Callable[[], None]
+        self,
+        task: Task,
+        share: Share,
+        checkpointing: bool,
+        request_checkpoint: Callable[[], None],
+        on_caught_up: Callable[[], None],
     ) -> None:
         self.checkpointing = checkpointing
         self.request_checkpoint = request_checkpoint
@@ -37,7 +43,11 @@ class SourceProgress:
         self._task = task
         self._on_caught_up = on_caught_up
         self._stamp = task.head if isinstance(task.head, StampEventTime) else None
-        self._added: set[str] = set()
+        self._share = share
+        # Ingestion time needs no split: it follows the clock.
+        self._may_idle = share.workers > 1 and not isinstance(task.head, StampIngestionTime)
+        self._idle = False
+        self.unfinished: set[str] = set()
         # The splits that have a backlog, until the source has caught up.
         self._behind: set[str] = set()
 
@@ -46,10 +56,11 @@ class SourceProgress:
         return max(1, min(self.pace.size, self._task.credit(), self._task.inputs.channels[0].fitting))
 
     def owns(self, split: str) -> bool:
-        return True
+        share = self._share
+        return share.workers == 1 or share.owner(self._task.head.context.step, split) == share.worker
 
     def add_split(self, split: str) -> None:
-        self._added.add(split)
+        self.hear(split)
         if self._stamp is not None:
             self._stamp.splits.add(split, self._stamp.now())
 
@@ -75,16 +86,29 @@ class SourceProgress:
     def finish_split(self, split: str) -> None:
         self.backlog.pop(split, None)
         self._behind.discard(split)
+        self.unfinished.discard(split)
+        self._announce_idleness()
+
+    def hear(self, split: str) -> None:
+        self.unfinished.add(split)
+        self._announce_idleness()
 
     def watermark_ms(self, split: str) -> int | None:
         known = None if self._stamp is None else self._stamp.splits.unfinished.get(split)
         return None if known is None or known.watermark == START_OF_TIME else known.watermark
 
-    def drop_vanished_splits(self) -> None:
-        """Once the source is open. A stored split that it no longer has would keep the watermark back for ever."""
-        if self._stamp is not None and self._added:
+    def on_opened(self) -> None:
+        """A stored split that the source no longer has would keep the watermark back for ever."""
+        if self._stamp is not None and (self.unfinished or self._share.workers > 1):
             queued = {batch.origin.split for batch in self._task.waiting() if batch.origin}
-            self._stamp.splits.keep_only(self._added | queued)
+            self._stamp.splits.keep_only(self.unfinished | queued)
+        self._announce_idleness()
+
+    def _announce_idleness(self) -> None:
+        """A worker without splits must not hold back the watermark of those that have some."""
+        if self._may_idle and self._idle == bool(self.unfinished):
+            self._idle = not self.unfinished
+            self._task.inputs.channels[0].put_signal(Signal.IDLE if self._idle else Signal.ACTIVE)
 
 
 class SourceSnapshot(NamedTuple):
@@ -141,7 +165,7 @@ class Reader:
     async def open(self) -> None:
         await self.source.open(self.progress)
         self.opened = True
-        self.progress.drop_vanished_splits()
+        self.progress.on_opened()
 
     def pause(self) -> None:
         """Asks for no further chunk until `resume`. One that the source is working on still arrives."""
@@ -228,6 +252,14 @@ class Reader:
             return
         raise StepError(self.name, problem)
 
+    def _require_owned(self, split: str) -> None:
+        if not self.progress.owns(split):
+            raise StepError(
+                self.name,
+                f"{type_name(self.source)} is divisible, but has read the split {split!r} of another worker: "
+                "read only those for which context.owns(split) is true",
+            )
+
     def _admit(self, chunk: Chunk[Any]) -> None:
         self._check(chunk)
         split, records = chunk.split, chunk.records
@@ -235,6 +267,9 @@ class Reader:
             # Before the position moves, so that input which has been repaired is read again.
             self._context.guard.reject(*chunk.failures[0])
         if records:
+            if split not in self.progress.unfinished:
+                self._require_owned(split)
+                self.progress.hear(split)
             self.heard = True
             timestamps: Any = None if chunk.timestamps is None else list(chunk.timestamps)
             if self._stamps:

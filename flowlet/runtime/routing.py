@@ -11,6 +11,7 @@ from flowlet.operators.key_by import keys_of
 from flowlet.plan.planner import Edge
 
 from .channel import Channel
+from .outgoing import Outgoing
 
 # Hashing a key in Python costs ten times a dict lookup.
 _REMEMBERED_KEYS = 65_536
@@ -30,11 +31,13 @@ class _Owners(dict[Any, int]):
 class Router:
     """Deals one subtask's output to the channels of an edge. Every channel gets every watermark."""
 
-    def __init__(self, edge: Edge, channels: Sequence[Channel], random: Random) -> None:
+    def __init__(self, edge: Edge, channels: Sequence[Channel | Outgoing], random: Random) -> None:
         self._channels = channels
         self._routing = edge.routing
         self._keeps_keys = edge.tap.keyed
         self._carries_watermarks = edge.carries_watermarks
+        # Keys that have found their worker are divided further within its key groups.
+        self._workers = edge.receiver.node.workers if edge.tap.keyed and not edge.crosses else 1
         self._random = random
         self._next = 0
         self._owners = _Owners(self._owner)
@@ -73,4 +76,4 @@ class Router:
     def _owner(self, key: Any) -> int:
         if self._routing == "partition" and (number := whole_number(key)) is not None:
             return number % len(self._channels)
-        return subtask_of_group(key_group(key), len(self._channels))
+        return subtask_of_group(key_group(key), self._workers * len(self._channels)) % len(self._channels)

@@ -10,6 +10,7 @@ from flowlet.operators.base import Operator, OperatorSnapshot
 from .barriers import BarrierState
 from .channel import Channel, Signal
 from .inputs import Inputs
+from .outgoing import Outgoing
 from .scheduler import Scheduler, Waker
 
 
@@ -48,7 +49,7 @@ class Task:
     def __init__(self, scheduler: Scheduler, clock: Clock, batch_size: int, on_rest: Callable[[], None]) -> None:
         self.operators: list[Operator] = []
         self.inputs = Inputs()
-        self.outputs: list[Channel] = []
+        self.outputs: list[Channel | Outgoing] = []
         self.senders: set[Task] = set()
         # It has passed on the end of its input. It lives on, for the job's last checkpoints.
         self.ended = False
@@ -71,7 +72,7 @@ class Task:
         self._announced_idle = False
         self._alarm: Alarm | None = None
         self._alarm_ms: int | None = None
-        self._listening = True
+        self._listening = self._alarms_ring = True
         self._stalled_ms = 0
         self._stalled_since_ms: int | None = None
 
@@ -133,6 +134,12 @@ class Task:
         self.processing_clock.hold(at_ms)
         self.wake()
 
+    def mute_alarms(self, muted: bool) -> None:
+        """Timers that keep falling due would keep the exchanges from ever being empty."""
+        if muted == self._alarms_ring:
+            self._alarms_ring = not muted
+            self.wake()
+
     def skip_ticks(self, until_ms: int) -> None:
         self.head.skip_ticks(until_ms)
         self._set_alarm(self.head.alarm_ms)
@@ -142,6 +149,10 @@ class Task:
     def snapshot(self) -> dict[Operator, OperatorSnapshot]:
         """It shares objects with the task, which must not run until they and its state have been encoded."""
         self._moved = False
+        self._flush()
+        for end in self.outputs:
+            if isinstance(end, Outgoing):
+                end.cut()
         return {each: each.snapshot(self.inputs.watermark if each is self.head else None) for each in self.operators}
 
     def restore(self, snapshots: Mapping[Operator, OperatorSnapshot]) -> None:
@@ -298,7 +309,8 @@ class Task:
 
     def _has_work(self) -> bool:
         head = self.head
-        return head.has_work or (head.alarm_ms is not None and head.alarm_ms <= self.processing_clock.now_ms())
+        due = head.alarm_ms is not None and self._alarms_ring and head.alarm_ms <= self.processing_clock.now_ms()
+        return head.has_work or due
 
     def _finish(self, credit: int) -> bool:
         if self.ended or self.head.busy or not self.inputs.ended:
@@ -317,7 +329,12 @@ class Task:
         idle = not active and not head.busy and (head.idle or self.inputs.idle) and not head.owes_output()
         if idle != self._announced_idle:
             self._announced_idle = idle
+            self._flush()
             self._signal(Signal.IDLE if idle else Signal.ACTIVE)
+
+    def _flush(self) -> None:
+        for operator in self.operators:
+            operator.flush()
 
     def _signal(self, signal: Signal) -> None:
         for channel in self.outputs:
@@ -331,7 +348,8 @@ class Task:
 
     def _set_alarm(self, at_ms: int | None) -> None:
         # An alarm that is due but could not be served needs no timer: credit or a resume will wake the task.
-        if at_ms is not None and (self.blocked or self.credit() <= 0 or self.processing_clock.held_at_ms is not None):
+        held = not self._alarms_ring or self.processing_clock.held_at_ms is not None
+        if at_ms is not None and (held or self.blocked or self.credit() <= 0):
             at_ms = None
         if at_ms != self._alarm_ms:
             if self._alarm is not None:

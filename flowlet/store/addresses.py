@@ -9,6 +9,8 @@ s step j table time group chunk     a chunk of a table's journal; group is the w
 s step o subtask                    an operator's memo
 s step p split                      a source's position
 s step t                            a transactional sink's position
+s step w worker                     the marker and position of a sink in a worker that the job no longer has
+s step x peer number                a packet of an exchange
 """
 
 from hashlib import blake2b
@@ -18,6 +20,7 @@ from flowlet.core.keys import encode_key, group_of_encoded
 
 MANIFEST = b"m"
 BLOBS = b"b"
+STEPS = b"s"
 LINK = b"r"
 BACKLOG = b"rt"
 
@@ -26,6 +29,8 @@ JOURNAL = b"j"
 MEMO = b"o"
 POSITION = b"p"
 SINK_POSITION = b"t"
+RETIRED_SINK = b"w"
+PACKET = b"x"
 
 # LMDB's keys end at 511 bytes, and one address may hold two of these.
 _LONGEST_KEY = 200
@@ -57,7 +62,7 @@ def blob(number: int) -> bytes:
 
 
 def step(step_id: int, section: bytes = b"") -> bytes:
-    return b"s" + step_id.to_bytes(4) + section
+    return STEPS + step_id.to_bytes(4) + section
 
 
 def steps_from(step_id: int) -> Span:
@@ -70,6 +75,10 @@ def memo(step_id: int, subtask: int) -> bytes:
 
 def position(step_id: int, split: str) -> bytes:
     return step(step_id, POSITION) + fit(encode_key(split))
+
+
+def packet(step_id: int, peer: int, number: int) -> bytes:
+    return step(step_id, PACKET) + bytes([peer]) + number.to_bytes(8)
 
 
 def table(step_id: int, section: bytes, table_id: int) -> bytes:

@@ -18,7 +18,7 @@ from flowlet.checkpoint.options import require_place
 from flowlet.core.errors import FlowError, FlowletError, JobError, brief, type_name
 from flowlet.core.status import JobStatus
 from flowlet.job.control import JobControl
-from flowlet.job.job import Job, supervisor_of
+from flowlet.job.job import Job, control_of
 from flowlet.observe.prometheus import JobCollector
 
 from . import records, series
@@ -46,7 +46,7 @@ def dashboard(*jobs: Job, token: str | None = None, savepoints: str | Path | Non
     for job in jobs:
         if not isinstance(job, Job):
             raise FlowError(f"dashboard takes jobs, as in dashboard(Job(flow), other), not a {type_name(job)}")
-    return make_app([supervisor_of(job) for job in jobs], Guard(token), Actions(folder))
+    return make_app([control_of(job) for job in jobs], Guard(token), Actions(folder))
 
 
 def make_app(jobs: Sequence[JobControl], guard: Guard, actions: Actions) -> Starlette:

@@ -1,5 +1,5 @@
 from benchmarks import flows
-from flowlet.cli.worker import tune_collector
+from flowlet.core.heap import tune_collector
 
 
 def run(job, path, rows):

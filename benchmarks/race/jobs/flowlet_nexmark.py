@@ -1,8 +1,8 @@
 from benchmarks import flows
 from benchmarks.nexmark import queries
 from flowlet import Flow
-from flowlet.cli.worker import tune_collector
 from flowlet.connectors.files import JsonLinesSource
+from flowlet.core.heap import tune_collector
 
 
 class Counted(flows.PairTotals):

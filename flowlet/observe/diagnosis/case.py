@@ -78,7 +78,7 @@ class Case:
     def time_origins(self, step: str) -> list[str]:
         """The steps that make the watermarks which reach this one."""
         senders = [edge.sender for edge in self.steps[step].inputs if edge.tap.gates_watermark]
-        return sorted({name for sender in senders for origins in sender.time_origins for name, _ in origins})
+        return sorted({name for sender in senders for origins in sender.time_origins.values() for name, _ in origins})
 
     def delay_ms(self, origin: str) -> int:
         """How far the watermarks that a step makes trail its timestamps."""

@@ -13,12 +13,13 @@ from ..key_by import keys_of
 from .base import repeatable_result
 from .queues import Queue, queues_for
 from .sliced import SlicedWindows
+from .slicing import SlidingSlices
 
 Entries = list[tuple[Any, Any]]
 
 
 class SlidingWindows(SlicedWindows):
-    """Time is cut at each window's start and end. When a window is due, its new slices join each key's queue.
+    """When a window is due, its new slices join each key's queue.
 
     The window's tables are scanned one after another. A key is taken out of all the others when it is met, and fires
     at once. Its queue then moves on to the next window's table, since a table cannot change while it is scanned.
@@ -26,7 +27,7 @@ class SlidingWindows(SlicedWindows):
     """
 
     def __init__(self, context: Context, assigner: Sliding, aggregator: Aggregation) -> None:
-        super().__init__(context, aggregator)
+        super().__init__(context, aggregator, SlidingSlices(assigner))
         self._size = assigner.size_ms
         self._every = assigner.every_ms
         self._queues = queues_for(aggregator)(aggregator)
@@ -37,11 +38,11 @@ class SlidingWindows(SlicedWindows):
 
     def next_due(self) -> int:
         firsts = [each.times[0] for each in (self._slices, self._stragglers, self._queued) if each.times]
-        return self._first_end(min(firsts) - 1) if firsts else NEVER
+        return self._slicing.first_end(min(firsts) - 1) if firsts else NEVER
 
     def _fire_some(self, limit: int) -> int:
         end = self.next_due()
-        places = (self._queued, end), (self._stragglers, end), (self._slices, self._slice_of(end - 1)[0])
+        places = (self._queued, end), (self._stragglers, end), (self._slices, self._slicing.slice_of(end - 1)[0])
         due = {each.at(time): (each, time) for each, time in (*places, (self._slices, end)) if time in each.tables}
         scanned = next((table for table in due if table.scan_position), None) or next(iter(due))
         entries, complete = scanned.scan(limit)
@@ -64,24 +65,16 @@ class SlidingWindows(SlicedWindows):
         each.drop(time)
         return len(entries)
 
-    def _slice_of(self, time: int) -> tuple[int, int]:
-        every = self._every
-        since_start, since_end = time % every, (time - self._size) % every
-        return time - min(since_start, since_end), time + every - max(since_start, since_end)
-
-    def _first_end(self, time: int) -> int:
-        return time - (time - self._size) % self._every + self._every
-
     def _take_behind(self, behind: Batch) -> None:
         assert behind.timestamps is not None
         aggregator, late = self._aggregator, []
         columns = zip(behind.values, keys_of(behind), behind.timestamps, self._watermarks_of(behind))
         for index, (record, key, time, watermark) in enumerate(columns):
-            next_end = self._first_end(watermark)
+            next_end = self._slicing.first_end(watermark)
             if time < next_end - self._size:
                 late.append(index)
                 continue
-            table, end = self._stragglers.at(next_end), self._slice_of(time)[1]
+            table, end = self._stragglers.at(next_end), self._slicing.slice_of(time)[1]
             parts = table.get(key, {})
             try:
                 parts[end] = aggregator.add_at(parts[end] if end in parts else aggregator.create(), record, time)

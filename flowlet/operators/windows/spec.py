@@ -12,9 +12,11 @@ from .base import Firing, WindowOperator
 from .counts import CountPanes, SlidingCounts
 from .on_the_clock import OnTheClock
 from .pane_kinds import FixedPanes, SessionPanes
+from .partials import OnePartialEach, PartialsBySlice
 from .queues import queues_for
 from .sessions import SessionWindows
 from .sliced import TumblingWindows
+from .slicing import SlidingSlices, TumblingSlices
 from .sliding import SlidingWindows
 
 # Up to this many count windows, adding a record to each costs no more than a queue of slices does.
@@ -34,6 +36,21 @@ class WindowSpec:
         if self.on_the_clock:
             return OnTheClock(context, lambda context: self._operator(context, aggregator))
         return self._operator(context, aggregator)
+
+    def combines(self, aggregator: Aggregation) -> bool:
+        """Whether partial results, merged, are sure to give what their records would."""
+        mergeable = _merges_by_choice(aggregator) and not aggregator.grows_with_records and self.firing.once
+        in_slices = isinstance(self.assigner, Tumbling) or self._slides_by_slices
+        in_sessions = isinstance(self.assigner, Session) and aggregator.merges_either_way
+        return mergeable and not self.on_the_clock and (in_slices or in_sessions)
+
+    def build_partials(self, context: Context, aggregator: Aggregation, window: str) -> Operator:
+        match self.assigner:
+            case Tumbling() as assigner:
+                return PartialsBySlice(context, aggregator, window, TumblingSlices(assigner))
+            case Sliding() as assigner:
+                return PartialsBySlice(context, aggregator, window, SlidingSlices(assigner))
+        return OnePartialEach(context, aggregator, window)
 
     def definition(self, aggregator: Aggregation) -> dict[str, Any]:
         definition = {**assigner_definition(self.assigner), **self.firing.definition(), **aggregator.definition}
@@ -77,5 +94,5 @@ class WindowSpec:
 
 
 def _merges_by_choice(aggregator: Aggregation) -> bool:
-    """In a count window `reduce` takes the records one by one, so its function need not be associative."""
+    """A tumbling or count window gives `reduce` the records one by one, so its function need not be associative."""
     return aggregator.can_merge and aggregator.definition["aggregator"] != Reduce.STORED_NAME

@@ -1,0 +1,122 @@
+"""A job that is one of several workers: today's engine, and what its cluster can ask of it besides."""
+
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, suppress
+from typing import Literal, NamedTuple
+
+from flowlet.core.errors import CheckpointError
+from flowlet.core.peer import Unreachable
+from flowlet.core.status import JobStatus
+from flowlet.job.options import JobSettings
+from flowlet.job.run import Run
+from flowlet.job.supervisor import Supervisor
+from flowlet.plan.graph import Graph
+from flowlet.runtime.exchanges import Tally
+from flowlet.runtime.reader import Reader
+from flowlet.store.base import Store
+
+Reading = Literal["preload", "all", "paused", "stopped", "drained"]
+Opening = AbstractAsyncContextManager[Store | None]
+
+
+class Orders(NamedTuple):
+    """All that the workers are to do now. They can be given again, and of two the one with the higher number holds."""
+
+    number: int = 0
+    reading: Reading = "preload"
+    # All have come to the end of their input.
+    finish: bool = False
+
+
+class Member(Supervisor):
+    """Holds each of its runs to the latest orders. `around` wraps the opening of its store."""
+
+    def __init__(self, graph: Graph, settings: JobSettings, around: Callable[[Opening], Opening]) -> None:
+        super().__init__(graph, settings, ())
+        self._around = around
+        self._orders = Orders()
+        self._ahead: set[str] = set()
+        self._steered: Run | None = None
+        self._held: set[Reader] = set()
+
+    def opening(self) -> Opening:
+        return self._around(super().opening())
+
+    def on_new_run(self, run: Run) -> None:
+        self._steered, self._held = run, set()
+        self._steer()
+
+    def follow(self, orders: Orders) -> None:
+        self._orders = max(self._orders, orders)
+        self._steer()
+
+    def hold_back(self, sources: set[str]) -> None:
+        self._ahead = sources
+        self._steer()
+
+    async def preloaded(self) -> None:
+        """Also waits out a run in a stored layout, which could not come to rest while its peers went on sending."""
+        await self._in_a_run(lambda run: not run.temporary and not run.execution.preloading)
+
+    async def reach_the_end(self) -> None:
+        """Its checkpoint has then taken all that its peers will ever send."""
+        while not await self._checkpoint(await self._in_a_run(lambda run: run.execution.ended)):
+            pass
+
+    async def settle(self, published: bool) -> tuple[Tally, dict[str, set[str]]]:
+        """Waits until nothing is on its way here, and its peers have all it has sent. Also gives its splits."""
+
+        def resting(run: Run) -> bool:
+            readers = run.execution.readers.values() if self._orders.reading == "stopped" else ()
+            return not run.temporary and run.execution.settled and all(reader.exited for reader in readers)
+
+        def changed(run: Run) -> bool:
+            return not resting(run) or (run.coordinator is not None and run.coordinator.needed)
+
+        def done(run: Run) -> bool:
+            return run.execution.exchanges.delivered and (run.delivery.done or not published)
+
+        while True:
+            if await self._checkpoint(run := await self._in_a_run(resting)):
+                await run.execution.conditions.until(lambda: run.over or changed(run) or done(run))
+                if self.status is JobStatus.FINISHED or not (run.over or changed(run)):
+                    readers = run.execution.readers.items()
+                    return run.execution.exchanges.tally(), {name: each.progress.unfinished for name, each in readers}
+
+    async def _in_a_run(self, condition: Callable[[Run], bool]) -> Run:
+        """Waits until it holds for a run that is at work. Everything holds for one that has finished."""
+        while True:
+            await self.changes.until(lambda: self.ended or (self.run is not None and self.run.at_work))
+            if (run := self.run) is not None and self.status is JobStatus.FINISHED:
+                return run
+            if run is None or self.ended:
+                raise Unreachable(f"the worker has {self.status}")  # Its supervisor hears why from `wait`.
+            await run.execution.conditions.until(lambda: run.over or condition(run))
+            if not run.over:
+                return run
+
+    async def _checkpoint(self, run: Run) -> bool:
+        if run.coordinator is None or self.status is JobStatus.FINISHED:
+            return True
+        with suppress(CheckpointError):  # The coordinator reports it, and pauses before the next attempt.
+            await run.coordinator.checkpoint(unaligned=True)
+            return True
+        return False
+
+    def _steer(self) -> None:
+        if self._steered is None:
+            return
+        execution, reading = self._steered.execution, self._orders.reading
+        for name, reader in execution.readers.items():
+            may_read = (reading == "all" and name not in self._ahead) or (reading == "preload" and reader.preload)
+            if may_read and reader in self._held:
+                self._held.remove(reader)
+                reader.resume()
+            elif not may_read and reader not in self._held:
+                self._held.add(reader)
+                reader.pause()
+            if reading in ("stopped", "drained"):
+                reader.stop(drain=reading == "drained")
+        execution.come_to_rest(reading in ("paused", "stopped"))
+        if self._orders.finish:
+            execution.allow_finishing()

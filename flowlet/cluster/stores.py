@@ -1,0 +1,195 @@
+"""Where the workers' stores lie, and the one step that puts others in their place.
+
+The job's own store has either the state of its only worker, or a layout that names a generation of workers' stores.
+A new generation is written beside the old, and counts from the transaction that names it.
+"""
+
+import shutil
+from collections.abc import AsyncIterator, Mapping
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, closing
+from dataclasses import replace
+from pathlib import Path
+from uuid import uuid4
+
+from flowlet.checkpoint.manifest import Layout, Manifest, encode_manifest, first_manifest, read_manifest
+from flowlet.checkpoint.options import Checkpoints, require_path
+from flowlet.checkpoint.redistribution import Redistribution
+from flowlet.checkpoint.savepoints import write_savepoint
+from flowlet.core.log import Log
+from flowlet.core.options import Url
+from flowlet.core.share import Dealt, Share
+from flowlet.core.threads import run_blocking
+from flowlet.plan.planner import Plan
+from flowlet.store import addresses
+from flowlet.store.base import Changes, Store
+from flowlet.store.copies import scratch_folder
+from flowlet.store.image import StoreImage, open_image
+from flowlet.store.lmdb_file import sync_directory
+from flowlet.store.lmdb_store import LmdbStore
+
+WORKERS = "workers"
+
+_STATE = addresses.span_of(addresses.BLOBS), addresses.span_of(addresses.STEPS)
+
+
+def share_in(layout: Layout | None, worker: int = 0) -> Share:
+    return Share() if layout is None else Share(worker, layout["workers"], layout["dealt"])
+
+
+def steps_of(plan: Plan) -> dict[str, tuple[str, int]]:
+    return {name: (step.node.kind, step.node.workers) for name, step in plan.steps.items()}
+
+
+def folder_of(layout: Layout, worker: int) -> str:
+    return f"{WORKERS}/{layout['generation']}/{worker}"
+
+
+def options_of(options: Checkpoints, layout: Layout, worker: int) -> Checkpoints:
+    """A worker never starts from nothing: it would read again what the job has read."""
+    folder = folder_of(layout, worker)
+    remote = None if options.remote is None else f"{options.remote}/{folder}"
+    directory = require_path(options.directory, "Checkpoints") / folder
+    # Its last process may still be on its way out.
+    return replace(options, directory=directory, remote=remote, savepoints=None, must_exist=True, lock_timeout=10)
+
+
+@asynccontextmanager
+async def images_of(
+    layout: Layout, directory: Path | None, remote: Url | None, log: Log, *, fencing: bool = False
+) -> AsyncIterator[list[StoreImage]]:
+    """From the remote if there is one, and then the directory only gives room for the copies."""
+    async with AsyncExitStack() as stack:
+        images = []
+        for folder in (folder_of(layout, worker) for worker in range(layout["workers"])):
+            if remote is None:
+                assert directory is not None
+                place = directory / folder
+            else:
+                from flowlet.remote import copies
+
+                copy = copies.downloaded(remote / folder, directory, log, fencing=fencing)
+                place = await stack.enter_async_context(copy)
+            images.append(stack.enter_context(open_image(place)))
+        yield images
+
+
+async def write_merged(images: list[StoreImage], layout: Layout, path: Path, scratch: Path | None) -> set[str]:
+    """A savepoint is one store, whatever the number of workers. Returns the steps that could not be compacted."""
+    async with scratch_folder(scratch) as folder:
+        with ExitStack() as stack:
+            store = await _create(folder, stack)
+            [manifest] = await Redistribution(images, share_in(layout), Share(), {}).write([store])
+            await _put_manifest(store, manifest)
+            return await run_blocking(write_savepoint, stack.enter_context(closing(store.image())), path)
+
+
+class Stores:
+    """Owns the job's own store, and the generations of workers' stores under it."""
+
+    def __init__(self, root: Store, options: Checkpoints, log: Log) -> None:
+        self.root = root
+        self.directory = require_path(options.directory, "Checkpoints")
+        self.remote = None if options.remote is None else Url(options.remote)
+        self._log = log
+
+    @property
+    def layout(self) -> Layout | None:
+        return read_manifest(self.root).get("layout")
+
+    @asynccontextmanager
+    async def taken(self) -> AsyncIterator[list[StoreImage]]:
+        """The state as it is, which no worker of an older supervisor can change any more."""
+        if (layout := self.layout) is None:
+            with closing(self.root.image()) as image:
+                yield [image]
+        else:
+            async with images_of(layout, self.directory, self.remote, self._log, fencing=True) as images:
+                yield images
+
+    async def merge(self, images: list[StoreImage]) -> None:
+        """Into the job's own store. What an earlier attempt has left there is cleared first."""
+        await self._commit(read_manifest(self.root), clear=True)
+        [manifest] = await Redistribution(images, share_in(self.layout), Share(), {}).write([self.root])
+        await self._commit(manifest, clear=False)
+
+    async def divide(self, images: list[StoreImage], plan: Plan, dealt: Dealt, *, keep_copies: bool) -> None:
+        """`keep_copies` leaves the stores in the directory as caches, for workers that run on this machine."""
+        before, workers = self.layout, plan.graph.share.workers
+        layout = Layout(
+            workers=workers,
+            generation=uuid4().hex[:12],
+            dealt={name: dict(owners) for name, owners in dealt.items()},
+            steps=steps_of(plan),
+            draining=before is not None and before["draining"],
+        )
+        placement = {name: step.divided for name, step in plan.steps.items()}
+        folders = [folder_of(layout, worker) for worker in range(workers)]
+        with ExitStack() as stack:
+            stores = [await _create(self.directory / folder, stack) for folder in folders]
+            manifests = await Redistribution(images, share_in(before), share_in(layout), placement).write(stores)
+            for store, manifest in zip(stores, manifests):
+                await _put_manifest(store, manifest)
+        for parent in (self.directory / folders[0]).parents[:3]:
+            await run_blocking(sync_directory, parent)
+        for folder in folders if self.remote is not None else ():
+            from flowlet.remote import copies
+
+            assert self.remote is not None
+            await copies.upload_savepoint(self.directory / folder, self.remote / folder, self._log)
+            if not keep_copies:
+                await run_blocking(shutil.rmtree, self.directory / folder)
+        await self._commit(manifests[0] | {"steps": {}, "layout": layout}, clear=True)
+
+    async def note_draining(self) -> None:
+        """A drain that only some workers had stored would leave their splits unread for good."""
+        manifest = read_manifest(self.root)
+        if "layout" in manifest:
+            manifest["layout"]["draining"] = True
+            await self._commit(manifest, clear=False)
+
+    async def remove_others(self) -> None:
+        """The generations that the layout does not name."""
+        kept = (layout := self.layout) and layout["generation"]
+        for folder in (self.directory / WORKERS).glob("*"):
+            if folder.name != kept:
+                await run_blocking(shutil.rmtree, folder, True)
+        if self.remote is not None:
+            from flowlet.remote import copies
+
+            # A write proves that no successor had begun a generation of its own when they were listed.
+            proof = lambda: self._commit(read_manifest(self.root), clear=False)  # noqa: E731
+            await copies.remove_stores(self.remote / WORKERS, lambda key: key.partition("/")[0] != kept, proof)
+
+    async def _commit(self, manifest: Manifest, *, clear: bool) -> None:
+        changes = Changes()
+        for span in _STATE if clear else ():
+            changes.clear(span)
+        await _put_manifest(self.root, manifest, changes)
+        await self.root.upload()
+
+
+def deal(splits: Mapping[str, set[str]], plan: Plan, most: int = 4096) -> dict[str, dict[str, int]]:
+    """In turn, also from one source to the next. Very many splits are even enough by their names."""
+    dealt: dict[str, dict[str, int]] = {}
+    turn = 0
+    for name, step in plan.steps.items():
+        if step.node.workers > 1 and 0 < len(own := sorted(splits.get(name, ()))) <= most:
+            dealt[name] = {split: rank % step.node.workers for rank, split in enumerate(own, turn)}
+            turn += len(own)
+    return dealt
+
+
+async def _create(folder: Path, stack: ExitStack) -> LmdbStore:
+    def create() -> LmdbStore:
+        folder.mkdir(parents=True, exist_ok=True)
+        store = LmdbStore.open(folder, encode_manifest(first_manifest("")))
+        stack.callback(store.close)  # Here, because a cancelled run_blocking returns nothing to close.
+        return store
+
+    return await run_blocking(create)
+
+
+async def _put_manifest(store: Store, manifest: Manifest, changes: Changes | None = None) -> None:
+    changes = changes or Changes()
+    changes.put(addresses.MANIFEST, encode_manifest(manifest))
+    await store.write(changes)

@@ -1,0 +1,270 @@
+"""Starts, rescales and stops a job of several workers."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import replace
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import anyio
+
+from flowlet.checkpoint.history import CheckpointInfo
+from flowlet.checkpoint.manifest import Layout, read_manifest
+from flowlet.checkpoint.redistribution import settled
+from flowlet.checkpoint.savepoints import write_savepoint
+from flowlet.core.errors import CheckpointError, FlowError, JobError
+from flowlet.core.share import Share
+from flowlet.core.status import JobStatus
+from flowlet.core.threads import run_blocking
+from flowlet.core.times import to_seconds
+from flowlet.job.lifetime import Lifetime
+from flowlet.job.options import JobSettings
+from flowlet.job.restart import Restarts
+from flowlet.job.saver import take_periodic
+from flowlet.job.views import NamedTable, TableView
+from flowlet.observe.reporter import Reporter
+from flowlet.plan.division import divide, refuse_embedded
+from flowlet.plan.graph import RECEIVE, SEND, Graph
+from flowlet.plan.planner import Plan, make_plan
+from flowlet.store.base import Store
+from flowlet.store.image import StoreImage
+
+from .launcher import Handle, Launcher
+from .member import Reading
+from .rescaling import rescale
+from .savepoints import save_stored
+from .stores import Stores, deal, images_of, options_of, share_in, steps_of, write_merged
+from .worker import Assignment, Worker
+from .workers import Supervision, Workers, together
+
+# After a stop's timeout the workers still checkpoint, publish and close. `flowlet run` allows five seconds.
+_GRACE_SECONDS = 4.5
+
+
+class _InProcess(Worker):
+    async def replace(self) -> None:
+        raise JobError("a worker in its supervisor's process cannot be replaced")
+
+
+class ClusterSupervisor(Lifetime):
+    """Owns a cluster's life and the job's own store. It moves no record, and restarts one worker at a time.
+
+    `load` gives the flow's graph in any process. Unless the workers are `local`, they cannot see its directory.
+    """
+
+    def __init__(
+        self,
+        load: Callable[[], Graph],
+        count: int,
+        launcher: Launcher,
+        settings: JobSettings,
+        reporters: Sequence[Reporter],
+        *,
+        local: bool = True,
+    ) -> None:
+        graph = load()
+        if count > 1 or not local:
+            refuse_embedded(graph)
+        self._plan_for: Callable[[int], Plan] = cache(
+            lambda workers: make_plan(divide(graph, Share(0, workers)), chaining=settings.chaining)
+        )
+        super().__init__(self._plan_for(count), settings, reporters, connectors={})
+        for name in (name for name in settings.drop_state if name in self.plan.steps):
+            if self.plan.steps[name].node.kind in (SEND, RECEIVE):
+                raise FlowError(f"drop_state names {name!r}, but what passes between workers cannot be given up")
+        self.count = count
+        # Those of the job's own layout, from their launch on.
+        self.workers: Workers | None = None
+        self._load = load
+        self._launcher = launcher
+        self._local = local
+        self._stores: Stores | None = None
+        self._at_work = False
+
+    @property
+    def problems(self) -> dict[str, str]:
+        up = self.workers.up if self.workers and self._at_work else []
+        return {f"worker {index}": "it is restarting" for index, is_up in enumerate(up) if not is_up}
+
+    async def checkpoint(self) -> CheckpointInfo:
+        """Sizes are those of all workers together. The number and the duration are the greatest."""
+        self.require_checkpoints()
+        if (infos := await self._while_at_work(lambda workers: workers.ask_all("checkpoint"))) is None:
+            if self.status is JobStatus.FINISHED and (last := self.metrics().checkpoints.last) is not None:
+                return last
+            raise JobError(f"the job {self.name!r} cannot take a checkpoint: its status is {self.status}")
+        sizes = (sum(getattr(info, name) for info in infos) for name in _SIZES)
+        return CheckpointInfo(max(info.id for info in infos), max(info.duration for info in infos), *sizes)
+
+    def view(self, table: NamedTable[Any, Any] | str) -> TableView[Any, Any]:
+        raise NotImplementedError
+
+    async def write_savepoint(self, path: Path) -> set[str]:
+        if (uncompacted := await self._while_at_work(partial(self._save_running, path))) is not None:
+            return uncompacted  # type: ignore[no-any-return]
+        await self.changes.until(lambda: not self.active)
+        if self.status is JobStatus.STARTING:
+            raise JobError(f"the job {self.name!r} cannot take a savepoint while it is starting")
+        return await save_stored(self.require_checkpoints(), path, self.log)
+
+    async def work(self, store: Store | None, restarts: Restarts, on_started: Callable[[], None]) -> bool:
+        options, self.workers, layout = self.settings.checkpoints, None, None
+        own_store = self.count == 1 and self._local
+        self._stores = None if store is None or options is None else Stores(store, options, self.log)
+        if self._stores is not None:
+            count = None if own_store else self.count
+            await rescale(self._stores, self._plan_for, count, self._empty, self.log, local=self._local)
+            layout = self._stores.layout
+        elif not own_store:
+            dealt = deal(await self._empty(None), self.plan)
+            layout = Layout(workers=self.count, generation="", dealt=dealt, steps=steps_of(self.plan), draining=False)
+        draining = layout is not None and layout["draining"]
+        async with self._launched(layout, "drained" if draining else "preload") as self.workers:
+            try:
+                return await self.workers.run(partial(self._direct, self.workers, layout, on_started))
+            finally:
+                self._at_work = False
+                self.changes.notify()
+
+    @asynccontextmanager
+    async def _launched(self, layout: Layout | None, reading: Reading) -> AsyncIterator[Workers]:
+        root, options = self._stores.root if self._stores else None, self.settings.checkpoints
+        owned = root.require_owner if root is not None else anyio.lowlevel.checkpoint
+        supervision = Supervision(self.log, self.environment.clock, self.settings.restart, owned, self._note_restart)
+        async with AsyncExitStack() as stack:
+            handles: Sequence[Handle]
+            if layout is None:
+                handles = [worker := _InProcess((), None, root)]
+                stack.push_async_callback(worker.abort)
+                all_options = [options and replace(options, savepoints=None)]
+            else:
+                launch = self._launcher.launch(layout["workers"], briefly=reading == "paused")
+                handles = await stack.enter_async_context(launch)
+                all_options = [options and options_of(options, layout, index) for index in range(len(handles))]
+            settings = [replace(self.settings, checkpoints=each, from_savepoint=None) for each in all_options]
+            assignments = [Assignment(self._load, share_in(layout, index), each) for index, each in enumerate(settings)]
+            yield Workers(handles, assignments, reading, supervision)
+
+    async def _empty(self, layout: Layout | None) -> dict[str, set[str]]:
+        splits: dict[str, set[str]] = {}
+
+        async def direct() -> None:
+            splits.update(await workers.settle(published=True))
+            await workers.stop(_GRACE_SECONDS)
+
+        async with self._launched(layout, "paused") as workers:
+            await workers.run(direct)
+        return splits
+
+    async def _direct(self, workers: Workers, layout: Layout | None, on_started: Callable[[], None]) -> None:
+        stop, indices = self.stop_request, range(len(workers.handles))
+        await workers.changes.until(lambda: all(workers.up))
+        self._at_work = True
+        on_started()
+        stop.call_on_change(workers.changes.notify)
+        chores = [partial(self._begin_reading, workers), *[partial(workers.remind, index) for index in indices]]
+        if any(step.is_source and step.divided and step.watermarks_wanted for step in self.plan.steps.values()):
+            chores += [partial(workers.align, index) for index in indices]
+        if self._stores is not None:
+            save = partial(self._save_running, workers=workers)
+            chores.append(partial(take_periodic, self.require_checkpoints(), save, self.environment.clock, self.log))
+            if layout is not None:
+                chores.append(partial(self._stores.root.maintain, self.environment.clock))
+        await _first(workers.finish, partial(workers.changes.until, lambda: stop.made), partial(_for_ever, chores))
+        if not all(workers.outcomes):
+            await self._stop(workers)
+
+    async def _begin_reading(self, workers: Workers) -> None:
+        await workers.ask_all("preloaded")
+        if any(step.node.preload for step in self.plan.steps.values()):
+            async with workers.paused():
+                await workers.settle()
+        await workers.read("all")
+
+    async def _stop(self, workers: Workers) -> None:
+        stop = self.stop_request
+
+        async def empty() -> None:
+            if stop.drain and self._stores is not None:
+                await self._stores.note_draining()
+            await workers.read("drained" if stop.drain else "stopped")
+            await (workers.finish() if stop.drain else workers.settle())
+
+        workers.give_up_restarting()
+        if await _first(empty, partial(workers.changes.until, lambda: stop.overdue)):
+            fate = "the checkpoints keep them" if self._stores else "without checkpoints they are lost"
+            self.log.warning("the stop timed out with records between the workers: %s", fate)
+
+        async def out_of_time() -> None:
+            await workers.changes.until(lambda: stop.overdue)
+            await anyio.sleep(_GRACE_SECONDS)
+
+        if await _first(partial(workers.stop, max(0, stop.seconds_left)), out_of_time):
+            silent = ", ".join(str(index) for index, outcome in enumerate(workers.outcomes) if outcome is None)
+            self.log.warning("gave up on worker %s, whose last checkpoint stands", silent)
+
+    async def _while_at_work(self, request: Callable[[Workers], Awaitable[Any]]) -> Any:
+        """None if the workers are not at work, or end first."""
+        replies = []
+
+        async def ask(workers: Workers) -> None:
+            replies.append(await request(workers))
+
+        if self._at_work and self.workers is not None:
+            await _first(partial(ask, self.workers), partial(self.changes.until, lambda: not self._at_work))
+        return replies[0] if replies else None
+
+    async def _save_running(self, path: Path, workers: Workers) -> set[str]:
+        assert self._stores is not None
+        seconds, layout = to_seconds(self.require_checkpoints().timeout, "timeout"), self._stores.layout
+        async with AsyncExitStack() as stack:
+            with anyio.move_on_after(seconds) as waiting:
+                images = await self._images_at_rest(workers, layout, stack)
+            if waiting.cancelled_caught:
+                raise CheckpointError(f"the savepoint timed out after {seconds:g} s: records were still in flight")
+            if layout is None:
+                return await run_blocking(write_savepoint, images[0], path)
+            return await write_merged(images, layout, path, self._stores.directory)
+
+    async def _images_at_rest(self, workers: Workers, layout: Layout | None, keep: AsyncExitStack) -> list[StoreImage]:
+        stores = self._stores
+        assert stores is not None
+        remote = None if self._local else stores.remote
+        async with workers.paused():
+            while True:
+                await workers.settle(published=True)
+                async with AsyncExitStack() as stack:
+                    opening = images_of(layout, stores.directory, remote, self.log) if layout else stores.taken()
+                    images = await stack.enter_async_context(opening)
+                    # A source that was waiting for input may have delivered one more chunk.
+                    if settled([read_manifest(image) for image in images]):
+                        keep.push_async_exit(stack.pop_all())
+                        return images
+
+    def _note_restart(self, worker: int, failure: Exception) -> None:
+        self.observer.note_restart()
+
+
+_SIZES = ("state_bytes", "in_flight_records", "in_flight_bytes")
+
+
+async def _first(*calls: Callable[[], Awaitable[object]]) -> int:
+    """The index of the first to return. The others are cancelled."""
+    returned: list[int] = []
+
+    async def run(index: int) -> None:
+        await calls[index]()
+        returned.append(index)
+        scope.cancel()
+
+    with anyio.CancelScope() as scope:
+        await together(*[partial(run, index) for index in range(len(calls))])
+    if not returned:
+        await anyio.sleep_forever()  # The caller is being cancelled.
+    return returned[0]
+
+
+async def _for_ever(chores: Sequence[Callable[[], Awaitable[object]]]) -> None:
+    await together(*chores)
+    await anyio.sleep_forever()

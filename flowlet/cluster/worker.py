@@ -1,0 +1,143 @@
+"""What a worker's process answers to its supervisor and its peers."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager, nullcontext
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from flowlet.checkpoint.history import CheckpointInfo
+from flowlet.core.heap import tune_collector
+from flowlet.core.peer import Peer, Unreachable
+from flowlet.core.share import Share
+from flowlet.core.status import JobStatus
+from flowlet.job.options import JobSettings
+from flowlet.plan.division import divide
+from flowlet.plan.graph import Graph
+from flowlet.runtime.exchanges import Exchanges, Tally
+from flowlet.store.base import Store
+
+from .alignment import Fronts, Leads, fronts_of
+from .member import Member, Opening, Orders
+
+
+@dataclass(frozen=True)
+class Assignment:
+    load: Callable[[], Graph]
+    share: Share
+    settings: JobSettings
+
+
+class Worker:
+    """Its async methods are the calls, and each may come twice. It is blank until `open`, and serves one job.
+
+    With a `cache`, its state directory lies there. With a `store`, it runs on that, in its supervisor's process.
+    """
+
+    def __init__(self, peers: Sequence[Peer], cache: Path | None, store: Store | None = None) -> None:
+        self._peers = peers
+        self._cache = cache
+        self._store = store
+        self._member: Member | None = None
+        self._opened, self._admitted = asyncio.Event(), asyncio.Event()
+        self._leads = Leads()
+
+    @property
+    def member(self) -> Member:
+        if self._member is None:
+            raise Unreachable("the worker has not been set up")
+        return self._member
+
+    async def call(self, method: str, *arguments: Any) -> Any:
+        """So that one in the same process is a Peer."""
+        return await getattr(self, method)(*arguments)
+
+    # For the supervisor
+
+    async def open(self, assignment: Assignment) -> None:
+        """Takes its store, which fences any older copy of this worker, and does nothing more until `start`."""
+        if self._member is None:
+            settings, options = assignment.settings, assignment.settings.checkpoints
+            if self._cache is not None and options is not None:
+                directory = self._cache.joinpath(*Path(options.directory).parts[-2:])
+                settings = replace(settings, checkpoints=replace(options, directory=directory))
+            self._member = Member(divide(assignment.load(), assignment.share), settings, self._gated)
+            self._member.environment.join(self._peers)
+            self._starting = asyncio.create_task(self._member.start())
+        opened = asyncio.create_task(self._opened.wait())
+        try:
+            await asyncio.wait([opened, self._starting], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            opened.cancel()
+        if self._starting.done():
+            self._starting.result()
+
+    async def start(self, orders: Orders) -> None:
+        self.member.follow(orders)
+        self._admitted.set()
+        await asyncio.shield(self._starting)
+
+    async def wait(self) -> JobStatus:
+        await self.member.wait()
+        return self.member.status
+
+    async def follow(self, orders: Orders) -> None:
+        self.member.follow(orders)
+
+    async def preloaded(self) -> None:
+        await self.member.preloaded()
+
+    async def settle(self, published: bool) -> tuple[Tally, dict[str, set[str]]]:
+        return await self.member.settle(published)
+
+    async def ended(self) -> None:
+        await self.member.reach_the_end()
+
+    async def align(self, hindmost: Fronts) -> Fronts:
+        member = self.member
+        fronts = {} if member.run is None else fronts_of(member.run.execution)
+        read = {name: member.environment.counters[name, 0].records_in for name in fronts}
+        too_long = self._leads.too_long
+        member.hold_back({name for name in fronts if too_long(name, fronts[name], read[name], hindmost.get(name))})
+        return fronts
+
+    async def checkpoint(self) -> CheckpointInfo:
+        return await self.member.checkpoint()
+
+    async def stop(self, timeout: float) -> None:
+        await self.member.stop(timeout=timeout)
+
+    async def abort(self) -> None:
+        if self._member is not None:
+            await self._member.abort_and_join()
+            await asyncio.gather(self._starting, return_exceptions=True)
+
+    # For its peers
+
+    async def fetch(self, step: str, peer: int, durable: int, number: int) -> list[bytes]:
+        return await self._exchanges.fetch(step, peer, durable, number)
+
+    async def acknowledge(self, step: str, peer: int, durable: int) -> None:
+        self._exchanges.acknowledge(step, peer, durable)
+
+    @property
+    def _exchanges(self) -> Exchanges:
+        if (run := self.member.run) is None:
+            raise Unreachable("the worker is starting")
+        return run.execution.exchanges
+
+    @asynccontextmanager
+    async def _gated(self, opening: Opening) -> AsyncIterator[Store | None]:
+        async with opening if self._store is None else nullcontext(self._store) as store:
+            self._opened.set()
+            await self._admitted.wait()
+            yield store
+
+
+class HostedWorker(Worker):
+    """It has its process to itself."""
+
+    async def open(self, assignment: Assignment) -> None:
+        await super().open(assignment)
+        tune_collector()

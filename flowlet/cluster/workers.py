@@ -1,0 +1,198 @@
+"""The workers of one layout while they run, as their supervisor steers them."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import anyio
+
+from flowlet.core.clock import Clock
+from flowlet.core.conditions import Conditions
+from flowlet.core.errors import JobError
+from flowlet.core.log import Log
+from flowlet.core.peer import Unreachable
+from flowlet.core.status import JobStatus
+from flowlet.job.restart import Restart, Restarts
+from flowlet.runtime.exchanges import all_empty
+
+from .alignment import Fronts, hindmost
+from .launcher import Handle
+from .member import Orders, Reading
+from .worker import Assignment
+
+_PAUSE_SECONDS = 0.02
+_ALIGNING_SECONDS = 0.1
+# A wide job aligns less often, so that its supervisor keeps up.
+_MOST_ALIGNMENTS_A_SECOND = 200
+
+
+async def together(*calls: Callable[[], Awaitable[Any]]) -> list[Any]:
+    """Their results in order. The first failure cancels the rest, and is raised as itself."""
+    results: list[Any] = [None] * len(calls)
+
+    async def run(index: int) -> None:
+        results[index] = await calls[index]()
+
+    try:
+        async with anyio.create_task_group() as group:
+            for index in range(len(calls)):
+                group.start_soon(run, index)
+    except ExceptionGroup as errors:
+        first = errors.exceptions[0]
+    else:
+        return results
+    raise first
+
+
+@dataclass
+class Supervision:
+    """What the supervisor lends to its workers."""
+
+    log: Log
+    clock: Clock
+    restart: Restart | None
+    # Raises FencedError if a newer supervisor has taken over.
+    require_owner: Callable[[], Awaitable[None]]
+    on_restart: Callable[[int, Exception], None]
+
+
+class Workers:
+    """Keeps each worker running, and holds all to the same orders. A call waits for a worker that is restarting.
+
+    A failure within a worker is that worker's to restart from. Here a process that has died is replaced.
+    """
+
+    def __init__(
+        self, handles: Sequence[Handle], assignments: Sequence[Assignment], reading: Reading, supervision: Supervision
+    ) -> None:
+        self.handles = handles
+        self.up = [False] * len(handles)
+        self.outcomes: list[JobStatus | None] = [None] * len(handles)
+        self.changes = Conditions()
+        self._assignments = assignments
+        self._supervision = supervision
+        self._reading = reading
+        self._orders = Orders(0, reading)
+        self._pauses = 0
+        self._stopping = False
+        self._fronts: list[Fronts] = [{}] * len(handles)
+
+    async def run(self, direct: Callable[[], Awaitable[None]]) -> bool:
+        """Runs them until `direct` returns, which is to see that they end. Says whether all have finished."""
+        failure: Exception | None = None
+
+        async def watched(child: Callable[..., Awaitable[None]], *arguments: Any) -> None:
+            nonlocal failure
+            try:
+                await child(*arguments)
+            except Exception as error:
+                failure = failure or error
+            if failure is not None or child is direct:
+                group.cancel_scope.cancel()
+
+        async with anyio.create_task_group() as group:
+            for index in range(len(self.handles)):
+                group.start_soon(watched, self._keep, index)
+            group.start_soon(watched, direct)
+        if failure is not None:
+            raise failure
+        return all(outcome is JobStatus.FINISHED for outcome in self.outcomes)
+
+    async def ask(self, index: int, method: str, *arguments: Any) -> Any:
+        while True:
+            await self.changes.until(lambda: self.up[index])
+            try:
+                return await self.handles[index].call(method, *arguments)
+            except Unreachable:
+                await self._supervision.clock.sleep(_PAUSE_SECONDS)
+
+    async def ask_all(self, method: str, *arguments: Any) -> list[Any]:
+        return await together(*[partial(self.ask, index, method, *arguments) for index in range(len(self.handles))])
+
+    async def read(self, reading: Reading) -> None:
+        """Nothing follows a stop or a drain."""
+        if self._reading not in ("stopped", "drained"):
+            self._reading = reading
+        await self.ask_all("follow", self._new_orders())
+
+    @asynccontextmanager
+    async def paused(self) -> AsyncIterator[None]:
+        """The orders to go on are left to `remind`, since the caller may have been cancelled."""
+        self._pauses += 1
+        try:
+            await self.ask_all("follow", self._new_orders())
+            yield
+        finally:
+            self._pauses -= 1
+            self._new_orders()
+
+    async def remind(self, index: int) -> None:
+        while True:
+            await self.ask(index, "follow", given := self._orders)
+            await self.changes.until(lambda: self._orders is not given)
+
+    async def settle(self, *, published: bool = False) -> dict[str, set[str]]:
+        """While they read nothing. Waits until every exchange is empty, and gives each source's unfinished splits."""
+        while True:
+            replies = await self.ask_all("settle", published)
+            if all_empty([tally for tally, _ in replies]):
+                names = {name for _, splits in replies for name in splits}
+                return {name: set().union(*[splits.get(name, ()) for _, splits in replies]) for name in names}
+
+    async def align(self, index: int) -> None:
+        """A worker that is down or frozen stays where it last was, so the others do not run away from it."""
+        while True:
+            self._fronts[index] = await self.ask(index, "align", hindmost(self._fronts))
+            await self._supervision.clock.sleep(max(_ALIGNING_SECONDS, len(self.up) / _MOST_ALIGNMENTS_A_SECOND))
+
+    async def finish(self) -> None:
+        """Waits until all have come to the end of their input, and then lets them publish and end."""
+        await self.ask_all("ended")
+        await self.ask_all("follow", self._new_orders(finish=True))
+        await self.changes.until(lambda: all(self.outcomes))
+
+    def give_up_restarting(self) -> None:
+        self._stopping = True
+
+    async def stop(self, timeout: float) -> None:
+        self.give_up_restarting()
+        await self.ask_all("stop", timeout)
+        await self.changes.until(lambda: all(self.outcomes))
+
+    def _new_orders(self, *, finish: bool = False) -> Orders:
+        reading = "paused" if self._pauses and self._reading in ("preload", "all") else self._reading
+        self._orders = Orders(self._orders.number + 1, reading, finish or self._orders.finish)
+        self.changes.notify()
+        return self._orders
+
+    async def _keep(self, index: int) -> None:
+        handle, supervision, has_run = self.handles[index], self._supervision, False
+        restarts, again = Restarts(supervision.restart), False
+        while True:
+            began = supervision.clock.stopwatch()
+            try:
+                if again:
+                    await supervision.require_owner()
+                    await handle.replace()
+                await handle.call("open", self._assignments[index])
+                # Now that it has its store: a newer supervisor could otherwise have copied that already.
+                await supervision.require_owner()
+                await handle.call("start", self._orders)
+                self.up[index] = has_run = True
+                self.changes.notify()
+                self.outcomes[index] = await handle.call("wait")
+                self.changes.notify()
+                return
+            except Exception as error:
+                died = isinstance(error, Unreachable)
+                curable = (died or (has_run and not self.up[index])) and not self._stopping
+                self.up[index], again = False, True
+                failure = JobError(f"worker {index} has died: {error}") if died else error
+                pause = restarts.pause_after(error, supervision.clock.stopwatch() - began) if curable else None
+                if pause is None:
+                    raise failure from failure.__cause__
+            supervision.log.error("worker %d restarts in %g s, because %s", index, pause, failure)
+            supervision.on_restart(index, failure)
+            await supervision.clock.sleep(pause)

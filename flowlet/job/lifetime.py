@@ -1,0 +1,248 @@
+"""Starts and stops a job, whatever does its work."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext, suppress
+from pathlib import Path
+from typing import Any
+
+import anyio
+
+from flowlet.checkpoint.history import CheckpointInfo
+from flowlet.checkpoint.options import Checkpoints, require_path, require_place
+from flowlet.checkpoint.savepoints import report_savepoint
+from flowlet.core.conditions import Conditions
+from flowlet.core.connector import Connector, learn_settings
+from flowlet.core.errors import FlowletError, JobError, StepError
+from flowlet.core.log import Log
+from flowlet.core.status import Finding, JobStatus
+from flowlet.core.times import Duration, to_seconds
+from flowlet.observe.metrics import JobMetrics
+from flowlet.observe.observer import JobHistory, Observer
+from flowlet.observe.reporter import Reporter
+from flowlet.observe.reporting import Reporting
+from flowlet.plan.planner import Plan
+from flowlet.runtime.execution import Environment
+from flowlet.store.base import Store
+
+from . import savepoints
+from .directory import open_store
+from .lifecycle import Lifecycle, StopRequest
+from .options import JobSettings
+from .restart import Restarts
+from .views import NamedTable, TableView
+
+
+class Lifetime(ABC):
+    """Owns a job's status, its store and its task. It is the job's JobControl, and a subclass does the work.
+
+    A failure never cancels the program around the job, and is raised by `wait`.
+    """
+
+    observer_type = Observer
+
+    def __init__(
+        self, plan: Plan, settings: JobSettings, reporters: Sequence[Reporter], connectors: Mapping[str, Connector]
+    ) -> None:
+        """`connectors` follow its status."""
+        self.name = plan.graph.name
+        self.settings = settings
+        self.plan = plan
+        for node in plan.graph.nodes:
+            if node.connector is not None:
+                learn_settings(self, node.connector)
+        self.log = Log(self.name)
+        self.environment = Environment(self.log, settings.batch_size, settings.capacity, settings.capacity_bytes)
+        self.observer: Observer = self.observer_type(plan, self.environment, settings.checkpoints, lambda: self.status)
+        self.stop_request = StopRequest()
+        # Notified when a run is replaced or comes to work, and when the job ends.
+        self.changes = Conditions()
+        self.task: asyncio.Task[None] | None = None
+        self._reporting = Reporting(reporters, self.observer)
+        self._lifecycle = Lifecycle(connectors, self.log, self.observer)
+        self._failure: BaseException | None = None
+        self._failure_seen = False
+        self._scope: anyio.CancelScope | None = None
+
+    @abstractmethod
+    async def work(self, store: Store | None, restarts: Restarts, on_started: Callable[[], None]) -> bool:
+        """Until the input ends, a stop or a failure. Says whether the job has finished."""
+
+    @property
+    @abstractmethod
+    def problems(self) -> dict[str, str]: ...
+
+    @abstractmethod
+    async def checkpoint(self) -> CheckpointInfo: ...
+
+    @abstractmethod
+    async def write_savepoint(self, path: Path) -> set[str]:
+        """Returns the steps that could not be compacted."""
+
+    @abstractmethod
+    def view(self, table: NamedTable[Any, Any] | str) -> TableView[Any, Any]: ...
+
+    def opening(self) -> AbstractAsyncContextManager[Store | None]:
+        if self.settings.checkpoints is None:
+            return nullcontext()
+        return open_store(self.name, self.settings, self.observer.remote, self.log)
+
+    def on_begin(self) -> None:
+        """The job is entered, perhaps once more."""
+        return
+
+    def on_end(self, failure: BaseException | None) -> None:
+        return
+
+    @property
+    def ended(self) -> bool:
+        return self._status in (JobStatus.STOPPED, JobStatus.FINISHED, JobStatus.FAILED)
+
+    @property
+    def status(self) -> JobStatus:
+        return JobStatus.UNHEALTHY if self._status is JobStatus.RUNNING and self.problems else self._status
+
+    def metrics(self, *, channels: bool = True) -> JobMetrics:
+        return self.observer.metrics(channels=channels)
+
+    def history(self) -> JobHistory:
+        return self.observer.history()
+
+    def diagnose(self) -> list[Finding]:
+        from flowlet.observe.diagnosis import diagnose
+
+        return diagnose(self.observer)
+
+    async def savepoint(self, path: str | Path) -> None:
+        directory = require_path(self.require_checkpoints().directory, "Checkpoints")
+        place = require_place(path, "savepoint")
+        report_savepoint(self.log, place, await savepoints.save(place, self.write_savepoint, directory, self.log))
+
+    async def stop(self, drain: bool = False, timeout: Duration = 10) -> None:
+        seconds = to_seconds(timeout, "stop's timeout")
+        if self.task is None or self.task.done():
+            return
+        if self._status in (JobStatus.STARTING, JobStatus.RESTARTING):
+            self.abort()
+        self._lifecycle.move_to(JobStatus.STOPPING)
+        self.stop_request.make(drain, seconds)
+        await self.wait()
+
+    async def wait(self) -> None:
+        if self.task is None:
+            raise JobError(f"the job {self.name!r} has not been started: use `async with job`")
+        await asyncio.wait([self.task])
+        if self._failure is not None:
+            self._failure_seen = True
+            raise self._failure
+
+    async def start(self) -> None:
+        if self.task is not None and not self.task.done():
+            raise JobError(f"the job {self.name!r} is already running")
+        self._failure, self._failure_seen = None, False
+        self.stop_request = StopRequest()
+        self.on_begin()
+        try:
+            self._lifecycle.begin()
+        except StepError as refusal:
+            self._end(JobStatus.FAILED, refusal)
+            raise
+        self._scope = anyio.CancelScope()
+        started: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        # A task of its own, so that a failure never cancels the program around the job.
+        self.task = asyncio.create_task(self._supervise(self._scope, started), name=f"flowlet {self.name}")
+        self.task.add_done_callback(self._end_if_cancelled)
+        try:
+            await asyncio.wait([started, self.task], return_when=asyncio.FIRST_COMPLETED)
+        except BaseException:
+            await self.abort_and_join()
+            raise
+        if not started.done():
+            await self.wait()
+
+    async def leave(self, stop: Callable[[], Awaitable[None]], *, raising: bool) -> None:
+        """Ends an `async with`. If `raising`, it raises a failure that nobody had been told of."""
+        seen = self._failure_seen
+        try:
+            with suppress(Exception):  # It is the job's failure, which follows.
+                await stop()
+        except BaseException:
+            await self.abort_and_join()
+            raise
+        if self._failure is not None and raising and not seen:
+            raise self._failure
+
+    @property
+    def _status(self) -> JobStatus:
+        return self._lifecycle.status
+
+    @property
+    def active(self) -> bool:
+        return self._status in (JobStatus.RUNNING, JobStatus.RESTARTING, JobStatus.STOPPING)
+
+    def require_checkpoints(self) -> Checkpoints:
+        if self.settings.checkpoints is None:
+            raise JobError(f"the job {self.name!r} has no checkpoints: give it checkpoints=Checkpoints(directory)")
+        return self.settings.checkpoints
+
+    def abort(self) -> None:
+        """Ends the job as a crash would, but releases everything."""
+        if self._scope is not None:
+            self._scope.cancel()
+
+    async def abort_and_join(self) -> None:
+        self.abort()
+        if self.task is not None and not self.task.done():
+            self._lifecycle.move_to(JobStatus.STOPPING)
+        with anyio.CancelScope(shield=True):
+            while self.task is not None and not self.task.done():
+                with suppress(asyncio.CancelledError):  # The caller is being cancelled, and raises it next.
+                    await asyncio.wait([self.task])
+
+    async def _supervise(self, scope: anyio.CancelScope, started: asyncio.Future[None]) -> None:
+        def on_started() -> None:
+            if not started.done():
+                started.set_result(None)
+            if self._status in (JobStatus.STARTING, JobStatus.RESTARTING):
+                self._lifecycle.move_to(JobStatus.RUNNING)
+            self.changes.notify()
+
+        outcome, failure, restarts = JobStatus.STOPPED, None, Restarts(self.settings.restart)
+        try:
+            with scope, restarts.until_the_loop_ends():
+                async with self._reporting.running(lambda: outcome), self.opening() as store:
+                    if await self.work(store, restarts, on_started):
+                        outcome = JobStatus.FINISHED
+        except asyncio.CancelledError:
+            outcome, failure = JobStatus.FAILED, self._cancellation()
+            raise
+        except Exception as error:
+            outcome, failure = JobStatus.FAILED, _as_flowlet_error(error)
+            if started.done():
+                self.log.error("%s", failure, exc_info=failure)
+        finally:
+            self._end(outcome, failure)
+
+    def _end_if_cancelled(self, task: asyncio.Task[None]) -> None:
+        """A task that is cancelled before its first step runs none of its code."""
+        if task is self.task and task.cancelled() and self._failure is None:
+            self._end(JobStatus.FAILED, self._cancellation())
+
+    def _cancellation(self) -> FlowletError:
+        return JobError(f"the task of the job {self.name!r} was cancelled")
+
+    def _end(self, outcome: JobStatus, failure: BaseException | None) -> None:
+        self._failure = failure
+        self.stop_request.close()
+        self._lifecycle.end(outcome, failure)
+        self.on_end(failure)
+        self.changes.notify()
+
+
+def _as_flowlet_error(error: Exception) -> FlowletError:
+    if isinstance(error, FlowletError):
+        return error
+    wrapped = JobError(f"the job failed: {type(error).__name__}: {error}")
+    wrapped.__cause__ = error
+    return wrapped

@@ -1,0 +1,96 @@
+"""How time is cut into slices, and a batch's records are sorted into them."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from operator import gt, not_
+
+from flowlet.agg.aggregation import Aggregation
+from flowlet.core.batch import Batch
+from flowlet.windows import Sliding, Tumbling, window_finder
+
+from ..fold import Accumulators, fold, fold_inputs, inputs_of
+from ..guard import Guard
+
+# Up to this many slices, a pass over the batch for each is quicker than sorting its records out one by one.
+_FEW_SLICES = 4
+
+
+class Slicing:
+    def slice_of(self, time: int) -> tuple[int, int]:
+        raise NotImplementedError
+
+    def first_end(self, time: int) -> int:
+        """The end of the first window that holds this time."""
+        raise NotImplementedError
+
+    def fold(
+        self, aggregator: Aggregation, at: Callable[[int], Accumulators], batch: Batch, watermark: int, guard: Guard
+    ) -> Batch | None:
+        """Adds each record to the accumulators `at` its slice's end. Returns those whose first window has closed."""
+        assert batch.timestamps is not None
+        earliest, latest = batch.bounds or (min(batch.timestamps), max(batch.timestamps))
+        behind = None
+        if self.first_end(earliest) <= (batch.watermarks[-1] if batch.watermarks else watermark):
+            columns = zip(batch.timestamps, batch.watermarks or [watermark] * len(batch))
+            indices = [
+                i for i, (time, reached) in enumerate(columns) if time < reached and self.first_end(time) <= reached
+            ]
+            behind, batch = batch.pick(indices), batch.without(indices)
+        if not (times := batch.timestamps):
+            return behind
+        start, first_end = self.slice_of(earliest)
+        if latest - start >= _FEW_SLICES * (first_end - start):
+            for end, indices in self._indices_by_slice(times).items():
+                fold(aggregator, at(end), batch.pick(indices), guard)
+            return behind
+        batch, inputs = inputs_of(aggregator, batch, guard)
+        for end, mask in self._masks(batch.timestamps or [], first_end, latest):
+            if any(mask) if mask is not None else inputs:
+                fold_inputs(aggregator, at(end), batch, inputs, guard, mask)
+        return behind
+
+    def _masks(self, times: list[int], end: int, latest: int) -> Iterator[tuple[int, list[bool] | None]]:
+        """Which records belong to each slice, from the one with this end on. None stands for all."""
+        not_yet: list[bool] | None = None
+        while end <= latest:
+            later = [time >= end for time in times]
+            yield end, list(map(not_, later) if not_yet is None else map(gt, not_yet, later))
+            not_yet, end = later, self.slice_of(end)[1]
+        yield end, not_yet
+
+    def _indices_by_slice(self, times: list[int]) -> dict[int, list[int]]:
+        by_end: dict[int, list[int]] = defaultdict(list)
+        start = end = 0
+        for index, time in enumerate(times):
+            if not start <= time < end:
+                start, end = self.slice_of(time)
+            by_end[end].append(index)
+        return by_end
+
+
+class TumblingSlices(Slicing):
+    """Each window is one slice."""
+
+    def __init__(self, assigner: Tumbling) -> None:
+        self._windows_of = window_finder(assigner)
+
+    def slice_of(self, time: int) -> tuple[int, int]:
+        return self._windows_of(time)[0]
+
+    def first_end(self, time: int) -> int:
+        return self.slice_of(time)[1]
+
+
+class SlidingSlices(Slicing):
+    """Time is cut at each window's start and end."""
+
+    def __init__(self, assigner: Sliding) -> None:
+        self._size, self._every = assigner.size_ms, assigner.every_ms
+
+    def slice_of(self, time: int) -> tuple[int, int]:
+        every = self._every
+        since_start, since_end = time % every, (time - self._size) % every
+        return time - min(since_start, since_end), time + every - max(since_start, since_end)
+
+    def first_end(self, time: int) -> int:
+        return time - (time - self._size) % self._every + self._every
