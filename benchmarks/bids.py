@@ -37,3 +37,15 @@ def cached_json_lines(name, records):
 
 def bids_file(count):
     return cached_json_lines(f"bids-{count}", bids(count))
+
+
+def dealt(path, count):
+    """A folder in which the file's lines are dealt in turn into so many files."""
+    folder = path.with_name(f"{path.stem}-in-{count}")
+    if not folder.exists():
+        (draft := folder.with_suffix(f".{os.getpid()}.draft")).mkdir()
+        lines = path.read_bytes().splitlines(keepends=True)
+        for number in range(count):
+            (draft / f"{number}.jsonl").write_bytes(b"".join(lines[number::count]))
+        draft.rename(folder)
+    return folder

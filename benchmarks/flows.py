@@ -28,6 +28,13 @@ class WindowTotals(PairTotals):
             self.rows += [(record.key, record.start_ms, record.end_ms, record.value) for record in records]
 
 
+class Counted(PairTotals):
+    async def write(self, records):
+        self.count += len(records)
+        if self.rows is not None:
+            self.rows += records
+
+
 def run(flow, stream, sink):
     async def to_the_end():
         async with job:

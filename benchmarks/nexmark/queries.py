@@ -1,10 +1,17 @@
 """The queries in flowlet. Each takes the stream of all events, with event time, and returns a stream of tuples."""
 
 from benchmarks.bids import DELAY_MS
+from benchmarks.flows import Counted
 from benchmarks.nexmark.events import LONGEST_AUCTION_MS
-from flowlet import EventTime, agg, windows
+from flowlet import EventTime, Flow, agg, windows
 
 TIME = EventTime("ts", unit="ms", delay=DELAY_MS / 1000)
+
+
+def job(query, source, rows):
+    """The flow, its last stream, and the sink for that."""
+    flow = Flow(query)
+    return flow, globals()[query](flow.source(source, time=TIME)), Counted(rows)
 
 
 def only(kind, events):

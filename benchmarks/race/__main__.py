@@ -53,7 +53,7 @@ def race(parts, names, jobs):
     for name, job in turns(names, jobs if "prepare" in parts else timed):
         python_of(CONTESTANTS[name].environment)
         for count in sizes(CONTESTANTS[name], job):
-            input_file(job, count)
+            input_file(job, count, CONTESTANTS[name].files)
     if "check" in parts:
         with Track() as track:
             for name, job in turns([name for name in names if name != "tenth"], jobs):
@@ -79,7 +79,7 @@ def main(context):
     \b
     PARTS        prepare (installs, inputs), check (whole rows), workloads, nexmark, start (first output)
     CONTESTANTS  flowlet, plain, tenth (flowlet on a tenth of the input), bytewax, flink-sql, pyflink,
-                 flowlet-kafka, quix. A peer brings flowlet with it
+                 workers, flink-sql-1, flink-sql-2, bytewax-2, flowlet-kafka, quix. A peer brings flowlet with it
     WORKLOADS    etl, keyed, tumbling, sliding, session, q0 to q8, q11
     ROUNDS       3 unless given
     SCALE        multiplies the size of every input

@@ -1,6 +1,7 @@
 """What each job must give, by DuckDB."""
 
 from collections import Counter
+from itertools import pairwise
 
 import duckdb
 
@@ -18,12 +19,24 @@ WORKLOADS = {
 }
 
 
-def difference(job, path, rows):
-    """How the rows differ from DuckDB's, in words, or None."""
+def _increments(sums):
+    """Of each bidder's running sums, which are the prices in whatever order they came."""
+    steps = pairwise([(None, 0), *sorted(map(tuple, sums))])
+    return [
+        (key, total - (last if key == before else 0))
+        for (before, last), (key, total) in pairwise([(None, 0), *ordered])
+    ]
+
+
+def difference(job, path, rows, *, in_order=True):
+    """How the rows differ from DuckDB's, in words, or None. Input from several splits is not `in_order`."""
     if job in WORKLOADS:
         with duckdb.connect() as database:
             database.execute("CREATE TABLE bid AS FROM read_json(?)", [str(path)])
-            expected, got = Counter(database.sql(WORKLOADS[job]).fetchall()), Counter(map(tuple, rows))
+            wanted = database.sql(WORKLOADS[job]).fetchall()
+        if job == "keyed" and not in_order:
+            wanted, rows = _increments(wanted), _increments(rows)
+        expected, got = Counter(wanted), Counter(map(tuple, rows))
     else:
         expected, got = Counter(nexmark.expected_rows(job, path)), Counter(nexmark.final_rows(job, rows))
     if not expected:

@@ -20,6 +20,12 @@ class Contestant:
     jvm: bool = False
     kafka: bool = False
     nexmark_module: str | None = None
+    # Its input is dealt into so many files. It then runs on two cores, and the cost of starting is taken off.
+    files: int | None = None
+
+    @property
+    def discounts_start_up(self):
+        return self.jvm or self.files is not None
 
     def module_for(self, job):
         return self.nexmark_module if job in NEXMARK else self.module
@@ -30,6 +36,8 @@ def thousands(jobs, *counts):
 
 
 OURS = thousands(WORKLOADS, 8000, 4000, 5000, 5000, 1500)
+FLINK_SQL = thousands(WORKLOADS, 5000, 1500, 4000, 4000, 1000)
+FLINK_SQL |= thousands(NEXMARK, 3000, 3000, 3000, 3000, 600, 2000, 600, 2000, 3000, 2000)
 CONTESTANTS = {
     "flowlet": Contestant(
         "flowlet",
@@ -44,13 +52,42 @@ CONTESTANTS = {
     "flink-sql": Contestant(
         "Flink SQL",
         "flink_sql",
-        thousands(WORKLOADS, 5000, 1500, 4000, 4000, 1000)
-        | thousands(NEXMARK, 3000, 3000, 3000, 3000, 600, 2000, 600, 2000, 3000, 2000),
+        FLINK_SQL,
         "flink",
         jvm=True,
         nexmark_module="flink_sql",
     ),
     "pyflink": Contestant("PyFlink", "pyflink_file", thousands(WORKLOADS, 500, 150, 80, 50, 50), "flink", jvm=True),
+    "workers": Contestant(
+        "flowlet, two workers",
+        "flowlet_workers",
+        thousands(WORKLOADS, 8000, 8000, 8000, 8000, 3000)
+        | thousands(NEXMARK, 5000, 5000, 5000, 5000, 2000, 3000, 2000, 3000, 3000, 3000),
+        baseline=None,
+        nexmark_module="flowlet_workers",
+        files=8,
+    ),
+    **{
+        f"flink-sql-{parallelism}": Contestant(
+            f"Flink SQL, parallelism {parallelism}, against two workers",
+            module,
+            FLINK_SQL,
+            "flink",
+            baseline="workers",
+            jvm=True,
+            nexmark_module=module,
+            files=files,
+        )
+        for parallelism, module, files in ((1, "flink_sql", None), (2, "flink_sql_two", 2))
+    },
+    "bytewax-2": Contestant(
+        "Bytewax, two processes",
+        "bytewax_two",
+        thousands(WORKLOADS, 8000, 1000, 1000, 1000, 200),
+        "bytewax",
+        baseline="workers",
+        files=2,
+    ),
     "flowlet-kafka": Contestant(
         "flowlet (Kafka)",
         "flowlet_kafka",

@@ -1,4 +1,4 @@
-"""The bids in Kafka: one partition on a real broker, which starts when it is first needed."""
+"""The bids in Kafka, on a real broker, which starts when it is first needed."""
 
 import asyncio
 import tempfile
@@ -36,16 +36,27 @@ class Topics:
             self._filled[wanted] = asyncio.run(self._fill(*wanted))
         return self._filled[wanted]
 
+    def of_files(self, *paths):
+        """With a partition for each."""
+        if paths not in self._filled:
+            partitions = [[(None, line) for line in path.read_bytes().splitlines()] for path in paths]
+            self._filled[paths] = asyncio.run(self._produce(partitions))
+        return self._filled[paths]
+
     async def _fill(self, key, count, close_windows):
         messages = [(b"%d" % orjson.loads(line)[key], line) for line in bids_file(count).read_bytes().splitlines()]
         if close_windows:
             last = orjson.dumps({"price": 0, "ts": START_MS + 86_400_000})
             messages += [(each, last) for each in dict(messages)]
-        topic = await self._kafka.topic()
-        producer = self._kafka.producer(**{"queue.buffering.max.messages": len(messages), "enable.idempotence": True})
-        for message_key, value in messages:
-            producer.produce(topic, value, message_key)
+        return await self._produce([messages])
+
+    async def _produce(self, partitions):
+        topic, count = await self._kafka.topic(len(partitions)), sum(map(len, partitions))
+        producer = self._kafka.producer(**{"queue.buffering.max.messages": count, "enable.idempotence": True})
+        for partition, messages in enumerate(partitions):
+            for message_key, value in messages:
+                producer.produce(topic, value, message_key, partition)
         producer.flush()
-        if await self._kafka.end(topic) != len(messages):
-            raise KafkaException(f"{topic} lacks some of its {len(messages):,} messages")
-        return {"broker": self._kafka.address, "name": topic, "messages": len(messages)}
+        if await self._kafka.end(topic) != count:
+            raise KafkaException(f"{topic} lacks some of its {count:,} messages")
+        return {"broker": self._kafka.address, "name": topic, "messages": count}

@@ -3,7 +3,7 @@
 import os
 from contextlib import ExitStack, closing, contextmanager
 
-from benchmarks.bids import bids_file
+from benchmarks.bids import bids_file, dealt
 from benchmarks.nexmark.events import events_file
 from benchmarks.race.answers import difference
 from benchmarks.race.contestants import CONTESTANTS, NEXMARK
@@ -13,7 +13,7 @@ from benchmarks.race.topics import Topics
 SCALE = float(os.environ.get("SCALE", "1"))
 # Fifteen seconds of event time: some windows close by the watermark, and the rest at the end of the input.
 CHECKED_EVENTS = 150_000
-# A JVM's job on this share of the input stands for the cost of starting one and compiling its code.
+# A job on this share of the input stands for the cost of starting one, and for a JVM of compiling its code.
 START_UP_SHARE = 0.2
 
 
@@ -21,13 +21,14 @@ def scaled(count):
     return round(count * SCALE)
 
 
-def input_file(job, count):
-    return events_file(count) if job in NEXMARK else bids_file(count)
+def input_file(job, count, files=None):
+    path = events_file(count) if job in NEXMARK else bids_file(count)
+    return path if files is None else dealt(path, files)
 
 
 def sizes(contestant, job):
     events = scaled(contestant.events[job])
-    return (events, round(events * START_UP_SHARE)) if contestant.jvm else (events,)
+    return (events, round(events * START_UP_SHARE)) if contestant.discounts_start_up else (events,)
 
 
 class Track(ExitStack):
@@ -39,20 +40,21 @@ class Track(ExitStack):
 
     def check(self, contestant, job):
         events = scaled(CHECKED_EVENTS)
-        source = path = str(input_file(job, events))
+        path, source = str(input_file(job, events)), str(input_file(job, events, contestant.files))
         if contestant.kafka:
             source = self._topics.of(job, events, close_windows=contestant.environment == "quix")
         with self._runner(contestant, job) as runner:
-            return {"failure": difference(job, path, runner.run(job, source, keep_rows=True)["rows"])}
+            rows = runner.run(job, source, keep_rows=True)["rows"]
+        return {"failure": difference(job, path, rows, in_order=contestant.files is None)}
 
     def time(self, contestant, job):
         events, *fewer = sizes(contestant, job)
-        source = self._topic(job, events) if contestant.kafka else str(input_file(job, events))
+        source = self._topic(job, events) if contestant.kafka else str(input_file(job, events, contestant.files))
         with self._runner(contestant, job) as runner:
-            if not contestant.jvm:
+            if not contestant.discounts_start_up:
                 return {**runner.run(job, source), "events": events}
-            small_source = str(input_file(job, *fewer))
-            if (runner, job) not in self._warm:
+            small_source = str(input_file(job, *fewer, contestant.files))
+            if contestant.jvm and (runner, job) not in self._warm:
                 self._warm.add((runner, job))
                 runner.run(job, small_source)
             large, small = runner.run(job, source), runner.run(job, small_source)

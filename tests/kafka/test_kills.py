@@ -33,28 +33,28 @@ KILL_POINTS = [
 class Feeder:
     """Keeps windows closing for as long as the test runs, and knows what they must hold."""
 
-    def __init__(self, kafka, topic, chance):
-        self.totals = Counter()
+    def __init__(self, kafka, topic, chance, pause=0.01):
+        self.totals, self._pause = Counter(), pause
         self._producer = kafka.producer(**{"enable.idempotence": True, "message.timeout.ms": 0})
-        self._topic, self._chance, self._now_ms = topic, chance, 0
+        self._topic, self._chance, self.now_ms = topic, chance, 0
 
     async def run(self):
         while True:
             for _ in range(20):
-                self._now_ms += 1
+                self.now_ms += 1
                 key, amount = f"key-{self._chance.randrange(12)}", self._chance.randrange(1000)
-                self.totals[key, self._now_ms // WINDOW_MS * WINDOW_MS] += amount
-                self._send(self._now_ms % PARTITIONS, key, amount)
-            await asyncio.sleep(0.01)
+                self.totals[key, self.now_ms // WINDOW_MS * WINDOW_MS] += amount
+                self._send(self.now_ms % PARTITIONS, key, amount)
+            await asyncio.sleep(self._pause)
 
     async def close_all_windows(self):
-        self._now_ms += WINDOW_MS
+        self.now_ms += WINDOW_MS
         for partition in range(PARTITIONS):
             self._send(partition, "never emitted", 0)
         assert await asyncio.to_thread(self._producer.flush, TIMEOUT) == 0
 
     def _send(self, partition, key, amount):
-        value = orjson.dumps({"key": key, "ts": self._now_ms, "amount": amount})
+        value = orjson.dumps({"key": key, "ts": self.now_ms, "amount": amount})
         self._producer.produce(self._topic, value, partition=partition)
         self._producer.poll(0)
 
