@@ -63,6 +63,7 @@ class CsvSource(FileSource[Record]):
         self._columns = None if columns is None else require_columns(columns)
         self._separator = None if separator is None else require_separator(separator)
         self._header_line = None if header_line is None else require_count(header_line, "header_line", least=0)
+        self._first_record_line = 1 if header_line == 0 else 2
         if self._columns is None and header_line == 0:
             raise FlowError("header_line=0 means that there is no header, so columns= must name the cells")
         if self._columns is not None and (unknown := [name for name in types if name not in self._columns]):

@@ -7,8 +7,8 @@ from typing import Any
 
 from flowlet import ConnectorError
 
-from .heads import HEAD_BYTES, head_of
-from .line_file import START, LineFile, Position, Reading
+from .heads import head_of
+from .line_file import HEAD_BYTES, START, LineFile, Position, Reading
 from .listing import identity_of
 
 

@@ -3,13 +3,13 @@
 import os
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache, partial
-from itertools import count
 
 from flowlet import ConnectorError
 
 from .compression import BY_SUFFIX
+from .division import numbered
 from .followed import Followed
 from .heads import ByHead, head_of
 from .line_file import LineFile, Position, Reading
@@ -25,14 +25,25 @@ _MOST_LOOKS = 20
 class Follower:
     """It only blocks, and leaves the job's context to its source."""
 
-    def __init__(self, pattern: Pattern, positions: Mapping[str, Position], reading: Reading) -> None:
+    def __init__(
+        self,
+        pattern: Pattern,
+        positions: Mapping[str, Position],
+        reading: Reading,
+        since_ns: int | None = None,
+        origins: Iterable[str] = (),
+    ) -> None:
         if not pattern.root.is_dir():
             raise ConnectorError(f"the folder {pattern.root} does not exist, so {pattern.path} cannot be followed")
         self._pattern = pattern
         self._reading = reading
         stored = (position[4].get("since_ns") for position in positions.values() if position[4:])
-        self._since_ns = min(filter(None, stored), default=time.time_ns())
+        self._since_ns = since_ns or min(filter(None, stored), default=time.time_ns())
         self.files = {split: self._follow(split, position) for split, position in positions.items()}
+        self.undecided: set[str] = set()
+        """A split for each file that does not show yet which worker will read it."""
+        # Besides those of `files`.
+        self._origins = set(origins)
         self._claimed: set[Identity] = set()
         self._real_root = ""
 
@@ -45,7 +56,7 @@ class Follower:
         for _ in range(_MOST_LOOKS):
             self._real_root = self._resolve_root()
             origins = {name for each in self.files.values() for name in self._origins_of(each)}
-            survey = Survey(self._pattern, origins, self._since_ns)
+            survey = Survey(self._pattern, origins | self._origins, self._since_ns)
             # All by identity first, so that no file takes another's for its copy.
             lost = {split: each for split, each in lost.items() if not self._find_itself(each, survey)}
             # The furthest first: a run without `follow` may have stored a position for each name of one file.
@@ -154,19 +165,27 @@ class Follower:
         # A writer whose file is truncated does not write its header again.
         earlier = (*gone.values(), *self.files.values())
         headers = {each.origin: each.file.notes["header"] for each in earlier if "header" in each.file.notes}
-        for name in survey.oldest_first(self._claimed):
-            status = survey.files[name]
-            splits = (f"{name}#{number}" if number > 1 else name for number in count(1))
+        for name in self._new_names(survey):
+            splits = self._splits_for(name)
             split = next(each for each in splits if each not in self.files and each not in gone and each not in new)
             followed = self._follow(split, None)
             followed.file.notes.update(name=name, origin=name if name in survey.matched else survey.generation_of(name))
             if followed.origin in headers:
                 followed.file.notes["header"] = headers[followed.origin]
-            if followed.goes_on_in(name, status):
+            if self._takes(split, followed, survey):
                 new[split] = followed
-                self._claimed.add(identity_of(status))
+                self._claimed.add(identity_of(survey.files[name]))
         if new:
             self.files |= self._without_copies(new, survey)
+
+    def _new_names(self, survey: Survey) -> Iterable[str]:
+        return survey.oldest_first(self._claimed)
+
+    def _splits_for(self, name: str) -> Iterator[str]:
+        return numbered(name)
+
+    def _takes(self, split: str, followed: Followed, survey: Survey) -> bool:
+        return followed.goes_on_in(followed.name, survey.files[followed.name])
 
     def _without_copies(self, new: dict[str, Followed], survey: Survey) -> dict[str, Followed]:
         """Rotation copies or compresses a file before it truncates or removes it. Until then there are two."""

@@ -9,9 +9,7 @@ from typing import Generic
 from flowlet import ConnectorError
 
 from ..typevars import T
-from .line_file import LineFile
-
-HEAD_BYTES = 512
+from .line_file import HEAD_BYTES, LineFile
 
 
 def head_of(file: LineFile) -> bytes:

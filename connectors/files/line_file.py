@@ -14,6 +14,7 @@ from .content import Changed, Conversion
 from .fingerprint import FINGERPRINT_BYTES, fingerprint, read_before
 from .listing import Identity, identity_of
 
+HEAD_BYTES = 512
 _BLOCK_BYTES = 4 << 20
 # A block in which CR ends lines too is split into lines in one call, on the event loop.
 _SPLIT_BLOCK_BYTES = 128 << 10
@@ -169,6 +170,9 @@ class LineFile:
                 raise self.too_long(self.line + 1)
             size = min(2 * self._tried[1], most + len(BOM_UTF8) + 2)
         before, data = self.read(size)
+        if self.reading.follow and self.offset <= len(head := self.notes.get("head", b"")) < HEAD_BYTES:
+            # It may have grown since the last look, and workers divide the files by how those that were read begin.
+            self.notes["head"] = max(head, head[: self.offset] + data[: HEAD_BYTES - self.offset], key=len)
         long_line = self._find_long_line(data)
         # A writer leaves a hole only by writing after it. With nothing there, the file is damaged or unfinished.
         if long_line == 0 or (self.hole > most and not before and not data and not self.reading.follow):

@@ -1,17 +1,20 @@
 """Fits stored positions to the files that a source finds at its start."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 
 from flowlet import ConnectorError
 
 from .compression import compression_of, why_unreadable
+from .division import files_in
 from .line_file import LineFile, Position, Reading
 from .listing import Identity, Listing, identity_of, look_at, own_names, target_of
 from .pattern import Pattern
 
 # A file at a position, and its own name.
 Placed = tuple[str, LineFile]
+
+_ONCE_ALONE = "start the job once with one worker"
 
 
 def is_void(split: str, position: Position) -> bool:
@@ -25,9 +28,13 @@ class Resumption:
     """The files of a source without `follow`: each once, under its own name, at the furthest that it was read to.
 
     A position whose name has gone, or is a link that points elsewhere by now, stays with the file that it was in.
+    Workers divide the files by their own names, and refuse a file whose own name could pass from one to another.
     """
 
-    def __init__(self, pattern: Pattern, positions: Mapping[str, Position], reading: Reading) -> None:
+    def __init__(
+        self, pattern: Pattern, positions: Mapping[str, Position], reading: Reading, owns: Callable[[str], bool]
+    ) -> None:
+        self._owns = owns
         self._pattern = pattern
         self._reading = reading
         listing = pattern.matches()
@@ -37,12 +44,33 @@ class Resumption:
         self.files = {name: self._file(name, None) for name in self._own_names.values()}
         self.moved: list[str] = []
         """The splits whose position belongs under another name."""
+        positions = files_in(positions)
         stored = look_at(pattern.root, (split for split in positions if split not in listing)) | listing
         for split, position in positions.items():
-            self._place(split, position, stored)
+            if owns(split):
+                self._place(split, position, stored)
+            else:
+                self._leave(split, position, stored)
         for name, status in listing.items():
             if name not in self.files:
-                self.files[self._own_names[identity_of(status)]].notes["identity"] = identity_of(status)
+                own_name = self._own_names[identity_of(status)]
+                self.files[own_name].notes["identity"] = identity_of(status)
+                # A link to a name that counts never takes that name's place.
+                if owns(name) != owns(own_name) and target_of(pattern.root, name) != own_name:
+                    raise self._shared(name, own_name, "give a pattern that matches only one of them")
+        self.files = {name: file for name, file in self.files.items() if owns(name)}
+
+    def _leave(self, split: str, position: Position, listing: Listing) -> None:
+        """Another worker's position is stale, so its file is not checked, and no file of this worker's goes by it."""
+        noted = position[4].get("identity") if position[4:] else None
+        for identity in filter(None, (noted, identity_of(listing[split]) if split in listing else None)):
+            name = self._own_names.get(identity)
+            if name is not None and self._owns(name) and self._if_it_fits(name, position):
+                raise self._shared(split, name, _ONCE_ALONE)
+
+    def _shared(self, first: str, second: str, fix: str) -> ConnectorError:
+        names = f"{first} and {second} in {self._pattern.root}"
+        return ConnectorError(f"{names} are one file, which two workers might read: {fix}")
 
     def _place(self, split: str, position: Position, listing: Listing) -> None:
         offset, _, _, finished, *rest = position
@@ -58,6 +86,8 @@ class Resumption:
                 raise missing(self._pattern.path, split, offset)
             return
         name, found = placed
+        if not self._owns(name):
+            raise self._shared(split, name, _ONCE_ALONE)
         if (found.offset, found.finished) >= (self.files[name].offset, self.files[name].finished):
             self.files[name] = found
         if name != split:

@@ -4,6 +4,7 @@ import asyncio
 from abc import abstractmethod
 from collections.abc import AsyncIterator, Callable, Iterator
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -11,7 +12,10 @@ from flowlet import Chunk, ConnectorError, Source, SourceContext, connector_log,
 
 from ..arguments import local_path, require_count, to_seconds
 from ..typevars import T
+from ..workers import owns
 from .content import Changed
+from .divided_follower import DividedFollower
+from .division import Division, divide_by_name, is_alone, refuse_if_followed_by_several, was_divided
 from .followed import Followed
 from .follower import Follower
 from .line_file import Block, LineFile, Reading
@@ -29,7 +33,10 @@ POLL_SECONDS = 0.25
 class FileSource(Source[T]):
     """Each file is a split. A thread reads a block, and the event loop cuts and decodes it a chunk at a time."""
 
+    divisible = True
     _CR_ENDS_LINES: ClassVar[bool] = True
+    # No record can end before this line does.
+    _first_record_line = 1
 
     def __init__(
         self,
@@ -47,6 +54,10 @@ class FileSource(Source[T]):
         self._due: dict[str, LineFile] = {}
         self._gone: dict[str, Followed] = {}
         self._follower: Follower | None = None
+        self._division: Division | None = None
+        # The splits that hold back the watermark for files of no worker yet, and those that have ceased to.
+        self._undecided: set[str] = set()
+        self._decided: set[str] = set()
 
     @abstractmethod
     def _cut(self, file: LineFile, block: Block, limit: Callable[[], int]) -> Iterator[Any]:
@@ -65,13 +76,27 @@ class FileSource(Source[T]):
         for split in [split for split, position in context.positions.items() if is_void(split, position)]:
             context.forget_split(split)
         if self._reading.follow:
-            self._follower = await run_blocking(Follower, pattern, context.positions, self._reading)
+            self._follower = await self._follow(pattern, context)
             await self._look(self._follower, context)
         else:
-            self._resume(await run_blocking(Resumption, pattern, context.positions, self._reading), context)
+            refuse_if_followed_by_several(context)
+            found = await run_blocking(Resumption, pattern, context.positions, self._reading, partial(owns, context))
+            self._resume(found, context)
         self._warn_of_no_match(await run_blocking(pattern.unmatched))
 
+    async def _follow(self, pattern: Pattern, context: SourceContext) -> Follower:
+        self._division, self._undecided = None, set()
+        if is_alone(context) and not was_divided(context):
+            return await run_blocking(Follower, pattern, context.positions, self._reading)
+        division = Division(context, self._first_record_line)
+        if division.alone:
+            known = division.since_ns, division.origins
+            return await run_blocking(Follower, pattern, division.positions, self._reading, *known)
+        self._division = division
+        return await run_blocking(DividedFollower, pattern, division, self._reading)
+
     def _resume(self, found: Resumption, context: SourceContext) -> None:
+        divide_by_name(context)
         for split in found.moved:
             context.forget_split(split)
         for split, file in found.files.items():
@@ -84,6 +109,8 @@ class FileSource(Source[T]):
             for split, followed in self._gone.items():
                 context.forget_split(split)
                 yield Chunk([], split=split, failures=_left_unread(followed), finished=True)
+            for split in self._decided:
+                yield Chunk([], split=split, finished=True)
             queue, behind = FileQueue(self._due, context), False
             while queue:
                 split = queue.first()
@@ -142,6 +169,12 @@ class FileSource(Source[T]):
             context.set_position(split, file.position)
         self._announce(due, context)
         context.report_backlog(dict.fromkeys(self._gone, 0))
+        if self._division is not None:
+            self._division.save()
+            for split in follower.undecided - self._undecided:
+                context.add_split(split)
+            self._decided = self._undecided - follower.undecided - follower.files.keys()
+            self._undecided = follower.undecided
 
     def _announce(self, due: dict[str, LineFile], context: SourceContext) -> None:
         self._due = due
