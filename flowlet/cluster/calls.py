@@ -4,7 +4,7 @@ import asyncio
 import pickle
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
@@ -27,7 +27,15 @@ async def answer(target: object, call: bytes | bytearray) -> Pieces:
     """Makes the call, and encodes what it returns or raises."""
     try:
         method, arguments = _load(call, "the arguments of a call")
-        return _dump((await getattr(target, method)(*arguments), []), f"the result of {method}()")
+        work = getattr(target, method)(*arguments)
+    except Exception as error:
+        return _failure(error)
+    return await outcome_of(method, work)
+
+
+async def outcome_of(method: str, work: Awaitable[object]) -> Pieces:
+    try:
+        return _dump((await work, []), f"the result of {method}()")
     except asyncio.CancelledError:
         if (task := asyncio.current_task()) and task.cancelling():
             raise

@@ -4,6 +4,7 @@ import asyncio
 import os
 import signal
 import threading
+from contextlib import suppress
 
 import pytest
 
@@ -13,6 +14,14 @@ from flowlet.core.peer import Unreachable
 from tests.helpers import until
 
 from .probe import Picky, Unloadable, is_gone
+
+
+async def when_reached(worker, *call):
+    """On Ray a peer may hear of a restart later than the supervisor."""
+    while True:
+        with suppress(Unreachable):
+            return await worker.call(*call)
+        await asyncio.sleep(0.01)
 
 
 class Calls:
@@ -86,11 +95,11 @@ class Calls:
         polls = [asyncio.create_task(call) for call in (workers[1].call("poll"), workers[0].call("relay", 1, "poll"))]
         await workers[1].call("until_polls", 2)
         os.kill(pid, signal.SIGKILL)
-        for call in (*polls, workers[1].call("pid"), workers[0].call("relay", 1, "pid")):
-            with pytest.raises(Unreachable, match="worker 1"):
-                await call
+        later = workers[1].call("pid"), workers[0].call("relay", 1, "pid")
+        for error in await asyncio.gather(*polls, *later, return_exceptions=True):
+            assert isinstance(error, Unreachable) and "worker 1" in str(error)
         await workers[1].replace()
-        assert pid != await workers[1].call("pid") == await workers[0].call("relay", 1, "pid")
+        assert pid != await workers[1].call("pid") == await when_reached(workers[0], "relay", 1, "pid")
 
     async def test_a_frozen_worker_can_be_replaced(self, workers):
         pid = await workers[1].call("pid")
