@@ -91,6 +91,7 @@ EXPORTS = {
         "StatsD",
     ],
     "flowlet.triggers": ["Count", "Every", "OnWatermark"],
+    "flowlet.cluster": ["Cluster"],
     "flowlet.web": ["dashboard"],
     "flowlet.testing": ["Harness", "check_sink", "check_source"],
     "flowlet.connectors.app": [

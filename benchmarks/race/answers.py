@@ -22,10 +22,7 @@ WORKLOADS = {
 def _increments(sums):
     """Of each bidder's running sums, which are the prices in whatever order they came."""
     steps = pairwise([(None, 0), *sorted(map(tuple, sums))])
-    return [
-        (key, total - (last if key == before else 0))
-        for (before, last), (key, total) in pairwise([(None, 0), *ordered])
-    ]
+    return [(key, total - (last if key == before else 0)) for (before, last), (key, total) in steps]
 
 
 def difference(job, path, rows, *, in_order=True):

@@ -1,5 +1,6 @@
 """Starts, rescales and stops a job of several workers."""
 
+import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
@@ -103,6 +104,8 @@ class ClusterSupervisor(Lifetime):
     async def write_savepoint(self, path: Path) -> set[str]:
         if (uncompacted := await self._while_at_work(partial(self._save_running, path))) is not None:
             return uncompacted  # type: ignore[no-any-return]
+        if path.is_dir() and any(path.iterdir()):
+            return set()  # A copy that has begun is completed, even if the job ends meanwhile.
         await self.changes.until(lambda: not self.active)
         if self.status is JobStatus.STARTING:
             raise JobError(f"the job {self.name!r} cannot take a savepoint while it is starting")
@@ -110,6 +113,7 @@ class ClusterSupervisor(Lifetime):
 
     async def work(self, store: Store | None, restarts: Restarts, on_started: Callable[[], None]) -> bool:
         options, self.workers, layout = self.settings.checkpoints, None, None
+        self._saving = asyncio.Lock()  # A process can open a worker's store only once.
         own_store = self.count == 1 and self._local
         self._stores = None if store is None or options is None else Stores(store, options, self.log)
         if self._stores is not None:
@@ -218,7 +222,7 @@ class ClusterSupervisor(Lifetime):
     async def _save_running(self, path: Path, workers: Workers) -> set[str]:
         assert self._stores is not None
         seconds, layout = to_seconds(self.require_checkpoints().timeout, "timeout"), self._stores.layout
-        async with AsyncExitStack() as stack:
+        async with self._saving, AsyncExitStack() as stack:
             with anyio.move_on_after(seconds) as waiting:
                 images = await self._images_at_rest(workers, layout, stack)
             if waiting.cancelled_caught:

@@ -18,7 +18,8 @@ def checked_inputs(graph: Graph) -> dict[Node, list[Tap]]:
     for node, taps in inputs.items():
         if any(tap.node not in inputs for tap in taps):
             raise FlowError(f"step {node.name!r} reads the late records of a window that has no aggregate: add one")
-    failing = [node for node in graph.nodes if node.on_error == "dead_letter"]
+    # A graph that has been divided among workers has its dead letters wired already.
+    failing = [node for node in graph.nodes if node.on_error == "dead_letter" and graph.share.workers == 1]
     if graph.dead_letters is not None:
         inputs[graph.dead_letters] = [Tap(node, DEAD_LETTERS) for node in failing]
     if failing and not _reaches_a_terminal(graph.dead_letters, inputs):

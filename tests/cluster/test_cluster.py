@@ -1,0 +1,215 @@
+"""Real worker processes give what one process gives."""
+
+import asyncio
+import gzip
+import os
+import shutil
+import signal
+from collections import Counter
+from contextlib import suppress
+
+import pytest
+
+from flowlet import Checkpoints, FencedError, FlowError, JobError, Restart, Savepoints, StateError, StepError
+from flowlet.cluster import Cluster
+from tests.cluster import shop
+from tests.helpers import crash, read_json_lines, until
+from tests.operations import format_1_killed
+
+ALL = len(shop.ORDERS) + 1
+COUNTED = sorted(
+    ([item, n] for item, most in Counter(order["item"] for order in shop.ORDERS).items() for n in range(1, most + 1)),
+    key=repr,
+)
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    shop.set_up(tmp_path, monkeypatch)
+    allow(tmp_path, 0)
+    return tmp_path
+
+
+@pytest.fixture
+async def expected(tmp_path_factory, monkeypatch):
+    with monkeypatch.context() as patches:
+        shop.set_up(alone := tmp_path_factory.mktemp("alone"), patches)
+        await shop.from_files(alone).run()
+    assert len({name for name, _ in shop.output(alone)}) == 13
+    return shop.output(alone)
+
+
+def allow(folder, count):
+    (folder / "allowed").write_text(str(count))
+
+
+def cluster(name, folder, workers, state="state", **options):
+    stored = {key: options.pop(key) for key in ("remote", "savepoints", "cache_bytes", "interval") if key in options}
+    checkpoints = state and Checkpoints(folder / state, **{"interval": 0.02} | stored)
+    return Cluster(f"tests.cluster.shop:{name}_flow", workers, checkpoints=checkpoints, **options)
+
+
+async def written(folder, count, name=None):
+    def lines():
+        text = (folder / "out.jsonl").read_text() if (folder / "out.jsonl").exists() else ""
+        return text.count("\n" if name is None else f'["{name}"')
+
+    await until(lambda: lines() >= count)
+
+
+async def finish(job, end=Cluster.wait):
+    async with job:
+        await end(job)
+    assert job.status == ("finished" if end is Cluster.wait else "stopped")
+
+
+def pid_of(folder, worker):
+    return int(next(folder.glob(f"state/workers/*/{worker}/pid")).read_text())
+
+
+@pytest.mark.parametrize(("workers", "state"), [(3, "state"), (2, None)])
+async def test_every_step_gives_the_results_of_one_worker(folder, expected, workers, state):
+    await finish(cluster("from_files", folder, workers, state))
+    assert shop.output(folder) == expected
+
+
+async def test_state_follows_the_keys_up_and_down_and_back_into_one_process(folder, expected):
+    for workers, count, end in [(3, 300, Cluster.stop), (2, 600, crash), (1, 900, Cluster.stop)]:
+        allow(folder, count)
+        async with cluster("rationed", folder, workers, cache_bytes=20_000) as job:
+            await written(folder, count, "numbered")
+            await end(job)
+    assert not list(folder.glob("state/workers/*"))
+    allow(folder, ALL)
+    await shop.rationed(folder).run(checkpoints=Checkpoints(folder / "state"))
+    assert shop.output(folder) == expected
+
+
+async def test_a_savepoint_of_running_workers_starts_any_number(folder, expected):
+    allow(folder, 500)
+    periodic = Savepoints(folder / "periodic", every=0.2, keep=1)
+    async with cluster("rationed", folder, 2, savepoints=periodic) as job:
+        await written(folder, 500, "numbered")
+        await job.savepoint(folder / "saved")
+        assert (await job.checkpoint()).id > 1
+        await until(lambda: list(folder.glob("periodic/savepoint-*")))
+    assert [path.name for path in (folder / "saved").iterdir()] == ["state.mdb"]
+    allow(folder, ALL)
+    await finish(cluster("rationed", folder, 3, "other", from_savepoint=folder / "saved"))
+    assert shop.output(folder) == expected
+
+
+async def test_a_directory_of_format_1_is_divided(folder):
+    (folder / "state").mkdir()
+    (folder / "state/state.mdb").write_bytes(gzip.decompress((format_1_killed.FOLDER / "state.mdb.gz").read_bytes()))
+    shutil.copy(format_1_killed.FOLDER / "published.txt", folder)
+    async with cluster("of_format_1", folder, 3):
+        last = f"async | {len(format_1_killed.ORDERS) - 1} | "
+        await until(lambda: last in (folder / "published.txt").read_text())
+    (folder / "end").touch()
+    await finish(cluster("of_format_1", folder, 3))
+    result = format_1_killed.Program(folder / "published.txt").result()
+    assert result == (format_1_killed.FOLDER / "expected.txt").read_text().splitlines()
+
+
+async def test_a_worker_restarts_alone_from_a_kill_and_from_an_error(folder):
+    (folder / "poison").touch()
+    allow(folder, 400)
+    async with cluster("counts", folder, 2, restart=Restart(2, backoff=0.01)) as job:
+        await written(folder, 400)
+        killed, other = pid_of(folder, 0), pid_of(folder, 1)
+        os.kill(killed, signal.SIGKILL)
+        allow(folder, ALL)
+        await job.wait()
+    assert (pid_of(folder, 0) != killed, pid_of(folder, 1)) == (True, other)
+    assert shop.output(folder) == COUNTED and not (folder / "poison").exists()
+
+
+async def test_without_restarts_a_kill_or_an_error_fails_the_job(folder):
+    with pytest.raises(JobError, match=r"worker 1 has died.*SIGKILL"):
+        async with cluster("counts", folder, 2) as job:
+            os.kill(pid_of(folder, 1), signal.SIGKILL)
+            await job.wait()
+    (folder / "poison").touch()
+    allow(folder, ALL)
+    with pytest.raises(StepError, match="poisoned") as raised:
+        await finish(cluster("counts", folder, 2))
+    assert raised.value.step == "count"
+    with pytest.raises(StateError, match="belongs to 2 workers"):
+        await shop.counts(folder).run(checkpoints=Checkpoints(folder / "state"))
+
+
+async def test_a_new_exchange_needs_a_clean_stop(folder):
+    allow(folder, 400)
+    async with cluster("counts", folder, 2) as job:
+        await written(folder, 400)
+        os.kill(pid_of(folder, 1), signal.SIGSTOP)
+        allow(folder, 800)
+        await written(folder, 401)
+        await crash(job)
+    (folder / "rebalanced").touch()
+    with pytest.raises(StateError, match=r"in flight.*has a new step 'send orders to map-1'.*stop cleanly"):
+        await finish(cluster("counts", folder, 2))
+    (folder / "rebalanced").unlink()
+    async with cluster("counts", folder, 2):
+        await written(folder, 800)
+    (folder / "rebalanced").touch()
+    async with cluster("counts", folder, 2) as job:
+        allow(folder, len(shop.ORDERS))
+        await written(folder, len(shop.ORDERS))
+        await job.stop(drain=True)
+    assert job.status == "finished" and shop.output(folder) == COUNTED
+
+
+async def test_a_remote_outlives_the_directory_and_fences_the_older_cluster(folder):
+    remote = f"file://{folder}/remote"
+    allow(folder, 400)
+    async with cluster("counts", folder, 2, remote=remote) as older:
+        await written(folder, 400)
+        with suppress(StepError):  # The older one may still have the output file.
+            await finish(cluster("counts", folder, 2, "elsewhere", remote=remote), Cluster.stop)
+        allow(folder, 800)
+        with pytest.raises(FencedError):
+            await older.wait()
+    allow(folder, ALL)
+    await finish(cluster("counts", folder, 3, "a third", remote=remote))
+    assert shop.output(folder) == COUNTED
+    claims_only = [
+        all(path.stat().st_size < 20 for path in generation.rglob("*") if path.is_file())
+        for generation in (folder / "remote/workers").iterdir()
+    ]
+    assert sorted(claims_only) == [False, True]
+
+
+async def test_an_older_copy_of_one_workers_store_is_refused(folder):
+    for count in (300, 600):
+        allow(folder, count)
+        async with cluster("counts", folder, 2):
+            await written(folder, count)
+        [store] = folder.glob("state/workers/*/1/state.mdb")
+        shutil.copy(store, folder / f"copy-{count}")
+    shutil.copy(folder / "copy-300", store)
+    with pytest.raises(StateError, match="the store of worker 1 is behind"):
+        await asyncio.wait_for(finish(cluster("counts", folder, 2)), 60)
+    assert len(read_json_lines(folder / "out.jsonl")) == 600
+
+
+@pytest.mark.parametrize(
+    ("target", "options", "message"),
+    [
+        ("shop:with_an_inbox_flow", {}, "step 'requests'.*Inbox.*Run this flow as a Job"),
+        ("shop:counts_flow", {"workers": 129}, "at most 128"),
+        ("shop:counts_flow", {"workers": "auto", "ray": "auto"}, "on Ray, give a number"),
+        ("shop:counts_flow", {"ray": "auto", "checkpoints": Checkpoints("state")}, "need a remote"),
+        ("shop:counts_flow", {"drop_state": ["send count to out"]}, "cannot be given up"),
+        ("shop:ORDERS", {}, "not a Flow"),
+    ],
+)
+def test_what_cannot_run_is_refused_before_the_start(folder, target, options, message):
+    with pytest.raises(FlowError, match=message):
+        Cluster(f"tests.cluster.{target}", **{"workers": 2} | options)
+
+
+def test_a_flow_itself_is_no_target(folder):
+    with pytest.raises(FlowError, match="give its name"):
+        Cluster(shop.counts(folder), 2)
