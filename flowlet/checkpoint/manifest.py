@@ -106,6 +106,8 @@ class Manifest(TypedDict):
     steps: dict[str, StoredStep]
     channels: list[StoredChannel]
     layout: NotRequired[Layout]
+    # In the store of one of several workers: its number, and how many there are.
+    worker: NotRequired[list[int]]
 
 
 def processing_ms(manifest: Manifest, step: str, subtask: int) -> int:
@@ -144,6 +146,16 @@ def read_manifest(store: Store | StoreImage) -> Manifest:
 def require_known_format(number: int, place: object) -> None:
     if number > FORMAT:
         raise StateError(f"{place} has format {number}, and this flowlet reads up to {FORMAT}: upgrade flowlet")
+
+
+def only_a_part(manifest: Manifest, place: object) -> str | None:
+    """Why a store is not a job's state, if it is one worker's."""
+    if (part := manifest.get("worker")) is None:
+        return None
+    return (
+        f"{place} holds only the part of worker {part[0]} of {part[1]}. Give the job's own directory or remote, "
+        "which has the folder `workers` in it"
+    )
 
 
 def batches_in(channel: StoredChannel) -> list[StoredBatch]:

@@ -68,6 +68,7 @@ class Redistribution:
             "finished": all(manifest["finished"] for manifest in self._old),
             "next_step_id": len(self._names),
         }
+        common.pop("worker", None)
         self._new = [common | {"steps": {}} for _ in range(after.workers)]
 
     async def write(self, stores: Sequence[Store]) -> list[Manifest]:

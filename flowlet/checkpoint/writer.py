@@ -13,7 +13,7 @@ from flowlet.store import addresses
 from flowlet.store.base import Changes, Store
 
 from .fit import fit_to_plan
-from .manifest import Manifest, StoredBatch, blobs_of, encode_manifest, read_manifest
+from .manifest import Manifest, StoredBatch, blobs_of, encode_manifest, only_a_part, read_manifest
 from .options import Checkpoints
 
 
@@ -72,6 +72,8 @@ class CheckpointWriter:
                 f"the state belongs to {layout['workers']} workers. Run the job with --workers {layout['workers']}, "
                 "or as a Cluster. Another number rescales it, and after --workers 1 it runs in one process again"
             )
+        if manifest.get("worker") not in (None, [plan.graph.share.worker, plan.graph.share.workers]):
+            raise StateError(only_a_part(manifest, store.path.parent))
         self.blobs = Blobs(store, self.changes, blobs_of(manifest), manifest["next_blob"])
         self.plan = fit_to_plan(manifest, plan, drop_state, self.changes)
         self.catalogs = {name: self._catalog(name) for name in plan.steps}

@@ -73,14 +73,17 @@ async def images_of(
         yield images
 
 
-async def write_merged(images: list[StoreImage], layout: Layout, path: Path, scratch: Path | None) -> set[str]:
+async def write_merged(
+    images: list[StoreImage], layout: Layout, path: Path, scratch: Path | None, *, may_import: bool = True
+) -> set[str]:
     """A savepoint is one store, whatever the number of workers. Returns the steps that could not be compacted."""
     async with scratch_folder(scratch) as folder:
         with ExitStack() as stack:
             store = await _create(folder, stack)
             [manifest] = await Redistribution(images, share_in(layout), Share(), {}).write([store])
             await _put_manifest(store, manifest)
-            return await run_blocking(write_savepoint, stack.enter_context(closing(store.image())), path)
+            image = stack.enter_context(closing(store.image()))
+            return await run_blocking(write_savepoint, image, path, may_import=may_import)
 
 
 class Stores:
@@ -127,8 +130,8 @@ class Stores:
         with ExitStack() as stack:
             stores = [await _create(self.directory / folder, stack) for folder in folders]
             manifests = await Redistribution(images, share_in(before), share_in(layout), placement).write(stores)
-            for store, manifest in zip(stores, manifests):
-                await _put_manifest(store, manifest)
+            for worker, (store, manifest) in enumerate(zip(stores, manifests)):
+                await _put_manifest(store, manifest | {"worker": [worker, workers]} if workers > 1 else manifest)
         for parent in (self.directory / folders[0]).parents[:3]:
             await run_blocking(sync_directory, parent)
         for folder in folders if self.remote is not None else ():

@@ -36,6 +36,7 @@ from .member import Reading
 from .rescaling import rescale
 from .savepoints import save_stored
 from .stores import Stores, deal, images_of, options_of, share_in, steps_of, write_merged
+from .tables import ClusterTables
 from .worker import Assignment, Worker
 from .workers import Supervision, Workers, together
 
@@ -77,6 +78,7 @@ class ClusterSupervisor(Lifetime):
         self.count = count
         # Those of the job's own layout, from their launch on.
         self.workers: Workers | None = None
+        self._tables = ClusterTables(self.plan)
         self._load = load
         self._launcher = launcher
         self._local = local
@@ -99,7 +101,13 @@ class ClusterSupervisor(Lifetime):
         return CheckpointInfo(max(info.id for info in infos), max(info.duration for info in infos), *sizes)
 
     def view(self, table: NamedTable[Any, Any] | str) -> TableView[Any, Any]:
-        raise NotImplementedError
+        return self._tables.view(table)
+
+    def on_begin(self) -> None:
+        self._tables.open()
+
+    def on_end(self, failure: BaseException | None) -> None:
+        self._tables.close(failure)
 
     async def write_savepoint(self, path: Path) -> set[str]:
         if (uncompacted := await self._while_at_work(partial(self._save_running, path))) is not None:
@@ -124,7 +132,8 @@ class ClusterSupervisor(Lifetime):
             dealt = deal(await self._empty(None), self.plan)
             layout = Layout(workers=self.count, generation="", dealt=dealt, steps=steps_of(self.plan), draining=False)
         draining = layout is not None and layout["draining"]
-        async with self._launched(layout, "drained" if draining else "preload") as self.workers:
+        launched = self._launched(layout, "drained" if draining else "preload")
+        async with launched as self.workers, self._tables.reading(self.workers):
             try:
                 return await self.workers.run(partial(self._direct, self.workers, layout, on_started))
             finally:

@@ -20,6 +20,7 @@ from flowlet.store.base import Store
 
 from .alignment import Fronts, Leads, fronts_of
 from .member import Member, Opening, Orders
+from .readers import Readers
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class Worker:
         self._member: Member | None = None
         self._opened, self._admitted = asyncio.Event(), asyncio.Event()
         self._leads = Leads()
+        self._readers = Readers(lambda: self.member.tables)
 
     @property
     def member(self) -> Member:
@@ -104,6 +106,9 @@ class Worker:
 
     async def checkpoint(self) -> CheckpointInfo:
         return await self.member.checkpoint()
+
+    async def table(self, method: str, *arguments: Any) -> Any:
+        return await getattr(self._readers, method)(*arguments)
 
     async def stop(self, timeout: float) -> None:
         await self.member.stop(timeout=timeout)

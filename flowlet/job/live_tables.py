@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Sequence
+from heapq import heappop, heappush
 from itertools import islice
 from typing import Any
 
@@ -13,6 +14,7 @@ from flowlet.operators.tables.watchers import Watchers
 from flowlet.plan.planner import Plan
 from flowlet.runtime.execution import Execution
 from flowlet.state.table import ABSENT, StateTable
+from flowlet.store.addresses import group_and_key
 
 _KEYS_AT_ONCE = 4096
 _PAGE = 64
@@ -27,7 +29,8 @@ class LiveTables:
 
     def __init__(self, plan: Plan) -> None:
         self.job = plan.graph.name
-        self.watchers = {name: Watchers() for name, step in plan.steps.items() if _keeps_a_table(step.node.build)}
+        self.watchers = {name: Watchers() for name in table_names(plan)}
+        self._steps = plan.steps
         self.changes = Conditions()
         self.opened = self.closed = False
         self.failure: BaseException | None = None
@@ -57,11 +60,10 @@ class LiveTables:
     async def ready(self) -> None:
         """Waits while the job starts or restarts, and raises if there is nothing to read."""
         if not self.opened:
-            raise JobError(f"the job {self.job!r} has not been started: read its tables inside `async with job`")
+            raise not_started(self.job)
         await self.changes.until(lambda: self.working or self.closed)
         if self.failure is not None or self.execution is None:
-            problem = "has failed" if self.failure else "was stopped before it ran"
-            raise JobError(f"the job {self.job!r} {problem}, so its tables cannot be read") from self.failure
+            raise unreadable(self.job, self.failure) from self.failure
 
     def operators(self, name: str) -> list[TableOperator]:
         assert self.execution is not None
@@ -70,7 +72,10 @@ class LiveTables:
     def entry(self, name: str, key: Any) -> Any:
         """A key's state entry, or ABSENT."""
         operators = self.operators(name)
-        table = operators[subtask_of_group(key_group(key), len(operators)) if len(operators) > 1 else 0].entries
+        if (here := len(operators)) > 1:
+            table = operators[subtask_of_group(key_group(key), self._steps[name].node.workers * here) % here].entries
+        else:
+            table = operators[0].entries
         if table.on_disk and key not in table.changed and key not in table.saved:
             self._require_the_disk(name)
         return table.peek(key, ABSENT)
@@ -90,6 +95,26 @@ class LiveTables:
             for key in keys:
                 if key not in passed:
                     yield key
+
+    async def keys_after(self, name: str, place: bytes) -> AsyncGenerator[Any, None]:
+        """As `keys`, but in the order of their addresses, so that another process can take up the listing."""
+        pieces, spilled = await self._keys_in_memory(name)
+        heap: list[tuple[bytes, Any]] = []
+        while pieces:
+            for key in pieces.pop():
+                if (own := group_and_key(key)) > place:
+                    heappush(heap, (own, key))
+            await asyncio.sleep(0)
+        while spilled and (page := await self._keys_on_disk(name, place)):
+            place, keys = page
+            for key in keys:
+                own = group_and_key(key)
+                while heap and heap[0][0] <= own:
+                    if (in_memory := heappop(heap))[0] != own:
+                        yield in_memory[1]
+                yield key
+        while heap:
+            yield heappop(heap)[1]
 
     async def _keys_in_memory(self, name: str) -> tuple[list[list[Any]], bool]:
         """A dict cannot be walked while it changes, so the job's tasks pause, as they do for a checkpoint."""
@@ -131,6 +156,19 @@ class LiveTables:
         self.changes.notify()
         for watchers in self.watchers.values():
             watchers.wake()
+
+
+def table_names(plan: Plan) -> list[str]:
+    return [name for name, step in plan.steps.items() if _keeps_a_table(step.node.build)]
+
+
+def not_started(job: str) -> JobError:
+    return JobError(f"the job {job!r} has not been started: read its tables inside `async with job`")
+
+
+def unreadable(job: str, failure: BaseException | None) -> JobError:
+    problem = "has failed" if failure else "was stopped before it ran"
+    return JobError(f"the job {job!r} {problem}, so its tables cannot be read")
 
 
 def _keeps_a_table(build: object) -> bool:

@@ -22,7 +22,7 @@ from .live_tables import LiveTables
 from .options import JobSettings
 from .restart import Restarts
 from .run import Run
-from .views import NamedTable, TableView
+from .views import LiveRows, NamedTable, TableView, name_of
 
 
 class Supervisor(Lifetime):
@@ -44,7 +44,7 @@ class Supervisor(Lifetime):
         return {name: problem for name, problem in problems.items() if problem is not None}
 
     def view(self, table: NamedTable[Any, Any] | str) -> TableView[Any, Any]:
-        return TableView(self.tables, table)
+        return TableView(LiveRows(self.tables, name_of(table, self.name, self.tables.watchers)))
 
     def on_begin(self) -> None:
         self.run = None

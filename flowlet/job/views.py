@@ -1,10 +1,10 @@
 """Reading a table from the program around the job."""
 
 import asyncio
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Collection, Iterable
 from contextlib import aclosing
 from time import perf_counter
-from typing import Any, Generic, overload
+from typing import Any, Generic, Protocol, overload
 
 from flowlet.agg.reduce import private_copy
 from flowlet.core.errors import FlowError, JobError, StepError, brief
@@ -30,6 +30,26 @@ class NamedTable(Generic[K, V]):
         self._node = node
 
 
+def name_of(table: NamedTable[Any, Any] | str, job: str, names: Collection[str]) -> str:
+    name = table._node.name if isinstance(table, NamedTable) and table._flow == job else table
+    if not isinstance(name, str) or name not in names:
+        raise FlowError(f"the flow {job!r} has no table {brief(name)}: choose from {list(names)}")
+    return name
+
+
+class Rows(Protocol):
+    """One table, wherever its job runs."""
+
+    name: str
+
+    async def get(self, key: Any) -> Any: ...
+
+    def items(self) -> AsyncGenerator[tuple[Any, Any], None]: ...
+
+    def news(self, watched: Any) -> AsyncGenerator[tuple[Any, Any], None]:
+        """Of one key, or for None of all. A value may be repeated."""
+
+
 class TableView(Generic[K, V]):
     """A table's live values, which a crash may take back. Each value is a copy that the caller may change.
 
@@ -37,25 +57,17 @@ class TableView(Generic[K, V]):
     job has stopped or finished.
     """
 
-    def __init__(self, tables: LiveTables, table: NamedTable[K, V] | str) -> None:
-        name = table._node.name if isinstance(table, NamedTable) and table._flow == tables.job else table
-        if not isinstance(name, str) or name not in tables.watchers:
-            raise FlowError(f"the flow {tables.job!r} has no table {brief(name)}: choose from {list(tables.watchers)}")
-        self._tables = tables
-        self._name = name
+    def __init__(self, rows: Rows) -> None:
+        self._rows = rows
 
     async def get(self, key: K) -> V | None:
         """The key's value, or None if it has no row."""
-        return await self._read(self._checked(key))
+        value: V | None = await self._rows.get(self._checked(key))
+        return value
 
-    async def items(self) -> AsyncGenerator[tuple[K, V], None]:
+    def items(self) -> AsyncGenerator[tuple[K, V], None]:
         """Each `(key, value)`, in no set order. A row that comes or goes meanwhile may be left out."""
-        breaks = _Breaks()
-        async with aclosing(self._tables.keys(self._name)) as keys:
-            async for key in keys:
-                if (value := await self._read(key)) is not None:
-                    yield key, value
-                await breaks.take()
+        return self._rows.items()
 
     @overload
     def watch(self, key: None = None) -> AsyncGenerator[tuple[K, V | None], None]: ...
@@ -66,19 +78,49 @@ class TableView(Generic[K, V]):
 
         None means no row. A slow reader gets only the newest value of each key. It ends when the job does.
         """
-        return self._news(None) if key is None else self._watch_one(self._checked(key))
+        return self._rows.news(None) if key is None else self._watch_one(self._checked(key))
 
     async def _watch_one(self, key: K) -> AsyncGenerator[V | None, None]:
         last = ABSENT
-        async with aclosing(self._news(key)) as news:
+        async with aclosing(self._rows.news(key)) as news:
             async for _, value in news:
                 if not same(last, value):
                     last = private_copy(value)
                     yield value
 
-    async def _news(self, watched: K | None) -> AsyncGenerator[tuple[K, V | None], None]:
-        tables, followed, breaks = self._tables, None, _Breaks()
-        with tables.watchers[self._name].watching(watched) as watcher:
+    def _checked(self, key: K) -> Any:
+        try:
+            return checked_key(key)
+        except (TypeError, ValueError) as error:
+            raise FlowError(f"the table {self._rows.name!r} can have no such key: {error}") from None
+
+
+class LiveRows:
+    """The Rows of a table in this process."""
+
+    def __init__(self, tables: LiveTables, name: str) -> None:
+        self.name = name
+        self._tables = tables
+
+    async def get(self, key: Any) -> Any:
+        if not self._tables.working:
+            await self._tables.ready()
+        return self._value_of(key, self._tables.entry(self.name, key))
+
+    async def items(self, after: bytes | None = None) -> AsyncGenerator[tuple[Any, Any], None]:
+        """With `after`, those that follow this place, in order."""
+        tables, breaks = self._tables, Breaks()
+        async with aclosing(tables.keys(self.name) if after is None else tables.keys_after(self.name, after)) as keys:
+            async for key in keys:
+                if (value := await self.get(key)) is not None:
+                    yield key, value
+                await breaks.take()
+
+    async def news(self, watched: Any, shown: Iterable[Any] = ()) -> AsyncGenerator[tuple[Any, Any], None]:
+        """`shown` are the keys that the reader already takes to have a row."""
+        tables, followed, breaks = self._tables, None, Breaks()
+        with tables.watchers[self.name].watching(watched) as watcher:
+            watcher.shown.update(shown)
             while True:
                 await tables.changes.until(lambda: tables.working or tables.closed)
                 if tables.failure is not None or tables.execution is None:
@@ -92,7 +134,7 @@ class TableView(Generic[K, V]):
                             raise
                 elif watcher.unread:
                     key, entry = watcher.unread.popitem(last=False)
-                    value = self._value_of(key, tables.entry(self._name, key) if entry is _NOT_READ else entry)
+                    value = self._value_of(key, tables.entry(self.name, key) if entry is _NOT_READ else entry)
                     if watcher.show(key, value is not None) or watched is not None:
                         yield key, value
                     await breaks.take()
@@ -102,7 +144,7 @@ class TableView(Generic[K, V]):
                     watcher.woken.clear()
                     await watcher.woken.wait()
 
-    async def _read_afresh(self, watcher: Watcher, watched: K | None, breaks: "_Breaks") -> None:
+    async def _read_afresh(self, watcher: Watcher, watched: Any, breaks: "Breaks") -> None:
         """Marks as unread every key that has a row, or that the reader takes to have one."""
         watcher.unread.clear()
         if watched is not None:
@@ -111,33 +153,21 @@ class TableView(Generic[K, V]):
         for key in watcher.shown:
             watcher.unread.setdefault(key, _NOT_READ)
             await breaks.take()
-        async with aclosing(self._tables.keys(self._name)) as keys:
+        async with aclosing(self._tables.keys(self.name)) as keys:
             async for key in keys:
                 watcher.unread.setdefault(key, _NOT_READ)
                 await breaks.take()
 
-    async def _read(self, key: K) -> V | None:
-        if not self._tables.working:
-            await self._tables.ready()
-        return self._value_of(key, self._tables.entry(self._name, key))
-
-    def _value_of(self, key: K, entry: Any) -> V | None:
+    def _value_of(self, key: Any, entry: Any) -> Any:
         if entry is ABSENT:
             return None
         try:
-            value: V | None = private_copy(self._tables.operators(self._name)[0].value_of(entry))
+            return private_copy(self._tables.operators(self.name)[0].value_of(entry))
         except Exception as error:
-            raise StepError(self._name, error, key) from error
-        return value
-
-    def _checked(self, key: K) -> Any:
-        try:
-            return checked_key(key)
-        except (TypeError, ValueError) as error:
-            raise FlowError(f"the table {self._name!r} can have no such key: {error}") from None
+            raise StepError(self.name, error, key) from error
 
 
-class _Breaks:
+class Breaks:
     """Lets the event loop in once a quantum, for a reader whose own code never awaits."""
 
     def __init__(self) -> None:

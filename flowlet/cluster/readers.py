@@ -1,0 +1,107 @@
+"""A worker's side of reading a table. Values leave pickled, so that a page can be bounded in bytes."""
+
+import asyncio
+import pickle
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
+from typing import Any, NamedTuple
+
+from flowlet.core.conditions import Conditions
+from flowlet.core.errors import StepError, message_of
+from flowlet.job.live_tables import LiveTables
+from flowlet.job.views import LiveRows
+
+_PAGE_BYTES = 256 << 10
+# What a row costs beyond its value.
+_ROW_BYTES = 100
+
+# A key and its value, or None if it has no row.
+Row = tuple[Any, bytes | None]
+
+
+class Page(NamedTuple):
+    rows: list[Row]
+    last: bool
+
+
+def size_of(row: Row) -> int:
+    return _ROW_BYTES + len(row[1] or b"")
+
+
+class Readers:
+    """Owns the cursors of those who read from the supervisor's process. Its async methods are calls.
+
+    A cursor lasts as long as the call that has opened it, so one that is cancelled or cut off leaves nothing behind.
+    """
+
+    def __init__(self, tables: Callable[[], LiveTables]) -> None:
+        self._cursors: dict[int, _Cursor] = {}
+        self._tables = tables
+        self._changes = Conditions()
+
+    async def get(self, name: str, key: Any) -> bytes | None:
+        return _pickled(name, key, await LiveRows(self._tables(), name).get(key))
+
+    async def listing(self, number: int, name: str, after: bytes) -> None:
+        await self._hold(number, _Cursor(name, _PAGE_BYTES), LiveRows(self._tables(), name).items(after))
+
+    async def watch(self, number: int, name: str, key: Any, shown: set[Any]) -> None:
+        # One key's next value is not read ahead, since it could be outdated before it is asked for.
+        cursor = _Cursor(name, _PAGE_BYTES if key is None else 1)
+        await self._hold(number, cursor, LiveRows(self._tables(), name).news(key, shown))
+
+    async def page(self, number: int) -> Page:
+        await self._changes.until(lambda: number in self._cursors)  # Calls may pass each other.
+        return await self._cursors[number].take()
+
+    async def _hold(self, number: int, cursor: "_Cursor", rows: AsyncGenerator[tuple[Any, Any], None]) -> None:
+        self._cursors[number] = cursor
+        self._changes.notify()
+        try:
+            await cursor.fill(rows)
+            await asyncio.Future()
+        finally:
+            del self._cursors[number]
+
+
+class _Cursor:
+    """Reads only while a page is asked for. A page is what has come together when its caller is next awake."""
+
+    def __init__(self, name: str, most_bytes: int) -> None:
+        self._name = name
+        self._most_bytes = most_bytes
+        self._rows: list[Row] = []
+        self._room = 0
+        self._ended = False
+        self._error: Exception | None = None
+        self._changes = Conditions()
+
+    async def fill(self, rows: AsyncGenerator[tuple[Any, Any], None]) -> None:
+        try:
+            async with aclosing(rows):
+                async for key, value in rows:
+                    self._rows.append(row := (key, _pickled(self._name, key, value)))
+                    self._room -= size_of(row)
+                    self._changes.notify()
+                    await self._changes.until(lambda: self._room > 0)
+        except Exception as error:
+            self._error = error
+        self._ended = True
+        self._changes.notify()
+
+    async def take(self) -> Page:
+        self._room = self._most_bytes - sum(map(size_of, self._rows))
+        self._changes.notify()
+        await self._changes.until(lambda: self._rows or self._ended)
+        rows, self._rows, self._room = self._rows, [], 0
+        if self._error is not None and not rows:
+            raise self._error
+        return Page(rows, self._ended and self._error is None)
+
+
+def _pickled(name: str, key: Any, value: Any) -> bytes | None:
+    try:
+        return None if value is None else pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+    except Exception as error:
+        problem = f"a value cannot leave its worker, because it does not pickle ({message_of(error)})"
+        raise StepError(name, problem, key) from error
