@@ -114,6 +114,11 @@ class SourceProbe(Probe, Source[Any]):
         self.allowed: float = 0
         self.ended = False
         self.out_of_credit = False
+        self.positions: Mapping[str, Any] = {}
+        """The job's own, once it has opened."""
+        self.handed_over: Mapping[str, Any] | None = None
+        """Positions that replace the job's when it next opens."""
+        self.divides = source.divisible
         self._source = source
         self._watch = watch
         self._changes = Conditions()
@@ -127,6 +132,12 @@ class SourceProbe(Probe, Source[Any]):
         self._changes.notify()
 
     async def open(self, context: SourceContext) -> None:
+        if self.handed_over is not None:
+            for split in list(context.positions):
+                context.forget_split(split)
+            for split, position in self.handed_over.items():
+                context.set_position(split, position)
+        self.positions, self.handed_over = context.positions, None
         await self._source.open(context)
         self.opens += 1
 
@@ -175,14 +186,29 @@ class SinkProbe(Probe, Sink[Any]):
         await self._close(self._sink.close)
 
 
+class _InWorker:
+    """The context that a sink has in a worker other than the first."""
+
+    def __init__(self, context: SinkContext, worker: int) -> None:
+        self.name, self.worker = f"{context.name}#{worker}", worker
+        self.checkpointing, self.check_marker = context.checkpointing, context.check_marker
+        self._context = context
+
+    @property
+    def position(self) -> Any:
+        return self._context.position
+
+
 class TransactionalProbe(Probe, TransactionalSink[Any]):
-    def __init__(self, sink: TransactionalSink[Any]) -> None:
+    def __init__(self, sink: TransactionalSink[Any], worker: int = 0) -> None:
         super().__init__(sink)
         self.eager = sink.eager
+        self.divides = sink.divisible
         self._sink = sink
+        self._worker = worker
 
     async def open(self, context: SinkContext) -> Any:
-        position = await self._sink.open(context)
+        position = await self._sink.open(_InWorker(context, self._worker) if self._worker else context)
         self.opens += 1
         return position
 

@@ -25,6 +25,8 @@ Stall = Callable[[], AbstractAsyncContextManager[object]]
 
 # More than the job keeps apart, so that one transaction holds several checkpoints.
 _CHECKPOINTS_BEHIND = 5
+# The records of each worker are numbered from a multiple of this, which the first does not reach.
+_RECORDS_OF_A_WORKER = 250
 
 
 async def check_sink(
@@ -43,7 +45,8 @@ async def check_sink(
     `make` builds the sink anew for each start, always on the same target, which is empty at first. `read`, plain or
     async, returns all the records in that target, and in the order of writing if `ordered`. `record` makes the nth
     record. `broken` builds a sink that cannot open. Within the async context manager that `stall` returns, the
-    target takes nothing. `timeout` limits each wait.
+    target takes nothing. `timeout` limits each wait. A transactional sink that is `divisible` is also opened by
+    two workers.
     """
     require_choice(guarantee, "check_sink's guarantee", get_args(Guarantee))
     trial = Trial(record, guarantee, timeout)
@@ -52,8 +55,8 @@ async def check_sink(
 
 
 class _Supply(Source[Any]):
-    def __init__(self, record: Callable[[int], Any]) -> None:
-        self.available = self.position = 0
+    def __init__(self, record: Callable[[int], Any], first: int) -> None:
+        self.first = self.available = self.position = first
         self.handed_out: list[tuple[int, Any]] = []
         self._record = record
         self._changes = Conditions()
@@ -63,7 +66,7 @@ class _Supply(Source[Any]):
         self._changes.notify()
 
     async def open(self, context: SourceContext) -> None:
-        self.position = context.positions.get("", 0)
+        self.position = context.positions.get("", self.first)
 
     async def read(self, context: SourceContext) -> AsyncIterator[Chunk[Any]]:
         while True:
@@ -77,14 +80,21 @@ class _Supply(Source[Any]):
 
 class _SinkCheck:
     def __init__(
-        self, trial: Trial, make: Callable[[], AnySink[Any]], read: Read[Any], exact: bool, ordered: bool
+        self,
+        trial: Trial,
+        make: Callable[[], AnySink[Any]],
+        read: Read[Any],
+        exact: bool,
+        ordered: bool,
+        worker: int = 0,
     ) -> None:
         self._trial = trial
         self._make = make
         self._read = read
         self._exact = exact
         self._ordered = ordered
-        self._supply = _Supply(trial.record)
+        self._worker = worker
+        self._supply = _Supply(trial.record, worker * _RECORDS_OF_A_WORKER)
 
     async def run(self, broken: Callable[[], AnySink[Any]] | None, stall: Stall | None) -> None:
         stages: dict[str, Callable[[], Awaitable[None]]] = {
@@ -105,6 +115,11 @@ class _SinkCheck:
             with self._trial.stage(name):
                 await stage()
                 await self._recover_and_judge()
+        if isinstance(self._probe, TransactionalProbe) and self._probe.divides:
+            second = Trial(self._trial.record, self._trial.guarantee, self._trial.seconds)
+            async with second.running():
+                with self._trial.stage("two workers"), second.stage("two workers"):
+                    await self._beside(_SinkCheck(second, self._make, self._read, self._exact, self._ordered, 1))
 
     # The stages
 
@@ -175,6 +190,16 @@ class _SinkCheck:
             await self._trial.until(lambda: self._probe.gate.passed > 0, "the sink was given nothing")
             await self._trial.stop(at_once=True)
 
+    async def _beside(self, other: "_SinkCheck") -> None:
+        """Each commits while the other is open or has commits that come again, and both then recover."""
+        await other._start_and_hold()
+        await self._crash_after_commit()
+        other._probe.gate.open()
+        await other._until_delivered()
+        await other._trial.crash()
+        await self._recover_and_judge()
+        await other._recover_and_judge()
+
     async def _recover_and_judge(self) -> None:
         """The target is read before `close`, which a killed process never gets to."""
         trial = self._trial
@@ -184,20 +209,21 @@ class _SinkCheck:
         await trial.checkpoint()
         await self._until_delivered()
         numbers: list[int] = []
+        own = range(self._supply.first, self._supply.available)
 
         async def complete() -> bool:
             numbers[:] = trial.numbers_of(await trial.within(call(self._read), "`read` did not return"))
             return not lacking()
 
         def lacking() -> str:
-            return trial.lacking(numbers, range(self._supply.available))
+            return trial.lacking(numbers, own)
 
         await trial.until(complete, lacking)
         await trial.stop()
         if self._exact:
             trial.require_no_doubles(numbers)
         if self._ordered:
-            trial.require_order(list(dict.fromkeys(numbers)))
+            trial.require_order([number for number in dict.fromkeys(numbers) if number in own])
         for number, record in self._supply.handed_out:
             if record != trial.records[number]:
                 raise trial.breach(f"the sink changed {brief(trial.records[number])} to {brief(record)}")
@@ -208,7 +234,7 @@ class _SinkCheck:
         sink = make()
         if not isinstance(sink, Sink | TransactionalSink):
             raise FlowError(f"check_sink needs a function that returns a sink, not {type_name(sink)}")
-        probe = SinkProbe(sink) if isinstance(sink, Sink) else TransactionalProbe(sink)
+        probe = SinkProbe(sink) if isinstance(sink, Sink) else TransactionalProbe(sink, self._worker)
         self._probe: Probe = probe
         flow = Flow("contract")
         flow.source(self._supply, name="supply").sink(probe, name="sink")

@@ -14,6 +14,7 @@ from flowlet.core.source import Chunk, Source
 from flowlet.core.times import Duration
 from flowlet.core.typevars import T
 
+from .division import Division
 from .probes import Gate, Planned, SourceProbe
 from .trial import BATCH_SIZE, PORTION, Trial, call, numbered
 
@@ -39,7 +40,7 @@ async def check_source(
     `make` builds the source anew for each start, always on the same input, which is empty at first. `add`, plain or
     async, appends records to that input: all at once before the first start if the source is `bounded`, and
     otherwise some at a time. `record` makes the nth record, as the source yields it. `broken` builds a source that
-    cannot open. `timeout` limits each wait.
+    cannot open. `timeout` limits each wait. A source that is `divisible` is also read by several workers.
     """
     require_choice(guarantee, "check_source's guarantee", get_args(Guarantee))
     if bounded and guarantee == "not_resumable":
@@ -97,6 +98,7 @@ class _SourceCheck:
             "crash before commit": self._crash_before_commit,
             "crash after commit": self._crash_after_commit,
             "restart of the same object": self._restart,
+            "several workers": self._divide,
             "backpressure": self._backpressure,
             "stop while stuck": self._stop_while_stuck,
             "the end of the input" if self._bounded else "stop while quiet": self._finish,
@@ -153,6 +155,33 @@ class _SourceCheck:
         await self._trial.until_reopened(self._probe)
         await self._read(PORTION)
         await self._trial.stop()
+
+    async def _divide(self) -> None:
+        """It goes on from the positions of the last job, and hands its own to the next."""
+        if not (self._probe.divides and self._resumable):
+            return
+        trial, kept = self._trial, self._kept.records
+        division = Division(trial, self._make, self._probe.positions, self._watch)
+
+        def short_of_a_portion(records: list[Any]) -> str:
+            return f"the workers had yielded only {len(records)} of {PORTION} records" * (len(records) < PORTION)
+
+        def short_of_all(records: list[Any]) -> str:
+            return trial.lacking(trial.numbers_of(kept + records), range(self._added))
+
+        await division.run(1, lambda _: "")
+        for count in (3, 2):
+            await self._add(PORTION)
+            kept += await division.run(count, short_of_a_portion)
+        await self._add(PORTION)
+        rest = await division.run(3, short_of_all, to_the_end=self._bounded, crash=True)
+        if trial.guarantee == "exactly_once":
+            trial.require_no_doubles(trial.numbers_of(kept + rest))
+        flow = self._build(self._make)
+        self._probe.handed_over = division.positions
+        await trial.start(flow, self._probe)
+        await trial.checkpoint()
+        await trial.stop()
 
     async def _backpressure(self) -> None:
         await self._start()

@@ -51,7 +51,7 @@ class Trial:
         self.stage_of: dict[int, str] = {}
         """The stage in which each record last passed the connector."""
         self.guarantee = guarantee
-        self._seconds = to_seconds(timeout, "timeout")
+        self.seconds = to_seconds(timeout, "timeout")
         self._job: Job | None = None
         self._probe: Probe | None = None
         self._state = Path()
@@ -65,7 +65,7 @@ class Trial:
             finally:
                 if self._job is not None and (task := supervisor_of(self._job).task) is not None:
                     supervisor_of(self._job).abort()
-                    await asyncio.wait([task], timeout=self._seconds)
+                    await asyncio.wait([task], timeout=self.seconds)
 
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:
@@ -112,7 +112,7 @@ class Trial:
         await self.within(self.job.checkpoint(), "a checkpoint did not complete")
 
     async def stop(self, *, at_once: bool = False) -> None:
-        stopping = self.job.stop(timeout=0 if at_once else 2 * self._seconds)
+        stopping = self.job.stop(timeout=0 if at_once else 2 * self.seconds)
         await self.within(stopping, "the job did not stop: does the connector ignore cancellation?")
         await self.job.wait()
         self._require_clean_close()
@@ -140,11 +140,11 @@ class Trial:
         """In a task of its own, so that code which ignores cancellation is reported and not waited for."""
         task = asyncio.ensure_future(awaitable)
         try:
-            done, _ = await asyncio.wait([task], timeout=self._seconds)
+            done, _ = await asyncio.wait([task], timeout=self.seconds)
         finally:
             task.cancel()
         if not done:
-            raise self.breach(f"after {self._seconds:g} s, {problem}")
+            raise self.breach(f"after {self.seconds:g} s, {problem}")
         return task.result()
 
     async def until(self, condition: Callable[[], bool | Awaitable[bool]], problem: str | Callable[[], str]) -> None:
@@ -154,8 +154,8 @@ class Trial:
             if self.job.status is JobStatus.FAILED:
                 await self.job.wait()
             waited = loop.time() - began
-            if waited > self._seconds:
-                raise self.breach(f"after {self._seconds:g} s, {problem if isinstance(problem, str) else problem()}")
+            if waited > self.seconds:
+                raise self.breach(f"after {self.seconds:g} s, {problem if isinstance(problem, str) else problem()}")
             await asyncio.sleep(max(_POLL_SECONDS, waited / 10))
 
     # Judging
