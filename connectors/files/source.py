@@ -85,7 +85,7 @@ class FileSource(Source[T]):
         self._warn_of_no_match(await run_blocking(pattern.unmatched))
 
     async def _follow(self, pattern: Pattern, context: SourceContext) -> Follower:
-        self._division, self._undecided = None, set()
+        self._division, self._undecided, self._decided = None, set(), set()
         if is_alone(context) and not was_divided(context):
             return await run_blocking(Follower, pattern, context.positions, self._reading)
         division = Division(context, self._first_record_line)
