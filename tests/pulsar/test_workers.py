@@ -6,8 +6,9 @@ from contextlib import AsyncExitStack
 
 import pytest
 
-from flowlet import StepError
-from tests.helpers import until
+from flowlet import Checkpoints, StepError
+from flowlet.cluster import Cluster
+from tests.helpers import crash, until
 from tests.kafka.flows import published
 from tests.pulsar.flows import NO_CHUNKS, ON_ONE_BROKER, WATCHFUL, sink_to, source_of, write_all, writing
 from tests.shares import divided, in_worker, rescaled
@@ -96,3 +97,21 @@ async def test_take_over_lists_the_ids_of_each_worker(server, tmp_path):
     for number in (0, 1):
         await write(number, "new")
     assert await server.values(topic) == [0, 1, 1] * 2
+
+
+@pytest.mark.soak
+async def test_a_cluster_copies_each_message_once_across_a_crash_and_a_change_of_size(server, tmp_path, monkeypatch):
+    topic, target = server.topic(4), server.topic()
+    monkeypatch.setenv("COPYING", f"{server.url} {server.admin_url} {topic} {target}")
+
+    def stats():
+        return server.manage("GET", target, "stats")
+
+    for turn, (workers, end) in enumerate([(2, crash), (1, Cluster.stop)]):
+        await fill(server, topic, 4, 4 * turn)
+        checkpoints = Checkpoints(tmp_path, interval=0.02)
+        async with Cluster("tests.pulsar.divided:flow", workers, checkpoints=checkpoints) as job:
+            await until(lambda turn=turn: stats()["msgInCounter"] >= 4 * turn + 4)
+            assert len(stats()["publishers"]) == workers
+            await end(job)
+    assert sorted(await server.values(target)) == list(range(8))

@@ -5,9 +5,11 @@ from contextlib import AsyncExitStack, asynccontextmanager
 
 import pytest
 
+from flowlet import Checkpoints
+from flowlet.cluster import Cluster
 from flowlet.connectors.sql import SqliteSink, postgres_database
 from flowlet.connectors.sql.postgres_database import PostgresDatabase
-from tests.helpers import until
+from tests.helpers import crash, until
 from tests.shares import in_worker
 from tests.sql.targets import ON_ONE_SERVER, published, writing
 
@@ -97,3 +99,20 @@ async def test_workers_that_upsert_the_same_rows_in_opposite_orders_deadlock_onl
                 source.add(*({"id": each, "n": turn} for each in ids))
             await until(lambda turn=turn: all(published(job) == 2 * turn for job in jobs))
     assert (await db.rows(), len(failures)) == ([(0, turn), (1, turn)], 1)
+
+
+@pytest.mark.soak
+async def test_a_cluster_writes_each_row_once_across_a_crash_and_changes_of_size(postgres, tmp_path, monkeypatch):
+    allowed, checkpoints = tmp_path / "allowed", Checkpoints(tmp_path / "state", interval=0.02)
+    monkeypatch.setenv("STORING_ALLOWED", str(allowed))
+    monkeypatch.setenv("STORING_DSN", postgres.address)
+    await postgres.run("CREATE TABLE t (id int)")
+    for count, size, end in [(100, 2, crash), (200, 1, Cluster.stop), (300, 2, Cluster.stop)]:
+        allowed.write_text(str(count))
+        async with Cluster("tests.sql.divided:flow", size, checkpoints=checkpoints) as job:
+            while len(await postgres.rows()) < count:
+                await asyncio.sleep(0.01)
+            await end(job)
+    assert await postgres.rows() == [(number,) for number in range(300)]
+    markers = await postgres.rows("SELECT sink FROM flowlet_markers WHERE marker IS NOT NULL")
+    assert set(markers) == {("storing/out/t",), ("storing/out#1/t",)}
