@@ -116,7 +116,8 @@ class Outgoing:
         """A barrier stays in its worker."""
         if self._status.note(signal):
             self._stage(signal.value, _SIGNAL_BYTES)
-            if signal is Signal.END and self._demand is not None:
+            # Until a peer hears of a waking, its watermark goes on without this worker.
+            if signal is not Signal.IDLE and self._demand is not None:
                 self._demand()
 
     # For checkpoints
