@@ -43,6 +43,8 @@ class CheckpointRecord:
     failure: str | None
     waits_for: str | None
     """The first step that no barrier had reached, if it ended or is still in the phase "align"."""
+    worker: int | None = None
+    """The one that took it, if the job has several."""
 
 
 class Attempt:

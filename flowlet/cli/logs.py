@@ -62,6 +62,7 @@ def _json_line(record: logging.LogRecord, traceback: str) -> str:
         "logger": record.name,
         "job": getattr(record, "job", None),
         "step": getattr(record, "step", None),
+        "worker": getattr(record, "worker", None),
         "message": record.getMessage(),
         "traceback": traceback or None,
         "metrics": getattr(record, "metrics", None),

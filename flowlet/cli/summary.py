@@ -36,6 +36,12 @@ def summary(job: Job, seconds: float) -> str:
     for name, step in metrics.steps.items():
         rows.append([printable(name), *(f"{n:,}" for n in (step.records_in, step.records_out, step.late, step.failed))])
     lines = columns(rows)
+    if metrics.workers:
+        read = sorted(worker.records_read for worker in metrics.workers)
+        sent = sum(exchange.bytes_sent for exchange in metrics.exchanges)
+        lines.append(
+            f"workers: {len(read)}, which read {read[0]:,} to {read[-1]:,} records and exchanged {sent:,} bytes"
+        )
     checkpoints = metrics.checkpoints
     if checkpoints.resumed_from is not None:
         lines.append(

@@ -49,10 +49,22 @@ def result_of(method: str, outcome: bytes | bytearray) -> Any:
     result, chain = _load(outcome, f"the result of {method}()")
     if not chain:
         return result
+    raise _rebuild(chain)
+
+
+def encode_error(error: BaseException) -> bytes:
+    return b"".join(_failure(error))
+
+
+def decode_error(data: bytes) -> BaseException:
+    return _rebuild(_load(data, "an error")[1])
+
+
+def _rebuild(chain: "list[_Raised]") -> BaseException:
     errors = [each.rebuild() for each in chain]
     for error, cause in pairwise(errors):
         object.__setattr__(error, "__cause__", cause)  # It may be a frozen dataclass.
-    raise errors[0]
+    return errors[0]
 
 
 def _dump(value: object, what: str) -> Pieces:

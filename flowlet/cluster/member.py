@@ -10,6 +10,7 @@ from flowlet.core.status import JobStatus
 from flowlet.job.options import JobSettings
 from flowlet.job.run import Run
 from flowlet.job.supervisor import Supervisor
+from flowlet.observe.dispatch import WorkerObserver
 from flowlet.plan.graph import Graph
 from flowlet.runtime.exchanges import Tally
 from flowlet.runtime.reader import Reader
@@ -29,10 +30,19 @@ class Orders(NamedTuple):
 
 
 class Member(Supervisor):
-    """Holds each of its runs to the latest orders. `around` wraps the opening of its store."""
+    """Holds each of its runs to the latest orders. `around` wraps the opening of its store.
 
-    def __init__(self, graph: Graph, settings: JobSettings, around: Callable[[Opening], Opening]) -> None:
+    If it `continues`, its first checkpoint comes from an earlier layout of this same start.
+    """
+
+    observer: WorkerObserver
+    observer_type = WorkerObserver
+
+    def __init__(
+        self, graph: Graph, settings: JobSettings, around: Callable[[Opening], Opening], continues: bool = False
+    ) -> None:
         super().__init__(graph, settings, ())
+        self._continues = continues
         self._around = around
         self._orders = Orders()
         self._ahead: set[str] = set()
@@ -42,7 +52,12 @@ class Member(Supervisor):
     def opening(self) -> Opening:
         return self._around(super().opening())
 
+    def log_failure(self, failure: Exception) -> None:
+        """Its supervisor hears of it from `wait`, and logs it."""
+
     def on_new_run(self, run: Run) -> None:
+        if self._continues and self._steered is None:
+            run.continue_silently()
         self._steered, self._held = run, set()
         self._steer()
 

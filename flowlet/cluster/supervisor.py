@@ -16,7 +16,7 @@ from flowlet.checkpoint.redistribution import settled
 from flowlet.checkpoint.savepoints import write_savepoint
 from flowlet.core.errors import CheckpointError, FlowError, JobError
 from flowlet.core.share import Share
-from flowlet.core.status import JobStatus
+from flowlet.core.status import Finding, JobStatus
 from flowlet.core.threads import run_blocking
 from flowlet.core.times import to_seconds
 from flowlet.job.lifetime import Lifetime
@@ -24,6 +24,8 @@ from flowlet.job.options import JobSettings
 from flowlet.job.restart import Restarts
 from flowlet.job.saver import take_periodic
 from flowlet.job.views import NamedTable, TableView
+from flowlet.observe.cluster import ClusterObserver
+from flowlet.observe.merging import merge_infos
 from flowlet.observe.reporter import Reporter
 from flowlet.plan.division import divide, refuse_embedded
 from flowlet.plan.graph import RECEIVE, SEND, Graph
@@ -37,6 +39,7 @@ from .rescaling import rescale
 from .savepoints import save_stored
 from .stores import Stores, deal, images_of, options_of, share_in, steps_of, write_merged
 from .tables import ClusterTables
+from .watch import Watch
 from .worker import Assignment, Worker
 from .workers import Supervision, Workers, together
 
@@ -54,6 +57,9 @@ class ClusterSupervisor(Lifetime):
 
     `load` gives the flow's graph in any process. Unless the workers are `local`, they cannot see its directory.
     """
+
+    observer: ClusterObserver
+    observer_type = ClusterObserver
 
     def __init__(
         self,
@@ -84,11 +90,21 @@ class ClusterSupervisor(Lifetime):
         self._local = local
         self._stores: Stores | None = None
         self._at_work = False
+        self._watch: Watch | None = None
 
     @property
     def problems(self) -> dict[str, str]:
-        up = self.workers.up if self.workers and self._at_work else []
-        return {f"worker {index}": "it is restarting" for index, is_up in enumerate(up) if not is_up}
+        return self.observer.problems
+
+    @property
+    def status(self) -> JobStatus:
+        return self.observer.status_for(super().status)
+
+    def diagnose(self) -> list[Finding]:
+        return self.observer.diagnose()
+
+    def log_failure(self, failure: Exception) -> None:
+        self.log.for_worker(self.observer.worker_with(failure)).error("%s", failure, exc_info=failure)
 
     async def checkpoint(self) -> CheckpointInfo:
         """Sizes are those of all workers together. The number and the duration are the greatest."""
@@ -97,8 +113,8 @@ class ClusterSupervisor(Lifetime):
             if self.status is JobStatus.FINISHED and (last := self.metrics().checkpoints.last) is not None:
                 return last
             raise JobError(f"the job {self.name!r} cannot take a checkpoint: its status is {self.status}")
-        sizes = (sum(getattr(info, name) for info in infos) for name in _SIZES)
-        return CheckpointInfo(max(info.id for info in infos), max(info.duration for info in infos), *sizes)
+        await self._refresh()
+        return merge_infos(infos)
 
     def view(self, table: NamedTable[Any, Any] | str) -> TableView[Any, Any]:
         return self._tables.view(table)
@@ -122,7 +138,7 @@ class ClusterSupervisor(Lifetime):
     async def work(self, store: Store | None, restarts: Restarts, on_started: Callable[[], None]) -> bool:
         options, self.workers, layout = self.settings.checkpoints, None, None
         self._saving = asyncio.Lock()  # A process can open a worker's store only once.
-        own_store = self.count == 1 and self._local
+        own_store, self._watch = self.count == 1 and self._local, None
         self._stores = None if store is None or options is None else Stores(store, options, self.log)
         if self._stores is not None:
             count = None if own_store else self.count
@@ -144,7 +160,6 @@ class ClusterSupervisor(Lifetime):
     async def _launched(self, layout: Layout | None, reading: Reading) -> AsyncIterator[Workers]:
         root, options = self._stores.root if self._stores else None, self.settings.checkpoints
         owned = root.require_owner if root is not None else anyio.lowlevel.checkpoint
-        supervision = Supervision(self.log, self.environment.clock, self.settings.restart, owned, self._note_restart)
         async with AsyncExitStack() as stack:
             handles: Sequence[Handle]
             if layout is None:
@@ -156,7 +171,11 @@ class ClusterSupervisor(Lifetime):
                 handles = await stack.enter_async_context(launch)
                 all_options = [options and options_of(options, layout, index) for index in range(len(handles))]
             settings = [replace(self.settings, checkpoints=each, from_savepoint=None) for each in all_options]
-            assignments = [Assignment(self._load, share_in(layout, index), each) for index, each in enumerate(settings)]
+            later = self._watch is not None
+            assignments = [Assignment(self._load, share_in(layout, n), each, later) for n, each in enumerate(settings)]
+            watch = self._watch = Watch(self.observer, handles, briefly=reading == "paused")
+            await stack.enter_async_context(watch.running())
+            supervision = Supervision(self.log, self.environment.clock, self.settings.restart, owned, watch.note_death)
             yield Workers(handles, assignments, reading, supervision)
 
     async def _empty(self, layout: Layout | None) -> dict[str, set[str]]:
@@ -173,6 +192,7 @@ class ClusterSupervisor(Lifetime):
     async def _direct(self, workers: Workers, layout: Layout | None, on_started: Callable[[], None]) -> None:
         stop, indices = self.stop_request, range(len(workers.handles))
         await workers.changes.until(lambda: all(workers.up))
+        await self._refresh()
         self._at_work = True
         on_started()
         stop.call_on_change(workers.changes.notify)
@@ -255,11 +275,9 @@ class ClusterSupervisor(Lifetime):
                         keep.push_async_exit(stack.pop_all())
                         return images
 
-    def _note_restart(self, worker: int, failure: Exception) -> None:
-        self.observer.note_restart()
-
-
-_SIZES = ("state_bytes", "in_flight_records", "in_flight_bytes")
+    async def _refresh(self) -> None:
+        if self._watch is not None:
+            await self._watch.refresh()
 
 
 async def _first(*calls: Callable[[], Awaitable[object]]) -> int:

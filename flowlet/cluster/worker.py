@@ -1,9 +1,10 @@
 """What a worker's process answers to its supervisor and its peers."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +14,14 @@ from flowlet.core.peer import Peer, Unreachable
 from flowlet.core.share import Share
 from flowlet.core.status import JobStatus
 from flowlet.job.options import JobSettings
+from flowlet.observe.dispatch import Dispatch
 from flowlet.plan.division import divide
 from flowlet.plan.graph import Graph
 from flowlet.runtime.exchanges import Exchanges, Tally
 from flowlet.store.base import Store
 
 from .alignment import Fronts, Leads, fronts_of
+from .logs import Delivery, LogBuffer, log_levels
 from .member import Member, Opening, Orders
 from .readers import Readers
 
@@ -28,6 +31,10 @@ class Assignment:
     load: Callable[[], Graph]
     share: Share
     settings: JobSettings
+    # Its checkpoint comes from an earlier layout of this same start.
+    continues: bool = False
+    # Those of the supervisor's loggers, by name.
+    log_levels: Mapping[str, int] = field(default_factory=log_levels)
 
 
 class Worker:
@@ -64,7 +71,8 @@ class Worker:
             if self._cache is not None and options is not None:
                 directory = self._cache.joinpath(*Path(options.directory).parts[-2:])
                 settings = replace(settings, checkpoints=replace(options, directory=directory))
-            self._member = Member(divide(assignment.load(), assignment.share), settings, self._gated)
+            graph = divide(assignment.load(), assignment.share)
+            self._member = Member(graph, settings, self._gated, assignment.continues)
             self._member.environment.join(self._peers)
             self._starting = asyncio.create_task(self._member.start())
         opened = asyncio.create_task(self._opened.wait())
@@ -110,6 +118,13 @@ class Worker:
     async def table(self, method: str, *arguments: Any) -> Any:
         return await getattr(self._readers, method)(*arguments)
 
+    async def report(self, taken: str, sample_seconds: float) -> Dispatch:
+        return self.member.observer.dispatch(taken, sample_seconds)
+
+    async def logs(self, taken: str, last: bool) -> Delivery | None:
+        """None, since it shares its process's logging with others."""
+        return None
+
     async def stop(self, timeout: float) -> None:
         await self.member.stop(timeout=timeout)
 
@@ -143,6 +158,14 @@ class Worker:
 class HostedWorker(Worker):
     """It has its process to itself."""
 
+    def __init__(self, peers: Sequence[Peer], cache: Path | None) -> None:
+        super().__init__(peers, cache)
+        self._logs = LogBuffer()
+
     async def open(self, assignment: Assignment) -> None:
-        await super().open(assignment)
+        load = partial(self._logs.take_over, assignment.log_levels, assignment.load)
+        await super().open(replace(assignment, load=load))
         tune_collector()
+
+    async def logs(self, taken: str, last: bool) -> Delivery | None:
+        return await self._logs.deliver(taken, last)

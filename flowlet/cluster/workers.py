@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -169,14 +169,14 @@ class Workers:
 
     async def _keep(self, index: int) -> None:
         handle, supervision, has_run = self.handles[index], self._supervision, False
-        restarts, again = Restarts(supervision.restart), False
+        restarts, again, assignment = Restarts(supervision.restart), False, self._assignments[index]
         while True:
             began = supervision.clock.stopwatch()
             try:
                 if again:
                     await supervision.require_owner()
                     await handle.replace()
-                await handle.call("open", self._assignments[index])
+                await handle.call("open", replace(assignment, continues=False) if again else assignment)
                 # Now that it has its store: a newer supervisor could otherwise have copied that already.
                 await supervision.require_owner()
                 await handle.call("start", self._orders)

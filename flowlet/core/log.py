@@ -9,16 +9,24 @@ from typing import Any
 from .errors import StepError
 
 
+def worker_prefix(worker: int | None) -> str:
+    return "" if worker is None else f"[worker {worker}] "
+
+
 class Log(logging.LoggerAdapter[logging.Logger]):
-    def __init__(self, job: str, step: str | None = None) -> None:
-        super().__init__(logging.getLogger("flowlet"), {"job": job, "step": step})
+    def __init__(self, job: str, step: str | None = None, worker: int | None = None) -> None:
+        extra = {"job": job, "step": step} | ({} if worker is None else {"worker": worker})
+        super().__init__(logging.getLogger("flowlet"), extra)
         self._job = job
         prefix = job if step is None else f"{job}/{step}"
         # A name with a line break must not pass for a line of the log.
-        self._prefix = prefix if prefix.isprintable() else repr(prefix)
+        self._prefix = worker_prefix(worker) + (prefix if prefix.isprintable() else repr(prefix))
 
     def for_step(self, step: str) -> "Log":
         return Log(self._job, step)
+
+    def for_worker(self, worker: int | None) -> "Log":
+        return Log(self._job, worker=worker)
 
     @contextmanager
     def serving_connector(self) -> Iterator[None]:

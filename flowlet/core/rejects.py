@@ -7,7 +7,7 @@ from .clock import Clock
 from .errors import brief
 from .results import ErrorInfo
 
-_KEPT = 20
+KEPT_REJECTS = 20
 _LONGEST_TEXT = 1000
 _LONGEST_TRACEBACK = 8000
 
@@ -28,12 +28,12 @@ class Rejects:
     """One step's. It turns over at most once a second, so a flood of failures is not slowed by its own record."""
 
     def __init__(self, clock: Clock) -> None:
-        self.kept: deque[Reject] = deque(maxlen=_KEPT)
+        self.kept: deque[Reject] = deque(maxlen=KEPT_REJECTS)
         self._clock = clock
 
     @property
     def wanted(self) -> bool:
-        return len(self.kept) < _KEPT or abs(self._clock.now_ms() - self.kept[0].time_ms) >= 1000
+        return len(self.kept) < KEPT_REJECTS or abs(self._clock.now_ms() - self.kept[0].time_ms) >= 1000
 
     def add(self, step: str, record: object, error: ErrorInfo, dead_lettered: bool) -> None:
         text = shorten(brief(record))

@@ -95,6 +95,9 @@ class Lifetime(ABC):
     def on_end(self, failure: BaseException | None) -> None:
         return
 
+    def log_failure(self, failure: Exception) -> None:
+        self.log.error("%s", failure, exc_info=failure)
+
     @property
     def ended(self) -> bool:
         return self._status in (JobStatus.STOPPED, JobStatus.FINISHED, JobStatus.FAILED)
@@ -220,7 +223,7 @@ class Lifetime(ABC):
         except Exception as error:
             outcome, failure = JobStatus.FAILED, _as_flowlet_error(error)
             if started.done():
-                self.log.error("%s", failure, exc_info=failure)
+                self.log_failure(failure)
         finally:
             self._end(outcome, failure)
 

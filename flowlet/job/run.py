@@ -65,6 +65,7 @@ class Run:
         self._begun = self.over = False
         # It was temporary and its records are through, so a run of the job's own plan follows.
         self.superseded = False
+        self._announces = True
         self._finished_before = writer is not None and writer.manifest["finished"]
         self._history = history
         self._stop = stop
@@ -81,6 +82,10 @@ class Run:
     @property
     def at_work(self) -> bool:
         return self._begun and not self.over
+
+    def continue_silently(self) -> None:
+        """Its checkpoint was written by this very start, so nothing is resumed."""
+        self._announces = False
 
     async def execute(self, on_started: Callable[[], None]) -> None:
         try:
@@ -274,7 +279,7 @@ class Run:
         return not unpublished
 
     def _report_recovery(self) -> None:
-        if self._writer is None or not self._writer.manifest["checkpoint"]:
+        if self._writer is None or not self._writer.manifest["checkpoint"] or not self._announces:
             return
         manifest = self._writer.manifest
         records = sum(batch["records"] for batch in in_flight(manifest))

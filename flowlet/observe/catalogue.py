@@ -11,7 +11,7 @@ from flowlet.core.status import JobStatus
 from .instruments import UserMetric
 from .metrics import JobMetrics
 
-Scope = Literal["job", "status", "phase", "step", "subtask", "split", "user"]
+Scope = Literal["job", "status", "phase", "step", "subtask", "split", "worker", "exchange", "user"]
 MetricKind = Literal["counter", "gauge", "histogram"]
 
 
@@ -38,6 +38,10 @@ def subjects(metrics: JobMetrics, scope: Scope) -> Iterator[tuple[dict[str, str]
         for phase, seconds in metrics.checkpoints.phases.items():
             if phase != "upload" or metrics.checkpoints.remote is not None:
                 yield job | {"phase": phase}, seconds
+    elif scope == "worker":
+        yield from ((job | {"worker": str(worker.index)}, worker) for worker in metrics.workers)
+    elif scope == "exchange":
+        yield from ((job | {"exchange": exchange.name}, exchange) for exchange in metrics.exchanges)
     else:
         for name, step in metrics.steps.items():
             labels = job | {"step": name}
@@ -145,6 +149,32 @@ CATALOGUE: tuple[Metric, ...] = (
     _gauge("job", "longest_gc_pause_seconds", "seconds", "The longest of them.", "process.longest_gc_pause_seconds"),
     _counter("job", "cpu_seconds", "seconds", "CPU time of the process, over all threads.", "process.cpu_seconds"),
     _gauge("job", "memory_bytes", "bytes", "Resident memory of the process, on Linux.", "process.memory_bytes"),
+
+    Metric("worker_missing", "gauge", "0 or 1", "worker", "Whether it has died, is silent or restarts.",
+           lambda worker: int(worker.problem is not None)),
+    _counter("worker", "worker_restarts", "", "Its restarts, within its process or in a new one.", "restarts"),
+    _counter("worker", "worker_records_read", "records", "Records that its sources have read.", "records_read"),
+    _counter("worker", "worker_loop_seconds", "seconds", "Time that its steps and exchanges held its event loop.",
+             "loop_seconds"),
+    _counter("worker", "worker_cpu_seconds", "seconds", "CPU time of its process.", "process.cpu_seconds"),
+    _gauge("worker", "worker_memory_bytes", "bytes", "Resident memory of its process.", "process.memory_bytes"),
+    _gauge("worker", "worker_loop_lag_seconds", "seconds", "The most that its event loop was recently late.",
+           "process.loop_lag_seconds"),
+    _gauge("worker", "worker_state_bytes", "bytes", "Its keyed state in memory, estimated.", "state_bytes"),
+    _gauge("worker", "worker_waiting_bytes", "bytes", "What it keeps for other workers.", "waiting_bytes"),
+    _gauge("worker", "worker_checkpoint_timestamp_seconds", "epoch seconds", "When its last checkpoint completed.",
+           "last_checkpoint_ms"),
+
+    _counter("exchange", "exchange_sent_records", "records", "Records or partial results sent to other workers.",
+             "records_sent"),
+    _counter("exchange", "exchange_sent_bytes", "bytes", "What those have acknowledged.", "bytes_sent"),
+    _gauge("exchange", "exchange_waiting_bytes", "bytes", "What they have yet to acknowledge.", "waiting_bytes"),
+    _gauge("exchange", "exchange_limit_bytes", "bytes", "The limits of all pairs of workers together.", "limit_bytes"),
+    _gauge("exchange", "exchange_fill_ratio", "0 to 1", "The fill of the pair that is nearest to its limit.", "fill"),
+    _counter("exchange", "exchange_loop_seconds", "seconds", "Time that it held the workers' event loops.",
+             "loop_seconds"),
+    Metric("exchange_unreachable_workers", "gauge", "", "exchange", "Workers from which another cannot fetch.",
+           lambda exchange: len(exchange.unreachable)),
 )
 # fmt: on
 

@@ -32,8 +32,8 @@ _COUNTED = (
     *("records_in", "records_out", "late", "failed", "dead_lettered", "long_holds", "calls"),
     *("busy_seconds", "idle_seconds", "loop_seconds"),
 )
-_SUMMED = (*_COUNTED, "backpressured_seconds", "queued", "capacity", "state_keys", "state_bytes")
-_GREATEST = ("longest_hold_seconds", "recent_hold_seconds", "fill", "state_on_disk")
+SUMMED = (*_COUNTED, "backpressured_seconds", "queued", "capacity", "state_keys", "state_bytes")
+GREATEST = ("longest_hold_seconds", "recent_hold_seconds", "fill", "state_on_disk")
 
 
 class StepReader:
@@ -60,8 +60,8 @@ class StepReader:
         subtasks = tuple(
             self._subtask(name, head, index, stats[index] if index < len(stats) else None) for index in range(width)
         )
-        totals: dict[str, Any] = {field: sum([getattr(each, field) for each in subtasks]) for field in _SUMMED}
-        totals |= {field: max([getattr(each, field) for each in subtasks]) for field in _GREATEST}
+        totals: dict[str, Any] = {field: sum([getattr(each, field) for each in subtasks]) for field in SUMMED}
+        totals |= {field: max([getattr(each, field) for each in subtasks]) for field in GREATEST}
         watermark = _finite(min([each.output_watermark for each in stats], default=START_OF_TIME))
         reader, shared = (execution.readers.get(name), execution.shared[name]) if execution else (None, None)
         outbox = shared if isinstance(shared, Outbox) else None
@@ -76,7 +76,7 @@ class StepReader:
             backlog=sum(backlog.values()) if backlog else None,
             splits=self._splits(stats[0], backlog) if reader else (),
             outbox=OutboxMetrics(outbox.bytes, outbox.limit_bytes, len(outbox.transactions)) if outbox else None,
-            problem=None if connector is None else connector.problem,
+            problem=None if connector is None or execution is None else connector.problem,
         )
 
     def _subtask(self, step: str, head: str, index: int, stats: OperatorStats | None) -> SubtaskMetrics:
@@ -142,11 +142,11 @@ def checkpoint_metrics(
         under_way=attempt.record() if attempt else None,
         problem=history.problem,
         store_bytes=None if store_file is None else _bytes_on_disk(store_file),
-        remote=_remote_metrics(remote),
+        remote=remote_metrics(remote),
     )
 
 
-def _remote_metrics(remote: RemoteCounters) -> RemoteMetrics | None:
+def remote_metrics(remote: RemoteCounters) -> RemoteMetrics | None:
     if remote.name is None:
         return None
     sizes = remote.uploaded_bytes, remote.backlog_bytes, remote.stored_bytes

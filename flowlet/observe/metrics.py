@@ -52,6 +52,8 @@ class Figures:
 @dataclass(frozen=True, slots=True)
 class SubtaskMetrics(Figures):
     index: int
+    """In a cluster it counts on from one worker to the next."""
+    worker: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -167,6 +169,53 @@ class ProcessMetrics:
 
 
 @dataclass(frozen=True, slots=True)
+class WorkerMetrics:
+    """One worker of a cluster. Its totals include those of the processes that it had before."""
+
+    index: int
+    status: JobStatus
+    problem: str | None
+    """Why it is not at work: it has died, is silent, or restarts. Its figures are then the last that it gave."""
+    host: str | None
+    pid: int | None
+    restarts: int
+    records_read: int
+    """By its sources."""
+    loop_seconds: float
+    """For how long its steps and exchanges have held its event loop."""
+    state_bytes: int
+    waiting_bytes: int
+    """What it keeps for other workers, on all exchanges."""
+    last_checkpoint_ms: int | None
+    process: ProcessMetrics
+
+
+@dataclass(frozen=True, slots=True)
+class ExchangeMetrics:
+    """The way from one step to the next, where it leads from worker to worker."""
+
+    name: str
+    sender: str
+    receiver: str
+    combined: bool
+    """Whether a window's partial results cross in place of its records."""
+    records_sent: int
+    """To other workers. Those that stay in their worker do not count."""
+    bytes_sent: int
+    """What other workers have acknowledged."""
+    waiting_bytes: int
+    """What they have yet to acknowledge."""
+    limit_bytes: int
+    """The limits of all pairs of workers together."""
+    fill: float
+    """Of the pair that is nearest to its limit, from 0 to 1. At 1 the sender takes no more input."""
+    loop_seconds: float
+    """For how long it has held the workers' event loops, without the decoding of what arrives."""
+    unreachable: tuple[int, ...]
+    """The workers from which another cannot fetch."""
+
+
+@dataclass(frozen=True, slots=True)
 class JobMetrics:
     """What `job.metrics()` gives."""
 
@@ -178,8 +227,11 @@ class JobMetrics:
     """It stands still once the job has ended."""
     steps: dict[str, StepMetrics]
     channels: tuple[ChannelMetrics, ...]
-    """Empty in samples and reports: a wide shuffle has thousands."""
+    """Empty for several workers, and in samples and reports: a wide shuffle has thousands."""
     checkpoints: CheckpointMetrics
     restarts: int
     process: ProcessMetrics
     user: tuple[UserMetric, ...]
+    workers: tuple[WorkerMetrics, ...] = ()
+    """Empty unless the job has several."""
+    exchanges: tuple[ExchangeMetrics, ...] = ()

@@ -50,6 +50,8 @@ class Event:
     status: JobStatus
     reason: str | None
     """The failure that made it restart or fail."""
+    worker: int | None = None
+    """If it is the status of one of several workers."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,6 +63,9 @@ class Incident:
     error: ErrorInfo
     """Its type is that of the cause, if a step is to blame."""
     restarted: bool
+    worker: int | None = None
+    died: bool = False
+    """Whether that worker's process had to be replaced."""
 
 
 class Observation(NamedTuple):
@@ -106,7 +111,7 @@ class Observer:
         self.sample_seconds = 1.0
         """Tests may shorten it before the job starts."""
         self._status = status
-        affordable = max(_FEWEST_SAMPLES, _MOST_KEPT_SUBTASKS // sum(step.parallelism for step in plan.steps.values()))
+        affordable = max(_FEWEST_SAMPLES, _MOST_KEPT_SUBTASKS // self._count_subtasks())
         self._most_fine = min(_FINE_SAMPLES, affordable)
         self._store_file = None if options is None else Path(options.directory) / FILE_NAME
         self.process = ProcessWatch()
@@ -140,13 +145,20 @@ class Observer:
 
     def observe(self, *, channels: bool = False) -> Observation:
         """The figures now. Another thread gets the latest sample, since the job changes under its feet."""
-        if self._latest is not None and self._thread not in (None, threading.get_ident()):
+        if self._latest is not None and self._elsewhere:
             return self._latest
         if self._started is not None:
             now = self.clock.stopwatch()
             self._uptime = now - self._started
             for counters in self.environment.counters.values():
                 counters.book_wait(now)
+        return self._read(channels)
+
+    @property
+    def _elsewhere(self) -> bool:
+        return self._thread not in (None, threading.get_ident())
+
+    def _read(self, channels: bool) -> Observation:
         now_ms, execution = self.clock.now_ms(), self.execution
         reader = StepReader(self.environment, execution, now_ms, self._uptime)
         metrics = JobMetrics(
@@ -206,14 +218,15 @@ class Observer:
     def note_restart(self) -> None:
         self.restarts += 1
 
-    def note_status(self, status: JobStatus, failure: BaseException | None) -> None:
-        now_ms = self.clock.now_ms()
-        self._timeline.append(Event(now_ms, status, None if failure is None else shorten(message_of(failure))))
+    def note_status(self, status: JobStatus, failure: BaseException | None, worker: int | None = None) -> None:
+        now_ms, reason = self.clock.now_ms(), None if failure is None else shorten(message_of(failure))
+        self._timeline.append(Event(now_ms, status, reason, worker))
         if failure is not None:
             step, error = None, describe_error(failure)
             if isinstance(failure, StepError):
                 step, error = failure.step, replace(error, type=type(failure.__cause__ or failure).__name__)
-            self._exceptions.append(Incident(now_ms, step, shorten_error(error), status is JobStatus.RESTARTING))
+            restarted = status is JobStatus.RESTARTING
+            self._exceptions.append(Incident(now_ms, step, shorten_error(error), restarted, worker))
 
     def end(self) -> None:
         if self._probe is not None:
@@ -221,6 +234,9 @@ class Observer:
         self.process.stop()
         self._try_to_sample()
         self._started = self._thread = self._probe = None
+
+    def _count_subtasks(self) -> int:
+        return sum(step.parallelism for step in self.plan.steps.values())
 
     def _set_probe(self) -> None:
         delay = min(_PROBE_SECONDS, self.sample_seconds)

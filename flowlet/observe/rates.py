@@ -21,7 +21,10 @@ class Rates:
 
 @dataclass(frozen=True, slots=True)
 class StepRates(Rates):
-    """Subtasks take turns on one loop, so a step is as busy as its busiest one or as their share of the loop."""
+    """Subtasks take turns on one loop, so a step is as busy as its busiest one or as their share of the loop.
+
+    With several workers, that is the loop of which it has the greatest share.
+    """
 
     subtasks: tuple[Rates, ...]
 
@@ -36,10 +39,14 @@ def rates(earlier: JobMetrics, later: JobMetrics) -> dict[str, StepRates]:
 def _step_rates(before: StepMetrics, after: StepMetrics, per_second: float) -> StepRates:
     subtasks = tuple(_rates(*pair, per_second) for pair in zip(before.subtasks, after.subtasks))
     whole = _rates(before, after, per_second)
-    busy = max(whole.loop, *(subtask.busy for subtask in subtasks))
+    loops = dict.fromkeys((subtask.worker for subtask in after.subtasks), 0.0)
+    for subtask, its in zip(after.subtasks, subtasks):
+        loops[subtask.worker] += its.loop
+    loop = whole.loop if len(loops) == 1 else min(1.0, max(loops.values()))
+    busy = max(loop, *(subtask.busy for subtask in subtasks))
     backpressured = min(1 - busy, max(subtask.backpressured for subtask in subtasks))
     counts = whole.records_in, whole.records_out, whole.late, whole.failed
-    return StepRates(*counts, busy, max(0.0, 1 - busy - backpressured), backpressured, whole.loop, subtasks)
+    return StepRates(*counts, busy, max(0.0, 1 - busy - backpressured), backpressured, loop, subtasks)
 
 
 def _rates(before: Figures, after: Figures, per_second: float) -> Rates:

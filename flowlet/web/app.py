@@ -19,6 +19,7 @@ from flowlet.core.errors import FlowError, FlowletError, JobError, brief, type_n
 from flowlet.core.status import JobStatus
 from flowlet.job.control import JobControl
 from flowlet.job.job import Job, control_of
+from flowlet.observe.folding import users_steps
 from flowlet.observe.prometheus import JobCollector
 
 from . import records, series
@@ -96,6 +97,7 @@ class _Api:
             self._of_a_job("/timeline", records.timeline),
             self._of_a_job("/errors", records.errors),
             self._of_a_job("/config", configuration),
+            self._of_a_job("/workers", lambda job: Present(job).workers()),
             self._of_a_job("/user-metrics", lambda job: {"metrics": Present(job).user_metrics()}),
             self._reading("/api/jobs/{job}/series", lambda r: series.job_series(self._job(r), _seconds(r))),
             self._reading("/api/jobs/{job}/steps/{step}", self._step_in_full),
@@ -161,7 +163,7 @@ class _Api:
 
     def _step(self, request: Request) -> str:
         job, wanted = self._job(request), request.path_params["step"]
-        for name in job.plan.steps:
+        for name in users_steps(job.plan):
             if to_id(name) == wanted:
                 return name
         raise HTTPException(404, f"no step of {job.name!r} has the id {brief(wanted)}")

@@ -5,6 +5,7 @@ from flowlet.core.event_time import EventTime, rules_of
 from flowlet.core.masking import mask_settings
 from flowlet.core.retry import policy_of
 from flowlet.job.control import JobControl
+from flowlet.observe.folding import users_steps
 from flowlet.plan.planner import Step
 
 from .figures import Json, pick
@@ -12,7 +13,8 @@ from .responses import to_id
 
 
 def configuration(job: JobControl) -> Json:
-    return {"job": mask_settings(job.settings.describe()), "steps": [_step(job, s) for s in job.plan.steps.values()]}
+    steps = [_step(job, step) for step in users_steps(job.plan).values()]
+    return {"job": mask_settings(job.settings.describe()), "steps": steps}
 
 
 def _step(job: JobControl, step: Step) -> Json:

@@ -1,10 +1,12 @@
 """A job and its steps as the API shows them now. Fields are listed by name, since each is a promise."""
 
 from dataclasses import asdict
+from operator import attrgetter
 from typing import Any
 
 from flowlet.core.status import JobStatus
 from flowlet.job.control import JobControl
+from flowlet.observe.folding import Exchange, exchanges_of, users_steps
 from flowlet.observe.metrics import CheckpointMetrics, JobMetrics
 from flowlet.observe.rates import Rates, rates, sample_before
 from flowlet.operators.outputs import MAIN
@@ -21,6 +23,15 @@ _RATES = ("records_in", "records_out", "late", "failed", "busy", "idle", "backpr
 _FIGURES = (
     *("records_in", "records_out", "late", "failed", "dead_lettered", "calls", "longest_hold_seconds"),
     *("queued", "capacity", "fill", "watermark_ms", "state_keys", "state_bytes"),
+)
+_WORKER = (
+    *("index", "status", "problem", "host", "pid", "restarts"),
+    *("records_read", "state_bytes", "waiting_bytes", "last_checkpoint_ms"),
+)
+_CPU = "process.cpu_seconds"
+_EXCHANGE = (
+    *("name", "sender", "receiver", "combined", "records_sent", "bytes_sent"),
+    *("waiting_bytes", "limit_bytes", "fill", "unreachable"),
 )
 _REMOTE = ("url", "uploaded_bytes", "backlog_bytes", "stored_bytes", "downloaded_bytes", "download_bytes", "problem")
 
@@ -45,6 +56,7 @@ class Present:
         return {
             "id": to_id(job.name),
             **pick(now, "name", "status", "time_ms", "uptime_seconds", "restarts"),
+            "workers": job.plan.graph.share.workers,
             "status_since_ms": timeline[-1].time_ms if timeline else None,
             "findings": [pick(finding, "step", "problem", "evidence", "advice") for finding in job.diagnose()],
             **throughput(job.plan, now),
@@ -57,16 +69,40 @@ class Present:
         }
 
     def graph(self) -> Json:
-        steps = self._job.plan.steps
-        edges = [_edge(edge) for step in steps.values() for edge in step.inputs]
+        steps = users_steps(self._job.plan)
+        crossings = {each.receive: each for each in exchanges_of(self._job.plan)}
+        edges = [_edge(edge, crossings.get(edge.sender)) for step in steps.values() for edge in step.inputs]
         return {"steps": [self._step(name) for name in steps], "edges": edges}
+
+    def workers(self) -> Json:
+        earlier, now = self._earlier, self._now
+        seconds = now.uptime_seconds - earlier.uptime_seconds if self._rates else 0
+
+        def per_second(before: object, after: object, **paths: str) -> Json | None:
+            gains = {name: attrgetter(path)(after) - attrgetter(path)(before) for name, path in paths.items()}
+            return {name: gain / seconds for name, gain in gains.items()} if seconds else None
+
+        workers = [
+            pick(each, *_WORKER)
+            | pick(each.process, "memory_bytes", "loop_lag_seconds")
+            | {"rates": per_second(then, each, records_read="records_read", busy="loop_seconds", cpu=_CPU)}
+            for then, each in zip(earlier.workers, now.workers)
+        ]
+        exchanges = [
+            pick(each, *_EXCHANGE)
+            | {"from": to_id(each.sender), "to": to_id(each.receiver)}
+            | {"rates": per_second(then, each, records_sent="records_sent", bytes_sent="bytes_sent")}
+            for then, each in zip(earlier.exchanges, now.exchanges)
+        ]
+        return {"workers": workers, "exchanges": exchanges}
 
     def step_in_full(self, name: str) -> Json:
         step = self._now.steps[name]
         by_index = dict(enumerate(self._rates[name].subtasks)) if self._rates else {}
         return self._step(name) | {
             "subtasks": [
-                pick(each, "index", *_FIGURES) | {"rates": _rates(by_index.get(each.index))} for each in step.subtasks
+                pick(each, "index", "worker", *_FIGURES) | {"rates": _rates(by_index.get(each.index))}
+                for each in step.subtasks
             ],
             # Not under "name", which is never masked: a split may be a URL.
             "splits": [{"split": each.name, **pick(each, "watermark_ms", "idle", "backlog")} for each in step.splits],
@@ -87,6 +123,7 @@ class Present:
             "name": name,
             "task": to_id(step.chain),
             "parallelism": self._job.plan.steps[name].parallelism,
+            "workers": self._job.plan.steps[name].node.workers,
             **pick(step, "kind", *_FIGURES, "watermark_lag_seconds", "backlog", "problem"),
             "rates": _rates(self._rates[name] if self._rates else None),
         }
@@ -110,8 +147,9 @@ def job_rates(plan: Plan, earlier: JobMetrics, later: JobMetrics) -> dict[str, f
     before, after = throughput(plan, earlier), throughput(plan, later)
     waited = max(
         now.backpressured_seconds - then.backpressured_seconds
-        for head in plan.heads
-        for then, now in zip(earlier.steps[head.name].subtasks, later.steps[head.name].subtasks)
+        for name, step in later.steps.items()
+        if step.chain == name
+        for then, now in zip(earlier.steps[name].subtasks, step.subtasks)
     )
     counts = {name: (after[name] - before[name]) * per_second for name in after}
     return counts | {"backpressured": min(1.0, waited * per_second)}
@@ -126,10 +164,17 @@ def _rates(found: Rates | None) -> Json | None:
     return None if found is None else pick(found, *_RATES)
 
 
-def _edge(edge: Edge) -> Json:
-    port = None if edge.tap.port == MAIN else edge.tap.port
-    ends = {"from": to_id(edge.sender.name), "to": to_id(edge.receiver.name)}
-    return ends | {"port": port, **pick(edge, "routing", "chained")}
+def _edge(edge: Edge, exchange: Exchange | None) -> Json:
+    """An exchange is one edge, from the step before it to the step behind it."""
+    first, routed = (exchange.send.inputs[0], exchange.receive.inputs[0]) if exchange else (edge, edge)
+    return {
+        "from": to_id(first.sender.name),
+        "to": to_id(edge.receiver.name),
+        "port": None if first.tap.port == MAIN else first.tap.port,
+        "routing": routed.routing,
+        "chained": edge.chained and exchange is None,
+        "exchange": exchange and exchange.name,
+    }
 
 
 def _checkpoints(metrics: CheckpointMetrics) -> Json:

@@ -18,14 +18,16 @@ def checkpoints(job: JobControl) -> Json:
 
 
 def timeline(job: JobControl) -> Json:
-    return {"events": [pick(event, "time_ms", "status", "reason") for event in reversed(job.history().timeline)]}
+    events = reversed(job.history().timeline)
+    return {"events": [pick(event, "time_ms", "status", "reason", "worker") for event in events]}
 
 
 def errors(job: JobControl) -> Json:
     history = job.history()
     return {
         "exceptions": [
-            pick(each, "time_ms", "step", "restarted") | _error(each.error) for each in reversed(history.exceptions)
+            pick(each, "time_ms", "step", "restarted", "worker") | _error(each.error)
+            for each in reversed(history.exceptions)
         ],
         "dead_letters": [
             pick(each, "time_ms", "step", "record") | {"skipped": not each.dead_lettered, **_error(each.error)}
@@ -41,6 +43,6 @@ def _error(error: ErrorInfo) -> Json:
 def _attempt(attempt: CheckpointRecord) -> Json:
     return {
         "status": "completed" if attempt.info else "failed" if attempt.failure else "under_way",
-        **pick(attempt, "id", "started_ms", "duration", "phases", "barriers", "failure", "waits_for"),
+        **pick(attempt, "id", "started_ms", "duration", "phases", "barriers", "failure", "waits_for", "worker"),
         **(pick(attempt.info, *_SIZES) if attempt.info else dict.fromkeys(_SIZES)),
     }

@@ -70,7 +70,8 @@ async def test_every_metric_of_the_catalogue_is_exposed_and_names_stay_text(expo
     found = samples(exposition)
     values = {(each.name, *sorted(each.labels.items())): each.value for each in found}
     assert len(values) == len(found)
-    expected = {f"flowlet_{each.name}{'_total' * (each.kind == 'counter')}" for each in CATALOGUE}
+    of_any_job = [each for each in CATALOGUE if each.scope not in ("worker", "exchange")]
+    expected = {f"flowlet_{each.name}{'_total' * (each.kind == 'counter')}" for each in of_any_job}
     assert {each.name for each in found if "_user_" not in each.name} == expected
     job = ("job_name", AWKWARD)
     assert values["flowlet_records_in_total", job, ("step", AWKWARD), ("subtask", "0")] == 1

@@ -99,6 +99,9 @@ def _slow_code(case: Case, span: Span, step: Step, queue: str) -> Finding | None
             "Most of that time it waits without using the CPU. Await the call in map_async(fn, concurrency=), "
             "through run_blocking if it has no async form, so that calls overlap."
         )
+    elif case.observer.plan.graph.share.workers > 1:
+        more = "add workers" if step.divided else "spread its input over the workers with rebalance() or key_by"
+        advice = f"Make its code cheaper, filter before it, work on whole lists with map_batch, or {more}."
     else:
         advice = (
             "Make its code cheaper, filter before it, or work on whole lists with map_batch. parallelism= will not "

@@ -39,9 +39,10 @@ class Case:
     def __init__(self, observer: Observer) -> None:
         self.observer = observer
         self.history = observer.history()
-        self.steps = observer.plan.steps
         self.beat = observer.sample_seconds
         now, self._stats, self.preloading = observer.observe()
+        # A cluster's figures are without the steps of its exchanges.
+        self.steps = {name: observer.plan.steps[name] for name in now.steps}
         self.now = now
         self.running = now.status in (JobStatus.RUNNING, JobStatus.UNHEALTHY)
         # Queues and state begin anew with a restart.

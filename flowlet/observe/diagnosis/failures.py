@@ -20,12 +20,8 @@ _PASSING = ("Connect", "Timeout", "BrokenPipe", "Operational", "Unavailable")
 
 
 def failures(case: Case) -> Iterator[Ranked]:
-    incidents = case.history.exceptions
-    # Those of the job's earlier starts are still among them.
-    restarts = [each for each in incidents if each.restarted][-case.now.restarts :] if case.now.restarts else []
-    if case.now.status is JobStatus.FAILED and incidents:
-        yield Harm.FAILED, _failed(case, incidents[-1])
-    elif (case.running or case.now.status is JobStatus.RESTARTING) and (row := _row(case, restarts)):
+    yield from failed(case)
+    if (case.running or case.now.status is JobStatus.RESTARTING) and (row := _row(case, _restarts(case))):
         yield Harm.RESTARTS, _restarting(case, row)
     if case.running:
         for name, step in case.now.steps.items():
@@ -33,8 +29,35 @@ def failures(case: Case) -> Iterator[Ranked]:
                 yield Harm.UNREACHABLE, _unreachable(case, name, step.problem)
 
 
+def failed(case: Case) -> Iterator[Ranked]:
+    if case.now.status is JobStatus.FAILED and case.history.exceptions:
+        yield Harm.FAILED, _failed(case, case.history.exceptions[-1])
+
+
+def dying_workers(case: Case) -> Iterator[Ranked]:
+    """A worker cannot know of its earlier processes."""
+    deaths = [each for each in _restarts(case) if each.died] if case.running else []
+    for worker in dict.fromkeys(each.worker for each in deaths):
+        if row := _row(case, [each for each in deaths if each.worker == worker]):
+            lasted = duration((case.now.time_ms - row[0].time_ms) / 1000)
+            evidence = f"Its process was replaced {len(row)} times in {lasted}, last because {row[-1].error.message}"
+            advice = (
+                "If it was killed by SIGKILL, it probably ran out of memory: each worker has a cache_bytes of its own. "
+                "Otherwise see the log. Once Restart's attempts are used up, the job fails."
+            )
+            yield Harm.RESTARTS, Finding("", f"worker {worker or 0} keeps dying", evidence, advice)
+            return
+
+
+def _restarts(case: Case) -> list[Incident]:
+    """Those of the job's earlier starts are still in its history."""
+    restarts = [each for each in case.history.exceptions if each.restarted]
+    return restarts[-case.now.restarts :] if case.now.restarts else []
+
+
 def _failed(case: Case, incident: Incident) -> Finding:
     after = f", after {counted(case.now.restarts, 'restart')}" if case.now.restarts else ""
+    after += "" if incident.worker is None else f", in worker {incident.worker}"
     if case.observer.checkpoint_options is None:
         then = "Without checkpoints=Checkpoints(directory), the next start begins from nothing."
     elif incident.error.type == "FencedError":

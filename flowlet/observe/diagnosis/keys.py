@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 
 from flowlet.core.errors import brief
 from flowlet.core.status import Finding
+from flowlet.plan.graph import RECEIVE
 from flowlet.plan.planner import Step
 
 from .case import Case, Harm, Ranked
 from .wording import percent
 
+_KEYING = ("key_by", RECEIVE)
 _BEATS = 5
 _FEWEST_SAMPLED = 100
 _HOT_SHARE = 0.25
@@ -65,7 +67,7 @@ def skewed_steps(case: Case, blamed: set[str]) -> Iterator[Ranked]:
     span = case.last(_BEATS)
     for name, step in case.steps.items():
         # Later steps only inherit the skew.
-        if step.parallelism == 1 or name in blamed or all(e.sender.node.kind != "key_by" for e in step.inputs):
+        if step.parallelism == 1 or name in blamed or all(e.sender.node.kind not in _KEYING for e in step.inputs):
             continue
         shares = [rates.records_in / (span.rates[name].records_in or 1) for rates in span.rates[name].subtasks]
         fair = 1 / step.parallelism

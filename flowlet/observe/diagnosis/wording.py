@@ -1,5 +1,6 @@
 """Figures as an operator would say them."""
 
+from collections.abc import Sequence
 from math import ceil, floor, log10
 
 from flowlet.core.times import EARLIEST_MS, LATEST_MS, to_datetime
@@ -29,6 +30,11 @@ def percent(share: float) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def listed(numbers: Sequence[int]) -> str:
+    *most, last = map(str, numbers) if len(numbers) <= 6 else [*map(str, numbers[:5]), f"{len(numbers) - 5} more"]
+    return f"{', '.join(most)} and {last}" if most else last
 
 
 def instant(ms: int) -> str:
