@@ -44,7 +44,7 @@ def _count(default: int) -> dict[str, Any]:
     return {"type": click.IntRange(min=1), "metavar": "N", "default": default}
 
 
-def _workers(context: click.Context, option: click.Parameter, given: str | None) -> int | str | None:
+def count_of_workers(context: click.Context, option: click.Parameter, given: str | None) -> int | str | None:
     return given if given in (None, "auto") else click.IntRange(1, KEY_GROUPS)(given, option, context)
 
 
@@ -60,7 +60,7 @@ def _workers(context: click.Context, option: click.Parameter, given: str | None)
 @click.option(
     "--workers",
     metavar="N|auto",
-    callback=_workers,
+    callback=count_of_workers,
     help="Run on so many processes, or one for each core. State of another number is rescaled.",
 )
 @click.option("--ray", metavar="ADDRESS", help="Run the workers on this Ray cluster, such as auto.")

@@ -54,3 +54,32 @@ def test_a_flow_that_cannot_run_is_refused_by_both_commands(project):
     for command in ("plan", "run"):
         done = project.run(command, "job.py")
         assert done.returncode == 1 and "sink" in done.stderr and "Traceback" not in done.stderr
+
+
+DIVIDED = """
+    timed = flow.source(JsonLinesSource("*.jsonl"), time=EventTime("at"), name="in")
+    hours = timed.key_by("k", name="keys").window(windows.Tumbling(3600)).aggregate(agg.Count(), name="hours")
+    hours.rebalance().map(str, name="slow").sink(JsonLinesSink("out"), name="out")
+    timed.broadcast().for_each(print, name="each")
+    alone = Flow("alone")
+    alone.source(IterableSource([])).sink(JsonLinesSink("out"))
+    embedded = Flow("embedded")
+    embedded.source(IterableSource([])).sink(ListSink())
+"""
+
+
+def test_workers_show_what_crosses_and_what_runs_in_one(project):
+    project.write(DIVIDED)
+    text = project.run("plan", "job.py", "--workers", "3").stdout
+    assert text.startswith("flow test on 3 workers\ntask 1 in every worker\n") and "nothing" not in text
+    assert re.findall(r"<- send (.*) \[(.*)\]", text) == [
+        ("partials of keys to hours", "by key across workers as partial results"),
+        ("hours to slow", "in turn across workers"),
+        ("slow to out", "gathered across workers"),
+        ("in to each", "to all across workers"),
+    ]
+    assert re.search(r"only in worker 0\n  out \(sink\)", text)
+    assert project.run("plan", "job.py", "--workers", "3", "--format", "mermaid").stdout.count("-.->|") == 4
+    assert "nothing in this flow is divided" in project.run("plan", "job.py:alone", "--workers", "2").stdout
+    refused = project.run("plan", "job.py:embedded", "--workers", "2")
+    assert refused.returncode == 1 and "Run this flow as a Job" in refused.stderr
