@@ -5,7 +5,7 @@ import shutil
 from datetime import UTC, datetime
 from pathlib import Path
 
-from flowlet.core.errors import CheckpointError
+from flowlet.core.errors import CheckpointError, StateError
 from flowlet.core.log import Log
 from flowlet.core.options import Place
 from flowlet.core.times import epoch_ms, to_datetime
@@ -15,7 +15,7 @@ from flowlet.store.link import unlinking
 from flowlet.store.lmdb_store import check_pages_if_small
 
 from .compaction import Compaction
-from .manifest import at_rest, read_manifest
+from .manifest import Manifest, at_rest, only_a_part, read_manifest
 
 _PERIODIC_NAME = re.compile(r"savepoint-\d{8}T\d{6}\.\d{6}Z")
 _PERIODIC_FORMAT = "savepoint-%Y%m%dT%H%M%S.%fZ"
@@ -36,7 +36,9 @@ def already_exists(place: Place) -> CheckpointError:
 
 def write_savepoint(image: StoreImage, path: Path, *, may_import: bool = True) -> set[str]:
     """Blocks. The folder appears whole, or not at all. Returns the steps that could not be compacted."""
-    if not at_rest(read_manifest(image)):
+    if problem := _not_whole(manifest := read_manifest(image), "its store", "DIRECTORY|URL"):
+        raise CheckpointError(f"cannot take a savepoint of the job, because {problem}")
+    if not at_rest(manifest):
         raise CheckpointError(
             "the last checkpoint holds records in flight, which a savepoint may not: "
             "stop the job cleanly first, or have it take the savepoint itself"
@@ -59,8 +61,22 @@ def fill_from_savepoint(directory: Path, savepoint: Path) -> None:
     if not Path(f"{store}-lock").exists():  # Or else a job may be writing there.
         check_pages_if_small(store)
     with open_image(savepoint) as image:
-        read_manifest(image)
+        require_whole(image, savepoint)
         replace_store(image, directory, unlinking(image))
+
+
+def require_whole(image: StoreImage, savepoint: Place) -> None:
+    if problem := _not_whole(read_manifest(image), savepoint, savepoint):
+        raise StateError(f"from_savepoint needs a job's whole state, but {problem}")
+
+
+def _not_whole(manifest: Manifest, subject: object, argument: object) -> str | None:
+    if "layout" not in manifest:
+        return only_a_part(manifest, subject)
+    return (
+        f"{subject} only names the stores of the job's workers. "
+        f"`flowlet state savepoint {argument} NEW` makes one savepoint of them all"
+    )
 
 
 def periodic_name(now_ms: int) -> str:

@@ -2,43 +2,34 @@
 
 import asyncio
 import os
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import click
 import orjson
 
-from flowlet.checkpoint import inspection
 from flowlet.checkpoint.compaction import Compaction
-from flowlet.checkpoint.manifest import Manifest, batches_in, pending_output, read_manifest, unfinished_in
+from flowlet.checkpoint.manifest import read_manifest
 from flowlet.checkpoint.options import require_place
 from flowlet.checkpoint.savepoints import write_savepoint
-from flowlet.core.errors import FlowletError, StateError, brief
-from flowlet.core.log import Log
+from flowlet.core.errors import StateError
 from flowlet.core.options import Place, is_url, require_url
-from flowlet.core.times import to_datetime
 from flowlet.job.savepoints import save
-from flowlet.plan.planner import ChannelId
 from flowlet.store.copies import replace_store
-from flowlet.store.image import StoreImage, open_image, store_in
+from flowlet.store.image import StoreImage, open_image
 from flowlet.store.link import read_link, unlinking
-from flowlet.store.lmdb_file import FILE_NAME, check_pages
-from flowlet.store.lock import LOCK_NAME, lock_directory
+from flowlet.store.lmdb_file import FILE_NAME
 
 from .logs import WorkerLog
 from .plain_json import plain
-from .summary import columns, printable
-from .target import load_flow
+from .state_info import checkpoints, describe
+from .stored import LOG, exclusively, load, reading, reporting, worker_folders
+from .summary import printable
 
 _FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
-_LOG = Log("state")
 
 
 def _to_place(context: click.Context, parameter: click.Parameter, text: str) -> Place:
-    with _reporting():
+    with reporting():
         remote = is_url(text) and not os.path.isdir(text)
         return require_url(text, "the state") if remote else _FOLDER.convert(text, parameter, context)
 
@@ -58,16 +49,9 @@ def state() -> None:
 @_flow
 def info(directory: Place, flow: str | None) -> None:
     """Show the last checkpoint: sizes by step, records in flight, positions."""
-    with _reading(directory, flow) as (image, manifest):
-        taken = f" of {to_datetime(manifest['time_ms']):%Y-%m-%d %H:%M:%S} UTC" if manifest["checkpoint"] else ""
-        click.echo(f"flow {printable(manifest['flow'])}{', finished' if manifest['finished'] else ''}")
-        click.echo(f"checkpoint {manifest['checkpoint']}{taken}")
-        click.echo(f"store {manifest['store_id']}, format {manifest['format']}, {image.path.stat().st_size:,} bytes")
-        click.echo("" if (link := read_link(image)) is None else f"a cache of {printable(link['remote'])}\n")
-        click.echo("\n".join(columns(_step_rows(image, manifest))))
-        for name, step in manifest["steps"].items():
-            for split, position in inspection.positions(image, name, step).items():
-                click.echo(f"position of {printable(name)}{split and f' in {printable(split)}'}: {brief(position)}")
+    with reading(directory, flow) as job:
+        for line in describe(job):
+            click.echo(line)
 
 
 @state.command()
@@ -76,13 +60,12 @@ def info(directory: Place, flow: str | None) -> None:
 @_flow
 def dump(directory: Place, step: str, flow: str | None) -> None:
     """Print a step's keyed state, or a source's positions, as JSON Lines."""
-    with _reading(directory, flow) as (image, manifest):
-        stored = manifest["steps"].get(step)
-        if stored is None:
-            raise click.UsageError(f"there is no step {step!r}: choose from {', '.join(map(repr, manifest['steps']))}")
-        for split, position in inspection.positions(image, step, stored).items():
+    with reading(directory, flow) as job:
+        if step not in job.kinds:
+            raise click.UsageError(f"there is no step {step!r}: choose from {', '.join(map(repr, job.kinds))}")
+        for _, split, position in job.positions(step):
             click.echo(orjson.dumps({"split": plain(split), "position": plain(position)}))
-        for entry in inspection.entries(image, step, stored):
+        for entry in job.entries(step):
             click.echo(orjson.dumps(plain(entry)))
 
 
@@ -91,14 +74,13 @@ def dump(directory: Place, step: str, flow: str | None) -> None:
 def verify(directory: Place) -> None:
     """Check every page and every checksum. No job may be running in a directory."""
 
-    def check(folder: Path) -> None:
-        check_pages(store_in(folder))
-        with _reading(folder) as (image, manifest):
-            count = inspection.check_contents(image, manifest)
-        click.echo(f"{directory} is sound: checkpoint {manifest['checkpoint']}, {count:,} entries")
+    def check() -> None:
+        with reading(directory, checking=True) as job:
+            # The copies of a remote are of different moments, if its job is running.
+            count = job.check(of_one_moment=isinstance(directory, Path))
+        click.echo(f"{directory} is sound: {checkpoints(job)}, {count:,} entries")
 
-    with _at_hand(directory) as folder:
-        _exclusively(folder, check)
+    exclusively(directory, check) if isinstance(directory, Path) else check()
 
 
 @state.command()
@@ -109,12 +91,16 @@ def savepoint(directory: Place, savepoint: str, flow: str | None) -> None:
     """Copy the last checkpoint to a folder or a URL. It must hold no records in flight, as after a clean stop."""
 
     async def write(path: Path) -> set[str]:
-        return write_savepoint(image, path, may_import=flow is not None)
+        if job.layout is None:
+            return write_savepoint(job.root, path, may_import=flow is not None)
+        from flowlet.cluster.savepoints import save_images
 
-    with _reporting():
+        return await save_images(job.images[1:], job.layout, path, path.parent, may_import=flow is not None)
+
+    with reporting():
         place = require_place(savepoint, "the savepoint")
-    with _reading(directory, flow) as (image, _):
-        _warn_of(asyncio.run(save(place, write, None, _LOG)))
+    with reading(directory, flow) as job:
+        _warn_of(asyncio.run(save(place, write, None, LOG)))
     click.echo(f"wrote a savepoint to {savepoint}")
 
 
@@ -124,24 +110,38 @@ def savepoint(directory: Place, savepoint: str, flow: str | None) -> None:
 def compact(directory: Place, flow: str | None) -> None:
     """Remove what was deleted or replaced, and give the space back. Stop the job first: on a URL this fences it."""
 
-    def rewrite(folder: Path) -> None:
-        with _reading(folder) as (image, _):
-            if (link := read_link(image)) is not None:
-                raise StateError(f"{folder} is a cache of {link['remote']}: compact that, and empty the directory")
-            before, compaction = image.path.stat().st_size, Compaction(image, may_import=flow is not None)
-            replace_store(image, folder, compaction.changes)
-        _warn_of(compaction.skipped)
-        sizes[:] = before, (folder / FILE_NAME).stat().st_size
+    def rewrite(image: StoreImage) -> None:
+        folder, compaction = image.path.parent, Compaction(image, may_import=flow is not None)
+        sizes[0] += image.path.stat().st_size
+        replace_store(image, folder, compaction.changes)
+        sizes[1] += (folder / FILE_NAME).stat().st_size
+        uncompacted.update(compaction.skipped)
 
-    sizes: list[int] = []
-    _load(flow)
+    def rewrite_directory() -> None:
+        with reading(directory) as job:
+            if (link := read_link(job.root)) is not None:
+                raise StateError(f"{directory} is a cache of {link['remote']}: compact that, and empty the directory")
+            for image in job.images:
+                rewrite(image)
+
+    def rewrite_copy(folder: Path) -> None:
+        with open_image(folder) as image:
+            workers.extend(worker_folders(read_manifest(image).get("layout")))
+            rewrite(image)
+
+    # Each store is replaced by itself, by one that means the same. So a kill between two does no harm.
+    sizes, uncompacted, workers = [0, 0], set[str](), list[str]()
+    load(flow)
     if isinstance(directory, Path):
-        _exclusively(directory, rewrite)
+        exclusively(directory, rewrite_directory)
     else:
         from flowlet.remote import copies
 
-        with _reporting():
-            asyncio.run(copies.rewrite(directory, rewrite, _LOG))
+        with reporting():
+            asyncio.run(copies.rewrite(directory, rewrite_copy, LOG))
+            for folder in workers:
+                asyncio.run(copies.rewrite(directory / folder, rewrite_copy, LOG))
+    _warn_of(uncompacted)
     click.echo("{:,} bytes are now {:,}".format(*sizes))
 
 
@@ -153,14 +153,16 @@ def detach(directory: Path) -> None:
     The directory must be that of the job's last run. Never start on the old remote again.
     """
 
-    def cut(folder: Path) -> None:
-        with _reading(folder) as (image, _):
-            if (link := read_link(image)) is None:
-                raise StateError(f"{folder} has no remote")
-            replace_store(image, folder, unlinking())
-        click.echo(f"{folder} is no longer a cache of {printable(link['remote'])}")
+    def cut() -> None:
+        with reading(directory) as job:
+            if not (links := {image: link for image in job.images if (link := read_link(image))}):
+                raise StateError(f"{directory} has no remote")
+            # The job's own store comes last. After a kill, a start is then refused until this has been run again.
+            for image in reversed(links):
+                replace_store(image, image.path.parent, unlinking())
+        click.echo(f"{directory} is no longer a cache of {printable(next(iter(links.values()))['remote'])}")
 
-    _exclusively(directory, cut)
+    exclusively(directory, cut)
 
 
 def _warn_of(uncompacted: set[str]) -> None:
@@ -171,60 +173,3 @@ def _warn_of(uncompacted: set[str]) -> None:
             "as a script and defines them itself, use job.savepoint() in it",
             err=True,
         )
-
-
-@contextmanager
-def _reporting() -> Iterator[None]:
-    try:
-        yield
-    except StateError as error:
-        unloadable = isinstance(error.__cause__, ImportError | AttributeError)
-        raise click.ClickException(f"{error.__cause__}: pass --flow FILE" if unloadable else str(error)) from error
-    except FlowletError as error:
-        raise click.ClickException(str(error)) from error
-
-
-def _load(flow: str | None) -> None:
-    if flow is not None:
-        with redirect_stdout(sys.stderr):
-            load_flow(flow)
-
-
-@contextmanager
-def _at_hand(place: Place) -> Iterator[Path]:
-    if isinstance(place, Path):
-        yield place
-        return
-    from flowlet.remote import copies
-
-    with _reporting(), TemporaryDirectory(prefix="flowlet-") as folder:
-        asyncio.run(copies.download_copy(place, Path(folder), _LOG))
-        yield Path(folder)
-
-
-@contextmanager
-def _reading(place: Place, flow: str | None = None) -> Iterator[tuple[StoreImage, Manifest]]:
-    _load(flow)
-    with _at_hand(place) as directory, _reporting(), open_image(directory) as image:
-        yield image, read_manifest(image)
-
-
-def _exclusively(directory: Path, work: Callable[[Path], None]) -> None:
-    async def locked() -> None:
-        async with lock_directory(directory, 0):
-            work(directory)
-
-    with _reporting():
-        # No job has ever run in a savepoint, which may well be read-only.
-        asyncio.run(locked()) if any((directory / name).exists() for name in (LOCK_NAME, "pid")) else work(directory)
-
-
-def _step_rows(image: StoreImage, manifest: Manifest) -> list[list[str]]:
-    rows = [["step", "kind", "subtasks", "bytes", "in flight", "unpublished"]]
-    for name, step in manifest["steps"].items():
-        inputs = [channel for channel in manifest["channels"] if ChannelId(*channel["id"]).receiver == name]
-        waiting = [*unfinished_in(step), *(batch for channel in inputs for batch in batches_in(channel))]
-        records = (sum(batch["records"] for batch in batches) for batches in (waiting, pending_output(step)))
-        figures = (len(step["subtasks"]), inspection.stored_bytes(image, step), *records)
-        rows.append([printable(name), step["kind"], *(f"{figure:,}" for figure in figures)])
-    return rows

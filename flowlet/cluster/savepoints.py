@@ -3,7 +3,7 @@
 from contextlib import AsyncExitStack
 from pathlib import Path
 
-from flowlet.checkpoint.manifest import read_manifest
+from flowlet.checkpoint.manifest import Layout, read_manifest
 from flowlet.checkpoint.options import Checkpoints, require_path
 from flowlet.checkpoint.redistribution import settled
 from flowlet.checkpoint.savepoints import write_savepoint
@@ -11,7 +11,7 @@ from flowlet.core.errors import CheckpointError
 from flowlet.core.log import Log
 from flowlet.core.options import Url
 from flowlet.core.threads import run_blocking
-from flowlet.store.image import open_image
+from flowlet.store.image import StoreImage, open_image
 
 from .stores import images_of, write_merged
 
@@ -29,9 +29,19 @@ async def save_stored(options: Checkpoints, path: Path, log: Log) -> set[str]:
         if (layout := read_manifest(image).get("layout")) is None:
             return await run_blocking(write_savepoint, image, path)
         images = await stack.enter_async_context(images_of(layout, directory, remote, log))
-        if not settled([read_manifest(each) for each in images]):
-            raise CheckpointError(
-                "the workers' checkpoints hold records in flight or unpublished output, which their savepoint may "
-                "not: stop the job cleanly first, or have it take the savepoint itself"
-            )
-        return await write_merged(images, layout, path, directory)
+        return await save_images(images, layout, path, directory)
+
+
+async def save_images(
+    images: list[StoreImage], layout: Layout, path: Path, scratch: Path, *, may_import: bool = True
+) -> set[str]:
+    """Of the workers' last checkpoints, which count only if they are a state that the whole job could have had."""
+    manifests = [read_manifest(each) for each in images]
+    if layout["draining"] and not all(manifest["finished"] for manifest in manifests):
+        raise CheckpointError("the job is amid a drain, which only some workers may have stored: let it finish first")
+    if not settled(manifests):
+        raise CheckpointError(
+            "the workers' checkpoints hold records in flight or unpublished output, which their savepoint may "
+            "not: stop the job cleanly first, or have it take the savepoint itself"
+        )
+    return await write_merged(images, layout, path, scratch, may_import=may_import)

@@ -14,8 +14,9 @@ from flowlet.core.errors import CheckpointError, StateError
 from flowlet.core.log import Log
 from flowlet.core.options import Place
 from flowlet.core.threads import run_blocking
-from flowlet.store.copies import scratch_folder
+from flowlet.store.copies import install, scratch_folder
 from flowlet.store.image import open_image
+from flowlet.store.lmdb_file import FILE_NAME
 
 # Writes a savepoint to a path, and returns the steps that could not be compacted.
 Write = Callable[[Path], Awaitable[set[str]]]
@@ -65,12 +66,19 @@ async def save_last_checkpoint(options: Checkpoints, store_id: str | None, path:
 
 async def fill(directory: Path, savepoint: Place, log: Log) -> None:
     """Replaces the store of a directory whose lock the caller holds."""
+
+    def take(download: Path) -> None:
+        with open_image(download) as image:
+            savepoints.require_whole(image, savepoint)
+        install(download / FILE_NAME, directory)
+
     if isinstance(savepoint, Path):
         await run_blocking(savepoints.fill_from_savepoint, directory, savepoint)
     else:
         from flowlet.remote import copies
 
-        await copies.download_copy(savepoint, directory, log)
+        async with copies.downloaded(savepoint, directory, log) as folder:
+            await run_blocking(take, folder)
 
 
 async def periodic(folder: Place) -> list[str]:
