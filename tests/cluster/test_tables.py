@@ -111,6 +111,10 @@ async def test_reads_listings_and_watches_outlast_a_worker_and_end_with_the_job(
         await reaches(rows, own, None)
         assert await anext(one) is None
         await mirror(everything, seen, expected)
+        # It comes behind the rows that are repeated after a restart, which the closed store could not give.
+        scene.add([mark := key_of(0, "mark"), "mark"])
+        expected[mark] = "mark"
+        await mirror(everything, seen, expected)
 
         scene.add([own, "not read"], [own, "newest"], ["last", "words"])
         expected |= {own: "newest", "last": "words"}
