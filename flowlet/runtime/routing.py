@@ -5,7 +5,7 @@ from random import Random
 from typing import Any
 
 from flowlet.core.batch import Batch
-from flowlet.core.keys import key_group, subtask_of_group, whole_number
+from flowlet.core.keys import KEY_GROUPS, key_group, plain_key_groups, subtask_of_group, whole_number
 from flowlet.core.times import END_OF_TIME
 from flowlet.operators.key_by import keys_of
 from flowlet.plan.planner import Edge
@@ -13,17 +13,19 @@ from flowlet.plan.planner import Edge
 from .channel import Channel
 from .outgoing import Outgoing
 
-# Hashing a key in Python costs ten times a dict lookup.
+# Hashing a key in Python costs ten times a dict lookup, unless there are too many to remember.
 _REMEMBERED_KEYS = 65_536
 
 
 class _Owners(dict[Any, int]):
     def __init__(self, find: Callable[[Any], int]) -> None:
         self._find = find
+        self.overflowed = False
 
     def __missing__(self, key: Any) -> int:
         if len(self) >= _REMEMBERED_KEYS:
             self.clear()
+            self.overflowed = True
         owner = self[key] = self._find(key)
         return owner
 
@@ -37,7 +39,8 @@ class Router:
         self._keeps_keys = edge.tap.keyed
         self._carries_watermarks = edge.carries_watermarks
         # Keys that have found their worker are divided further within its key groups.
-        self._workers = edge.receiver.node.workers if edge.tap.keyed and not edge.crosses else 1
+        subtasks = len(channels) * (edge.receiver.node.workers if edge.tap.keyed and not edge.crosses else 1)
+        self._by_group = [subtask_of_group(group, subtasks) % len(channels) for group in range(KEY_GROUPS)]
         self._random = random
         self._next = 0
         self._owners = _Owners(self._owner)
@@ -66,8 +69,10 @@ class Router:
     def _targets(self, batch: Batch) -> list[int]:
         size, width = len(batch), len(self._channels)
         if self._routing in ("key", "partition"):
-            owners = self._owners
-            return [owners[key] for key in keys_of(batch)]
+            owners, keys, by_group = self._owners, keys_of(batch), self._by_group
+            if owners.overflowed and self._routing == "key" and (groups := plain_key_groups(keys)):
+                return [by_group[group] for group in groups]
+            return [owners[key] for key in keys]
         if self._routing == "shuffle":
             return self._random.choices(range(width), k=size)
         first, self._next = self._next, (self._next + size) % width
@@ -76,4 +81,4 @@ class Router:
     def _owner(self, key: Any) -> int:
         if self._routing == "partition" and (number := whole_number(key)) is not None:
             return number % len(self._channels)
-        return subtask_of_group(key_group(key), self._workers * len(self._channels)) % len(self._channels)
+        return self._by_group[key_group(key)]

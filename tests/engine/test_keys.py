@@ -10,7 +10,7 @@ import numpy
 import pytest
 
 from flowlet import StepError
-from flowlet.core.keys import KEY_GROUPS, encode_key, groups_of_subtask, key_group, subtask_of_group
+from flowlet.core.keys import KEY_GROUPS, encode_key, groups_of_subtask, key_group, plain_key_groups, subtask_of_group
 
 from .flows import through
 
@@ -127,3 +127,11 @@ def test_each_key_group_has_one_subtask_at_every_parallelism():
     for parallelism in range(1, KEY_GROUPS + 1):
         owners = [subtask for subtask in range(parallelism) for _ in groups_of_subtask(subtask, parallelism)]
         assert owners == [subtask_of_group(group, parallelism) for group in range(KEY_GROUPS)]
+
+
+def test_a_column_of_plain_keys_has_the_groups_of_its_keys():
+    numbers = [sign * 2**bits + step for sign in (1, -1) for bits in range(80) for step in (-1, 0, 1)]
+    for keys in ([*numbers, True, Level.LOW], ["", "é", "x" * 254]):
+        assert plain_key_groups(keys) == list(map(key_group, keys))
+    for others in ([1, 2**3000], [1, 1.0], ["a", "x" * 255], ["a", "\ud800"], ["a", Letter.A], [None], [(1, 2)]):
+        assert plain_key_groups(others) is None
