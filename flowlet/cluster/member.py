@@ -44,7 +44,7 @@ class Member(Supervisor):
         super().__init__(graph, settings, ())
         self._continues = continues
         self._around = around
-        self._orders = Orders()
+        self._orders = Orders(-1)  # Below any that are given.
         self._ahead: set[str] = set()
         self._steered: Run | None = None
         self._held: set[Reader] = set()
