@@ -41,7 +41,7 @@ from .stores import Stores, deal, images_of, options_of, share_in, steps_of, wri
 from .tables import ClusterTables
 from .watch import Watch
 from .worker import Assignment, Worker
-from .workers import Supervision, Workers, together
+from .workers import Supervision, Workers, first_of, together
 
 # After a stop's timeout the workers still checkpoint, publish and close. `flowlet run` allows five seconds.
 _GRACE_SECONDS = 4.5
@@ -204,7 +204,7 @@ class ClusterSupervisor(Lifetime):
             chores.append(partial(take_periodic, self.require_checkpoints(), save, self.environment.clock, self.log))
             if layout is not None:
                 chores.append(partial(self._stores.root.maintain, self.environment.clock))
-        await _first(workers.finish, partial(workers.changes.until, lambda: stop.made), partial(_for_ever, chores))
+        await first_of(workers.finish, partial(workers.changes.until, lambda: stop.made), partial(_for_ever, chores))
         if not all(workers.outcomes):
             await self._stop(workers)
 
@@ -221,11 +221,12 @@ class ClusterSupervisor(Lifetime):
         async def empty() -> None:
             if stop.drain and self._stores is not None:
                 await self._stores.note_draining()
-            await workers.read("drained" if stop.drain else "stopped")
-            await (workers.finish() if stop.drain else workers.settle())
+            if not workers.finishing:
+                await workers.read("drained" if stop.drain else "stopped")
+            await (workers.finish() if stop.drain or workers.finishing else workers.settle())
 
         workers.give_up_restarting()
-        if await _first(empty, partial(workers.changes.until, lambda: stop.overdue)):
+        if await first_of(empty, partial(workers.changes.until, lambda: stop.overdue)):
             fate = "the checkpoints keep them" if self._stores else "without checkpoints they are lost"
             self.log.warning("the stop timed out with records between the workers: %s", fate)
 
@@ -233,7 +234,7 @@ class ClusterSupervisor(Lifetime):
             await workers.changes.until(lambda: stop.overdue)
             await anyio.sleep(_GRACE_SECONDS)
 
-        if await _first(partial(workers.stop, max(0, stop.seconds_left)), out_of_time):
+        if await first_of(partial(workers.stop, max(0, stop.seconds_left)), out_of_time):
             silent = ", ".join(str(index) for index, outcome in enumerate(workers.outcomes) if outcome is None)
             self.log.warning("gave up on worker %s, whose last checkpoint stands", silent)
 
@@ -245,7 +246,7 @@ class ClusterSupervisor(Lifetime):
             replies.append(await request(workers))
 
         if self._at_work and self.workers is not None:
-            await _first(partial(ask, self.workers), partial(self.changes.until, lambda: not self._at_work))
+            await first_of(partial(ask, self.workers), partial(self.changes.until, lambda: not self._at_work))
         return replies[0] if replies else None
 
     async def _save_running(self, path: Path, workers: Workers) -> set[str]:
@@ -278,22 +279,6 @@ class ClusterSupervisor(Lifetime):
     async def _refresh(self) -> None:
         if self._watch is not None:
             await self._watch.refresh()
-
-
-async def _first(*calls: Callable[[], Awaitable[object]]) -> int:
-    """The index of the first to return. The others are cancelled."""
-    returned: list[int] = []
-
-    async def run(index: int) -> None:
-        await calls[index]()
-        returned.append(index)
-        scope.cancel()
-
-    with anyio.CancelScope() as scope:
-        await together(*[partial(run, index) for index in range(len(calls))])
-    if not returned:
-        await anyio.sleep_forever()  # The caller is being cancelled.
-    return returned[0]
 
 
 async def _for_ever(chores: Sequence[Callable[[], Awaitable[object]]]) -> None:

@@ -92,6 +92,10 @@ class Worker:
         await self.member.wait()
         return self.member.status
 
+    async def watch(self) -> None:
+        """Never returns, so that its caller hears of the process's death also after the job's end."""
+        await asyncio.Event().wait()
+
     async def follow(self, orders: Orders) -> None:
         self.member.follow(orders)
 

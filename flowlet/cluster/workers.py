@@ -46,6 +46,22 @@ async def together(*calls: Callable[[], Awaitable[Any]]) -> list[Any]:
     raise first
 
 
+async def first_of(*calls: Callable[[], Awaitable[object]]) -> int:
+    """The index of the first to return. The others are cancelled."""
+    returned: list[int] = []
+
+    async def run(index: int) -> None:
+        await calls[index]()
+        returned.append(index)
+        scope.cancel()
+
+    with anyio.CancelScope() as scope:
+        await together(*[partial(run, index) for index in range(len(calls))])
+    if not returned:
+        await anyio.sleep_forever()  # The caller is being cancelled.
+    return returned[0]
+
+
 @dataclass
 class Supervision:
     """What the supervisor lends to its workers."""
@@ -76,7 +92,7 @@ class Workers:
         self._reading = reading
         self._orders = Orders(0, reading)
         self._pauses = 0
-        self._stopping = False
+        self._stopping = self._dismissed = False
         self._fronts: list[Fronts] = [{}] * len(handles)
 
     async def run(self, direct: Callable[[], Awaitable[None]]) -> bool:
@@ -149,17 +165,27 @@ class Workers:
 
     async def finish(self) -> None:
         """Waits until all have come to the end of their input, and then lets them publish and end."""
-        await self.ask_all("ended")
-        await self.ask_all("follow", self._new_orders(finish=True))
-        await self.changes.until(lambda: all(self.outcomes))
+        if not self.finishing:
+            await self.ask_all("ended")
+        await self._dismiss("follow", self._new_orders(finish=True))
+
+    @property
+    def finishing(self) -> bool:
+        return self._orders.finish
 
     def give_up_restarting(self) -> None:
         self._stopping = True
 
     async def stop(self, timeout: float) -> None:
         self.give_up_restarting()
-        await self.ask_all("stop", timeout)
-        await self.changes.until(lambda: all(self.outcomes))
+        await self._dismiss("stop", timeout)
+
+    async def _dismiss(self, method: str, *arguments: Any) -> None:
+        """Until all have ended. One that has may die before it answers, and is no longer needed."""
+        self._dismissed = True
+        all_ended = partial(self.changes.until, lambda: all(self.outcomes))
+        await first_of(all_ended, partial(self.ask_all, method, *arguments))
+        await all_ended()
 
     def _new_orders(self, *, finish: bool = False) -> Orders:
         reading = "paused" if self._pauses and self._reading in ("preload", "all") else self._reading
@@ -184,11 +210,15 @@ class Workers:
                 self.changes.notify()
                 self.outcomes[index] = await handle.call("wait")
                 self.changes.notify()
+                # One that had finished in an earlier life ends at once, and is still asked for its tally.
+                await handle.call("watch")
                 return
             except Exception as error:
+                if self._dismissed and self.outcomes[index] is not None:
+                    return
                 died = isinstance(error, Unreachable)
                 curable = (died or (has_run and not self.up[index])) and not self._stopping
-                self.up[index], again = False, True
+                self.up[index], self.outcomes[index], again = False, None, True
                 failure = JobError(f"worker {index} has died: {error}") if died else error
                 pause = restarts.pause_after(error, supervision.clock.stopwatch() - began) if curable else None
                 if pause is None:
