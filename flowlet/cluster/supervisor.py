@@ -157,7 +157,7 @@ class ClusterSupervisor(Lifetime):
                 self.changes.notify()
 
     @asynccontextmanager
-    async def _launched(self, layout: Layout | None, reading: Reading) -> AsyncIterator[Workers]:
+    async def _launched(self, layout: Layout | None, reading: Reading, briefly: bool = False) -> AsyncIterator[Workers]:
         root, options = self._stores.root if self._stores else None, self.settings.checkpoints
         owned = root.require_owner if root is not None else anyio.lowlevel.checkpoint
         async with AsyncExitStack() as stack:
@@ -167,7 +167,7 @@ class ClusterSupervisor(Lifetime):
                 stack.push_async_callback(worker.abort)
                 all_options = [options and replace(options, savepoints=None)]
             else:
-                launch = self._launcher.launch(layout["workers"], briefly=reading == "paused")
+                launch = self._launcher.launch(layout["workers"], briefly=briefly)
                 handles = await stack.enter_async_context(launch)
                 all_options = [options and options_of(options, layout, index) for index in range(len(handles))]
             settings = [replace(self.settings, checkpoints=each, from_savepoint=None) for each in all_options]
@@ -180,12 +180,16 @@ class ClusterSupervisor(Lifetime):
 
     async def _empty(self, layout: Layout | None) -> dict[str, set[str]]:
         splits: dict[str, set[str]] = {}
+        # A drain that has begun is completed. Windows may have fired past the splits of a worker that has drained.
+        draining = layout is not None and layout["draining"]
 
         async def direct() -> None:
+            if draining:
+                await workers.ask_all("ended")
             splits.update(await workers.settle(published=True))
             await workers.stop(_GRACE_SECONDS)
 
-        async with self._launched(layout, "paused") as workers:
+        async with self._launched(layout, "drained" if draining else "paused", briefly=True) as workers:
             await workers.run(direct)
         return splits
 
