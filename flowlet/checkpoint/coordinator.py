@@ -202,6 +202,7 @@ class Coordinator:
         if self._history.note_problem(str(error)):
             self._log.error("a checkpoint failed, and will be tried again: %s", error)
         self._answer(error)
+        self._execution.conditions.notify()
         if demanded or self.budget.waits_for_checkpoint or isinstance(error, RemoteFailure):
             await self._clock.sleep(retry_pause(self._failures_in_a_row))
             self._execution.demand.make()

@@ -91,9 +91,13 @@ class Member(Supervisor):
         def done(run: Run) -> bool:
             return run.execution.exchanges.delivered and (run.delivery.done or not published)
 
+        def decided(run: Run) -> bool:
+            """A checkpoint that is under way may be another caller's: it is no change, and is not yet durable."""
+            return self.observer.checkpoints.attempt is None and (changed(run) or done(run))
+
         while True:
             if await self._checkpoint(run := await self._in_a_run(resting)):
-                await run.execution.conditions.until(lambda: run.over or changed(run) or done(run))
+                await run.execution.conditions.until(lambda: run.over or decided(run))
                 if self.status is JobStatus.FINISHED or not (run.over or changed(run)):
                     readers = run.execution.readers.items()
                     return run.execution.exchanges.tally(), {name: each.progress.unfinished for name, each in readers}
