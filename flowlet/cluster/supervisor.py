@@ -155,6 +155,9 @@ class ClusterSupervisor(Lifetime):
             finally:
                 self._at_work = False
                 self.changes.notify()
+                with anyio.CancelScope(shield=True):
+                    async with self._saving:  # A copy that has begun needs the store until it is complete.
+                        pass
 
     @asynccontextmanager
     async def _launched(self, layout: Layout | None, reading: Reading, briefly: bool = False) -> AsyncIterator[Workers]:
