@@ -162,7 +162,7 @@ class ClusterSupervisor(Lifetime):
     @asynccontextmanager
     async def _launched(self, layout: Layout | None, reading: Reading, briefly: bool = False) -> AsyncIterator[Workers]:
         root, options = self._stores.root if self._stores else None, self.settings.checkpoints
-        owned = root.require_owner if root is not None else anyio.lowlevel.checkpoint
+        owned = root.prove_owner if root is not None else anyio.lowlevel.checkpoint
         async with AsyncExitStack() as stack:
             handles: Sequence[Handle]
             if layout is None:

@@ -69,7 +69,7 @@ class Supervision:
     log: Log
     clock: Clock
     restart: Restart | None
-    # Raises FencedError if a newer supervisor has taken over.
+    # Raises FencedError if a newer supervisor has taken over, and RemoteFailure if that is not known.
     require_owner: Callable[[], Awaitable[None]]
     on_restart: Callable[[int, Exception], None]
 

@@ -127,7 +127,10 @@ class RemoteStore(Store):
 
     async def require_owner(self) -> None:
         with suppress(RemoteFailure):
-            await self._remote.require_owner()
+            await self.prove_owner()
+
+    async def prove_owner(self) -> None:
+        await self._remote.require_owner()
 
     async def maintain(self, clock: Clock) -> None:
         failures = 0

@@ -116,6 +116,10 @@ class Store(Protocol):
         """Raises FencedError if it can find out that a newer start has taken over."""
         return
 
+    async def prove_owner(self) -> None:
+        """The same, but raises RemoteFailure if it cannot find out."""
+        return
+
     def get(self, address: bytes) -> bytes | None:
         return self.get_many([address])[0]
 
