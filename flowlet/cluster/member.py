@@ -74,9 +74,18 @@ class Member(Supervisor):
         await self._in_a_run(lambda run: not run.temporary and not run.execution.preloading)
 
     async def reach_the_end(self) -> None:
-        """Its checkpoint has then taken all that its peers will ever send."""
-        while not await self._checkpoint(await self._in_a_run(lambda run: run.execution.ended)):
-            pass
+        """Its checkpoint has then taken all that its peers will ever send, and holds nothing more for them.
+
+        A peer that has finished acknowledges nothing, so a packet that a restart brought back would stay for ever.
+        """
+        while True:
+            run = await self._in_a_run(lambda run: run.execution.ended)
+            exchanges = run.execution.exchanges
+            delivered = exchanges.delivered
+            if await self._checkpoint(run):
+                if delivered:
+                    return
+                await run.execution.conditions.until(lambda: run.over or exchanges.delivered)  # noqa: B023
 
     async def settle(self, published: bool) -> tuple[Tally, dict[str, set[str]]]:
         """Waits until nothing is on its way here, and its peers have all it has sent. Also gives its splits."""

@@ -113,8 +113,8 @@ class Outgoing:
                 self._stage(watermark, _SIGNAL_BYTES)
 
     def put_signal(self, signal: Signal) -> None:
-        """A barrier stays in its worker."""
-        if self._status.note(signal):
+        """A barrier stays in its worker. Nothing follows the end, since the peer may have finished."""
+        if not self._status.ended and self._status.note(signal):
             self._stage(signal.value, _SIGNAL_BYTES)
             # Until a peer hears of a waking, its watermark goes on without this worker.
             if signal is not Signal.IDLE and self._demand is not None:
@@ -145,8 +145,7 @@ class Outgoing:
         self.first, self._packets, self._status_at_cut = snapshot.first, deque(snapshot.packets), snapshot.status
         self.released, self._status = self.next, replace(snapshot.status)
         self._resize(sum(map(len, snapshot.packets)))
-        if not self._status.ended:
-            self.put_signal(Signal.ACTIVE)  # As every task is at first.
+        self.put_signal(Signal.ACTIVE)  # As every task is at first.
 
     # For the peer
 
