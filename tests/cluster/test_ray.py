@@ -1,3 +1,4 @@
+import asyncio
 import os
 import signal
 import subprocess
@@ -7,8 +8,10 @@ import pytest
 
 from flowlet.cluster.scratch import take_folder
 from tests.helpers import until
+from tests.remote.conftest import minio, s3  # noqa: F401
 
 from .ray_cluster import ROOT, RayCluster
+from .ray_scene import Scene
 
 pytestmark = pytest.mark.xdist_group("ray")
 
@@ -28,6 +31,18 @@ async def main():
         await workers[0].call("hold_the_gil")
 
 asyncio.run(main())
+"""
+FROM_PYTHON = """
+import asyncio, sys
+from flowlet import Checkpoints, Restart
+from flowlet.cluster import Cluster
+
+async def main(address, remote):
+    checkpoints = Checkpoints("state", remote=remote, interval=0.2)
+    async with Cluster("job.py:flow", workers=2, ray=address, checkpoints=checkpoints, restart=Restart(3)) as job:
+        await job.wait()
+
+asyncio.run(main(*sys.argv[1:]))
 """
 
 
@@ -58,6 +73,49 @@ async def test_a_driver_outlives_sigterm_and_its_actors_do_not_outlive_it(cluste
         finally:
             driver.kill()
     await until(lambda: not cluster.workers())
+
+
+async def test_a_flow_runs_on_ray(cluster, tmp_path):
+    scene = Scene(cluster, tmp_path, (tmp_path / "remote").as_uri())
+    scene.feed(12_000, last=True)
+    with scene.run(workers=2):
+        await scene.ends_well()
+    scene.check()
+
+
+@pytest.mark.soak
+async def test_output_is_exact_through_lost_nodes_and_rescaling(s3, tmp_path):  # noqa: F811
+    with RayCluster(cpus=0) as cluster:
+        for _ in range(3):
+            cluster.add_node(cpus=3)
+        scene = Scene(cluster, tmp_path, s3)
+        feeding = asyncio.create_task(scene.keep_feeding())
+
+        async def lose_node_of(index):
+            await asyncio.to_thread(cluster.lose_node_of, pid := scene.pid_of(index))
+            await scene.closes_a_window()
+            assert scene.pid_of(index) != pid
+            await asyncio.to_thread(cluster.add_node, cpus=3)
+
+        with scene.run(workers=3):
+            await scene.closes_a_window()
+            assert len({worker.ppid() for worker in cluster.workers()}) == 3, "they are not spread over the nodes"
+            await lose_node_of(1)
+            await lose_node_of(0)
+        # That has killed the driver. Its successor has no directory, and finds records between the workers.
+        with scene.run(workers=5) as driver:
+            await scene.closes_a_window()
+            await lose_node_of(3)
+            driver.terminate()
+            await scene.ends_well()
+        with scene.driver("-c", FROM_PYTHON, cluster.address, s3):
+            await scene.closes_a_window()
+            os.kill(scene.pid_of(0), signal.SIGKILL)
+            await scene.closes_a_window()
+            feeding.cancel()
+            scene.feed(0, last=True)
+            await scene.ends_well()
+    print(f"{scene.fed} records, {scene.check()} windows, {scene.log().count('restarts in')} restarts")
 
 
 def test_a_launch_removes_the_folders_that_nobody_holds_except_its_own(tmp_path):
