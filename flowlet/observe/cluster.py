@@ -177,14 +177,16 @@ class ClusterObserver(Observer):
         parts = [feed.metrics for feed in self.feeds]
         if self._merged is None or not all(map(is_, parts, self._merged[0])):
             self._merged = parts, merge(self.plan, parts)
-        metrics, watched = self._merged[1], self._on_sample is not None
+        metrics, status = self._merged[1], self._status()
         if self._local() is None:
             remote = merge_remotes([remote_metrics(self.remote), metrics.checkpoints.remote])
             process = merge_processes([self.process.metrics(), metrics.process])
             metrics = replace(metrics, checkpoints=replace(metrics.checkpoints, remote=remote), process=process)
-        workers = tuple(feed.worker(watched) for feed in self.feeds) if len(parts) > 1 else ()
+        workers = (
+            tuple(feed.worker(None if self._on_sample else status) for feed in self.feeds) if len(parts) > 1 else ()
+        )
         metrics = replace(
-            metrics, status=self._status(), time_ms=self.clock.now_ms(), uptime_seconds=self._uptime, workers=workers
+            metrics, status=status, time_ms=self.clock.now_ms(), uptime_seconds=self._uptime, workers=workers
         )
         preloading = any(feed.examination.preloading for feed in self.feeds)
         return Observation(metrics, {name: self._stats_of(name) for name in metrics.steps}, preloading)

@@ -137,7 +137,7 @@ class WorkerObserver(Observer):
         if status is before and time.perf_counter() < due:
             return None
         cpu, case, steps = time.thread_time(), Case(self), users_steps(self.plan)
-        tops = {name: top_key(case, name) for name, step in steps.items() if step.heads_chain or step.divided}
+        tops = {name: top_key(case, name) for name, step in steps.items() if step.divided == "by key"}
         examination = Examination(
             in_one_worker(case),
             {name: list(map(_portable, case.stats(name))) for name in steps},

@@ -69,9 +69,10 @@ class Feed:
         self._past, self.metrics = (replace(each, restarts=each.restarts + 1) for each in (past, self.metrics))
         self.examination = Examination()
 
-    def worker(self, watched: bool) -> WorkerMetrics:
-        metrics, problem = self.metrics, self.problem if watched else None
+    def worker(self, unwatched: JobStatus | None) -> WorkerMetrics:
+        """Before its launch and after it, a worker has the job's status."""
+        metrics, problem = self.metrics, None if unwatched else self.problem
         [itself] = metrics.workers
         missing = JobStatus.UNHEALTHY if self.restart is None else JobStatus.RESTARTING
-        status = itself.status if problem is None else missing
+        status = unwatched or (itself.status if problem is None else missing)
         return replace(itself, status=status, problem=problem, restarts=metrics.restarts, process=metrics.process)

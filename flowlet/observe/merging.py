@@ -130,7 +130,8 @@ def _merge_steps(parts: Sequence[StepMetrics], plan: Plan, name: str) -> StepMet
 
 
 def _merge_checkpoints(parts: Sequence[CheckpointMetrics]) -> CheckpointMetrics:
-    infos, attempts = [each.last for each in parts if each.last], [each.under_way for each in parts if each.under_way]
+    infos = [each.last for each in parts if each.last]
+    attempts = [replace(each.under_way, worker=index) for index, each in enumerate(parts) if each.under_way]
     return add(
         parts,
         ("completed", "failed", "restored_records", "store_bytes"),

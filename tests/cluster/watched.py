@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import time
 from pathlib import Path
 
 from flowlet import EventTime, Flow, Sink, agg, windows
@@ -36,6 +37,8 @@ def check(view):
     last.set(view["ts"])
     sizes.observe(1)
     visits.mark()
+    if "nap" in view:
+        time.sleep(view["nap"])
     if "say" in view:
         log.info("says %s", view["say"], extra={"order": {"id": 7}})
         log.debug("mutters")

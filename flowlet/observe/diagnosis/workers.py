@@ -76,17 +76,19 @@ def _workers(indices: Sequence[int]) -> str:
 
 def _missing(case: Case, problems: Mapping[int, str | None], own: Sequence[list[Ranked]]) -> Iterator[Ranked]:
     # One that restarts within its process says so itself, with the step to blame.
-    absent = [index for index in problems if not any(harm is Harm.RESTARTS for harm, _ in own[index])]
+    workers = case.now.workers
+    silent = {worker.index for worker in workers if worker.status is JobStatus.UNHEALTHY}
+    absent = [index for index in problems if index in silent or all(harm > Harm.RESTARTS for harm, _ in own[index])]
     if not absent:
         return
-    first, workers = absent[0], case.now.workers
+    first = absent[0]
     place = f" (process {workers[first].pid} on {workers[first].host})" if workers and workers[first].pid else ""
     yield (
         Harm.UNREACHABLE,
         Finding(
             "",
             f"{_workers(absent)} {'are' if absent[1:] else 'is'} missing",
-            f"Of worker {first}{place} the supervisor knows that {problems[first]}. Its keys and splits stand still, "
+            f"Worker {first}{place}: {problems[first]}. Its keys and splits stand still, "
             "and the other workers go on until what they have for it reaches its limit.",
             "A worker that has died comes back by itself: if it does not, see the log. One that does not answer is "
             "stopped, swapping, cut off, or in a call that blocks its event loop, which `py-spy dump` shows. "

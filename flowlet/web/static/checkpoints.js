@@ -8,7 +8,8 @@ import { card, empty, legend, meter, pill, table, tiles } from "./parts.js";
 
 const LOCAL_TONES = { queue: "muted", align: "warn", encode: "other", write: "good" };
 
-const columns = (tones) => ({
+const columns = (job, tones) => ({
+  ...(job.workers > 1 && { Worker: (attempt) => attempt.worker }),
   Checkpoint: (attempt) => attempt.id,
   Status: ({ status, failure, waits_for }) => [pill(status), " ", failure ?? (waits_for && `waits for ${waits_for}`)],
   Started: (attempt) => moment(attempt.started_ms),
@@ -27,7 +28,7 @@ export async function checkpointsPage(job) {
   const tones = remote ? { ...LOCAL_TONES, upload: "accent" } : LOCAL_TONES;
   const done = checkpoints.filter((attempt) => attempt.status === "completed").reverse();
   const column = (name) => done.map((attempt) => attempt[name]);
-  const history = table("History", checkpoints, columns(tones), ["Checkpoint", "Status"]);
+  const history = table("History", checkpoints, columns(job, tones), ["Worker", "Checkpoint", "Status"]);
   return [
     problem && h("p.card.finding.bad", problem),
     tiles(

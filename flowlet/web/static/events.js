@@ -7,12 +7,15 @@ import { card, empty, pill } from "./parts.js";
 
 const ENDS = ["stopped", "finished", "failed"];
 
+const inWorker = (worker) => worker != null && h("b", `worker ${worker} `);
+
 export async function timelinePage(job) {
   const { events } = await get(`jobs/${job.id}/timeline`);
-  const item = ({ time_ms, status, reason }, index) => {
-    const lasted = seconds(((events[index - 1]?.time_ms ?? job.time_ms) - time_ms) / 1000);
+  const item = ({ time_ms, status, reason, worker }, index) => {
+    const next = events.slice(0, index).findLast((event) => event.worker === worker || event.worker === null || ENDS.includes(event.status));
+    const lasted = seconds(((next?.time_ms ?? job.time_ms) - time_ms) / 1000);
     const note = !ENDS.includes(status) && h("span.muted", `for ${lasted}${reason ? ", because " : ""}`);
-    return h("li", h("time", moment(time_ms)), pill(status), h("span", note, reason));
+    return h("li", h("time", moment(time_ms)), pill(status), h("span", inWorker(worker), note, reason));
   };
   return card("Timeline", null, events.length ? h("ol.events", events.map(item)) : empty("This job has not been started"));
 }
@@ -28,11 +31,11 @@ export async function errorsPage(job) {
   ];
 }
 
-function incident({ time_ms, step, error }, fate, record) {
+function incident({ time_ms, step, error, worker }, fate, record) {
   return h(
     "details",
-    { "data-key": `${time_ms} ${step}` },
-    h("summary", h("time", moment(time_ms)), fate, step && h("b", step), h("span", error.message.includes(error.type) ? error.message : `${error.type}: ${error.message}`)),
+    { "data-key": `${time_ms} ${step} ${worker}` },
+    h("summary", h("time", moment(time_ms)), fate, inWorker(worker), step && h("b", step), h("span", error.message.includes(error.type) ? error.message : `${error.type}: ${error.message}`)),
     record,
     h("pre", error.traceback),
   );

@@ -34,7 +34,8 @@ export function graph(job) {
     tasks.map((task) => box(job, task)),
   );
   const tones = legend({ "keeping up": "good", "at its limit": "warn", backpressured: "bad" });
-  return card("Graph", tones, h("div.graph", { tabindex: 0, role: "region", "aria-label": "Graph" }, canvas));
+  const wide = job.edges.some((edge) => edge.exchange) && h("small.muted", "Thick arrows lead from worker to worker");
+  return card("Graph", [wide, tones], h("div.graph", { tabindex: 0, role: "region", "aria-label": "Graph" }, canvas));
 }
 
 function condition({ steps }) {
@@ -61,7 +62,8 @@ function box(job, task) {
   const [head] = task.steps;
   const [tone, words] = condition(task);
   const routings = inputs(job, head, "routing").filter((routing) => routing !== "forward");
-  const spread = head.parallelism > 1 ? `×${head.parallelism} ${routings.join(", ").replace("key", "by key")}` : "";
+  const subtasks = head.parallelism * head.workers;
+  const spread = subtasks > 1 ? `×${subtasks} ${routings.join(", ").replace("key", "by key")}` : job.workers > 1 ? "in worker 0" : "";
   const ports = (step) => step.kind !== "dead_letters" && inputs(job, step, "port").map((port) => ` ← ${port}`);
   const row = (step) =>
     h(
@@ -84,7 +86,7 @@ function box(job, task) {
   );
 }
 
-function arrow({ from, to, sender, lanes }) {
+function arrow({ from, to, sender, lanes, exchange }) {
   const [head] = to.steps;
   const end = [left(to), rowMiddle(to, head.id)];
   let [x, y] = [left(from) + WIDTH, rowMiddle(from, sender)];
@@ -97,7 +99,7 @@ function arrow({ from, to, sender, lanes }) {
   const flowing = head.rates?.records_in > 0;
   return svg(
     head.rates && isFull(head.fill) ? "g.bad" : flowing ? "g.accent" : "g.muted",
-    svg(flowing ? "path.edge.flowing" : "path.edge", { d: path + bendTo(end[0] - 0.55, end[1]) }),
+    svg(`path.edge${flowing ? ".flowing" : ""}${exchange ? ".exchange" : ""}`, { d: path + bendTo(end[0] - 0.55, end[1]) }),
     svg("path.arrow", { d: `M${end}l-0.65,-0.36v0.72z` }),
   );
 }

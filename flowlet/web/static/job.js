@@ -13,9 +13,11 @@ import { heading } from "./jobs.js";
 import { card, findings, legend, stepAddress, tab, table } from "./parts.js";
 import { charts, spanQuery } from "./span.js";
 import { stepPage } from "./step.js";
+import { workersPage } from "./workers.js";
 
 const TABS = new Map([
   ["", ["Overview", overview]],
+  ["workers", ["Workers", workersPage]],
   ["checkpoints", ["Checkpoints", checkpointsPage]],
   ["timeline", ["Timeline", timelinePage]],
   ["errors", ["Errors", errorsPage]],
@@ -30,7 +32,8 @@ export async function jobPage(id, page = "", stepId) {
     const step = job.steps.find((step) => step.name === name);
     return step ? h("a", { href: stepAddress(job, step) }, name) : name;
   };
-  const tabs = [...TABS].map(([path, [label]]) => tab(label, `#/jobs/${job.id}/${path}`, path === page));
+  const paths = [...TABS].filter(([path]) => path !== "workers" || job.workers > 1);
+  const tabs = paths.map(([path, [label]]) => tab(label, `#/jobs/${job.id}/${path}`, path === page));
   const content = [
     heading(job, h("h1", job.name)),
     findings(job, link),

@@ -41,6 +41,6 @@ export async function jobsPage() {
 export function heading(job, title) {
   const ended = GROUPS.Ended.includes(job.status);
   const time = ended ? `at ${moment(job.status_since_ms)}, after` : "up";
-  const story = `${time} ${seconds(job.uptime_seconds)} · ${plural(job.restarts, "restart")}`;
+  const story = `${time} ${seconds(job.uptime_seconds)} · ${job.workers > 1 ? `${job.workers} workers · ` : ""}${plural(job.restarts, "restart")}`;
   return h("div.heading", title, pill(job.status), job.status !== "created" && h("span.muted", story), buttons(job));
 }

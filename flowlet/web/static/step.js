@@ -21,7 +21,8 @@ export async function stepPage(job, id) {
   const { rates, outbox } = step;
   const over = (title, lines, format, options) => chart(title, series.time_ms, lines, format, options);
   const seen = (...columns) => columns.some((column) => column?.some(Boolean));
-  const subtasks = table("Subtasks", step.subtasks, { Subtask: (row) => row.index, ...FIGURE_COLUMNS }, ["Subtask"]);
+  const place = { Subtask: (row) => row.index, ...(job.workers > 1 && { Worker: (row) => row.worker }) };
+  const subtasks = table("Subtasks", step.subtasks, { ...place, ...FIGURE_COLUMNS }, Object.keys(place));
   return [
     h("div.heading", h("h2.large", step.name), h("span.pill.muted", step.kind), neighbours(job, step)),
     step.problem && h("p.card.finding.bad", step.problem),
