@@ -29,6 +29,8 @@ from .merging import merge, merge_processes, merge_remotes
 from .metrics import JobMetrics, ProcessMetrics
 from .observer import Event, Incident, JobHistory, Observation, Observer
 
+# Each sample takes a call to every worker.
+_MOST_CALLS_A_SECOND = 64
 _NO_STATS = OperatorStats(START_OF_TIME, False, StateSize(), Lateness())
 _NO_PROCESS = ProcessMetrics(0.0, None, 0.0, 0.0, 0, 0.0, 0.0, 0.0)
 _TIME = attrgetter("time_ms")
@@ -202,3 +204,6 @@ class ClusterObserver(Observer):
 
     def _count_subtasks(self) -> int:
         return sum(step.parallelism * step.node.workers for step in self.plan.steps.values())
+
+    def _stretch(self, cost: float) -> float:
+        return max(super()._stretch(cost), len(self.feeds) / _MOST_CALLS_A_SECOND)

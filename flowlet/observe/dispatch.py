@@ -144,7 +144,7 @@ class WorkerObserver(Observer):
             {name: top for name, top in tops.items() if top is not None and top.hot},
             case.preloading,
         )
-        pause = max(self.sample_seconds / 2, (time.thread_time() - cpu) / _SHARE_OF_DIAGNOSING)
+        pause = max(0.8 * self.sample_seconds, (time.thread_time() - cpu) / _SHARE_OF_DIAGNOSING)
         self._examined = status, time.perf_counter() + min(pause, 5 * self.sample_seconds)
         return examination
 

@@ -238,6 +238,9 @@ class Observer:
     def _count_subtasks(self) -> int:
         return sum(step.parallelism for step in self.plan.steps.values())
 
+    def _stretch(self, cost: float) -> float:
+        return max(1.0, cost / _SHARE_OF_SAMPLING)
+
     def _set_probe(self) -> None:
         delay = min(_PROBE_SECONDS, self.sample_seconds)
         self._probe = asyncio.get_running_loop().call_later(delay, self._on_probe, time.perf_counter() + delay)
@@ -249,7 +252,7 @@ class Observer:
             cpu = time.thread_time()
             self._try_to_sample()
             cost = time.thread_time() - cpu
-            self._next_sample = now + self.sample_seconds * max(1.0, cost / _SHARE_OF_SAMPLING) - _PROBE_SECONDS / 2
+            self._next_sample = now + self.sample_seconds * self._stretch(cost) - _PROBE_SECONDS / 2
         self._set_probe()
 
     def _try_to_sample(self) -> None:

@@ -1,4 +1,4 @@
-"""A cluster as its operator sees it. The tests share one of two workers, and each leaves it healthy."""
+"""A cluster as its operator sees it. The tests share one of two workers, in their order, and each leaves it running."""
 
 import asyncio
 import json
@@ -200,6 +200,13 @@ async def test_no_total_goes_back_when_a_process_is_replaced(scene):
     assert [series for series, values in totals.items() if values != sorted(values)] == []
 
 
+async def test_a_worker_that_dies_again_is_found(scene):
+    os.kill(pid := scene.pid(1), signal.SIGKILL)
+    found = await scene.finding("worker 1 keeps dying")
+    assert "2 times" in found.evidence and "SIGKILL" in found.evidence
+    await until(lambda: scene.cluster.status == "running" and scene.pid(1) != pid)
+
+
 async def test_a_split_that_holds_back_the_watermark_of_another_worker_is_found(scene):
     scene.now += 100
     await scene.feed([{}], workers=[0])
@@ -226,8 +233,6 @@ async def test_the_dashboard_shows_the_users_graph_and_the_workers(scene, page):
     async def visit(name, selector, texts):
         await page.get_by_role("link", name=name, exact=True).first.click()
         await expect(page.locator(selector)).to_contain_text(texts)
-        if folder := os.environ.get("SHOTS"):
-            await page.screenshot(path=f"{folder}/{name}.png", full_page=True)
 
     async with served(dashboard(scene.cluster)) as url:
         await page.goto(url)

@@ -94,21 +94,26 @@ def _slow_code(case: Case, span: Span, step: Step, queue: str) -> Finding | None
         f"It holds the event loop {percent(on_loop / span.seconds)} of the time, at {duration(cost)} a record, "
         f"which allows {number(records / span.seconds)} records a second. {queue}{lag}"
     )
+    top = top_key(case, name) if step.heads_chain else None
+    hot = top is not None and top.hot and top.distinct > 1
     if span.asleep_seconds(name) > span.cpu_seconds(name):
         advice = (
             "Most of that time it waits without using the CPU. Await the call in map_async(fn, concurrency=), "
             "through run_blocking if it has no async form, so that calls overlap."
         )
     elif case.observer.plan.graph.share.workers > 1:
-        more = "add workers" if step.divided else "spread its input over the workers with rebalance() or key_by"
-        advice = f"Make its code cheaper, filter before it, work on whole lists with map_batch, or {more}."
+        advice = "Make its code cheaper, filter before it, or work on whole lists with map_batch."
+        if step.divided is None:
+            advice += " It runs in one worker, unless rebalance() or key_by spreads its input."
+        elif not hot:
+            advice += " More workers help if all are as busy."
     else:
         advice = (
             "Make its code cheaper, filter before it, or work on whole lists with map_batch. parallelism= will not "
             "help, as subtasks share one core: for more, await a process pool in map_async, or divide the input "
             "among several jobs."
         )
-    if step.heads_chain and (top := top_key(case, name)) is not None and top.hot and top.distinct > 1:
+    if top is not None and hot:
         problem = f"backpressure starts here, and {top.claim}"
         return Finding(name, problem, f"{evidence} {top.evidence}", f"{advice} {SPLIT_THE_KEY}")
     return Finding(name, "backpressure starts here: its code is too slow for its input", evidence, advice)
