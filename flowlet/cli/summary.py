@@ -39,9 +39,8 @@ def summary(job: Job, seconds: float) -> str:
     if metrics.workers:
         read = sorted(worker.records_read for worker in metrics.workers)
         sent = sum(exchange.bytes_sent for exchange in metrics.exchanges)
-        lines.append(
-            f"workers: {len(read)}, which read {read[0]:,} to {read[-1]:,} records and exchanged {sent:,} bytes"
-        )
+        each = f"{read[0]:,}" if read[0] == read[-1] else f"{read[0]:,} to {read[-1]:,}"
+        lines.append(f"workers: {len(read)}, which read {each} records each and exchanged {sent:,} bytes")
     checkpoints = metrics.checkpoints
     if checkpoints.resumed_from is not None:
         lines.append(

@@ -61,7 +61,9 @@ class Feed:
 
     def inherit(self, metrics: JobMetrics) -> None:
         """From a worker of an earlier layout, before its own first dispatch."""
-        self.metrics = self._past = carry(self.metrics, metrics)
+        restored = self.metrics.checkpoints.restored_records + metrics.checkpoints.restored_records
+        both = carry(self.metrics, metrics)
+        self.metrics = self._past = replace(both, checkpoints=replace(both.checkpoints, restored_records=restored))
 
     def note_death(self) -> None:
         """The restart counts whether or not that process is heard once more."""

@@ -6,6 +6,7 @@ import logging
 import re
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -40,7 +41,7 @@ def test_the_summary_has_exact_totals_and_the_last_records_are_logged(folder):
     rows = {name: figures for name, *figures in re.findall(r"^  (\w+) +([\d,]+) +([\d,]+) ", log, re.M)}
     assert list(rows) == ["views", "check", "trip", "page", "count", "value", "out", "moody"]
     assert (rows["count"], rows["out"], rows["moody"]) == (["2,000", "70"], ["70", "70"], ["2,000", "2,000"])
-    assert "workers: 2, which read 1,000 to 1,000 records" in log
+    assert "workers: 2, which read 1,000 records each" in log
     assert sorted(re.findall(r"WARNING \[worker (\d)\] connects to db://me:\*\*\*@host", log)) == ["0", "1"]
     assert "INFO" not in log and log.count("loaded") == 1
 
@@ -70,6 +71,23 @@ async def test_a_cluster_of_one_looks_like_a_job(folder, monkeypatch):
     assert [each.labels for each in metrics.user if each.kind == "gauge"] == [{}]
     assert [each.status for each in timeline] == ["starting", "running", "restarting", "running", "finished"]
     assert {each.worker for each in timeline} == {None}
+
+
+def test_what_an_earlier_layout_has_counted_stays_in_the_totals(folder, monkeypatch):
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    observer = control_of(cluster := Cluster(FLOW, 2)).observer
+    for index, feed in enumerate(observer.new_feeds(3)):
+        blank = feed.metrics
+        steps = {
+            name: replace(step, records_in=10, state_bytes=5, subtasks=(replace(step.subtasks[0], records_in=10),))
+            for name, step in blank.steps.items()
+        }
+        checkpoints = replace(blank.checkpoints, resumed_from=4, restored_records=7)
+        observer.feeds[index % 2].inherit(replace(blank, steps=steps, checkpoints=checkpoints))
+    metrics = cluster.metrics()
+    assert [each.records_in for name in ("check", "out") for each in metrics.steps[name].subtasks] == [20, 10, 30]
+    assert {(step.records_in, step.state_bytes) for step in metrics.steps.values()} == {(30, 0)}
+    assert (metrics.checkpoints.resumed_from, metrics.checkpoints.restored_records) == (4, 21)
 
 
 async def test_the_buffer_of_log_records_is_bounded_and_repeats_what_has_no_receipt(monkeypatch, caplog):

@@ -236,7 +236,7 @@ async def test_the_dashboard_shows_the_users_graph_and_the_workers(scene, page):
 
     async with served(dashboard(scene.cluster)) as url:
         await page.goto(url)
-        await visit("Overview", ".task header", ["×2", "×2 by key"])
+        await visit("Overview", ".task header", ["2 by key", "in worker 0"])
         await expect(page.locator(".task a span b")).to_have_count(len(STEPS))
         await expect(page.locator(".edge.exchange")).to_have_count(3)
         await visit("Workers", "[data-key=Workers] tbody tr", [str(scene.pid(0)), str(scene.pid(1))])
