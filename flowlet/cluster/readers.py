@@ -12,6 +12,8 @@ from flowlet.job.live_tables import LiveTables
 from flowlet.job.views import LiveRows
 
 _PAGE_BYTES = 256 << 10
+# Rows are read for a quantum in each round of the loop, and a call to a busy worker takes many rounds.
+_ROUNDS_FOR_A_PAGE = 32
 # What a row costs beyond its value.
 _ROW_BYTES = 100
 
@@ -65,7 +67,7 @@ class Readers:
 
 
 class _Cursor:
-    """Reads only while a page is asked for. A page is what has come together when its caller is next awake."""
+    """Reads only while a page is asked for. A page leaves when it is full, or no more rows are at hand."""
 
     def __init__(self, name: str, most_bytes: int) -> None:
         self._name = name
@@ -93,6 +95,11 @@ class _Cursor:
         self._room = self._most_bytes - sum(map(size_of, self._rows))
         self._changes.notify()
         await self._changes.until(lambda: self._rows or self._ended)
+        for _ in range(_ROUNDS_FOR_A_PAGE):
+            gathered = len(self._rows)
+            await asyncio.sleep(0)
+            if len(self._rows) == gathered:
+                break
         rows, self._rows, self._room = self._rows, [], 0
         if self._error is not None and not rows:
             raise self._error
