@@ -81,7 +81,7 @@ class Member(Supervisor):
         while True:
             run = await self._in_a_run(lambda run: run.execution.ended)
             exchanges = run.execution.exchanges
-            delivered = exchanges.delivered
+            delivered = exchanges.delivered or self.status is JobStatus.FINISHED
             if await self._checkpoint(run):
                 if delivered:
                     return
