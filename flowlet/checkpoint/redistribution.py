@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import count
 from typing import Any
 
-from flowlet.core.keys import groups_of_subtask, subtask_of_group
+from flowlet.core.keys import worker_of_group
 from flowlet.core.share import Share
 from flowlet.core.threads import run_blocking
 from flowlet.operators.assign_time import share_of_memos
@@ -181,13 +181,13 @@ def _markers(name: str, old: Old, new: list[StoredStep]) -> Iterator[Entry]:
 
 
 def _keyed_state(name: str, old: Old, new: list[StoredStep]) -> Iterator[Entry]:
-    """A journal's chunks keep their order, and get new numbers, since two stores may have used the same."""
+    """A journal's chunks keep their order, but get new numbers, all as the first subtask's."""
     step_id, tables, workers, numbers = new[0]["id"], new[0]["tables"], len(new), count()
     for worker, (image, step) in enumerate(old):
         renumbered = [tables.index((table, kind)) for table, kind in step["tables"]]
         for address, data in image.scan(addresses.span_of(addresses.step(step["id"], addresses.COLD))):
             prefix = addresses.table(step_id, addresses.COLD, renumbered[addresses.table_and_time(address)[0]])
-            yield subtask_of_group(address[addresses.GROUP_AT], workers), prefix + address[addresses.TIME_AT :], data
+            yield worker_of_group(address[addresses.GROUP_AT], workers), prefix + address[addresses.TIME_AT :], data
         for address, data in image.scan(addresses.span_of(addresses.step(step["id"], addresses.JOURNAL))):
             table, time = addresses.table_and_time(address)
             kind = step["tables"][table][1]
@@ -199,15 +199,14 @@ def _keyed_state(name: str, old: Old, new: list[StoredStep]) -> Iterator[Entry]:
                 shares = _divided_chunk(data, name, kind, workers)
             prefix = addresses.table(step_id, addresses.JOURNAL, renumbered[table]) + addresses.time(time)
             for target, share in shares.items():
-                group = groups_of_subtask(target, workers).start
-                yield target, prefix + bytes([group]) + next(numbers).to_bytes(8), share
+                yield target, prefix + bytes([0]) + next(numbers).to_bytes(8), share
 
 
 def _divided_chunk(data: bytes, step: str, kind: str, workers: int) -> dict[int, bytes]:
     (keys, values), group_of = codec.decode(data, step), group_finder(kind)
     shares: dict[int, list[int]] = {}
     for index, key in enumerate(keys):
-        shares.setdefault(subtask_of_group(group_of(key), workers), []).append(index)
+        shares.setdefault(worker_of_group(group_of(key), workers), []).append(index)
     return {
         worker: codec.encode(([keys[i] for i in share], values and [values[i] for i in share]), step, "state")
         for worker, share in shares.items()

@@ -11,7 +11,7 @@ import anyio
 
 from flowlet.core.conditions import Conditions
 from flowlet.core.errors import FlowletError, JobError
-from flowlet.core.keys import key_group, subtask_of_group
+from flowlet.core.keys import key_group, worker_of_group
 from flowlet.core.peer import Peer, Unreachable
 from flowlet.job.live_tables import not_started, table_names, unreadable
 from flowlet.job.views import Breaks, NamedTable, TableView, name_of
@@ -227,7 +227,7 @@ class _WorkerRows:
             await note((key, last.get(key)) for key in keys)
 
     def _owner(self, key: Any) -> int:
-        return subtask_of_group(key_group(key), self._workers)
+        return worker_of_group(key_group(key), self._workers)
 
     def _require_started(self) -> None:
         if not self._tables.opened:

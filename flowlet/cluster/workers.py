@@ -219,7 +219,7 @@ class Workers:
                 died = isinstance(error, Unreachable)
                 curable = (died or (has_run and not self.up[index])) and not self._stopping
                 self.up[index], self.outcomes[index], again = False, None, True
-                failure = JobError(f"worker {index} has died: {error}") if died else error
+                failure = JobError(f"a worker is lost: {error}") if died else error
                 pause = restarts.pause_after(error, supervision.clock.stopwatch() - began) if curable else None
                 if pause is None:
                     raise failure from failure.__cause__

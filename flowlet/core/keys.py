@@ -178,6 +178,11 @@ def plain_key_groups(keys: Sequence[Any]) -> list[int] | None:
     return None
 
 
+def worker_of_group(group: int, workers: int) -> int:
+    """In turn. A range would give one worker all keys that differ only in their last digit, whose groups lie close."""
+    return group % workers
+
+
 def subtask_of_group(group: int, parallelism: int) -> int:
     return group * parallelism // KEY_GROUPS
 

@@ -30,7 +30,6 @@ class LiveTables:
     def __init__(self, plan: Plan) -> None:
         self.job = plan.graph.name
         self.watchers = {name: Watchers() for name in table_names(plan)}
-        self._steps = plan.steps
         self.changes = Conditions()
         self.opened = self.closed = False
         self.failure: BaseException | None = None
@@ -72,10 +71,7 @@ class LiveTables:
     def entry(self, name: str, key: Any) -> Any:
         """A key's state entry, or ABSENT."""
         operators = self.operators(name)
-        if (here := len(operators)) > 1:
-            table = operators[subtask_of_group(key_group(key), self._steps[name].node.workers * here) % here].entries
-        else:
-            table = operators[0].entries
+        table = operators[subtask_of_group(key_group(key), len(operators)) if len(operators) > 1 else 0].entries
         if table.on_disk and key not in table.changed and key not in table.saved:
             self._require_the_disk(name)
         return table.peek(key, ABSENT)

@@ -7,7 +7,6 @@ depend on the parallelism or the chaining in either.
 from dataclasses import replace
 
 from flowlet.core.errors import FlowError
-from flowlet.core.keys import KEY_GROUPS
 from flowlet.core.share import Share
 from flowlet.operators.outputs import LATE, MAIN
 
@@ -27,7 +26,7 @@ def divide(whole: Graph, share: Share) -> Graph:
     for step in plan.steps.values():
         node = nodes[step] = replace(step.node, inputs=[], parallelism=step.parallelism)
         if _runs_everywhere(step, nodes):
-            node.workers, node.parallelism = share.workers, min(step.parallelism, KEY_GROUPS // share.workers)
+            node.workers = share.workers
         for edge in step.inputs:
             tap = edge.tap._replace(node=nodes[edge.sender])
             routing = _crossing(edge, tap.node, node)

@@ -189,7 +189,7 @@ class Execution:
         rejects = environment.rejects.setdefault(step.name, Rejects(environment.clock))
         outputs = Outputs(counters)
         log = environment.log.for_step(step.name)
-        groups = groups_of_subtask(self.share.worker * step.parallelism + subtask, step.node.workers * step.parallelism)
+        groups = groups_of_subtask(subtask, step.parallelism)
         return Context(
             step=step.name,
             subtask=subtask,

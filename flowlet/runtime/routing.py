@@ -5,7 +5,7 @@ from random import Random
 from typing import Any
 
 from flowlet.core.batch import Batch
-from flowlet.core.keys import KEY_GROUPS, key_group, plain_key_groups, subtask_of_group, whole_number
+from flowlet.core.keys import KEY_GROUPS, key_group, plain_key_groups, subtask_of_group, whole_number, worker_of_group
 from flowlet.core.times import END_OF_TIME
 from flowlet.operators.key_by import keys_of
 from flowlet.plan.planner import Edge
@@ -38,9 +38,8 @@ class Router:
         self._routing = edge.routing
         self._keeps_keys = edge.tap.keyed
         self._carries_watermarks = edge.carries_watermarks
-        # Keys that have found their worker are divided further within its key groups.
-        subtasks = len(channels) * (edge.receiver.node.workers if edge.tap.keyed and not edge.crosses else 1)
-        self._by_group = [subtask_of_group(group, subtasks) % len(channels) for group in range(KEY_GROUPS)]
+        owner = worker_of_group if edge.crosses else subtask_of_group
+        self._by_group = [owner(group, len(channels)) for group in range(KEY_GROUPS)]
         self._random = random
         self._next = 0
         self._owners = _Owners(self._owner)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from heapq import heapify, heappop, heappush
 from typing import Any, TypeVar
 
+from flowlet.core.keys import subtask_of_group
 from flowlet.store import addresses
 from flowlet.store.addresses import Span
 from flowlet.store.base import Changes
@@ -177,27 +178,26 @@ def group_finder(kind: str) -> Callable[[Any], int]:
 def recover_step(subtasks: Sequence[KeyedState], rescaled: bool, changes: Changes) -> Iterator[None]:
     """Loads a step's journals into its subtasks. What has been spilled stays on disk until it is needed."""
     catalog, store = subtasks[0].scope.catalog, subtasks[0].scope.disk
-    owners = {group: subtask for subtask, state in enumerate(subtasks) for group in state.scope.groups}
     yield from _find_spilled(subtasks)
     journals = addresses.span_of(addresses.step(catalog.step_id, addresses.JOURNAL))
     for address, data in store.scan(journals, page_size=4):
         table_key = addresses.table_and_time(address)
         keys, values = codec.decode(data, catalog.step)
         if rescaled and catalog.tables[table_key[0]][1] == BroadcastTable.kind:
-            for state in subtasks if address[addresses.GROUP_AT] == min(owners) else ():
+            for state in subtasks if address[addresses.GROUP_AT] == 0 else ():
                 state.table_at(*table_key).replay(None, len(data), *codec.decode(data, catalog.step))
                 yield
         elif rescaled:
             group_of = group_finder(catalog.tables[table_key[0]][1])
             shares: dict[int, list[int]] = {}
             for index, key in enumerate(keys):
-                shares.setdefault(owners[group_of(key)], []).append(index)
+                shares.setdefault(subtask_of_group(group_of(key), len(subtasks)), []).append(index)
             for subtask, share in shares.items():
                 own_values = None if values is None else [values[index] for index in share]
                 table = subtasks[subtask].table_at(*table_key)
                 table.replay(None, len(data) * len(share) // len(keys), [keys[i] for i in share], own_values)
         else:
-            owner = subtasks[owners[address[addresses.GROUP_AT]]]
+            owner = subtasks[subtask_of_group(address[addresses.GROUP_AT], len(subtasks))]
             owner.table_at(*table_key).replay(address, len(data), keys, values)
         yield
     if rescaled:

@@ -126,7 +126,7 @@ async def test_a_worker_restarts_alone_from_a_kill_and_from_an_error(folder):
 
 
 async def test_without_restarts_a_kill_or_an_error_fails_the_job(folder):
-    with pytest.raises(JobError, match=r"worker 1 has died.*SIGKILL"):
+    with pytest.raises(JobError, match=r"worker 1 .*SIGKILL"):
         async with cluster("counts", folder, 2) as job:
             os.kill(pid_of(folder, 1), signal.SIGKILL)
             await job.wait()

@@ -9,6 +9,7 @@ from flowlet.cluster import alignment
 from flowlet.cluster.stores import deal
 from flowlet.connectors.files import JsonLinesSink, JsonLinesSource
 from flowlet.connectors.memory import IterableSource
+from flowlet.core.keys import key_group, worker_of_group
 from flowlet.core.share import Share
 from flowlet.plan.division import divide
 from flowlet.plan.graph import graph_of
@@ -44,9 +45,10 @@ def test_what_follows_an_undivided_source_is_spread_by_rebalance():
     assert alone(plan) == ["in", "map-1", "send map-1 to map-2"]
 
 
-def test_a_step_has_at_most_a_subtask_for_each_key_group():
-    plan = plan_of(lambda s: s.key_by(0, parallelism=8).stateful_map(max).for_each(print), workers=50)
-    assert plan.steps["stateful_map-1"].parallelism == 2
+@pytest.mark.parametrize("keys", [range(10), [f"shard-{number}" for number in range(10)]])
+def test_keys_that_differ_in_their_last_digit_reach_every_worker(keys):
+    for workers in (2, 3, 4):
+        assert len({worker_of_group(key_group(key), workers) for key in keys}) == workers
 
 
 @pytest.mark.parametrize(

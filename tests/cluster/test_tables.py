@@ -11,7 +11,7 @@ import pytest
 
 from flowlet import Checkpoints, FlowError, JobError, Restart, StepError
 from flowlet.cluster import Cluster, readers, tables
-from flowlet.core.keys import key_group, subtask_of_group
+from flowlet.core.keys import key_group, worker_of_group
 
 JOB = """
 import gc, os
@@ -40,7 +40,7 @@ lines.filter(lambda line: len(line) == 3).key_by(0).aggregate(Tell(), name="told
 
 def key_of(worker, prefix):
     keys = (f"{prefix}{number}" for number in range(100))
-    return next(key for key in keys if subtask_of_group(key_group(key), 2) == worker)
+    return next(key for key in keys if worker_of_group(key_group(key), 2) == worker)
 
 
 class Scene:
@@ -96,7 +96,7 @@ async def test_reads_listings_and_watches_outlast_a_worker_and_end_with_the_job(
         assert [await rows.get(key) for key in (*range(50), -1)] == [*list(expected.values())[:50], None]
         await cluster.checkpoint()
 
-        own = next(key for key in expected if not subtask_of_group(key_group(key), 2))
+        own = next(key for key in expected if not worker_of_group(key_group(key), 2))
         one, listing = rows.watch(own), rows.items()
         assert await anext(one) == expected[own]
         listed = [await anext(listing)]
