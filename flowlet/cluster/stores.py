@@ -163,6 +163,10 @@ class Stores:
             proof = lambda: self._commit(read_manifest(self.root), clear=False)  # noqa: E731
             await copies.remove_stores(self.remote / WORKERS, lambda key: key.partition("/")[0] != kept, proof)
 
+    async def remove_caches(self) -> None:
+        """Once workers run elsewhere. Those that an earlier start has left here would pass for the job's state."""
+        await run_blocking(shutil.rmtree, self.directory / WORKERS, True)
+
     async def _commit(self, manifest: Manifest, *, clear: bool) -> None:
         changes = Changes()
         for span in _STATE if clear else ():

@@ -199,6 +199,8 @@ class ClusterSupervisor(Lifetime):
     async def _direct(self, workers: Workers, layout: Layout | None, on_started: Callable[[], None]) -> None:
         stop, indices = self.stop_request, range(len(workers.handles))
         await workers.changes.until(lambda: all(workers.up))
+        if self._stores is not None and not self._local:
+            await self._stores.remove_caches()
         await self._refresh()
         self._at_work = True
         on_started()
