@@ -129,7 +129,11 @@ class Member(Supervisor):
         with suppress(CheckpointError):  # The coordinator reports it, and pauses before the next attempt.
             await run.coordinator.checkpoint(unaligned=True)
             return True
-        return False
+        # One that has timed out goes on, and counts if it succeeds. The next would be no quicker.
+        history = self.observer.checkpoints
+        attempt, last = history.attempt, history.last
+        await run.execution.conditions.until(lambda: attempt is None or history.attempt is not attempt)
+        return history.last is not last
 
     def _steer(self) -> None:
         if self._steered is None:
