@@ -176,7 +176,7 @@ class ClusterSupervisor(Lifetime):
             settings = [replace(self.settings, checkpoints=each, from_savepoint=None) for each in all_options]
             later = self._watch is not None
             assignments = [Assignment(self._load, share_in(layout, n), each, later) for n, each in enumerate(settings)]
-            watch = self._watch = Watch(self.observer, handles, briefly=reading == "paused")
+            watch = self._watch = Watch(self.observer, handles, briefly=briefly)
             await stack.enter_async_context(watch.running())
             supervision = Supervision(self.log, self.environment.clock, self.settings.restart, owned, watch.note_death)
             yield Workers(handles, assignments, reading, supervision)
