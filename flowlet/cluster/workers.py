@@ -1,7 +1,7 @@
 """The workers of one layout while they run, as their supervisor steers them."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -16,6 +16,7 @@ from flowlet.core.peer import Unreachable
 from flowlet.core.status import JobStatus
 from flowlet.job.restart import Restart, Restarts
 from flowlet.runtime.exchanges import all_empty
+from flowlet.store.base import RemoteFailure
 
 from .alignment import Fronts, hindmost
 from .launcher import Handle
@@ -222,6 +223,8 @@ class Workers:
                 failure = JobError(f"a worker is lost: {error}") if died else error
                 pause = restarts.pause_after(error, supervision.clock.stopwatch() - began) if curable else None
                 if pause is None:
+                    with suppress(RemoteFailure):  # A newer supervisor may have removed this worker's store.
+                        await supervision.require_owner()
                     raise failure from failure.__cause__
             supervision.log.error("worker %d restarts in %g s, because %s", index, pause, failure)
             supervision.on_restart(index, failure)
