@@ -5,6 +5,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from flowlet import EventTime, Flow, Retry
+from flowlet.connectors.memory import IterableSource
 
 from . import keyed_steps as keyed
 from . import stateless_steps as stateless
@@ -41,8 +42,9 @@ _SIZES = [Size(16, 1, 2)] * 5 + [Size(24, 2, 2)] * 4 + [Size(50, 4, 3)]
 class Life:
     """The choices that may differ from one start of the job to the next."""
 
-    def __init__(self, world, random, size):
+    def __init__(self, world, random, size, reference):
         self.world = world
+        self.reference = reference
         self.random = random
         self.flow = Flow("simulated")
         self._size = size
@@ -55,9 +57,11 @@ class Life:
 
 
 class Graph:
+    _sizes, _steps, _straight_steps, _share_with_sends = _SIZES, STEPS, STRAIGHT_STEPS, 0.2
+
     def __init__(self, world, *, exact):
         self._world, self._exact, random = world, exact, world.random
-        self._size = random.choice(_SIZES)
+        self._size = random.choice(self._sizes)
         self.lines = []
         # Those that a further step may read.
         self._open = []
@@ -76,7 +80,7 @@ class Graph:
         used = {each for line in self.lines for each in line.inputs}
         ends = [line for line in self._open if line not in used or random.random() < 0.1]
         self.senders = []
-        if exact and random.random() < 0.2:
+        if exact and random.random() < self._share_with_sends:
             sender, line = confirmed_sends(world, self._size.records)
             self.senders.append(sender)
             self.lines.append(line)
@@ -94,17 +98,25 @@ class Graph:
             (random.randrange(keys), 1000 + 3 * rank + random.randint(0, disorder), random.randint(1, 9999))
             for rank in range(random.randint(self._size.records // 2, self._size.records))
         ]
-        source = Partitions(self._world, {str(n): [r for r in records if r[0] % splits == n] for n in range(splits)})
+        timed = delay >= disorder
+        source = self._partitions({str(n): [r for r in records if r[0] % splits == n] for n in range(splits)}, timed)
 
         def build(life):
             return life.flow.source(source, time=EventTime(1, unit="ms", delay=ms(delay)))
 
         recipe = f"source: {splits} splits, disorder {disorder}, delay {delay}"
-        return Line(recipe, records, build, timed=delay >= disorder, ordered=True)
+        return Line(recipe, records, build, timed=timed, ordered=True)
+
+    def _partitions(self, splits, timed):
+        return Partitions(self._world, splits)
+
+    def _references(self):
+        """Makes the source for each step of one flow that preloads."""
+        return lambda: IterableSource(keyed.REFERENCE)
 
     def _add_straight_line(self):
         random = self._world.random
-        delay, step = random.choice([0, 5]), random.choice(STRAIGHT_STEPS)
+        delay, step = random.choice([0, 5]), random.choice(self._straight_steps)
         self.lines.append(self._source(1, 30, delay))
         if random.random() < 0.3:
             self.lines.append(straight.awaited(self.lines[-1]))
@@ -113,7 +125,7 @@ class Graph:
 
     def _try_a_step(self):
         random, lines = self._world.random, self._open
-        step = random.choice(STEPS if self._exact else _REPEATABLE_STEPS)
+        step = random.choice(self._steps if self._exact else _REPEATABLE_STEPS)
         inputs = [lines[-1] if random.random() < 0.7 else random.choice(lines), random.choice(lines)]
         line = step(random, *inputs[: len(signature(step).parameters) - 1])
         if line is None or not 0 < len(line.records) <= max(3 * self._size.records, len(inputs[0].records)):
@@ -129,7 +141,7 @@ class Graph:
             yield f"line {rank} from {inputs}: {line.recipe}; {len(line.records)} records{end}"
 
     def flow(self, random):
-        life, streams = Life(self._world, random, self._size), {}
+        life, streams = Life(self._world, random, self._size, self._references()), {}
         for line in self.lines:
             streams[line] = line.build(life, *(streams[each] for each in line.inputs))
         for line, target in self.targets.items():

@@ -57,3 +57,22 @@ class Homes:
 
     def _new_directory(self):
         return self._folder / f"state-{next(self._numbers)}"
+
+
+class ClusterHomes(Homes):
+    def start_over(self, savepoint):
+        super().start_over(savepoint)
+        self._all_uploaded = False
+
+    @property
+    def can_move(self):
+        """Each worker uploads its own store, and all have done so once a life with the remote has started."""
+        return self._world.remote is not None and (not self._ran_alone or self._all_uploaded)
+
+    def keep(self, directory):
+        self._all_uploaded = self._world.remote is not None
+        super().keep(directory)
+
+    def new_cache(self):
+        """Room on another machine."""
+        return self._new_directory()

@@ -3,11 +3,10 @@
 from collections import Counter
 
 from flowlet import agg, windows
-from flowlet.connectors.memory import IterableSource
 
 from .line import Line, grouped, mix, ms, total
 
-_REFERENCE = [(rank % 4, 0, rank + 1) for rank in range(10)]
+REFERENCE = [(rank % 4, 0, rank + 1) for rank in range(10)]
 
 
 def _stateful(recipe, fn, line, **qualities):
@@ -196,11 +195,11 @@ def join_tables(random, left, right):
 
 
 def _preloaded(life):
-    return life.flow.source(IterableSource(_REFERENCE), preload=True)
+    return life.flow.source(life.reference(), preload=True)
 
 
 def _enriched(line):
-    rows = _totals(_REFERENCE)
+    rows = _totals(REFERENCE)
     return [(key, time, mix(value, rows.get(key, 0))) for key, time, value in line.records]
 
 

@@ -13,6 +13,14 @@ class Stuck(AssertionError):
     pass
 
 
+def _awaits(coroutine):
+    calls = []
+    while (frame := getattr(coroutine, "cr_frame", None)) is not None:
+        calls.append(f"{frame.f_code.co_qualname}:{frame.f_lineno}")
+        coroutine = coroutine.cr_await
+    return " > ".join(calls)
+
+
 class _Waiting:
     """Stands in for the selector: where a real loop would sleep, time jumps."""
 
@@ -24,7 +32,9 @@ class _Waiting:
         loop.rounds += 1
         if not loop.given_up and (timeout is None or loop.rounds > _MOST_ROUNDS):
             loop.given_up = True
-            raise Stuck("every task waits, and no timer is set" if timeout is None else "the job never ends")
+            stuck = Stuck("every task waits, and no timer is set" if timeout is None else "the job never ends")
+            stuck.add_note("\n".join(sorted(f"waits: {_awaits(task.get_coro())}" for task in asyncio.all_tasks(loop))))
+            raise stuck
         if timeout is None or loop.rounds > 2 * _MOST_ROUNDS:
             raise Stuck("the job cannot even be cancelled")
         loop.now += timeout + _ROUND_SECONDS

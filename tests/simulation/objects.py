@@ -17,8 +17,8 @@ FAULTS = ("refused", "reply lost", "late", "hangs", "reply hangs", "outage", "re
 class Prefix:
     """A request's effect is atomic, and nothing else is: it comes at any time from the call on, or never."""
 
-    def __init__(self, world):
-        self.objects = {}
+    def __init__(self, world, url):
+        self.url, self.objects = url, {}
         # The highest claim, and that of each process.
         self.claimed, self.claims = 0, {}
         # The highest of any segment, or None before the first.
@@ -33,8 +33,9 @@ class Prefix:
 
     async def page(self, start, after, size):
         def look():
-            keys = sorted(key for key in self.objects if key.startswith(start) and key > after)
-            return [{"path": key, "size": len(self.objects[key])} for key in keys[:size]], len(keys) > size
+            objects = {path + key: data for path, inner in self._within() for key, data in inner.objects.items()}
+            keys = sorted(key for key in objects if key.startswith(start) and key > after)
+            return [{"path": key, "size": len(objects[key])} for key in keys[:size]], len(keys) > size
 
         return await self._request("listing", "listed", after or start, look)
 
@@ -72,12 +73,20 @@ class Prefix:
         """In two requests, so that any of the keys may be left."""
 
         def delete(some):
-            for key in some:
-                self.objects.pop(key, None)
+            for path, inner in self._within():
+                for key in some:
+                    if key.startswith(path):
+                        inner.objects.pop(key.removeprefix(path), None)
 
         first = self._world.random.sample(keys, self._world.random.randint(0, len(keys)))
         for some in (first, keys):
             await self._request("collecting", "collected", some, partial(delete, some))
+
+    def _within(self):
+        """Itself and the prefixes under it, such as a cluster's workers', each with its path from here."""
+        own = f"{self.url}/"
+        paths = ((f"{url}/", prefix) for url, prefix in self._world.prefixes.items())
+        return [(path.removeprefix(own), prefix) for path, prefix in paths if path.startswith(own)]
 
     async def _request(self, before, after, subject, effect, creates=False):
         world, random = self._world, self._world.random

@@ -13,24 +13,42 @@ from .world import Promises
 
 
 class Partitions(Source):
-    def __init__(self, world, splits):
+    """Only if it `reports` does it tell its backlog."""
+
+    def __init__(self, world, splits, *, divisible=False, reports=False):
+        self.divisible = divisible
         self._world = world
         self._splits = splits
+        # It does not add these splits when it opens.
+        self.unannounced = ()
+        self._reports = reports
         self._pause = world.random.choice([0, 0.0005, 0.004])
         self._largest_chunk = world.random.choice([2, 4, 12])
         self._acknowledged = Promises(world, "a source's position")
-        self._unfinished = {}
+        # By process.
+        self._unfinished, self._owned = {}, {}
+
+    @property
+    def all_acknowledged(self):
+        return all(self._acknowledged.reached(split) == len(records) for split, records in self._splits.items())
 
     async def open(self, context):
-        self._acknowledged.resume(context.positions)
-        self._unfinished[self._world.process] = list(self._splits)
-        for split in self._splits:
-            context.add_split(split)
+        own = self._unfinished[self._world.process] = list(filter(context.owns, self._splits))
+        self._owned[self._world.process] = set(own)
+        self._acknowledged.resume({split: context.positions.get(split, 0) for split in own})
+        if not own:
+            self._world.note("no splits")
+        for split in own:
+            if split not in self.unannounced:
+                context.add_split(split)
 
     async def read(self, context):
         world = self._world
         unfinished, ration = self._unfinished[world.process], world.process.ration
         while unfinished:
+            if self._reports:
+                left = {split: len(self._splits[split]) - context.positions.get(split, 0) for split in unfinished}
+                context.report_backlog(left)
             if ration <= 0:
                 await anyio.sleep_forever()
             await world.linger(self._pause)
@@ -43,10 +61,13 @@ class Partitions(Source):
             ration -= len(records)
             if not records:
                 unfinished.remove(split)
-            yield Chunk(records, start + len(records), split=split, finished=not records)
+            yield Chunk(records, start + len(records), split=split, finished=not (records or world.process.endless))
+        if world.process.endless:
+            await anyio.sleep_forever()
 
     async def commit(self, positions):
-        self._acknowledged.make(positions)
+        own = self._owned[self._world.process]
+        self._acknowledged.make({split: position for split, position in positions.items() if split in own})
         await self._world.linger(0.001)
 
 
@@ -68,7 +89,7 @@ class Target:
         """Output that leaves before its upload does harm only if the directory is lost just then, which is rare."""
         world, checkpoint = self._world, int(transaction.marker.split(":")[1])
         if world.remote is not None:
-            uploaded = world.prefixes[world.remote].checkpoint
+            uploaded = world.prefixes[world.process.remote or world.remote].checkpoint
             world.require(checkpoint <= uploaded, f"checkpoint {checkpoint} is published, and {uploaded} uploaded")
         await self._hazard("publishing")
 
@@ -78,28 +99,33 @@ class Database(Target, TransactionalSink):
 
     def __init__(self, world):
         super().__init__(world)
-        self.marker = None
+        # By worker.
+        self.markers = {}
 
     async def open(self, context):
         self._world.reach("opening")
-        context.check_marker(self.marker)
+        context.check_marker(self.markers.get(context.worker))
 
     async def commit(self, transaction):
         await self._begin(transaction)
-        records = []
-        if not transaction.is_published(self.marker):
+        records, worker = [], self._world.process.worker
+        if not transaction.is_published(self.markers.get(worker)):
             records = [record for batch in transaction.batches() for record in batch]
             self.records = self.records + records
-            self.marker = transaction.marker
+            self.markers = self.markers | {worker: transaction.marker}
         await self._hazard("published", records)
 
 
 class File(Target, TransactionalSink):
-    """Only grows, and a crash can leave part of a transaction in it."""
+    """Only grows, and a crash can leave part of a transaction in it. If it is divisible, each worker has its own."""
+
+    def __init__(self, world):
+        super().__init__(world)
+        self._files = {}
 
     async def open(self, context):
         self._world.reach("opening")
-        return len(self.records)
+        return len(self._files.get(context.worker, []))
 
     async def commit(self, transaction):
         await self._begin(transaction)
@@ -111,11 +137,12 @@ class File(Target, TransactionalSink):
 
     def _write(self, start, records, count):
         """It looks at the file each time, since a zombie and its successor may be at the same transaction."""
-        present = self.records[start : start + len(records)]
-        self._world.require(start <= len(self.records), "a transaction starts past the end of its file")
+        file = self._files.get(worker := self._world.process.worker, [])
+        present = file[start : start + len(records)]
+        self._world.require(start <= len(file), "a transaction starts past the end of its file")
         self._world.require(present == records[: len(present)], "a transaction came again with other records")
         missing = records[len(present) : count]
-        self.records = self.records + missing
+        self.records, self._files = self.records + missing, self._files | {worker: file + missing}
         return missing
 
 

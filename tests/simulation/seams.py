@@ -61,15 +61,21 @@ _WATCHED = {
 @contextmanager
 def simulated(world):
     ids, written = Random(world.random.random()), {}
-    replacements = [(module, "run_blocking", _thread_of(world)) for module in _WITH_THREADS]
+    replacements = [(module, "run_blocking", thread_of(world)) for module in _WITH_THREADS]
     replacements += [(module, "uuid4", lambda: UUID(int=ids.getrandbits(128))) for module in _WITH_UUIDS]
     replacements += [(bucket, "from_url", lambda url, **options: world.prefixes[url]), *_SHORT_WAITS]
     replacements += [(start, "download", _checked_download(world, written))]
     replacements += [(store.RemoteStore, "write", _noting_backlog(world))]
-    replacements += [(owner, name, _watched(world, stage, owner, name)) for stage, (owner, name) in _WATCHED.items()]
+    replacements += [(owner, name, watched(world, stage, owner, name)) for stage, (owner, name) in _WATCHED.items()]
     replacements += [(lmdb_store.LmdbStore, "_commit", _faulty_commit(world, written))]
     replacements += [(saver, "at_rest", _backing_up(world)), (CancelScope, "__init__", _init_scope)]
-    for limits in _SMALL_LIMITS:
+    with replaced(world, replacements, _SMALL_LIMITS):
+        yield
+
+
+@contextmanager
+def replaced(world, replacements, small_limits):
+    for limits in small_limits:
         if world.random.random() < 0.5:
             replacements += limits
     with ExitStack() as stack:
@@ -78,8 +84,8 @@ def simulated(world):
         yield
 
 
-def take_over(job, world):
-    random, environment = world.random, job._supervisor.environment
+def take_over(environment, world):
+    random = world.random
     slow_share = random.choice([0, 0.3, 0.5])
     speeds = defaultdict(lambda: 0.02 if random.random() < slow_share else 1)
 
@@ -107,14 +113,14 @@ def take_over(job, world):
     environment.heap = SteadyHeap()
 
 
-def _thread_of(world):
-    async def run_blocking(fn, *arguments):
+def thread_of(world):
+    async def run_blocking(fn, *arguments, **options):
         """Like a thread, it calls `fn` at some instant while the loop goes on, and cannot be cancelled."""
         outcome, slowness = world.loop.create_future(), world.random.choice([0.0002, 0.003])
 
         def call():
             try:
-                report = outcome.set_result, fn(*arguments)
+                report = outcome.set_result, fn(*arguments, **options)
             except Exception as error:
                 report = outcome.set_exception, error
             world.loop.call_later(slowness * world.random.random(), *report)
@@ -126,14 +132,14 @@ def _thread_of(world):
     return run_blocking
 
 
-def _watched(world, stage, owner, name):
+def watched(world, stage, owner, name):
     original = getattr(owner, name)
 
-    def watched(*arguments, **options):
+    def reaching(*arguments, **options):
         world.reach(stage)
         return original(*arguments, **options)
 
-    return watched
+    return reaching
 
 
 def _backing_up(world):

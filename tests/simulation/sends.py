@@ -27,7 +27,7 @@ class Sender:
 
         class Watched(Inbox):
             async def open(self, context):
-                sender._confirmed.resume(context.positions)
+                sender._confirmed.resume({"": context.positions.get("", 0)})
                 sender._kept.setdefault(process, context.positions.get("", 0))
                 await super().open(context)
 

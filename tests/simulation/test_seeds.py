@@ -8,13 +8,15 @@ from pathlib import Path
 
 import pytest
 
+from .calls import CALL_FAULTS, EXCHANGE_STAGES, ORDER_STAGES
+from .cluster_lives import RESCALING_STAGES
 from .graph import STEPS, STRAIGHT_STEPS
 from .objects import FAULTS
-from .simulator import parse_seeds, simulate
+from .simulator import CLUSTERS, parse_seeds, simulate
 from .world import REMOTE_STAGES, STAGES
 
-_SOAK = parse_seeds(os.environ.get("SEEDS", "0-39999"))
-_PIECE = 500
+_SOAK = [parse_seeds(text) for text in os.environ.get("SEEDS", "0-39999,1000000-1019999").split(",")]
+_PIECES = [seeds[start : start + 500] for seeds in _SOAK for start in range(0, len(seeds), 500)]
 
 
 def test_output_is_the_models_through_every_kind_of_step_fault_and_crash():
@@ -30,20 +32,39 @@ def test_output_is_the_models_through_every_kind_of_step_fault_and_crash():
     assert [event for event in steps + faults + crashes + others if not seen[event]] == []
 
 
+def test_several_workers_give_the_models_output_through_crashes_faulty_calls_and_rescaling():
+    """Any change to the engine moves the faults, so further seeds run while something has yet to come up."""
+    events = [f"{count} workers" for count in range(1, 6)] + [f"fault: {fault}" for fault in CALL_FAULTS]
+    events += ["dividing", "merging", "killed", "frozen from outside", "replacing a worker", "no splits", "held back"]
+    events += ["partials", "emitting partials", "stop", "drain", "savepoint of running workers", "back to a savepoint"]
+    events += ["remote", "empty directory", "on other machines"]
+    groups = [[event] for event in events]
+    for stages in (STAGES, EXCHANGE_STAGES, ORDER_STAGES, RESCALING_STAGES):
+        groups.append([f"crash: {stage}" for stage in stages])
+    for seed in range(CLUSTERS, CLUSTERS + 300):
+        seen = simulate(seed).seen
+        groups = [group for group in groups if not any(seen[event] for event in group)]
+        if not groups and seed >= CLUSTERS + 69:
+            break
+    assert groups == []
+
+
 @pytest.mark.soak
-@pytest.mark.parametrize("first", _SOAK[::_PIECE])
-def test_output_is_the_models_for_many_seeds(first):
-    for seed in range(first, min(first + _PIECE, _SOAK.stop)):
+@pytest.mark.parametrize("seeds", _PIECES, ids=lambda seeds: str(seeds.start))
+def test_output_is_the_models_for_many_seeds(seeds):
+    for seed in seeds:
         simulate(seed)
 
 
-def test_a_seed_gives_the_same_trace_twice_and_another_seed_does_not():
-    traces = [simulate(seed).trace for seed in range(8)]
-    assert [simulate(seed).trace for seed in reversed(range(8))] == traces[::-1]
+@pytest.mark.parametrize("seeds", [range(8), range(CLUSTERS, CLUSTERS + 4)], ids=["one process", "clusters"])
+def test_a_seed_gives_the_same_trace_twice_and_another_seed_does_not(seeds):
+    traces = [simulate(seed).trace for seed in seeds]
+    assert [simulate(seed).trace for seed in reversed(seeds)] == traces[::-1]
     assert len(set(map(repr, traces))) == len(traces)
 
 
-def test_a_seed_replays_in_another_process():
-    command = [sys.executable, "-m", "tests.simulation", "8-11", "--trace"]
+@pytest.mark.parametrize("seeds", ["8-11", f"{CLUSTERS + 6}-{CLUSTERS + 7}"])
+def test_a_seed_replays_in_another_process(seeds):
+    command = [sys.executable, "-m", "tests.simulation", seeds, "--trace"]
     printed = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, check=True).stdout
-    assert printed.splitlines()[:-1] == [line for seed in range(8, 12) for line in simulate(seed).story()]
+    assert printed.splitlines()[:-1] == [line for seed in parse_seeds(seeds) for line in simulate(seed).story()]

@@ -23,7 +23,8 @@ from flowlet.state.keyed import KeyedState
 from flowlet.state.table import StateTable
 from flowlet.store.lmdb_store import LmdbStore
 
-from .simulator import SeedFailed, simulate
+from . import cluster_faults
+from .simulator import CLUSTERS, SeedFailed, simulate
 
 # Each is given the method that it replaces, and then that method's arguments.
 
@@ -188,18 +189,22 @@ REMOTE_CAUGHT_SLOWLY = [
 ]
 
 
-def cases(faults, *, remote, marks=()):
-    seeds = range(remote, 4000, 2)
+_ALONE, _WITH_REMOTE, _CLUSTERS = range(0, 4000, 2), range(1, 4000, 2), range(CLUSTERS, CLUSTERS + 4000)
+
+
+def cases(faults, seeds, marks=()):
     return [pytest.param(*case, seeds, id=case[-1].__name__, marks=marks) for case in faults]
 
 
 @pytest.mark.parametrize(
     ("owner", "method", "fault", "seeds"),
     [
-        *cases(CAUGHT_SOON, remote=False),
-        *cases(CAUGHT_SLOWLY, remote=False, marks=pytest.mark.soak),
-        *cases(REMOTE_CAUGHT_SOON, remote=True),
-        *cases(REMOTE_CAUGHT_SLOWLY, remote=True, marks=pytest.mark.soak),
+        *cases(CAUGHT_SOON, _ALONE),
+        *cases(CAUGHT_SLOWLY, _ALONE, marks=pytest.mark.soak),
+        *cases(REMOTE_CAUGHT_SOON, _WITH_REMOTE),
+        *cases(REMOTE_CAUGHT_SLOWLY, _WITH_REMOTE, marks=pytest.mark.soak),
+        *cases(cluster_faults.CAUGHT_SOON, _CLUSTERS),
+        *cases(cluster_faults.CAUGHT_SLOWLY, _CLUSTERS, marks=pytest.mark.soak),
     ],
 )
 def test_a_seed_catches_the_fault_and_passes_without_it(owner, method, fault, seeds, monkeypatch):

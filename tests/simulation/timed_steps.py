@@ -28,7 +28,7 @@ def _sessions(gap, records):
     return found
 
 
-def _assigner(random):
+def any_assigner(random):
     """Its recipe, the engine's assigner and the model's."""
     size = random.choice([4, 15, 60])
     every = random.choice([size // 2, size // 4 + 1])
@@ -48,14 +48,14 @@ _AGGREGATORS = {
 }
 
 
-def _as_record(result):
+def as_record(result):
     return result.key, result.end_ms - 1, result.value
 
 
 def window(random, line):
     if not line.timed:
         return None
-    (recipe, assigner, assign), name = _assigner(random), random.choice(list(_AGGREGATORS))
+    (recipe, assigner, assign), name = any_assigner(random), random.choice(list(_AGGREGATORS))
     aggregator, finish, model = _AGGREGATORS[name]
     lateness = random.choice([0, 0, 10])
     options = {"allowed_lateness": ms(lateness)}
@@ -84,7 +84,7 @@ def early_panes(random, line):
     def build(life, stream):
         for options in ({"trigger": triggers.OnWatermark(early=early), "accumulation": "discarding"}, {}):
             windowed = stream.key_by(0).window(windows.Tumbling(ms(size)), **options)
-            stream = windowed.aggregate(agg.Sum(2), **life.layout()).map(_as_record)
+            stream = windowed.aggregate(agg.Sum(2), **life.layout()).map(as_record)
         return stream
 
     records = [(key, end - 1, total(members)) for (key, end), members in _slices(size, size, line.records).items()]
@@ -134,7 +134,7 @@ def interval_join(random, left, right):
 def window_join(random, left, right):
     if not (left.timed and right.timed):
         return None
-    recipe, assigner, assign = _assigner(random)
+    recipe, assigner, assign = any_assigner(random)
 
     def build(life, first, second):
         return first.key_by(0).join(second.key_by(0), assigner, **life.layout()).map(lambda pair: _paired(*pair))

@@ -1,9 +1,9 @@
 """What outlives a crash: chance, the trace, and the plan for the next fault."""
 
 import asyncio
-from collections import Counter, defaultdict
+from collections import Counter
 from contextvars import ContextVar
-from functools import partial
+from itertools import count
 from math import inf
 
 import anyio
@@ -59,15 +59,19 @@ class Promises:
                 if rank <= self._world.rank:
                     self._compare(made, counts)
 
+    def reached(self, key):
+        return max((made.get(key, 0) for _, made in self._made), default=0)
+
     def _compare(self, made, resumed):
-        for key, count in made.items():
-            found = resumed.get(key, 0)
-            self._world.require(found >= count, f"{self._what} {count} was called durable, but {found} came back")
+        for key, number in made.items():
+            found = resumed.get(key, number)  # It is another worker's.
+            self._world.require(found >= number, f"{self._what} {number} was called durable, but {found} came back")
 
 
 class Process:
-    """One life of the job. `doom` is a stage, and how often it gets past it. There it crashes, unless it `freezes`.
+    """One life of the job, or of one of its workers.
 
+    `doom` is a stage, and how often it gets past it. There it crashes, unless it `freezes`.
     `ration` is how many records a source offers.
     """
 
@@ -83,11 +87,28 @@ class Process:
         self.cut_off_until = 0
         # Of the latest instant at which a savepoint looked at the store.
         self.backup = None
+        # In a cluster: whose worker it is, its number there, its place among all processes, and its store's remote.
+        self.supervisor, self.worker, self.order, self.remote = self, 0, 0, None
+        self.label = ()
+        # Its sources do not end.
+        self.endless = False
+        self.stopped_cleanly = False
+        self.workers = []
 
     def wake(self):
         """With no more faults, so that nothing keeps it from finding out that it is fenced."""
         self.fault_rates, self.cut_off_until = {}, 0
         self.woken.set()
+        for worker in self.workers:
+            worker.wake()
+
+
+class _Prefixes(dict):
+    def __init__(self, world, prefix):
+        self._world, self._prefix = world, prefix
+
+    def __missing__(self, url):
+        return self.setdefault(url, self._prefix(self._world, url))
 
 
 class World:
@@ -105,10 +126,11 @@ class World:
         self.violations = []
         self.outside = []
         # The object store by URL, and the job's own if it has one.
-        self.prefixes = defaultdict(partial(prefix, self))
+        self.prefixes = _Prefixes(self, prefix)
         self.remote = None
         # It goes up with each return to a savepoint.
         self.epoch = 0
+        self.orders = count(1)
         self.begin_life()
 
     def begin_life(self, *arguments, **options):
@@ -127,7 +149,7 @@ class World:
     def rank(self):
         """The order of lives. Where two overlap, the one with the later claim is the successor."""
         prefix = self.prefixes.get(self.remote)
-        return self.epoch, prefix.claims.get(self.process, 0) if prefix else 0
+        return self.epoch, prefix.claims.get(self.process.supervisor, 0) if prefix else 0, self.process.order
 
     @property
     def superseded(self):
@@ -148,7 +170,7 @@ class World:
 
     def note(self, event, *details):
         self.seen[event] += 1
-        self.trace.append((self.loop.now, event, *details))
+        self.trace.append((self.loop.now, *self.process.label, event, *details))
 
     def story(self):
         return [" ".join([f"{seconds * 1000:10.3f} ms", *map(str, event)]) for seconds, *event in self.trace]
