@@ -85,8 +85,10 @@ class Layout(TypedDict):
     # Names the folder of those stores.
     generation: str
     dealt: dict[str, dict[str, int]]
-    # By step, its kind and the number of workers that run it.
-    steps: dict[str, tuple[str, int]]
+    # By step: its kind, the number of workers that run it, and what gives its partial results their meaning.
+    steps: dict[str, tuple[str, int, Any]]
+    # The names in `drop_state` at the division.
+    dropped: list[str]
     draining: bool
 
 

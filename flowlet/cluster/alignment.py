@@ -1,20 +1,54 @@
-"""Keeps a worker from reading far ahead of the others in event time, where every window would have to stay open."""
+"""Keeps the workers together in event time.
+
+One that read far ahead would keep every window open. One whose watermark followed the clock while the others were
+still at work would close their windows too soon.
+"""
 
 from collections import defaultdict, deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from flowlet.core.times import START_OF_TIME
+from flowlet.operators.assign_time import Quiet, StampEventTime
 from flowlet.runtime.execution import Execution
 
 # Event time has no scale of its own, and what a lead costs is records.
 MOST_LEAD_RECORDS = 500_000
 _MOST_SAMPLES = 4096
 
-# By source, the least watermark among the splits that have a backlog.
-Fronts = Mapping[str, int]
+
+class Standing(NamedTuple):
+    """Of one worker, or of all together."""
+
+    # By source, the least watermark among the splits that have a backlog.
+    fronts: Mapping[str, int]
+    # By each step whose watermark may follow the clock.
+    quiet: Mapping[str, Quiet]
 
 
-def fronts_of(execution: Execution) -> dict[str, int]:
+def drifting_stamps(execution: Execution) -> Iterator[tuple[str, StampEventTime]]:
+    for name, step in execution.plan.steps.items():
+        for operator in execution.operators[name] if step.divided else ():
+            if isinstance(operator, StampEventTime) and operator.may_drift:
+                yield name, operator
+
+
+def standing_of(execution: Execution) -> Standing:
+    subtasks = [Standing({}, {name: stamp.quiet()}) for name, stamp in drifting_stamps(execution)]
+    return all_together([Standing(_fronts(execution), {}), *subtasks])
+
+
+def all_together(standings: Sequence[Standing | None]) -> Standing:
+    """A worker that has not been heard from is not quiet."""
+    fronts: dict[str, int] = {}
+    quiet: dict[str, Quiet] = {}
+    for standing in filter(None, standings):
+        fronts |= {name: min(front, fronts.get(name, front)) for name, front in standing.fronts.items()}
+        quiet |= {name: each.joined(quiet.get(name, each)) for name, each in standing.quiet.items()}
+    return Standing(fronts, {} if None in standings else quiet)
+
+
+def _fronts(execution: Execution) -> dict[str, int]:
     """A split that is idle, finished or merely up to date has no backlog, and so holds nobody back."""
     fronts = {}
     for name, reader in execution.readers.items():
@@ -24,13 +58,6 @@ def fronts_of(execution: Execution) -> dict[str, int]:
             if marks:
                 fronts[name] = min(START_OF_TIME if mark is None else mark for mark in marks)
     return fronts
-
-
-def hindmost(all_fronts: Iterable[Fronts]) -> dict[str, int]:
-    least: dict[str, int] = {}
-    for fronts in all_fronts:
-        least |= {name: min(front, least.get(name, front)) for name, front in fronts.items()}
-    return least
 
 
 class Leads:

@@ -1,22 +1,28 @@
 """A job that is one of several workers: today's engine, and what its cluster can ask of it besides."""
 
-from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager, suppress
+import asyncio
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from functools import partial
 from typing import Literal, NamedTuple
 
-from flowlet.core.errors import CheckpointError
+from flowlet.core.errors import CheckpointError, StateError
 from flowlet.core.peer import Unreachable
 from flowlet.core.status import JobStatus
+from flowlet.job.directory import NoState
 from flowlet.job.options import JobSettings
 from flowlet.job.run import Run
 from flowlet.job.supervisor import Supervisor
 from flowlet.observe.dispatch import WorkerObserver
+from flowlet.operators.assign_time import Quiet
 from flowlet.plan.graph import Graph
 from flowlet.runtime.exchanges import Tally
 from flowlet.runtime.reader import Reader
 from flowlet.store.base import Store
 
-Reading = Literal["preload", "all", "paused", "stopped", "drained"]
+from .alignment import Leads, Standing, drifting_stamps, standing_of
+
+Reading = Literal["recovering", "preload", "all", "paused", "stopped", "drained"]
 Opening = AbstractAsyncContextManager[Store | None]
 
 
@@ -27,6 +33,13 @@ class Orders(NamedTuple):
     reading: Reading = "preload"
     # All have come to the end of their input.
     finish: bool = False
+
+
+class Prepared(NamedTuple):
+    """What a worker knows once it has restored its state and opened its connectors."""
+
+    migrations: dict[str, list[list[str | None]]]
+    follows_clock: bool
 
 
 class Member(Supervisor):
@@ -45,12 +58,24 @@ class Member(Supervisor):
         self._continues = continues
         self._around = around
         self._orders = Orders(-1)  # Below any that are given.
+        self.prepared: asyncio.Future[Prepared] = asyncio.get_running_loop().create_future()
         self._ahead: set[str] = set()
+        self._quiet: Mapping[str, Quiet] = {}
+        self._leads = Leads()
         self._steered: Run | None = None
         self._held: set[Reader] = set()
 
-    def opening(self) -> Opening:
-        return self._around(super().opening())
+    @asynccontextmanager
+    async def opening(self) -> AsyncIterator[Store | None]:
+        try:
+            async with self._around(super().opening()) as store:
+                yield store
+        except NoState:
+            options = self.require_checkpoints()
+            raise StateError(
+                f"{options.remote or options.directory} has no store, but the job's own store names it as a worker's. "
+                "Was it deleted, or was only a part of the job restored? Restore all of it, or start from a savepoint"
+            ) from None
 
     def log_failure(self, failure: Exception) -> None:
         """Its supervisor hears of it from `wait`, and logs it."""
@@ -59,15 +84,24 @@ class Member(Supervisor):
         if self._continues and self._steered is None:
             run.continue_silently()
         self._steered, self._held = run, set()
+        run.work_only_after(partial(self._await_orders, run))
         self._steer()
 
     def follow(self, orders: Orders) -> None:
         self._orders = max(self._orders, orders)
         self._steer()
+        self.changes.notify()
 
-    def hold_back(self, sources: set[str]) -> None:
-        self._ahead = sources
+    def align(self, others: Standing) -> Standing | None:
+        if self.run is None or not self.run.at_work:
+            return None
+        own = standing_of(self.run.execution)
+        read = {name: self.environment.counters[name, 0].records_in for name in own.fronts}
+        too_long = self._leads.too_long
+        self._ahead = {name for name in read if too_long(name, own.fronts[name], read[name], others.fronts.get(name))}
+        self._quiet = others.quiet
         self._steer()
+        return own
 
     async def preloaded(self) -> None:
         """Also waits out a run in a stored layout, which could not come to rest while its peers went on sending."""
@@ -111,6 +145,12 @@ class Member(Supervisor):
                     readers = run.execution.readers.items()
                     return run.execution.exchanges.tally(), {name: each.progress.unfinished for name, each in readers}
 
+    async def _await_orders(self, run: Run) -> None:
+        if not self.prepared.done():
+            follows_clock = any(task.head.follows_clock() for task in run.execution.tasks)
+            self.prepared.set_result(Prepared(run.migrations, follows_clock))
+        await self.changes.until(lambda: self._orders.number >= 0)
+
     async def _in_a_run(self, condition: Callable[[Run], bool]) -> Run:
         """Waits until it holds for a run that is at work. Everything holds for one that has finished."""
         while True:
@@ -149,6 +189,8 @@ class Member(Supervisor):
                 reader.pause()
             if reading in ("stopped", "drained"):
                 reader.stop(drain=reading == "drained")
-        execution.come_to_rest(reading in ("paused", "stopped"))
+        for name, stamp in drifting_stamps(execution):
+            stamp.hear_of(self._quiet.get(name, Quiet()))
+        execution.come_to_rest(reading in ("recovering", "paused", "stopped"), recovering=reading == "recovering")
         if self._orders.finish:
             execution.allow_finishing()

@@ -4,12 +4,16 @@ The job's own store has either the state of its only worker, or a layout that na
 A new generation is written beside the old, and counts from the transaction that names it.
 """
 
+import re
 import shutil
-from collections.abc import AsyncIterator, Mapping
-from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, closing
+from collections.abc import AsyncIterator, Collection, Mapping
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, closing, suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 from uuid import uuid4
+
+import orjson
 
 from flowlet.checkpoint.manifest import Layout, Manifest, encode_manifest, first_manifest, read_manifest
 from flowlet.checkpoint.options import Checkpoints, require_path
@@ -21,14 +25,16 @@ from flowlet.core.share import Dealt, Share
 from flowlet.core.threads import run_blocking
 from flowlet.plan.planner import Plan
 from flowlet.store import addresses
-from flowlet.store.base import Changes, Store
+from flowlet.store.base import Changes, RemoteFailure, Store
 from flowlet.store.copies import scratch_folder
 from flowlet.store.image import StoreImage, open_image
-from flowlet.store.lmdb_file import sync_directory
+from flowlet.store.link import read_link
+from flowlet.store.lmdb_file import FILE_NAME, sync_directory
 from flowlet.store.lmdb_store import LmdbStore
 
 WORKERS = "workers"
 
+_GENERATION = re.compile("[0-9a-f]{12}")
 _STATE = addresses.span_of(addresses.BLOBS), addresses.span_of(addresses.STEPS)
 
 
@@ -36,8 +42,10 @@ def share_in(layout: Layout | None, worker: int = 0) -> Share:
     return Share() if layout is None else Share(worker, layout["workers"], layout["dealt"])
 
 
-def steps_of(plan: Plan) -> dict[str, tuple[str, int]]:
-    return {name: (step.node.kind, step.node.workers) for name, step in plan.steps.items()}
+def steps_of(plan: Plan) -> dict[str, tuple[str, int, Any]]:
+    """As they come back from the manifest."""
+    steps = {name: (step.node.kind, step.node.workers, step.node.sends) for name, step in plan.steps.items()}
+    return orjson.loads(orjson.dumps(steps))  # type: ignore[no-any-return]
 
 
 def folder_of(layout: Layout, worker: int) -> str:
@@ -89,8 +97,9 @@ async def write_merged(
 class Stores:
     """Owns the job's own store, and the generations of workers' stores under it."""
 
-    def __init__(self, root: Store, options: Checkpoints, log: Log) -> None:
+    def __init__(self, root: Store, options: Checkpoints, drop_state: Collection[str], log: Log) -> None:
         self.root = root
+        self.drop_state = sorted(drop_state)
         self.directory = require_path(options.directory, "Checkpoints")
         self.remote = None if options.remote is None else Url(options.remote)
         self._log = log
@@ -123,6 +132,7 @@ class Stores:
             generation=uuid4().hex[:12],
             dealt={name: dict(owners) for name, owners in dealt.items()},
             steps=steps_of(plan),
+            dropped=self.drop_state,
             draining=before is not None and before["draining"],
         )
         placement = {name: step.divided for name, step in plan.steps.items()}
@@ -143,6 +153,13 @@ class Stores:
                 await run_blocking(shutil.rmtree, self.directory / folder)
         await self._commit(manifests[0] | {"steps": {}, "layout": layout}, clear=True)
 
+    async def forget_dropped(self) -> None:
+        """A name that has left `drop_state` acts again when it comes back."""
+        manifest = read_manifest(self.root)
+        if "layout" in manifest and not set(dropped := manifest["layout"]["dropped"]) <= set(self.drop_state):
+            manifest["layout"]["dropped"] = [name for name in dropped if name in self.drop_state]
+            await self._commit(manifest, clear=False)
+
     async def note_draining(self) -> None:
         """A drain that only some workers had stored would leave their splits unread for good."""
         manifest = read_manifest(self.root)
@@ -150,22 +167,35 @@ class Stores:
             manifest["layout"]["draining"] = True
             await self._commit(manifest, clear=False)
 
-    async def remove_others(self) -> None:
-        """The generations that the layout does not name."""
+    async def upload_missing(self) -> None:
+        """The workers' stores of a job that has had no remote until now."""
+        layout, remote = self.layout, self.remote
+        if layout is None or remote is None:
+            return
+        from flowlet.remote import copies
+
+        for folder in (folder_of(layout, worker) for worker in range(layout["workers"])):
+            if await run_blocking(_stands_alone, self.directory / folder):
+                await copies.upload_savepoint(self.directory / folder, remote / folder, self._log)
+
+    async def remove_others(self, *, and_caches: bool = False) -> None:
+        """The generations that the layout does not name, once its own has proved to be there.
+
+        With workers that run elsewhere, caches that an earlier start has left here would pass for the job's state.
+        """
         kept = (layout := self.layout) and layout["generation"]
+
+        def is_other(name: str) -> bool:
+            return name != kept and _GENERATION.fullmatch(name) is not None
+
         for folder in (self.directory / WORKERS).glob("*"):
-            if folder.name != kept:
+            if is_other(folder.name) or (and_caches and folder.name == kept):
                 await run_blocking(shutil.rmtree, folder, True)
         if self.remote is not None:
             from flowlet.remote import copies
 
-            # A write proves that no successor had begun a generation of its own when they were listed.
-            proof = lambda: self._commit(read_manifest(self.root), clear=False)  # noqa: E731
-            await copies.remove_stores(self.remote / WORKERS, lambda key: key.partition("/")[0] != kept, proof)
-
-    async def remove_caches(self) -> None:
-        """Once workers run elsewhere. Those that an earlier start has left here would pass for the job's state."""
-        await run_blocking(shutil.rmtree, self.directory / WORKERS, True)
+            with suppress(RemoteFailure):  # The next start tries again.
+                await copies.remove_stores(self.remote / WORKERS, is_other, self.root.prove_owner)
 
     async def _commit(self, manifest: Manifest, *, clear: bool) -> None:
         changes = Changes()
@@ -184,6 +214,14 @@ def deal(splits: Mapping[str, set[str]], plan: Plan, most: int = 4096) -> dict[s
             dealt[name] = {split: rank % step.node.workers for rank, split in enumerate(own, turn)}
             turn += len(own)
     return dealt
+
+
+def _stands_alone(folder: Path) -> bool:
+    """Blocks. Whether it has a store that is no cache of a remote."""
+    if not (folder / FILE_NAME).exists():
+        return False
+    with open_image(folder) as image:
+        return read_link(image) is None
 
 
 async def _create(folder: Path, stack: ExitStack) -> LmdbStore:

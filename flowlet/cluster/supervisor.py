@@ -30,6 +30,7 @@ from flowlet.observe.reporter import Reporter
 from flowlet.plan.division import divide, refuse_embedded
 from flowlet.plan.graph import RECEIVE, SEND, Graph
 from flowlet.plan.planner import Plan, make_plan
+from flowlet.runtime import catch_up
 from flowlet.store.base import Store
 from flowlet.store.image import StoreImage
 
@@ -37,7 +38,7 @@ from .launcher import Handle, Launcher
 from .member import Reading
 from .rescaling import rescale
 from .savepoints import save_stored
-from .stores import Stores, deal, images_of, options_of, share_in, steps_of, write_merged
+from .stores import Stores, deal, images_of, options_of, share_in, write_merged
 from .tables import ClusterTables
 from .watch import Watch
 from .worker import Assignment, Worker
@@ -139,16 +140,16 @@ class ClusterSupervisor(Lifetime):
         options, self.workers, layout = self.settings.checkpoints, None, None
         self._saving = asyncio.Lock()  # A process can open a worker's store only once.
         own_store, self._watch = self.count == 1 and self._local, None
-        self._stores = None if store is None or options is None else Stores(store, options, self.log)
+        self._stores = Stores(store, options, self.settings.drop_state, self.log) if store and options else None
         if self._stores is not None:
             count = None if own_store else self.count
             await rescale(self._stores, self._plan_for, count, self._empty, self.log, local=self._local)
             layout = self._stores.layout
         elif not own_store:
             dealt = deal(await self._empty(None), self.plan)
-            layout = Layout(workers=self.count, generation="", dealt=dealt, steps=steps_of(self.plan), draining=False)
+            layout = Layout(workers=self.count, generation="", dealt=dealt, steps={}, dropped=[], draining=False)
         draining = layout is not None and layout["draining"]
-        launched = self._launched(layout, "drained" if draining else "preload")
+        launched = self._launched(layout, "drained" if draining else "recovering")
         async with launched as self.workers, self._tables.reading(self.workers):
             try:
                 return await self.workers.run(partial(self._direct, self.workers, layout, on_started))
@@ -192,21 +193,23 @@ class ClusterSupervisor(Lifetime):
             splits.update(await workers.settle(published=True))
             await workers.stop(_GRACE_SECONDS)
 
-        async with self._launched(layout, "drained" if draining else "paused", briefly=True) as workers:
+        async with self._launched(layout, "drained" if draining else "recovering", briefly=True) as workers:
             await workers.run(direct)
         return splits
 
     async def _direct(self, workers: Workers, layout: Layout | None, on_started: Callable[[], None]) -> None:
         stop, indices = self.stop_request, range(len(workers.handles))
         await workers.changes.until(lambda: all(workers.up))
-        if self._stores is not None and not self._local:
-            await self._stores.remove_caches()
+        if self._stores is not None:
+            await self._stores.remove_others(and_caches=not self._local)
         await self._refresh()
         self._at_work = True
         on_started()
         stop.call_on_change(workers.changes.notify)
         chores = [partial(self._begin_reading, workers), *[partial(workers.remind, index) for index in indices]]
-        if any(step.is_source and step.divided and step.watermarks_wanted for step in self.plan.steps.values()):
+        if any(
+            step.node.makes_watermarks and step.divided and step.watermarks_wanted for step in self.plan.steps.values()
+        ):
             chores += [partial(workers.align, index) for index in indices]
         if self._stores is not None:
             save = partial(self._save_running, workers=workers)
@@ -218,6 +221,10 @@ class ClusterSupervisor(Lifetime):
             await self._stop(workers)
 
     async def _begin_reading(self, workers: Workers) -> None:
+        if len(workers.handles) > 1 and any(each.follows_clock for each in workers.prepared.values()):
+            with anyio.move_on_after(catch_up.LONGEST_SECONDS):  # Their clocks wait for what was in the exchanges.
+                await workers.settle()
+        await workers.read("preload")
         await workers.ask_all("preloaded")
         if any(step.node.preload for step in self.plan.steps.values()):
             async with workers.paused():

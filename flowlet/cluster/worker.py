@@ -20,9 +20,9 @@ from flowlet.plan.graph import Graph
 from flowlet.runtime.exchanges import Exchanges, Tally
 from flowlet.store.base import Store
 
-from .alignment import Fronts, Leads, fronts_of
+from .alignment import Standing
 from .logs import Delivery, LogBuffer, log_levels
-from .member import Member, Opening, Orders
+from .member import Member, Opening, Orders, Prepared
 from .readers import Readers
 
 
@@ -48,8 +48,8 @@ class Worker:
         self._cache = cache
         self._store = store
         self._member: Member | None = None
-        self._opened, self._admitted = asyncio.Event(), asyncio.Event()
-        self._leads = Leads()
+        self._opened: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._admitted = asyncio.Event()
         self._readers = Readers(lambda: self.member.tables)
 
     @property
@@ -65,7 +65,7 @@ class Worker:
     # For the supervisor
 
     async def open(self, assignment: Assignment) -> None:
-        """Takes its store, which fences any older copy of this worker, and does nothing more until `start`."""
+        """Takes its store, which fences any older copy of this worker, and does nothing more until `prepare`."""
         if self._member is None:
             settings, options = assignment.settings, assignment.settings.checkpoints
             if self._cache is not None and options is not None:
@@ -75,17 +75,17 @@ class Worker:
             self._member = Member(graph, settings, self._gated, assignment.continues)
             self._member.environment.join(self._peers)
             self._starting = asyncio.create_task(self._member.start())
-        opened = asyncio.create_task(self._opened.wait())
-        try:
-            await asyncio.wait([opened, self._starting], return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            opened.cancel()
-        if self._starting.done():
-            self._starting.result()
+        await self._unless_it_fails(self._opened)
+
+    async def prepare(self) -> Prepared:
+        """Restores its state and opens its connectors. It stores and publishes nothing until `start`."""
+        member = self.member
+        self._admitted.set()
+        await self._unless_it_fails(member.prepared)
+        return member.prepared.result()
 
     async def start(self, orders: Orders) -> None:
         self.member.follow(orders)
-        self._admitted.set()
         await asyncio.shield(self._starting)
 
     async def wait(self) -> JobStatus:
@@ -108,13 +108,8 @@ class Worker:
     async def ended(self) -> None:
         await self.member.reach_the_end()
 
-    async def align(self, hindmost: Fronts) -> Fronts:
-        member = self.member
-        fronts = {} if member.run is None else fronts_of(member.run.execution)
-        read = {name: member.environment.counters[name, 0].records_in for name in fronts}
-        too_long = self._leads.too_long
-        member.hold_back({name for name in fronts if too_long(name, fronts[name], read[name], hindmost.get(name))})
-        return fronts
+    async def align(self, others: Standing) -> Standing | None:
+        return self.member.align(others)
 
     async def checkpoint(self) -> CheckpointInfo:
         return await self.member.checkpoint()
@@ -142,6 +137,9 @@ class Worker:
     async def fetch(self, step: str, peer: int, durable: int, number: int) -> list[bytes]:
         return await self._exchanges.fetch(step, peer, durable, number)
 
+    async def current_from(self, step: str, peer: int) -> int:
+        return self._exchanges.current_from(step, peer)
+
     async def acknowledge(self, step: str, peer: int, durable: int) -> None:
         self._exchanges.acknowledge(step, peer, durable)
 
@@ -151,10 +149,16 @@ class Worker:
             raise Unreachable("the worker is starting")
         return run.execution.exchanges
 
+    async def _unless_it_fails(self, stage: asyncio.Future[Any]) -> None:
+        await asyncio.wait([stage, self._starting], return_when=asyncio.FIRST_COMPLETED)
+        if not stage.done():
+            self._starting.result()
+            raise Unreachable("the worker was stopped while it started")
+
     @asynccontextmanager
     async def _gated(self, opening: Opening) -> AsyncIterator[Store | None]:
         async with opening if self._store is None else nullcontext(self._store) as store:
-            self._opened.set()
+            self._opened.set_result(None)
             await self._admitted.wait()
             yield store
 

@@ -10,7 +10,7 @@ import anyio
 
 from flowlet.core.clock import Clock
 from flowlet.core.conditions import Conditions
-from flowlet.core.errors import JobError
+from flowlet.core.errors import JobError, StateError
 from flowlet.core.log import Log
 from flowlet.core.peer import Unreachable
 from flowlet.core.status import JobStatus
@@ -18,9 +18,9 @@ from flowlet.job.restart import Restart, Restarts
 from flowlet.runtime.exchanges import all_empty
 from flowlet.store.base import RemoteFailure
 
-from .alignment import Fronts, hindmost
+from .alignment import Standing, all_together
 from .launcher import Handle
-from .member import Orders, Reading
+from .member import Orders, Prepared, Reading
 from .worker import Assignment
 
 _PAUSE_SECONDS = 0.02
@@ -87,6 +87,7 @@ class Workers:
         self.handles = handles
         self.up = [False] * len(handles)
         self.outcomes: list[JobStatus | None] = [None] * len(handles)
+        self.prepared: dict[int, Prepared] = {}
         self.changes = Conditions()
         self._assignments = assignments
         self._supervision = supervision
@@ -94,7 +95,7 @@ class Workers:
         self._orders = Orders(0, reading)
         self._pauses = 0
         self._stopping = self._dismissed = False
-        self._fronts: list[Fronts] = [{}] * len(handles)
+        self._standings: list[Standing | None] = [None] * len(handles)
 
     async def run(self, direct: Callable[[], Awaitable[None]]) -> bool:
         """Runs them until `direct` returns, which is to see that they end. Says whether all have finished."""
@@ -161,7 +162,7 @@ class Workers:
     async def align(self, index: int) -> None:
         """A worker that is down or frozen stays where it last was, so the others do not run away from it."""
         while True:
-            self._fronts[index] = await self.ask(index, "align", hindmost(self._fronts))
+            self._standings[index] = await self.ask(index, "align", all_together(self._standings))
             await self._supervision.clock.sleep(max(_ALIGNING_SECONDS, len(self.up) / _MOST_ALIGNMENTS_A_SECOND))
 
     async def finish(self) -> None:
@@ -194,6 +195,18 @@ class Workers:
         self.changes.notify()
         return self._orders
 
+    async def _all_prepared(self) -> None:
+        """A start that one worker refuses must leave the state of the others as it was."""
+        self.changes.notify()
+        await self.changes.until(lambda: len(self.prepared) == len(self.handles))
+        migrations = [each.migrations for each in self.prepared.values()]
+        for step in {step for each in migrations for step in each}:
+            if any(each.get(step) != migrations[0].get(step) for each in migrations):
+                raise StateError(
+                    f"a migrate has converted the state of step {step!r} in only some workers, because a start was "
+                    "cut short. Start the program that has this migrate again, or go back to a savepoint"
+                )
+
     async def _keep(self, index: int) -> None:
         handle, supervision, has_run = self.handles[index], self._supervision, False
         restarts, again, assignment = Restarts(supervision.restart), False, self._assignments[index]
@@ -206,6 +219,8 @@ class Workers:
                 await handle.call("open", replace(assignment, continues=False) if again else assignment)
                 # Now that it has its store: a newer supervisor could otherwise have copied that already.
                 await supervision.require_owner()
+                self.prepared[index] = await handle.call("prepare")
+                await self._all_prepared()
                 await handle.call("start", self._orders)
                 self.up[index] = has_run = True
                 self.changes.notify()

@@ -25,6 +25,10 @@ from . import savepoints
 from .options import JobSettings
 
 
+class NoState(StateError):
+    """There is nothing to start from, and there must be."""
+
+
 @asynccontextmanager
 async def open_store(flow: str, settings: JobSettings, counters: RemoteCounters, log: Log) -> AsyncIterator[Store]:
     options = settings.checkpoints
@@ -89,7 +93,7 @@ class _Opening:
 
     def _require_state(self, checkpoint: int, otherwise: str) -> None:
         if self.options.must_exist and not checkpoint and self.settings.from_savepoint is None:
-            raise StateError(
+            raise NoState(
                 f"{otherwise}, and must_exist forbids a start from nothing. Check its name, or leave that option out "
                 "for the job's first start"
             )

@@ -66,6 +66,7 @@ class Run:
         # It was temporary and its records are through, so a run of the job's own plan follows.
         self.superseded = False
         self._announces = True
+        self._admission: Callable[[], Awaitable[None]] | None = None
         self._finished_before = writer is not None and writer.manifest["finished"]
         self._history = history
         self._stop = stop
@@ -82,6 +83,17 @@ class Run:
     @property
     def at_work(self) -> bool:
         return self._begun and not self.over
+
+    @property
+    def migrations(self) -> dict[str, list[list[str | None]]]:
+        """By step, each `migrate` that has acted on its state, at this start or an earlier one."""
+        return (
+            {step: done for step, done in self._writer.manifest["migrations"].items() if done} if self._writer else {}
+        )
+
+    def work_only_after(self, admission: Callable[[], Awaitable[None]]) -> None:
+        """It is awaited when all is restored and open, and nothing has been stored or published."""
+        self._admission = admission
 
     def continue_silently(self) -> None:
         """Its checkpoint was written by this very start, so nothing is resumed."""
@@ -122,6 +134,8 @@ class Run:
             try:
                 with self._opening:
                     await connectors.open(stack, only_to_publish=self._finished_before)
+                    if self._admission is not None:
+                        await self._admission()
             except Exception as error:
                 self._fail(error)  # Before any error of a `close` that follows from it.
                 return
@@ -166,7 +180,7 @@ class Run:
         for step, child in execution.exchanges.open(execution.environment.peers, execution.environment.clock):
             self._start(step, child)
         manifest = self._writer and self._writer.manifest
-        if manifest and not at_rest(manifest):
+        if manifest and (execution.awaits_peers or not at_rest(manifest)):
             heads = {task: task.head.context for task in execution.tasks}
             reached = {task: processing_ms(manifest, head.step, head.subtask) for task, head in heads.items()}
             if min(reached.values(), default=math.inf) < execution.environment.clock.now_ms():
@@ -209,7 +223,8 @@ class Run:
         for reader in readers:
             if reader.preload:
                 reader.pause()
-        await self._until(lambda: self.execution.settled)
+        # Peers may never stop sending. It is their supervisor that waits for all to be through.
+        await self._until(lambda: self.execution.settled or self.execution.share.workers > 1)
         for reader in readers:
             reader.resume()
 

@@ -1,7 +1,7 @@
 """Stamps records with their time, and makes the watermarks that follow from it."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from flowlet.core.batch import Batch, Origin, clamp
 from flowlet.core.event_time import EventTime, IngestionTime, TimeRules, rules_of
@@ -20,6 +20,18 @@ _WHOLE_STREAM = Origin("")
 
 # Each split's watermark, and with `idle_after` also the drift that applies if nothing more comes.
 Memo = dict[str, int] | tuple[dict[str, int], int]
+
+
+class Quiet(NamedTuple):
+    """Whether a step that runs in several workers is idle in all, and where its furthest watermark stands."""
+
+    idle: bool = False
+    watermark: int = START_OF_TIME
+    # Whether a record has come since the start.
+    heard: bool = False
+
+    def joined(self, other: "Quiet") -> "Quiet":
+        return Quiet(self.idle and other.idle, max(self.watermark, other.watermark), self.heard or other.heard)
 
 
 def share_of_memos(memos: list[Memo], owns: Callable[[str], bool]) -> Memo:
@@ -100,6 +112,10 @@ class StampEventTime(Stamp):
         self._drift_ms: int | None = None
         # The same from before a restart, until a record or an outage. It makes the time spent down count.
         self._stored_drift_ms: int | None = None
+        self.may_drift = time.idle_after_ms is not None and time.advances_when_idle
+        self._heard = False
+        # The same step in all workers, and when it last was at work in one.
+        self._everywhere, self._busy_elsewhere_ms = Quiet(idle=True), START_OF_TIME
 
     def now(self) -> Moment:
         wall_ms = self.context.clock.now_ms()
@@ -108,6 +124,21 @@ class StampEventTime(Stamp):
     def stats(self) -> OperatorStats:
         splits = list(self.splits.unfinished.items())
         return super().stats()._replace(event_time=self._time, own_watermarks=self._own_watermarks, splits=splits)
+
+    def quiet(self) -> Quiet:
+        if self.watermark == END_OF_TIME:
+            return Quiet(idle=True, heard=self._heard)
+        return Quiet(self.idle, self._stood_at(), self._heard)
+
+    def hear_of(self, everywhere: Quiet) -> None:
+        """The watermark follows the clock only while the splits of all workers are idle."""
+        if everywhere != self._everywhere:
+            self.context.host.note_change()  # The drift in its memo.
+        self._everywhere = everywhere
+        if not everywhere.idle:
+            self._drift_ms, self._busy_elsewhere_ms = None, self.context.clock.now_ms()
+        if everywhere.heard:
+            self._stored_drift_ms = None
 
     def memo(self) -> Memo:
         watermarks = {name: split.watermark for name, split in self.splits.unfinished.items()}
@@ -136,7 +167,7 @@ class StampEventTime(Stamp):
     def _stamp(self, batch: Batch, origin: Origin) -> None:
         self._last_active = self.now()
         split = self.splits.hear(origin.split, self._last_active)
-        self.idle, self._drift_ms, self._stored_drift_ms = False, None, None
+        self.idle, self._drift_ms, self._stored_drift_ms, self._heard = False, None, None, True
         others = self.splits.least(besides=split)
         batch = self._timestamps.read(batch)
         if batch.timestamps and (bounds := batch.bounds) and not self._own_watermarks:
@@ -176,7 +207,7 @@ class StampEventTime(Stamp):
         quiet_ms = now.listening_ms - self._last_active.listening_ms
         self.idle = least == END_OF_TIME and not queued and quiet_ms >= self._idle_after_ms
         if self.idle:
-            if self._drift_ms is None:
+            if self._drift_ms is None and self._everywhere.idle:
                 self._drift_ms = self._coming_drift(now)
             if self._drift_ms is not None:
                 self._count_downtime(self._drift_ms)
@@ -188,14 +219,15 @@ class StampEventTime(Stamp):
 
     def _coming_drift(self, now: Moment) -> int | None:
         """The watermark moves on from where it stood, from the moment at which the last split goes idle."""
-        if self._idle_after_ms is None or not self._time.advances_when_idle:
+        if not self.may_drift or (stood_at := max(self._stood_at(), self._everywhere.watermark)) == START_OF_TIME:
             return None
         splits = self.splits.unfinished.values()
-        stood_at = max([self.outputs.watermark, *(split.watermark for split in splits)])
-        if stood_at == START_OF_TIME:
-            return None
         idle_since = (split.idle_since_ms or self._idle_at(split.last_heard, now) for split in splits)
-        return stood_at - max([self._idle_at(self._last_active, now), *idle_since])
+        elsewhere = self._busy_elsewhere_ms if self._everywhere.idle else self._idle_at(now, now)
+        return stood_at - max([self._idle_at(self._last_active, now), elsewhere, *idle_since])
+
+    def _stood_at(self) -> int:
+        return max([self.outputs.watermark, *(split.watermark for split in self.splits.unfinished.values())])
 
     def _count_downtime(self, drift_ms: int) -> None:
         """In mid-stream, silence says too little: earlier steps may be busy with what came while the job was down."""

@@ -79,6 +79,7 @@ def _add_exchange(graph: Graph, edge: Edge, tap: Tap, receiver: Node, routing: R
     # A partial result could not be handed on as a late record, nor be given up as one bad record.
     if receiver.combined is not None and receiver.on_error == "fail" and not late_is_read:
         send.build, receiver.build = receiver.combined
+        send.sends = [receiver.definition, receiver.migrate and getattr(receiver.migrate, "__name__", "")]
         name = f"partials of {name}"
         send.name = f"send {name}"
     receive = Node(RECEIVE, inputs=[Tap(graph.add(send), MAIN, routing)], name=f"receive {name}", named=True)

@@ -80,6 +80,8 @@ class Node:
     preload: bool = False
     # What makes partial results of its input before an exchange, and what takes the place of `build` then.
     combined: tuple[Build, Build] | None = None
+    # For a `send` of partial results, JSON that must stay the same while some are on their way.
+    sends: Any = None
     # It runs in the first so many workers: one, or all.
     workers: int = 1
 

@@ -81,9 +81,16 @@ async def rewrite(url: Url, change: Callable[[Path], None], log: Log) -> None:
 
 
 async def remove_stores(folder: Url, unwanted: Callable[[str], bool], prove: Callable[[], Awaitable[None]]) -> None:
-    """Of the stores two levels down. Their claims stay, or an owner that has slept would find its number free."""
+    """Those in the unwanted subfolders. Their claims stay, or an owner that has slept would find its number free.
+
+    `prove` shows that no successor, whose stores these could be, had begun when they were listed.
+    """
     bucket = open_bucket(folder, writing=True)
-    inner = {key: (key.split("/", 2)[-1], size) for key, size in (await bucket.sizes()).items() if unwanted(key)}
+    inner = {
+        key: (key.split("/", 2)[-1], size)
+        for key, size in (await bucket.sizes()).items()
+        if unwanted(key.split("/")[0])
+    }
     if keys := [key for key, (own, size) in inner.items() if number_in(own) and not Listing.of({own: size}).claims]:
         await prove()
         await bucket.delete(keys)

@@ -10,7 +10,7 @@ from .task import Task
 from .upstream import Upstream
 
 # A stuck sink or call must not stop the clock, and other sources, for good.
-_LONGEST_SECONDS = 60
+LONGEST_SECONDS = 60
 
 
 class CatchUp:
@@ -29,19 +29,22 @@ class CatchUp:
         self._wait_for([Upstream(task, execution.readers) for task in execution.tasks if task in self._followers])
 
     async def run(self) -> None:
-        with anyio.move_on_after(_LONGEST_SECONDS):
+        with anyio.move_on_after(LONGEST_SECONDS):
             while self._behind:
-                await self._execution.conditions.until(lambda: any(each.settled for each in self._behind))
+                await self._execution.conditions.until(lambda: any(map(self._is_through, self._behind)))
                 self._wait_for(self._behind)
         if self._behind:
             self._execution.environment.log.warning(
                 "recovered records are still in flight after %d s: processing time goes on without them",
-                _LONGEST_SECONDS,
+                LONGEST_SECONDS,
             )
             self._wait_for([])
 
+    def _is_through(self, upstream: Upstream) -> bool:
+        return upstream.settled and not self._execution.awaits_peers
+
     def _wait_for(self, upstreams: list[Upstream]) -> None:
-        self._behind = [each for each in upstreams if not each.settled]
+        self._behind = [each for each in upstreams if not self._is_through(each)]
         held = {task for each in self._behind for task in each.tasks & self._followers}
         paused = {reader for each in self._behind for reader in each.readers}
         # In the plan's order, so that the same run wakes them the same way.

@@ -76,6 +76,9 @@ class Exchanges:
             raise mismatch(step, peer, self._worker)  # Or the call is an old one, and nobody waits for its answer.
         return end.packets_from(number)
 
+    def current_from(self, step: str, peer: int) -> int:
+        return self._end(step, peer, 0).current_from
+
     def acknowledge(self, step: str, peer: int, durable: int) -> None:
         self._end(step, peer, durable).acknowledge(durable)
         self._conditions.notify()

@@ -103,6 +103,8 @@ class Execution:
         self.exchanges = Exchanges(self.share.worker, self.conditions)
         # One of several workers has finished only when all have come to their end.
         self.may_finish = self.share.workers == 1
+        # The whole job has started, and records from before may still be on their way from other workers.
+        self.awaits_peers = False
         self.tasks: list[Task] = []
         self.channels: dict[ChannelId, Channel] = {}
         self.readers: dict[str, Reader] = {}
@@ -161,8 +163,9 @@ class Execution:
         for end in self.exchanges.incoming.values():
             end.channel.put_signal(Signal.BARRIER)
 
-    def come_to_rest(self, wanted: bool) -> None:
+    def come_to_rest(self, wanted: bool, *, recovering: bool) -> None:
         """For a worker whose peers wait for the exchanges to be empty."""
+        self.awaits_peers = recovering and self.share.workers > 1
         for task in self.tasks:
             task.mute_alarms(wanted)
         for end in self.exchanges.incoming.values():

@@ -1,9 +1,11 @@
 """The receiving end of a channel from another worker."""
 
 import pickle
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import replace
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 from flowlet.core.batch import Batch
 from flowlet.core.clock import Clock
@@ -11,6 +13,7 @@ from flowlet.core.conditions import Conditions
 from flowlet.core.errors import StateError
 from flowlet.core.peer import Peer, Unreachable
 from flowlet.core.retry import backoff_seconds
+from flowlet.core.typevars import R
 from flowlet.state import codec
 
 from .channel import Channel, Signal
@@ -25,6 +28,16 @@ class IncomingSnapshot(NamedTuple):
     packet: int
     entry: int
     status: Status
+
+
+async def _persist(call: Callable[[], Awaitable[R]], clock: Clock, on_failure: Callable[[], None] = lambda: None) -> R:
+    failures = 0
+    while True:
+        with suppress(Unreachable):
+            return await call()
+        failures += 1
+        on_failure()
+        await clock.sleep(backoff_seconds(_FIRST_PAUSE_SECONDS, failures, _LONGEST_PAUSE_SECONDS))
 
 
 class Incoming:
@@ -55,6 +68,9 @@ class Incoming:
         self.moved = False
         self._entry = 0
         self._status = Status()
+        # The sender's `current_from`, while it can be reached.
+        self._current_from: int | None = None
+        self._announced_idle = False
         self._worker = worker
         self._limit_bytes = limit
         self._bytes_since_snapshot = 0
@@ -73,9 +89,8 @@ class Incoming:
         self.packet, self._entry, self._status = snapshot
         self.durable = self.packet
         self.channel.put_watermark(self._status.watermark)
-        for signal, given in ((Signal.IDLE, self._status.idle), (Signal.END, self._status.ended)):
-            if given:
-                self.channel.put_signal(signal)
+        if self._status.ended:
+            self.channel.put_signal(Signal.END)
 
     def seal(self, checkpoint: int, packet: int) -> None:
         self._sealed[checkpoint] = packet
@@ -85,9 +100,14 @@ class Incoming:
             self.durable = self._sealed.pop(checkpoint)
 
     async def fetch(self, peer: Peer, clock: Clock) -> None:
-        while True:
+        async def ask() -> list[bytes]:
+            if self._current_from is None:
+                self._note_contact(await peer.call("current_from", self.step, self._worker))
             # With the acknowledgement, which a sender that has restarted may have forgotten.
-            for packet in await self._call(peer, clock, "fetch", lambda: (self.durable, self.packet)):
+            return await peer.call("fetch", self.step, self._worker, self.durable, self.packet)  # type: ignore[no-any-return]
+
+        while True:
+            for packet in await _persist(ask, clock, partial(self._note_contact, None)):
                 await self._admit(packet)
 
     async def acknowledge(self, peer: Peer, clock: Clock) -> None:
@@ -95,19 +115,19 @@ class Incoming:
         while True:
             await self._conditions.until(lambda: self.durable > told)  # noqa: B023 (awaited at once)
             told = self.durable
-            await self._call(peer, clock, "acknowledge", lambda: (self.durable,))
+            await _persist(lambda: peer.call("acknowledge", self.step, self._worker, self.durable), clock)
 
-    async def _call(self, peer: Peer, clock: Clock, method: str, numbers: Callable[[], tuple[int, ...]]) -> Any:
-        failures = 0
-        while True:
-            try:
-                reply = await peer.call(method, self.step, self._worker, *numbers())
-            except Unreachable:
-                failures, self.unreachable = failures + 1, True
-                await clock.sleep(backoff_seconds(_FIRST_PAUSE_SECONDS, failures, _LONGEST_PAUSE_SECONDS))
-            else:
-                self.unreachable = False
-                return reply
+    def _note_contact(self, current_from: int | None) -> None:
+        self._current_from = current_from
+        self.unreachable = current_from is None
+        self._announce_idleness()
+
+    def _announce_idleness(self) -> None:
+        """A peer that is down, or has not spoken since its restart, is not idle: its splits may have a backlog."""
+        idle = self._status.idle and self._current_from is not None and self.packet >= self._current_from
+        if idle != self._announced_idle and not self._status.ended:
+            self._announced_idle = idle
+            self.channel.put_signal(Signal.IDLE if idle else Signal.ACTIVE)
 
     async def _admit(self, packet: bytes) -> None:
         entries: list[Entry] = pickle.loads(packet)
@@ -119,6 +139,7 @@ class Incoming:
             self._put(entry)
             self._entry, self.moved = self._entry + 1, True
         self.packet, self._entry = self.packet + 1, 0
+        self._announce_idleness()
         self._bytes_since_snapshot += len(packet)
         if self._demand is None:
             self.durable = self.packet
@@ -140,4 +161,6 @@ class Incoming:
             self.channel.put_watermark(entry)
         else:
             self._status.note(signal := Signal(entry))
-            self.channel.put_signal(signal)
+            if signal is Signal.END:
+                self.channel.put_signal(signal)
+            self._announce_idleness()

@@ -70,6 +70,8 @@ class Outgoing:
         self.bytes = self.sent_bytes = self.sent_records = 0
         # Packets from `first` on are kept, and those before `released` may be fetched.
         self.first = self.released = 0
+        # What the packets before this one say of idleness is from before a restart, and may no longer hold.
+        self.current_from = 0
         self._packets: deque[bytes] = deque()
         # By checkpoint, the number after its packet.
         self._sealed: dict[int, int] = {}
@@ -144,6 +146,7 @@ class Outgoing:
     def restore(self, snapshot: OutgoingSnapshot) -> None:
         self.first, self._packets, self._status_at_cut = snapshot.first, deque(snapshot.packets), snapshot.status
         self.released, self._status = self.next, replace(snapshot.status)
+        self.current_from = self.next + snapshot.status.idle
         self._resize(sum(map(len, snapshot.packets)))
         self.put_signal(Signal.ACTIVE)  # As every task is at first.
 

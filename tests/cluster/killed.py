@@ -13,7 +13,7 @@ IN_A_RESCALE = {
     "before the new stores": (stores.Redistribution, "write", "before"),
     "amid the new stores": (stores, "_put_manifest", "after"),
     "before the switch": (stores.Stores, "_commit", "before"),
-    "after the switch": (stores.Stores, "remove_others", "before"),
+    "after the switch": (stores.Stores, "_commit", "after"),
 }
 
 

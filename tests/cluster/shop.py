@@ -127,6 +127,28 @@ def counts(folder):
     return flow
 
 
+def migrating(folder):
+    def convert(seen):
+        if seen == 2:  # Of the first 24 orders, only one item has two.
+            raise ValueError("unexpected")
+        return seen + 100
+
+    flow = Flow("counts")
+    by_item = flow.source(Rationed(folder / "allowed"), name="orders").key_by("item")
+    by_item.stateful_map(max, name="count", migrate=convert).sink(JsonLinesSink(folder / "out.jsonl"), name="out")
+    return flow
+
+
+def sums(folder):
+    """With a file `counting`, another aggregator."""
+    flow = Flow("sums")
+    orders = flow.source(Rationed(folder / "allowed"), time=EventTime("ts", unit="ms"), name="orders")
+    aggregator = agg.Count() if (folder / "counting").exists() else agg.Sum("amount")
+    results = orders.key_by("item").window(windows.Tumbling(1)).aggregate(aggregator, name="window")
+    results.map(lambda each: (each.key, each.start_ms, each.value)).sink(JsonLinesSink(folder / "out.jsonl"))
+    return flow
+
+
 def with_an_inbox(folder):
     flow = Flow("inbox")
     flow.source(Inbox(), name="requests").for_each(print)

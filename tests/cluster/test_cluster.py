@@ -67,6 +67,16 @@ def pid_of(folder, worker):
     return int(next(folder.glob(f"state/workers/*/{worker}/pid")).read_text())
 
 
+async def crash_with_records_for_worker_1(job, folder, count):
+    os.kill(frozen := pid_of(folder, 1), signal.SIGSTOP)
+    allow(folder, count)
+    await until(lambda: job.metrics().workers[0].records_read == count // 2)
+    await job._supervisor.workers.ask(0, "checkpoint")
+    job._supervisor.abort()
+    os.kill(frozen, signal.SIGKILL)
+    await crash(job)
+
+
 @pytest.mark.parametrize(("workers", "state"), [(3, "state"), (2, None)])
 async def test_every_step_gives_the_results_of_one_worker(folder, expected, workers, state):
     await finish(cluster("from_files", folder, workers, state))
@@ -143,10 +153,7 @@ async def test_a_new_exchange_needs_a_clean_stop(folder):
     allow(folder, 400)
     async with cluster("counts", folder, 2) as job:
         await written(folder, 400)
-        os.kill(pid_of(folder, 1), signal.SIGSTOP)
-        allow(folder, 800)
-        await written(folder, 401)
-        await crash(job)
+        await crash_with_records_for_worker_1(job, folder, 800)
     (folder / "rebalanced").touch()
     with pytest.raises(StateError, match=r"in flight.*has a new step 'send orders to map-1'.*stop cleanly"):
         await finish(cluster("counts", folder, 2))
@@ -159,6 +166,47 @@ async def test_a_new_exchange_needs_a_clean_stop(folder):
         await written(folder, len(shop.ORDERS))
         await job.stop(drain=True)
     assert job.status == "finished" and shop.output(folder) == COUNTED
+
+
+async def test_a_start_that_one_worker_refuses_changes_nothing_in_the_others(folder):
+    allow(folder, 24)
+    async with cluster("counts", folder, 2):
+        await written(folder, 24)
+    with pytest.raises(StepError, match="unexpected"):
+        await finish(cluster("migrating", folder, 2))
+    allow(folder, ALL)
+    await finish(cluster("counts", folder, 2))
+    assert shop.output(folder) == COUNTED
+
+
+async def test_dropping_every_step_reads_and_counts_again(folder):
+    allow(folder, len(shop.ORDERS))
+    for times, dropped in enumerate([(), ("orders", "key_by-1", "window", "map-1")], 1):
+        async with cluster("sums", folder, 2, drop_state=dropped):
+            await written(folder, times * 11 * 23)
+    assert set(Counter(map(tuple, shop.output(folder))).values()) == {2}
+
+
+async def test_partial_results_on_their_way_are_not_given_to_another_aggregator(folder):
+    async with cluster("sums", folder, 2) as job:
+        allow(folder, 150)
+        await written(folder, 23)
+        await job.checkpoint()
+        await crash_with_records_for_worker_1(job, folder, 600)
+    (folder / "counting").touch()
+    with pytest.raises(StateError, match=r"the window that takes .* has changed"):
+        await finish(cluster("sums", folder, 2, drop_state=["window"]))
+
+
+async def test_an_older_copy_of_the_jobs_own_store_costs_no_state(folder):
+    await finish(cluster("counts", folder, 2), Cluster.stop)
+    shutil.copy(folder / "state/state.mdb", folder / "older")
+    (folder / "state/workers/mine").mkdir()
+    await finish(cluster("counts", folder, 3), Cluster.stop)
+    shutil.copy(folder / "older", folder / "state/state.mdb")
+    with pytest.raises(StateError, match="has no store, but the job's own store names it"):
+        await finish(cluster("counts", folder, 2))
+    assert len(list(folder.glob("state/workers/*/*/state.mdb"))) == 3 and (folder / "state/workers/mine").exists()
 
 
 async def test_a_remote_outlives_the_directory_and_fences_the_older_cluster(folder):

@@ -99,4 +99,5 @@ def test_a_worker_waits_once_it_has_read_too_much_beyond_the_hindmost():
 def test_the_hindmost_worker_never_waits():
     leads = alignment.Leads()
     assert not any(leads.too_long("in", 10, read * alignment.MOST_LEAD_RECORDS, others=10) for read in range(5))
-    assert alignment.hindmost([{"in": 5}, {}, {"in": 3, "other": 9}]) == {"in": 3, "other": 9}
+    standings = [alignment.Standing(fronts, {}) for fronts in ({"in": 5}, {}, {"in": 3, "other": 9})]
+    assert alignment.all_together([*standings, None]).fronts == {"in": 3, "other": 9}

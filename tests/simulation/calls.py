@@ -12,10 +12,10 @@ _STAGES = {
     "acknowledge": ("acknowledging", "hearing an acknowledgement", "heard an acknowledgement", "acknowledged"),
 }
 EXCHANGE_STAGES = (*_STAGES["fetch"], *_STAGES["acknowledge"])
-_ORDERS = ("open", "start", "follow", "settle", "ended", "stop")
+_ORDERS = ("open", "prepare", "start", "follow", "settle", "ended", "stop")
 ORDER_STAGES = tuple(f"{when} {method}" for method in _ORDERS for when in ("told to", "done with"))
 # A supervisor that loses one of these takes the worker for dead.
-_VITAL = ("open", "start", "wait", "watch")
+_VITAL = ("open", "prepare", "start", "wait", "watch")
 
 
 class Route:
