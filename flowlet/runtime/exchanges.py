@@ -4,6 +4,8 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
+import anyio
+
 from flowlet.core.clock import Clock
 from flowlet.core.conditions import Conditions
 from flowlet.core.errors import StateError
@@ -11,6 +13,8 @@ from flowlet.core.peer import Peer, Unreachable
 
 from .incoming import Incoming
 from .outgoing import Outgoing
+
+_ASK_AGAIN_SECONDS = 0.5
 
 # An exchange, by the name of the step that sends, and the worker at the other end.
 End = tuple[str, int]
@@ -71,7 +75,10 @@ class Exchanges:
     async def fetch(self, step: str, peer: int, durable: int, number: int) -> list[bytes]:
         end = self._end(step, peer, number)
         self.acknowledge(step, peer, durable)
-        await self._conditions.until(lambda: not self._open or end.has(number))
+        # An earlier run may have heard a later acknowledgement than this call's. The next call repeats that.
+        forgetful = end.first < min(number, end.current_from)
+        with anyio.move_on_after(_ASK_AGAIN_SECONDS if forgetful else None):
+            await self._conditions.until(lambda: not self._open or end.has(number))
         if number < self._end(step, peer, number).first:
             raise mismatch(step, peer, self._worker)  # Or the call is an old one, and nobody waits for its answer.
         return end.packets_from(number)
