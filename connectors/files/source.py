@@ -28,6 +28,8 @@ Failures = list[tuple[Any, Exception]]
 
 MAX_LINE_BYTES = 16 << 20
 POLL_SECONDS = 0.25
+# A long block waits halfway for a file that is further behind. Records far out of order make state large.
+_LONG_BYTES, _MOST_BEGUN = 256 << 10, 8
 
 
 class FileSource(Source[T]):
@@ -112,14 +114,25 @@ class FileSource(Source[T]):
             for split in self._decided:
                 yield Chunk([], split=split, finished=True)
             queue, behind = FileQueue(self._due, context), False
+            begun: dict[str, tuple[Block, Iterator[Any]]] = {}
             while queue:
                 split = queue.first()
                 file = self._due[split]
-                if (block := await self._read_block(split, file)) is None:
+                if split in begun:
+                    block, pieces = begun.pop(split)
+                elif (fresh := await self._read_block(split, file)) is not None:
+                    block, pieces = fresh, self._cut(file, fresh, lambda: context.limit)
+                else:
                     break
                 if block.data or block.last:
-                    for piece in self._cut(file, block, lambda: context.limit):
+                    may_wait = not self._follower and len(block.data) > _LONG_BYTES and len(begun) < _MOST_BEGUN
+                    for piece in pieces:
                         yield self._chunk(piece, split, file)
+                        if may_wait and queue.first() != split:
+                            begun[split] = block, pieces
+                            break
+                    if split in begun:
+                        continue
                     file.release()
                     if file.hole and not block.offset and (file.offset or file.finished):
                         connector_log.warning(

@@ -17,7 +17,7 @@ from flowlet.operators.outputs import LATE, MAIN
 from flowlet.operators.tables.window_rows import ExpiringWindowRows, WindowRows, row_key, settle_merges
 from flowlet.operators.windows.base import ACCUMULATION_CHOICES, Accumulation, Firing
 from flowlet.operators.windows.spec import WindowSpec
-from flowlet.plan.graph import Node, Tap
+from flowlet.plan.graph import Combined, Node, Tap
 from flowlet.triggers import OnWatermark, Trigger, check_trigger
 from flowlet.windows import Assigner, Count, Global, Session, check_assigner
 
@@ -121,9 +121,10 @@ class WindowedStream(Generic[K, T]):
                 node.parallelism = 1
             node.build = partial(spec.build, aggregator=aggregator)
             if spec.combines(aggregator):
-                node.combined = (
+                node.combined = Combined(
                     lambda context: spec.build_partials(context, aggregator, node.name),
                     partial(spec.build, aggregator=of_partials(aggregator)),
+                    in_time_order=isinstance(spec.assigner, Session),
                 )
             node.definition = {**spec.definition(aggregator), "keyed": self._keyed}
             node.makes_watermarks = spec.on_the_clock

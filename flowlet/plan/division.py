@@ -75,13 +75,15 @@ def _add_exchange(graph: Graph, edge: Edge, tap: Tap, receiver: Node, routing: R
     name = f"{tap.node.name}{port} to {receiver.name}{again}"
     own = Tap(tap.node, tap.port, "keep keys" if _needs_keys(edge) else "forward")
     send = Node(SEND, inputs=[own], name=f"send {name}", named=True, parallelism=1, workers=tap.node.workers)
+    in_time_order = False
     late_is_read = any(each.tap.port == LATE for each in edge.receiver.outputs)
     # A partial result could not be handed on as a late record, nor be given up as one bad record.
     if receiver.combined is not None and receiver.on_error == "fail" and not late_is_read:
-        send.build, receiver.build = receiver.combined
+        send.build, receiver.build, in_time_order = receiver.combined
         send.sends = [receiver.definition, receiver.migrate and getattr(receiver.migrate, "__name__", "")]
         name = f"partials of {name}"
         send.name = f"send {name}"
     receive = Node(RECEIVE, inputs=[Tap(graph.add(send), MAIN, routing)], name=f"receive {name}", named=True)
     receive.parallelism, receive.workers, receive.heads_chain = 1, receiver.workers, True
+    receive.in_time_order = in_time_order and send.workers > 1
     return Tap(graph.add(receive), MAIN, "key" if edge.routing == "key" else tap.routing, tap.side, tap.gates_watermark)

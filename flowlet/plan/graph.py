@@ -49,6 +49,14 @@ class Tap(NamedTuple):
         return self.routing in ("key", "keep keys")
 
 
+class Combined(NamedTuple):
+    """How a step after an exchange can take partial results in place of records."""
+
+    build_sender: Build
+    build_receiver: Build
+    in_time_order: bool
+
+
 @dataclass(eq=False)
 class Node:
     kind: str
@@ -78,8 +86,9 @@ class Node:
     migrate: Migrate | None = None
     time: EventTime[Any] | IngestionTime | None = None
     preload: bool = False
-    # What makes partial results of its input before an exchange, and what takes the place of `build` then.
-    combined: tuple[Build, Build] | None = None
+    combined: Combined | None = None
+    # For a `receive`, whether it merges the workers' records by time.
+    in_time_order: bool = False
     # For a `send` of partial results, JSON that must stay the same while some are on their way.
     sends: Any = None
     # It runs in the first so many workers: one, or all.

@@ -48,7 +48,9 @@ class CatchUp:
         held = {task for each in self._behind for task in each.tasks & self._followers}
         paused = {reader for each in self._behind for reader in each.readers}
         # In the plan's order, so that the same run wakes them the same way.
+        awaited = {task for each in self._behind for task in each.tasks}
         for task in self._execution.tasks:
+            task.inputs.hurry("catching up", task in awaited)
             if (task in held) != (task in self._held):
                 task.hold_clock(self._reached_ms[task] if task in held else None)
         for reader in self._execution.readers.values():

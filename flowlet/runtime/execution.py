@@ -27,6 +27,7 @@ from flowlet.store.base import Store
 from .channel import Channel, Signal
 from .exchanges import Exchanges
 from .incoming import Incoming
+from .inputs import Inputs, InputsInTimeOrder
 from .outgoing import Outgoing, limit_bytes
 from .reader import Reader, SourceProgress
 from .routing import Router
@@ -36,6 +37,8 @@ from .upstream import Upstream
 
 # A reader may run this many batches ahead of its task.
 _READ_AHEAD_BATCHES = 1
+# Partial results that wait for those of the other workers have the room of so many channels.
+_WAITING_CHANNELS = 32
 _ENDED = attrgetter("ended")
 
 
@@ -167,7 +170,7 @@ class Execution:
         """For a worker whose peers wait for the exchanges to be empty."""
         self.awaits_peers = recovering and self.share.workers > 1
         for task in self.tasks:
-            task.mute_alarms(wanted)
+            task.come_to_rest(wanted)
         for end in self.exchanges.incoming.values():
             end.hurried = wanted
         self.conditions.notify()
@@ -178,7 +181,8 @@ class Execution:
 
     def _add_task(self, head: Step, subtask: int) -> None:
         environment = self.environment
-        task = Task(self.scheduler, environment.clock, environment.batch_size, self.conditions.notify)
+        inputs = InputsInTimeOrder(self.share.worker) if head.node.in_time_order else Inputs()
+        task = Task(self.scheduler, environment.clock, environment.batch_size, self.conditions.notify, inputs)
         self.tasks.append(task)
         for step in head.chain:
             operator = step.node.build(self._context(step, subtask, task))
@@ -227,9 +231,10 @@ class Execution:
         environment, here, step = self.environment, self.share.worker, edge.sender.name
         receivers, demand = range(edge.receiver.node.workers), self.demand.make if self.store else None
         limit = limit_bytes(environment.capacity_bytes, len(receivers))
+        own_capacity = environment.capacity * (_WAITING_CHANNELS if edge.receiver.node.in_time_order else 1)
         channels: dict[int, Channel | Outgoing] = {}
         for peer in range(edge.sender.node.workers) if edge.receiver.here else ():
-            capacity = environment.capacity if peer == here else self._read_ahead
+            capacity = own_capacity if peer == here else self._read_ahead
             channel = self._add_channel(edge.channel_id(peer, 0), capacity, environment.new_sizer(), edge, (peer, 0))
             if peer == here:
                 channels[here] = channel

@@ -6,11 +6,12 @@ from operator import attrgetter
 from flowlet.core.batch import Batch
 from flowlet.core.times import END_OF_TIME, START_OF_TIME
 
-from .barriers import BarrierAligner
+from .barriers import BarrierAligner, BarrierState
 from .channel import Channel, Signal
 
 # It is asked several times for each batch, and a generator would cost three calls.
 _ENDED = attrgetter("ended")
+_WATERMARK = attrgetter("watermark")
 
 
 class Inputs:
@@ -50,6 +51,9 @@ class Inputs:
             if not barriers_only or channel.elements[0] is Signal.BARRIER:
                 return channel
         return None
+
+    def hurry(self, reason: str, wanted: bool) -> None:
+        """While there is a reason, no record that could be taken is left waiting."""
 
     def take_control(self, channel: Channel) -> None:
         """Takes the watermark or signal at the head of a channel."""
@@ -117,3 +121,29 @@ class Inputs:
 
     def _timed(self) -> list[Channel]:
         return [channel for channel in self.channels if channel.gates_watermark]
+
+
+class InputsInTimeOrder(Inputs):
+    """Merges the workers' records by their watermarks, for a step that is much slower on records far out of order.
+
+    The worker's own would be ahead by a checkpoint interval, so they wait for as long as their channel has room.
+    """
+
+    def __init__(self, worker: int) -> None:
+        super().__init__()
+        self._worker = worker
+        self._reasons: set[str] = set()
+
+    def hurry(self, reason: str, wanted: bool) -> None:
+        self._reasons.add(reason) if wanted else self._reasons.discard(reason)
+
+    def next_ready(self, *, barriers_only: bool = False) -> Channel | None:
+        if barriers_only or self._reasons or self.barriers.state is not BarrierState.IDLE:
+            return super().next_ready(barriers_only=barriers_only)
+        ready = [channel for channel in self.channels if channel.elements]
+        if not ready:
+            return None
+        if (own := self.channels[self._worker]).elements and not own.credit:
+            return super().next_ready()
+        first = min(ready, key=_WATERMARK)
+        return None if ready == [own] and own.watermark > self.least(besides=own) else first

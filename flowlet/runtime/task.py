@@ -46,9 +46,11 @@ class Task:
 
     head: Operator
 
-    def __init__(self, scheduler: Scheduler, clock: Clock, batch_size: int, on_rest: Callable[[], None]) -> None:
+    def __init__(
+        self, scheduler: Scheduler, clock: Clock, batch_size: int, on_rest: Callable[[], None], inputs: Inputs
+    ) -> None:
         self.operators: list[Operator] = []
-        self.inputs = Inputs()
+        self.inputs = inputs
         self.outputs: list[Channel | Outgoing] = []
         self.senders: set[Task] = set()
         # It has passed on the end of its input. It lives on, for the job's last checkpoints.
@@ -134,10 +136,11 @@ class Task:
         self.processing_clock.hold(at_ms)
         self.wake()
 
-    def mute_alarms(self, muted: bool) -> None:
+    def come_to_rest(self, wanted: bool) -> None:
         """Timers that keep falling due would keep the exchanges from ever being empty."""
-        if muted == self._alarms_ring:
-            self._alarms_ring = not muted
+        if wanted == self._alarms_ring:
+            self._alarms_ring = not wanted
+            self.inputs.hurry("rest", wanted)
             self.wake()
 
     def skip_ticks(self, until_ms: int) -> None:

@@ -45,7 +45,7 @@ def allow(folder, count):
 
 def cluster(name, folder, workers, state="state", **options):
     stored = {key: options.pop(key) for key in ("remote", "savepoints", "cache_bytes", "interval") if key in options}
-    checkpoints = state and Checkpoints(folder / state, **{"interval": 0.02} | stored)
+    checkpoints = state and Checkpoints(folder / state, **{"interval": 0.1} | stored)
     return Cluster(f"tests.cluster.shop:{name}_flow", workers, checkpoints=checkpoints, **options)
 
 

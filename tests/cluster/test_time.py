@@ -5,6 +5,7 @@ import pickle
 
 from flowlet import EventTime, Flow, agg, windows
 from flowlet.connectors.memory import IterableSource, ListSink
+from flowlet.core.batch import Batch
 from flowlet.core.clock import Clock
 from flowlet.core.conditions import Conditions
 from flowlet.core.peer import Unreachable
@@ -12,6 +13,7 @@ from flowlet.operators.assign_time import Quiet
 from flowlet.plan.planner import ChannelId
 from flowlet.runtime.channel import Channel, Signal
 from flowlet.runtime.incoming import Incoming, IncomingSnapshot
+from flowlet.runtime.inputs import InputsInTimeOrder
 from flowlet.runtime.outgoing import Status
 from flowlet.runtime.scheduler import Scheduler, Waker
 from flowlet.testing import Harness
@@ -59,3 +61,19 @@ async def test_a_watermark_follows_the_clock_only_once_every_worker_is_idle():
         stamp.hear_of(Quiet(idle=True, watermark=20_000))
         await harness.advance(5)
         assert stamp.outputs.watermark == 25_000
+
+
+def test_a_workers_own_records_wait_for_those_of_a_peer_that_is_behind():
+    inputs = InputsInTimeOrder(0)
+    own, peers = inputs.channels = [Channel(ChannelId("send", "main", n, "receive", 0, 0, 0), 4, 1) for n in range(2)]
+    own.watermark, peers.watermark = 20, 10
+    own.put(Batch([1]))
+    assert inputs.next_ready() is None
+    inputs.hurry("a stop", True)
+    assert inputs.next_ready() is own
+    inputs.hurry("a stop", False)
+    peers.put(batch := Batch([2]))
+    assert inputs.next_ready() is peers
+    peers.consume(batch, 1)
+    own.put(Batch([3, 4, 5]))
+    assert inputs.next_ready() is own

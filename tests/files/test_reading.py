@@ -2,11 +2,13 @@
 
 import gzip
 import resource
+from itertools import pairwise
 
 import pytest
 
-from flowlet import ConnectorError, EventTime
+from flowlet import ConnectorError, EventTime, Flow
 from flowlet.connectors.files import CsvSource, JsonLinesSource, LinesSource, content, line_file
+from flowlet.connectors.memory import ListSink
 from tests.files.parts import (
     Tail,
     assert_resumes_after_each_chunk,
@@ -16,6 +18,7 @@ from tests.files.parts import (
     records_of,
     run_source,
 )
+from tests.helpers import write_json_lines
 
 LINES = [f"línea {n} " + "x" * (n * 37 % 200) for n in range(12)]
 TEXT = "\n".join(LINES) + "\n"
@@ -145,3 +148,14 @@ async def test_a_thousand_files_need_few_handles_and_few_looks(tmp_path, monkeyp
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
     assert tail.records == list(range(1000))
     assert len(reads) <= 5000
+
+
+async def test_long_files_that_overlap_in_time_are_read_side_by_side(tmp_path):
+    for start in range(10):
+        write_json_lines(tmp_path / f"{start}.jsonl", [[n, "x" * 100] for n in range(start, 40_000, 10)])
+    flow, sink = Flow("overlapping"), ListSink()
+    flow.source(JsonLinesSource(tmp_path / "[0-3].jsonl"), time=EventTime(0, unit="ms")).map(0).sink(sink)
+    flow.source(JsonLinesSource(tmp_path), time=EventTime(0, unit="ms")).map(0).sink(everything := ListSink())
+    await flow.run(batch_size=16)
+    assert max(before - after for before, after in pairwise(sink.items)) < 1000
+    assert sorted(everything.items) == list(range(40_000))
