@@ -35,7 +35,7 @@ class Route:
         if fault in ("call repeated", "call outlives its caller"):
             # A peer's may reach the worker's next process.
             find = self._find if before else lambda: host
-            world.loop.call_later(self._long(), lambda: find().serve(self._answer, *request))
+            world.loop.call_later(self._long(), lambda: find().serve_unheard(self._answer, *request))
         if fault == "call overtaken":
             await asyncio.sleep(self._long())
         else:

@@ -34,7 +34,8 @@ def whole_window(random, line):
     recipe, assigner, assign = timed.any_assigner(random)
 
     def build(life, stream):
-        return stream.window(assigner).aggregate(agg.Sum(2)).map(lambda result: (0, result.end_ms - 1, result.value))
+        sums = stream.rebalance().window(assigner).aggregate(agg.Sum(2))  # The stream may have had keys.
+        return sums.map(lambda result: (0, result.end_ms - 1, result.value))
 
     windows = assign([(0, time, value) for _, time, value in line.records])
     records = [(0, end - 1, total(members)) for (_, end), members in windows.items()]
@@ -64,7 +65,7 @@ class ClusterGraph(Graph):
     _share_with_sends = 0
 
     def __init__(self, world, *, exact):
-        self.sources, self._preloaded = [], {}
+        self.sources, self._may_be_divided, self._preloaded = [], [], {}
         super().__init__(world, exact=exact)
         for target in self.targets.values():
             target.divisible = world.random.random() < 0.6
@@ -74,11 +75,18 @@ class ClusterGraph(Graph):
         ends = (*self.sources, *self.targets.values())
         yield f"divisible: {[(type(each).__name__, each.divisible) for each in ends]}"
 
+    def redivide(self):
+        """A change to the flow, after which other records cross between the workers."""
+        connector = self._world.random.choice([*self._may_be_divided, *self.targets.values()])
+        connector.divisible = not connector.divisible
+        self._world.note("flow changed", type(connector).__name__, connector.divisible)
+
     def _partitions(self, splits, timed):
         """What is late is exact only behind a source that is not divided."""
         random = self._world.random
         source = Partitions(self._world, splits, divisible=timed and random.random() < 0.8, reports=True)
         self.sources.append(source)
+        self._may_be_divided += [source] * timed
         return source
 
     def _source(self, splits, disorder, delay):

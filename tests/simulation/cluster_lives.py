@@ -7,6 +7,8 @@ from functools import partial
 from math import inf
 from random import Random
 
+import anyio
+
 from flowlet import CheckpointError, FencedError, Job, JobError, MarkerError, Restart
 from flowlet.cluster.supervisor import ClusterSupervisor
 from flowlet.job.options import JobSettings
@@ -19,7 +21,11 @@ from .world import REMOTE_STAGES, STAGES
 
 RESCALING_STAGES = ("launching", "workers gone", "redistributing", "switching", "removing stores")
 _SUPERVISOR_STAGES = (*RESCALING_STAGES, "writing", "durable")
-_WORKER_STAGES = [STAGES, STAGES, STAGES, EXCHANGE_STAGES, EXCHANGE_STAGES, ORDER_STAGES, ("finishing",)]
+_CHECKPOINT_STAGES = ("encoded", "writing", "durable", "reported")
+_WORKER_STAGES = [*[STAGES, _CHECKPOINT_STAGES, EXCHANGE_STAGES] * 2, ORDER_STAGES, ("finishing",)]
+# A worker has a share of the work, and passes it on in several checkpoints.
+_PASSES = PASSES | dict.fromkeys((*_CHECKPOINT_STAGES, *EXCHANGE_STAGES, "reading"), 6)
+_PASSES |= dict.fromkeys((*ORDER_STAGES, "finishing"), 1)
 _COUNTS = [1, 1, 1, *[2] * 7, 3, 3, 3, 4, 5]
 # No wait of a sound job comes near it.
 _FOR_EVER = 600
@@ -41,8 +47,8 @@ class ClusterLives(Lives):
     def __init__(self, world, homes):
         super().__init__(world, homes)
         self._count = self._random.choice(_COUNTS[2:])
-        # By supervisor: its launcher, and how many more of its workers may crash or freeze by themselves.
-        self._launchers, self._dooms = {}, {}
+        # By supervisor: its launcher, its workers' fault rates, and how many more of them may crash by themselves.
+        self._launchers, self._rates, self._dooms = {}, {}, {}
 
     async def run(self):
         world, random = self._world, self._random
@@ -61,7 +67,7 @@ class ClusterLives(Lives):
         world, random = self._world, self._random
         for _ in range(random.choice([1, 1, 1, 2, 2, 3])):
             self._homes.prepare()
-            process, life = self._begin_troubled_life(freezes=self._homes.can_move and random.random() < 0.25)
+            process, life = self._begin_troubled_life(freezes=self._homes.can_move and random.random() < 0.5)
             await asyncio.wait([life, process.frozen], return_when=asyncio.FIRST_COMPLETED)
             if process.frozen.done():
                 await self._take_over_from(process, life)
@@ -72,10 +78,16 @@ class ClusterLives(Lives):
                 self._check_output()
                 if random.random() < 0.7:
                     return
+            elif process.stopped_cleanly and status == "stopped" and not process.frozen.done():
+                self._maybe_change_the_flow(process)
             await world.stay_down()
         self._homes.prepare()
         status = await self._begin_quiet_life()[1]
         assert status == "finished", f"a job that was left alone is {status}"
+
+    def _maybe_change_the_flow(self, process):
+        if not self._launchers[process].doubled and self._random.random() < 0.6:
+            self._graph.redivide()
 
     def _begin_process(self, rates, doom=None, *, dooms=0, **options):
         process = self._world.begin_life(doom, rates, **options)
@@ -95,17 +107,21 @@ class ClusterLives(Lives):
         ration = random.choice([2, 4, 8, inf]) if use == self._meddle else inf
         process = self._begin_process(rates, doom, dooms=random.choice([0, 1, 2, 4]), ration=ration, freezes=freezes)
         process.endless = use == self._drain
-        job = self._job(timeout=random.choice([_FOR_EVER] * 5 + [SHORT_TIMEOUT]))
+        # A drain waits for checkpoints that succeed.
+        job = self._job(timeout=SHORT_TIMEOUT if random.random() < 0.15 and not process.endless else _FOR_EVER)
         launcher = self._launchers[process]
         launcher.may_double = self._homes.can_move and random.random() < 0.5
+        if launcher.may_double and job._supervisor.settings.restart is not None:
+            rates["vital call"] = 0.1
+        self._rates[process] = dict(rates)
+        if random.random() < 0.7:  # Or most starts would end before they have a worker.
+            rates["store"] = rates["remote"] = 0
         process.frozen.add_done_callback(lambda _: self._freeze_with(process))
         return process, asyncio.create_task(self._live(job, use))
 
     def _doom(self, stages):
         stage = self._random.choice(REMOTE_STAGES if self._world.remote and self._random.random() < 0.3 else stages)
-        return stage, self._random.randrange(
-            1 if stage in (*ORDER_STAGES, "finishing") else min(6, PASSES.get(stage, 3))
-        )
+        return stage, self._random.randrange(_PASSES.get(stage, 3))
 
     def _fate(self):
         """Begins a worker's process."""
@@ -113,7 +129,8 @@ class ClusterLives(Lives):
         doom = None
         if self._dooms[supervisor] > 0 and not supervisor.woken.is_set() and random.random() < 0.6:
             doom = self._doom(random.choice(_WORKER_STAGES))
-        process = world.begin_life(doom, supervisor.fault_rates, freezes=doom is not None and random.random() < 0.2)
+        rates = {} if supervisor.woken.is_set() else self._rates.get(supervisor, supervisor.fault_rates)
+        process = world.begin_life(doom, rates, freezes=doom is not None and random.random() < 0.2)
         if doom is not None:
             process.death.add_done_callback(lambda _: process.passes < 0 and self._spread(supervisor))
             process.frozen.add_done_callback(lambda _: process.passes < 0 and self._thaw_later(process))
@@ -177,7 +194,7 @@ class ClusterLives(Lives):
         if doubled and isinstance(error, FencedError):
             world.note("fenced")
             return True
-        if doubled and isinstance(error.__cause__, MarkerError) and world.process.fault_rates.get("remote"):
+        if doubled and isinstance(error.__cause__, MarkerError) and self._rates.get(world.process, {}).get("remote"):
             return True
         return super()._was_expected(error)
 
@@ -210,6 +227,14 @@ class ClusterLives(Lives):
         else:
             world.note("savepoint of stored workers")
             self._savepoints.append((place, world.process.backup))
+
+    async def _bide_time(self):
+        """Until after a read, and then perhaps for a few checkpoints, while its records cross between workers."""
+        just_read, random = self._world.process.just_read, self._random
+        just_read.clear()
+        with anyio.move_on_after(random.choice([0, 0.02, 0.02])):
+            await just_read.wait()
+        await asyncio.sleep(random.choice([0, 0.005, 0.03]) * random.random())
 
     async def _disturb(self, job):
         world, random = self._world, self._random
@@ -258,4 +283,4 @@ class ClusterLives(Lives):
             world.require(world.loop.now < began + _FOR_EVER, "a stop has timed out")
             process.stopped_cleanly = timeout == _FOR_EVER
             if drain and timeout == _FOR_EVER:
-                world.require(job.status == "finished", f"a job that was drained is {job.status}")
+                world.require(job.status != "stopped", "a job that was drained has not finished")

@@ -21,7 +21,11 @@ from .outside import Target
 from .seams import replaced, take_over, thread_of, watched
 
 _SMALL_LIMITS = [
-    [(alignment, "MOST_LEAD_RECORDS", 1), (workers, "_ALIGNING_SECONDS", 0.01)],
+    [
+        (alignment, "MOST_LEAD_RECORDS", 0),
+        (workers, "_ALIGNING_SECONDS", 0.006),
+        (workers, "_MOST_ALIGNMENTS_A_SECOND", 500),
+    ],
     [(alignment, "_MOST_SAMPLES", 2)],
     [(partials, "_MOST_HELD", 1)],
     [(outgoing, "_MOST_BYTES_AT_ONCE", 1)],

@@ -37,6 +37,10 @@ class Host:
         task.add_done_callback(self._calls.pop)
         return task
 
+    def serve_unheard(self, answer, *request):
+        if not self.process.death.done():
+            self.serve(answer, *request)
+
     def kill(self, why=None):
         if not self.process.death.done():
             if why is not None:

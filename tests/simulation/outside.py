@@ -45,10 +45,7 @@ class Partitions(Source):
     async def read(self, context):
         world = self._world
         unfinished, ration = self._unfinished[world.process], world.process.ration
-        while unfinished:
-            if self._reports:
-                left = {split: len(self._splits[split]) - context.positions.get(split, 0) for split in unfinished}
-                context.report_backlog(left)
+        while self._report(context, unfinished):
             if ration <= 0:
                 await anyio.sleep_forever()
             await world.linger(self._pause)
@@ -64,6 +61,13 @@ class Partitions(Source):
             yield Chunk(records, start + len(records), split=split, finished=not (records or world.process.endless))
         if world.process.endless:
             await anyio.sleep_forever()
+
+    def _report(self, context, unfinished):
+        """Also with no splits, or a preload would never have caught up. Says whether any is left."""
+        if self._reports:
+            splits, positions = self._splits, context.positions
+            context.report_backlog({split: len(splits[split]) - positions.get(split, 0) for split in unfinished})
+        return bool(unfinished)
 
     async def commit(self, positions):
         own = self._owned[self._world.process]
