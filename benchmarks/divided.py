@@ -39,7 +39,9 @@ def build(job, source, keep_rows, folder):
     with patch.object(flows, "run", lambda *parts: parts), patch.object(flows, "JsonLinesSource", source_of):
         make = slow_map if job == "slow_map" else getattr(flows, job, None)
         rows = [] if keep_rows else None
-        flow, stream, sink = make(source, rows) if make else queries.job(job, source_of(source), rows)
+        flow, stream, sink = (
+            make(source, rows) if make else queries.job(job.replace("q6", "q6_on_workers"), source_of(source), rows)
+        )
 
     async def close():
         Path(folder, f"{os.getpid()}.pickle").write_bytes(pickle.dumps((sink.count, sink.total, sink.rows or [])))

@@ -106,6 +106,20 @@ def q6(events):
     return means.map(lambda mean: (mean.key, int(mean.value)))
 
 
+class LastTen:
+    def on_record(self, sale, ctx):
+        ctx.set_timer(at_ms=sale["expires"], tag=sale["price"])
+
+    def on_timer(self, timer, ctx):
+        ctx.value("prices").set(prices := [*(ctx.value("prices").get() or ())[-9:], timer.tag])
+        ctx.emit((ctx.key, int(sum(prices) / len(prices))))
+
+
+def q6_on_workers(events):
+    """A count window goes by arrival, and the sales of several workers arrive in no order. Timers sort them."""
+    return sales(events).key_by("seller").process(LastTen())
+
+
 def q7(events):
     """The highest bid of each 10 s. The earliest wins a tie."""
     highest = only("bid", events).window(windows.Tumbling(10)).aggregate(agg.TopK(1, by="price"))
