@@ -1,6 +1,6 @@
 """Two workers against the limit, which is two unrelated jobs on half the input each.
 
-WORKER_PARTS picks among files, kafka, slow, delay and frozen, WORKLOADS among the five, and SCALE sizes the inputs.
+WORKER_PARTS picks among files, kafka, slow, crossing, delay and frozen, WORKLOADS among the five, and SCALE sizes the inputs.
 """
 
 import asyncio
@@ -23,7 +23,7 @@ from flowlet.cluster import Cluster
 from flowlet.core.heap import tune_collector
 
 SCALE = float(os.environ.get("SCALE", "1"))
-ALL_PARTS = ["files", "kafka", "slow", "delay", "frozen"]
+ALL_PARTS = ["files", "kafka", "slow", "crossing", "delay", "frozen"]
 PARTS = os.environ.get("WORKER_PARTS", ",".join(ALL_PARTS)).split(",")
 # The events, and the least share of the limit.
 TARGETS = {
@@ -109,6 +109,22 @@ def slow():
     seconds = statistics.median(each.answer for each in measured["one"])
     row = f"{seconds:.1f}", shown, f"1.8: {verdict(ratio >= 1.8)}"
     show("A slow map after rebalance(), from one file", ("seconds on one worker", "two are faster by", "target"), [row])
+
+
+def cpu_seconds(source, workers, batch_size):
+    tune_collector()
+    return divided.run("crossing", source, workers, batch_size=batch_size)[2].process.cpu_seconds
+
+
+def crossing():
+    """Small batches on two workers stand for the small pieces into which many workers cut a batch."""
+    events, rows = 1_500_000, []
+    source = f"{dealt(bids_file(events), SPLITS)}/*.jsonl"
+    for size in (1024, 128, 16):
+        measured = in_turns({workers: (cpu_seconds, source, workers, size) for workers in (None, 2)})
+        added = statistics.median(two.answer - one.answer for one, two in zip(measured[None], measured[2]))
+        rows.append((size // 2, f"{added / (events / 2) * 1e6:.1f}"))
+    show("What an exchange adds for each bid that crosses, in both workers", ("records in a piece", "µs of CPU"), rows)
 
 
 class Endless(Source):

@@ -26,6 +26,12 @@ def slow_map(source, rows):
     return flows.run(flow, flow.source(flows.JsonLinesSource(source)).rebalance().map(score), flows.PairTotals(rows))
 
 
+def crossing(source, rows):
+    flow = Flow("crossing")
+    bids = flow.source(flows.JsonLinesSource(source)).key_by("auction")
+    return flows.run(flow, bids.filter(lambda bid: False), flows.PairTotals(rows))
+
+
 def source_of(source):
     if isinstance(source, str):
         return JsonLinesSource(source)
@@ -37,7 +43,7 @@ def source_of(source):
 def build(job, source, keep_rows, folder):
     """Its sink is in every worker, and leaves its totals and rows in the folder."""
     with patch.object(flows, "run", lambda *parts: parts), patch.object(flows, "JsonLinesSource", source_of):
-        make = slow_map if job == "slow_map" else getattr(flows, job, None)
+        make = {"slow_map": slow_map, "crossing": crossing}.get(job) or getattr(flows, job, None)
         rows = [] if keep_rows else None
         flow, stream, sink = (
             make(source, rows) if make else queries.job(job.replace("q6", "q6_on_workers"), source_of(source), rows)
@@ -57,7 +63,7 @@ def __getattr__(name):
     return build(*json.loads(os.environ[_VARIABLE]))
 
 
-def run(job, source, workers, rows=None, on_started=lambda: None):
+def run(job, source, workers, rows=None, on_started=lambda: None, **options):
     """The totals, the seconds from the end of start-up to the job's end, and its metrics. None is a plain Job."""
 
     async def to_the_end():
@@ -71,9 +77,9 @@ def run(job, source, workers, rows=None, on_started=lambda: None):
         settings, checkpoints = (job, source, rows is not None, folder), Checkpoints(Path(folder, "state"), interval=1)
         os.environ[_VARIABLE] = json.dumps(settings)
         if workers is None:
-            running = Job(build(*settings), checkpoints=checkpoints)
+            running = Job(build(*settings), checkpoints=checkpoints, **options)
         else:
-            running = Cluster(f"{__name__}:flow", workers, checkpoints=checkpoints)
+            running = Cluster(f"{__name__}:flow", workers, checkpoints=checkpoints, **options)
         seconds = asyncio.run(to_the_end())
         counts, totals, kept = zip(*[pickle.loads(path.read_bytes()) for path in Path(folder).glob("*.pickle")])
     if rows is not None:

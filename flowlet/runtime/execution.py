@@ -24,6 +24,7 @@ from flowlet.state.keyed import KeyedState
 from flowlet.state.scope import Catalog, StateScope
 from flowlet.store.base import Store
 
+from .chained import Chained
 from .channel import Channel, Signal
 from .exchanges import Exchanges
 from .incoming import Incoming
@@ -32,7 +33,7 @@ from .outgoing import Outgoing, limit_bytes
 from .reader import Reader, SourceProgress
 from .routing import Router
 from .scheduler import Scheduler, Waker
-from .task import Chained, Task
+from .task import Task
 from .upstream import Upstream
 
 # A reader may run this many batches ahead of its task.

@@ -14,29 +14,6 @@ from .outgoing import Outgoing
 from .scheduler import Scheduler, Waker
 
 
-class Chained:
-    """Passes records to the next operator of a chain by a plain call."""
-
-    def __init__(self, operator: Operator, task: "Task") -> None:
-        self._operator = operator
-        self._task = task
-        self._counters = operator.context.counters
-        self._stopwatch = operator.context.clock.stopwatch
-
-    def receive(self, batch: Batch) -> None:
-        task, counters = self._task, self._counters
-        counters.records_in += len(batch)
-        before, started = task.chained_seconds, self._stopwatch()
-        self._operator.process(batch, 0)
-        after = before + self._stopwatch() - started
-        counters.hold(after - task.chained_seconds)
-        task.chained_seconds = after
-
-    def advance(self, watermark: int) -> None:
-        if watermark > self._operator.watermark:
-            self._operator.advance(watermark, 0)
-
-
 class Task:
     """Owns one subtask of a chain: its operators, its inputs, and the pace at which it works.
 
