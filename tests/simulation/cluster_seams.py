@@ -80,7 +80,8 @@ def _backing_up(world):
 
     async def settling(*arguments, **options):
         splits = await settle(*arguments, **options)
-        world.back_up()
+        if options.get("published"):  # The wait for a preload may end while the savepoint is still written.
+            world.back_up()
         return splits
 
     def comparing(manifests):
