@@ -35,7 +35,7 @@ from flowlet.metrics import Graphite, Logging, Prometheus, StatsD
 from flowlet.observe.observer import Observer
 from flowlet.observe.reporting import _ReportLoop
 from flowlet.operators.asynchronous import workers
-from flowlet.runtime.task import Chained
+from flowlet.runtime.chained import Chained
 
 EVENTS = int(os.environ.get("EVENTS", "5000000"))
 # Ten times as often as reporters' default, unless it is set.

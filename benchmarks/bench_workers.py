@@ -1,6 +1,7 @@
 """Two workers against the limit, which is two unrelated jobs on half the input each.
 
-WORKER_PARTS picks among files, kafka, slow, crossing, delay and frozen, WORKLOADS among the five, and SCALE sizes the inputs.
+WORKER_PARTS picks among files, kafka, slow, crossing, delay and frozen, and WORKLOADS among the five.
+SCALE sizes the inputs.
 """
 
 import asyncio
