@@ -19,6 +19,7 @@ from flowlet.core.sizer import Sizer
 from flowlet.operators.base import Context, Operator
 from flowlet.operators.guard import Guard
 from flowlet.operators.outputs import Outputs
+from flowlet.plan.graph import RECEIVE
 from flowlet.plan.planner import ChannelId, Edge, Place, Plan, Step, reader_channel_id
 from flowlet.state.keyed import KeyedState
 from flowlet.state.scope import Catalog, StateScope
@@ -222,7 +223,9 @@ class Execution:
             fused = receivers[subtask]
             sender.outputs.chain(edge.tap.port, Chained(fused, self._task_of[sender]), fused.outputs)
             return
-        capacity, sizer = self.environment.capacity, self.environment.new_sizer()
+        # An exchange has its buffer in its packets. Records that queued behind it would only leave the CPU's cache.
+        capacity = self._read_ahead if edge.sender.node.kind == RECEIVE else self.environment.capacity
+        sizer = self.environment.new_sizer()
         names = [edge.channel_id(subtask, target) for target in edge.targets(subtask)]
         place = self.share.worker, subtask
         self._route(edge, sender, [self._add_channel(name, capacity, sizer, edge, place) for name in names])
@@ -232,10 +235,10 @@ class Execution:
         environment, here, step = self.environment, self.share.worker, edge.sender.name
         receivers, demand = range(edge.receiver.node.workers), self.demand.make if self.store else None
         limit = limit_bytes(environment.capacity_bytes, len(receivers))
-        own_capacity = environment.capacity * (_WAITING_CHANNELS if edge.receiver.node.in_time_order else 1)
+        waiting = environment.capacity * _WAITING_CHANNELS if edge.receiver.node.in_time_order else 0
         channels: dict[int, Channel | Outgoing] = {}
         for peer in range(edge.sender.node.workers) if edge.receiver.here else ():
-            capacity = own_capacity if peer == here else self._read_ahead
+            capacity = waiting if waiting and peer == here else self._read_ahead
             channel = self._add_channel(edge.channel_id(peer, 0), capacity, environment.new_sizer(), edge, (peer, 0))
             if peer == here:
                 channels[here] = channel
