@@ -39,7 +39,8 @@ class Router:
         self._keeps_keys = edge.tap.keyed
         self._carries_watermarks = edge.carries_watermarks
         owner = worker_of_group if edge.crosses else subtask_of_group
-        self._by_group = [owner(group, len(channels)) for group in range(KEY_GROUPS)]
+        # A table for `bytes.translate`.
+        self._by_group = bytes(owner(group % KEY_GROUPS, len(channels)) for group in range(256))
         self._random = random
         self._next = 0
         self._owners = _Owners(self._owner)
@@ -65,12 +66,12 @@ class Router:
             for channel in self._channels:
                 channel.put_watermark(watermark)
 
-    def _targets(self, batch: Batch) -> list[int]:
+    def _targets(self, batch: Batch) -> Sequence[int]:
         size, width = len(batch), len(self._channels)
         if self._routing in ("key", "partition"):
-            owners, keys, by_group = self._owners, keys_of(batch), self._by_group
+            owners, keys = self._owners, keys_of(batch)
             if owners.overflowed and self._routing == "key" and (groups := plain_key_groups(keys)):
-                return [by_group[group] for group in groups]
+                return bytes(groups).translate(self._by_group)
             return [owners[key] for key in keys]
         if self._routing == "shuffle":
             return self._random.choices(range(width), k=size)
