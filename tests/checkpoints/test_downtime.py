@@ -123,7 +123,7 @@ async def test_new_records_wait_and_get_the_present_time_while_other_sources_go_
 
 
 async def test_a_call_that_never_returns_holds_the_clock_only_for_a_while(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(catch_up, "_LONGEST_SECONDS", 0)
+    monkeypatch.setattr(catch_up, "LONGEST_SECONDS", 0)
     for life in range(2):
         flow, inbox, out = behind_a_gate("timer", asyncio.Event())
         async with driven(flow, life * HOUR_MS, checkpoints=Checkpoints(tmp_path, interval=None)) as run:
