@@ -239,12 +239,12 @@ class ClusterSupervisor(Lifetime):
                 await self._stores.note_draining()
             if not workers.finishing:
                 await workers.read("drained" if stop.drain else "stopped")
-            await (workers.finish() if stop.drain or workers.finishing else workers.settle())
+            await (workers.finish() if stop.drain or workers.finishing else workers.settle(published=True))
 
         workers.give_up_restarting()
         if await first_of(empty, partial(workers.changes.until, lambda: stop.overdue)):
             fate = "the checkpoints keep them" if self._stores else "without checkpoints they are lost"
-            self.log.warning("the stop timed out with records between the workers: %s", fate)
+            self.log.warning("the stop timed out with records on their way: %s", fate)
 
         async def out_of_time() -> None:
             await workers.changes.until(lambda: stop.overdue)
