@@ -16,8 +16,6 @@ from flowlet.plan.graph import Graph, graph_of
 
 from .flow import Flow
 
-UNLOADABLE = " could not be loaded: "
-
 
 class NoSuchFlow(FlowError):
     pass
@@ -25,6 +23,13 @@ class NoSuchFlow(FlowError):
 
 class Unloadable(FlowError):
     """`__cause__` is what the user's module raised."""
+
+    def __init__(self, where: str, problem: str) -> None:
+        super().__init__(where, problem)
+        self.where, self.problem = where, problem
+
+    def __str__(self) -> str:
+        return f"{self.where} could not be loaded: {self.problem}"
 
 
 def load_graph(target: str) -> Graph:
@@ -40,7 +45,7 @@ def load_flow(target: str) -> Flow:
     except NoSuchFlow:
         raise
     except Exception as error:
-        raise Unloadable(f"{where}{UNLOADABLE}{type(error).__name__}: {error}") from error
+        raise Unloadable(where, f"{type(error).__name__}: {error}") from error
     found = getattr(module, name, None)
     if isinstance(found, Flow):
         return found

@@ -15,6 +15,5 @@ def load_flow(name: str) -> Flow:
         raise click.UsageError(str(error)) from error
     except target.Unloadable as error:
         assert error.__cause__ is not None
-        where, _, problem = str(error).partition(target.UNLOADABLE)
-        problem = users_traceback(error.__cause__) or problem
-        raise click.ClickException(f"{where} could not be loaded:\n{problem}") from error.__cause__
+        problem = users_traceback(error.__cause__) or error.problem
+        raise click.ClickException(f"{error.where} could not be loaded:\n{problem}") from error.__cause__

@@ -144,13 +144,13 @@ class Stores:
                 await _put_manifest(store, manifest | {"worker": [worker, workers]} if workers > 1 else manifest)
         for parent in (self.directory / folders[0]).parents[:3]:
             await run_blocking(sync_directory, parent)
-        for folder in folders if self.remote is not None else ():
+        if self.remote is not None:
             from flowlet.remote import copies
 
-            assert self.remote is not None
-            await copies.upload_savepoint(self.directory / folder, self.remote / folder, self._log)
-            if not keep_copies:
-                await run_blocking(shutil.rmtree, self.directory / folder)
+            for folder in folders:
+                await copies.upload_savepoint(self.directory / folder, self.remote / folder, self._log)
+                if not keep_copies:
+                    await run_blocking(shutil.rmtree, self.directory / folder)
         await self._commit(manifests[0] | {"steps": {}, "layout": layout}, clear=True)
 
     async def forget_dropped(self) -> None:

@@ -60,12 +60,13 @@ def _crossing(edge: Edge, sender: Node, receiver: Node) -> Routing | None:
     """How the edge's records choose a worker, or None if they stay where they are."""
     tap = edge.tap
     if receiver.workers == 1:
-        return None if sender.workers == 1 else "keep keys" if _needs_keys(edge) else "forward"
+        return None if sender.workers == 1 else _passing_on(edge)
     return tap.routing if tap.routing in _SPREADING or (tap.routing == "key" and not divided_by_key(tap)) else None
 
 
-def _needs_keys(edge: Edge) -> bool:
-    return edge.tap.keyed or edge.routing in ("key", "partition")
+def _passing_on(edge: Edge) -> Routing:
+    """To the one next subtask, with the keys if the edge's own routing needs them."""
+    return "keep keys" if edge.tap.keyed or edge.routing in ("key", "partition") else "forward"
 
 
 def _add_exchange(graph: Graph, edge: Edge, tap: Tap, receiver: Node, routing: Routing) -> Tap:
@@ -73,7 +74,7 @@ def _add_exchange(graph: Graph, edge: Edge, tap: Tap, receiver: Node, routing: R
     port = "" if tap.port == MAIN else f" {tap.port}"
     again = f" {tap.side + 1}.{edge.repeat + 1}" if tap.side or edge.repeat else ""
     name = f"{tap.node.name}{port} to {receiver.name}{again}"
-    own = Tap(tap.node, tap.port, "keep keys" if _needs_keys(edge) else "forward")
+    own = Tap(tap.node, tap.port, _passing_on(edge))
     send = Node(SEND, inputs=[own], name=f"send {name}", named=True, parallelism=1, workers=tap.node.workers)
     in_time_order = False
     late_is_read = any(each.tap.port == LATE for each in edge.receiver.outputs)
