@@ -53,16 +53,21 @@ class Batch:
         """The credit that it takes. Even without records it takes some, or a source of failures would have no bound."""
         return len(self.values) or (self.origin is not None and len(self.origin.failures)) or 1
 
+    @property
+    def columns(self) -> tuple[Any, ...]:
+        return self.values, self.timestamps, self.keys, self.watermarks
+
     @staticmethod
     def join(batches: Sequence["Batch"]) -> "Batch":
-        """Their records alone, without the other columns."""
+        """With the columns that all of them have."""
         if len(batches) == 1:
-            return Batch(batches[0].values)
-        return Batch(reduce(iadd, [batch.values for batch in batches], []))
+            return batches[0]
+        columns = zip(*[batch.columns for batch in batches])
+        return Batch(*[None if None in parts else reduce(iadd, parts, []) for parts in columns])  # type: ignore[arg-type]
 
     def to_stored(self) -> tuple[Any, ...]:
         """Built-in values, since a stored pickle may name no private class."""
-        return self.values, self.timestamps, self.keys, self.watermarks, self.origin and tuple(self.origin)
+        return *self.columns, self.origin and tuple(self.origin)
 
     @staticmethod
     def from_stored(stored: tuple[Any, ...]) -> "Batch":

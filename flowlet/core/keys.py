@@ -6,7 +6,8 @@ stored format, and no key's bytes are a prefix of another's.
 
 import struct
 import sys
-from collections.abc import Sequence
+from array import array
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
@@ -27,6 +28,12 @@ _ALWAYS_VALID = frozenset({type(None), bool, int, str, bytes, UUID, date})
 _MOST_DIGITS = 2000
 # By a body's size, the checksum of the tag and the size in front of it.
 _INT_HEADS, _TEXT_HEADS = ([crc32(bytes([tag, size])) for size in range(255)] for tag in b"is")
+# A checksum is linear: it is that of as many zeros, XOR a term for each byte that depends on its distance from the end.
+_GROUP_OF_ZEROS = bytes(crc32(bytes(bits // 8 + 1), _INT_HEADS[bits // 8 + 1]) % KEY_GROUPS for bits in range(256))
+_TERMS = [
+    bytes((crc32(bytes([byte]) + bytes(at)) ^ crc32(bytes(at + 1))) % KEY_GROUPS for byte in range(256))
+    for at in range(8)
+][:: 1 if sys.byteorder == "little" else -1]
 _NO_NAN = "NaN cannot be a key, because it does not equal itself: map it to None"
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
@@ -163,19 +170,30 @@ def key_group(key: object) -> int:
     return group_of_encoded(encode_key(key))
 
 
-def plain_key_groups(keys: Sequence[Any]) -> list[int] | None:
+def plain_key_groups(keys: Sequence[Any]) -> bytes | None:
     """Of a column of ints, or of short texts, in a third of the time that `key_group` takes. None for any other."""
     with suppress(IndexError, UnicodeEncodeError):
         if all_ints(keys):
-            heads = _INT_HEADS
-            return [
-                crc32(key.to_bytes(size := key.bit_length() // 8 + 1, signed=True), heads[size]) % KEY_GROUPS
-                for key in keys
-            ]
+            with suppress(OverflowError):
+                return _groups_of_unsigned(keys)
+            bodies = [key.to_bytes(key.bit_length() // 8 + 1, signed=True) for key in keys]
+            return _groups_of_bodies(bodies, _INT_HEADS)
         if set(map(type, keys)) == {str}:
-            heads = _TEXT_HEADS
-            return [crc32(body, heads[len(body)]) % KEY_GROUPS for body in map(str.encode, keys)]
+            return _groups_of_bodies(map(str.encode, keys), _TEXT_HEADS)
     return None
+
+
+def _groups_of_bodies(bodies: Iterable[bytes], heads: list[int]) -> bytes:
+    return bytes([crc32(body, heads[len(body)]) % KEY_GROUPS for body in bodies])
+
+
+def _groups_of_unsigned(keys: Sequence[int]) -> bytes:
+    """One byte of all keys at a time, which is four times as fast again."""
+    packed = array("Q", keys).tobytes()
+    groups = int.from_bytes(bytes(map(int.bit_length, keys)).translate(_GROUP_OF_ZEROS))
+    for at, terms in enumerate(_TERMS):
+        groups ^= int.from_bytes(packed[at::8].translate(terms))
+    return groups.to_bytes(len(keys))
 
 
 def worker_of_group(group: int, workers: int) -> int:

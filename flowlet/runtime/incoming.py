@@ -1,10 +1,11 @@
 """The receiving end of a channel from another worker."""
 
 import pickle
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from typing import NamedTuple
 
 from flowlet.core.batch import Batch
@@ -21,6 +22,8 @@ from .outgoing import Entry, Status
 from .scheduler import Waker
 
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.02, 0.5
+# A sender cuts each batch into a piece for every worker. A piece costs a turn of the task, so small ones are joined.
+_JOINED_BYTES = 16 << 10
 
 
 class IncomingSnapshot(NamedTuple):
@@ -38,6 +41,37 @@ async def _persist(call: Callable[[], Awaitable[R]], clock: Clock, on_failure: C
         failures += 1
         on_failure()
         await clock.sleep(backoff_seconds(_FIRST_PAUSE_SECONDS, failures, _LONGEST_PAUSE_SECONDS))
+
+
+def joined(elements: list[Batch | int]) -> Iterator[Batch | int]:
+    """Joins neighbouring batches. A watermark between two is left out if the column of the second says as much."""
+    run: list[Batch] = []
+    watermark: int | None = None
+    for element in elements:
+        if isinstance(element, int):
+            watermark = element
+            continue
+        if not (run and _continues(run[-1], watermark, element)):
+            yield from _closed(run, watermark)
+            run = []
+        run.append(element)
+        watermark = None
+    yield from _closed(run, watermark)
+
+
+def _continues(before: Batch, watermark: int | None, after: Batch) -> bool:
+    if [column is None for column in before.columns] != [column is None for column in after.columns]:
+        return False
+    if before.watermarks is None or after.watermarks is None:
+        return watermark is None
+    return before.watermarks[-1] <= after.watermarks[0] and (watermark is None or watermark <= after.watermarks[0])
+
+
+def _closed(run: list[Batch], watermark: int | None) -> Iterator[Batch | int]:
+    if run:
+        yield Batch.join(run)
+    if watermark is not None:
+        yield watermark
 
 
 class Incoming:
@@ -131,13 +165,17 @@ class Incoming:
 
     async def _admit(self, packet: bytes) -> None:
         entries: list[Entry] = pickle.loads(packet)
-        for entry in entries[self._entry :]:
-            if isinstance(entry, bytes) or self.channel.credit <= 0:
+        while self._entry < len(entries):
+            if isinstance(entry := entries[self._entry], bytes) or self.channel.credit <= 0:
                 await self._waker.turn(ready=self.channel.credit > 0)
                 while self.channel.credit <= 0:
                     await self._waker.turn(ready=False)
-            self._put(entry)
-            self._entry, self.moved = self._entry + 1, True
+            if isinstance(entry, bytes):
+                self._entry += self._put_records(islice(entries, self._entry, None))
+            else:
+                self._put_control(entry)
+                self._entry += 1
+            self.moved = True
         self.packet, self._entry = self.packet + 1, 0
         self._announce_idleness()
         self._bytes_since_snapshot += len(packet)
@@ -147,16 +185,35 @@ class Incoming:
             self._demand()
         self._conditions.notify()
 
-    def _put(self, entry: Entry) -> None:
-        if isinstance(entry, bytes):
-            try:
-                self.channel.put(Batch.from_stored(codec.decode(entry, self.step)))
-            except codec.UnloadableError as error:
-                raise StateError(
-                    f"the records of step {self.step!r} cannot be loaded: {error.__cause__}. Bring back their class, "
-                    "and stop the job cleanly before you change it"
-                ) from error.__cause__
-        elif isinstance(entry, int):
+    def _put_records(self, entries: Iterator[Entry]) -> int:
+        """Says how many entries it took."""
+        elements: list[Batch | int] = []
+        room, free_bytes, watermark = self.channel.credit, _JOINED_BYTES, self._status.watermark
+        for entry in entries:
+            if isinstance(entry, str) or room <= 0 or free_bytes <= 0:
+                break
+            if isinstance(entry, int):
+                elements.append(entry)
+                watermark = entry
+            else:
+                elements.append(batch := self._decode(entry))
+                room, free_bytes = room - len(batch), free_bytes - len(entry)
+        for element in joined(elements):
+            self.channel.put_watermark(element) if isinstance(element, int) else self.channel.put(element)
+        self._status.watermark = watermark
+        return len(elements)
+
+    def _decode(self, entry: bytes) -> Batch:
+        try:
+            return Batch.from_stored(codec.decode(entry, self.step))
+        except codec.UnloadableError as error:
+            raise StateError(
+                f"the records of step {self.step!r} cannot be loaded: {error.__cause__}. Bring back their class, "
+                "and stop the job cleanly before you change it"
+            ) from error.__cause__
+
+    def _put_control(self, entry: int | str) -> None:
+        if isinstance(entry, int):
             self._status.watermark = entry
             self.channel.put_watermark(entry)
         else:

@@ -99,7 +99,7 @@ class Inputs:
             free_bytes -= channel.bytes_of(size)
             if parts and (size > room or free_bytes < 0):
                 break
-            parts.append(batch if size <= room else batch.part(0, room))
+            parts.append(Batch(batch.values if size <= room else batch.values[:room]))
             channel.consume(batch, room)
             channel, room = self.next_ready(), room - size
         return Batch.join(parts)

@@ -71,7 +71,7 @@ class Router:
         if self._routing in ("key", "partition"):
             owners, keys = self._owners, keys_of(batch)
             if owners.overflowed and self._routing == "key" and (groups := plain_key_groups(keys)):
-                return bytes(groups).translate(self._by_group)
+                return groups.translate(self._by_group)
             return [owners[key] for key in keys]
         if self._routing == "shuffle":
             return self._random.choices(range(width), k=size)
