@@ -1,7 +1,6 @@
 """All that a cluster needs from the place where its workers run: to start them, and to call them."""
 
-import asyncio
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 from typing import Protocol
@@ -25,14 +24,3 @@ class Launcher(Protocol):
 
         Those that run only `briefly`, to empty an old layout, reserve no core.
         """
-
-
-async def all_of(calls: Iterable[Awaitable[object]]) -> None:
-    """Awaits them together. The first error cancels the others, and is raised as itself and not in a group."""
-    tasks = [asyncio.ensure_future(call) for call in calls]
-    try:
-        await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)

@@ -17,8 +17,9 @@ import anyio
 from flowlet.core.peer import Unreachable
 
 from .host import STOP_SIGNALS
-from .launcher import Handle, Make, all_of
+from .launcher import Handle, Make
 from .sockets import Caller, ConnectionLost
+from .together import together
 
 # The path comes first, since flowlet itself may be found only through it.
 _WORKER = (
@@ -48,14 +49,14 @@ class Processes:
             paths = [os.path.join(folder, str(index)) for index in range(count)]
             children = [_Child(self._make, index, paths, group) for index in range(count)]
             try:
-                await all_of(child.replace() for child in children)
+                await together(*[child.replace for child in children])
                 yield children
-                await all_of(child.dismiss() for child in children)
+                await together(*[child.dismiss for child in children])
             finally:
                 for child in children:
                     child.abandon()
                 with anyio.CancelScope(shield=True):
-                    await all_of(child.end() for child in children)
+                    await together(*[child.end for child in children])
 
 
 @contextmanager

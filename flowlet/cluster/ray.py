@@ -23,8 +23,9 @@ from flowlet.core.peer import Unreachable
 from flowlet.core.threads import run_blocking
 
 from .calls import answer, encode_call, outcome_of, result_of
-from .launcher import Handle, Make, all_of
+from .launcher import Handle, Make
 from .scratch import take_folder
+from .together import together
 
 try:
     import ray
@@ -67,7 +68,7 @@ class RayActors:
             handles = [_ActorHandle(index, setup) for index in range(count)]
             reporting = asyncio.create_task(_report_waiting(handles))
             try:
-                await all_of(handle.replace() for handle in handles)
+                await together(*[handle.replace for handle in handles])
                 yield handles
             finally:
                 reporting.cancel()

@@ -1,6 +1,5 @@
 """A savepoint of a job that is not running, whatever its number of workers."""
 
-from contextlib import AsyncExitStack
 from pathlib import Path
 
 from flowlet.checkpoint.manifest import Layout, read_manifest
@@ -11,25 +10,21 @@ from flowlet.core.errors import CheckpointError
 from flowlet.core.log import Log
 from flowlet.core.options import Url
 from flowlet.core.threads import run_blocking
-from flowlet.store.image import StoreImage, open_image
+from flowlet.job.savepoints import last_checkpoint
+from flowlet.store.image import StoreImage
 
 from .stores import images_of, write_merged
 
 
-async def save_stored(options: Checkpoints, path: Path, log: Log) -> set[str]:
+async def save_stored(options: Checkpoints, store_id: str | None, path: Path, log: Log) -> set[str]:
     """Returns the steps that could not be compacted."""
-    source = directory = require_path(options.directory, "Checkpoints")
+    directory = require_path(options.directory, "Checkpoints")
     remote = None if options.remote is None else Url(options.remote)
-    async with AsyncExitStack() as stack:
-        if remote is not None:
-            from flowlet.remote import copies
-
-            source = await stack.enter_async_context(copies.downloaded(remote, directory, log))
-        image = stack.enter_context(open_image(source))
+    async with last_checkpoint(options, store_id, log) as image:
         if (layout := read_manifest(image).get("layout")) is None:
             return await run_blocking(write_savepoint, image, path)
-        images = await stack.enter_async_context(images_of(layout, directory, remote, log))
-        return await save_images(images, layout, path, directory)
+        async with images_of(layout, directory, remote, log) as images:
+            return await save_images(images, layout, path, directory)
 
 
 async def save_images(

@@ -40,9 +40,10 @@ from .rescaling import rescale
 from .savepoints import save_stored
 from .stores import Stores, deal, images_of, options_of, share_in, write_merged
 from .tables import ClusterTables
+from .together import first_of, together
 from .watch import Watch
 from .worker import Assignment, Worker
-from .workers import Supervision, Workers, first_of, together
+from .workers import Supervision, Workers
 
 # After a stop's timeout the workers still checkpoint, publish and close. `flowlet run` allows five seconds.
 _GRACE_SECONDS = 4.5
@@ -90,6 +91,7 @@ class ClusterSupervisor(Lifetime):
         self._launcher = launcher
         self._local = local
         self._stores: Stores | None = None
+        self._store_id: str | None = None
         self._at_work = False
         self._watch: Watch | None = None
 
@@ -134,7 +136,7 @@ class ClusterSupervisor(Lifetime):
         await self.changes.until(lambda: not self.active)
         if self.status is JobStatus.STARTING:
             raise JobError(f"the job {self.name!r} cannot take a savepoint while it is starting")
-        return await save_stored(self.require_checkpoints(), path, self.log)
+        return await save_stored(self.require_checkpoints(), self._store_id, path, self.log)
 
     async def work(self, store: Store | None, restarts: Restarts, on_started: Callable[[], None]) -> bool:
         options, self.workers, layout = self.settings.checkpoints, None, None
@@ -144,7 +146,7 @@ class ClusterSupervisor(Lifetime):
         if self._stores is not None:
             count = None if own_store else self.count
             await rescale(self._stores, self._plan_for, count, self._empty, self.log, local=self._local)
-            layout = self._stores.layout
+            layout, self._store_id = self._stores.layout, read_manifest(self._stores.root)["store_id"]
         elif not own_store:
             dealt = deal(await self._empty(None), self.plan)
             layout = Layout(workers=self.count, generation="", dealt=dealt, steps={}, dropped=[], draining=False)

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 
 import anyio
 
@@ -11,9 +12,9 @@ from flowlet.core.conditions import Conditions
 from flowlet.core.peer import Peer, Unreachable
 from flowlet.observe.cluster import ClusterObserver
 
-from .launcher import all_of
 from .logs import relay
 from .member import Member
+from .together import together
 from .worker import Worker
 
 # A job with no more steps and series than this, over all workers, is also asked between its samples.
@@ -60,7 +61,7 @@ class Watch:
                 task.cancel()
             with anyio.CancelScope(shield=True):
                 await asyncio.gather(*tasks, return_exceptions=True)
-                await all_of(self._hear_the_last(index, patience[index]) for index in self._asked)
+                await together(*[partial(self._hear_the_last, index, patience[index]) for index in self._asked])
             heirs = self._observer.feeds
             for index, feed in enumerate(self._feeds if self._briefly else ()):
                 heirs[index % len(heirs)].inherit(feed.metrics)
@@ -72,7 +73,7 @@ class Watch:
             with anyio.move_on_after(self._feeds[index].patience):
                 await self._ask(index)
 
-        await all_of(map(ask, self._asked))
+        await together(*[partial(ask, index) for index in self._asked])
 
     def note_death(self, index: int, failure: Exception) -> None:
         self._observer.note_death(self._feeds[index], failure)

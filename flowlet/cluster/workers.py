@@ -21,46 +21,13 @@ from flowlet.store.base import RemoteFailure
 from .alignment import Standing, all_together
 from .launcher import Handle
 from .member import Orders, Prepared, Reading
+from .together import first_of, together
 from .worker import Assignment
 
 _PAUSE_SECONDS = 0.02
 _ALIGNING_SECONDS = 0.1
 # A wide job aligns less often, so that its supervisor keeps up.
 _MOST_ALIGNMENTS_A_SECOND = 200
-
-
-async def together(*calls: Callable[[], Awaitable[Any]]) -> list[Any]:
-    """Their results in order. The first failure cancels the rest, and is raised as itself."""
-    results: list[Any] = [None] * len(calls)
-
-    async def run(index: int) -> None:
-        results[index] = await calls[index]()
-
-    try:
-        async with anyio.create_task_group() as group:
-            for index in range(len(calls)):
-                group.start_soon(run, index)
-    except ExceptionGroup as errors:
-        first = errors.exceptions[0]
-    else:
-        return results
-    raise first
-
-
-async def first_of(*calls: Callable[[], Awaitable[object]]) -> int:
-    """The index of the first to return. The others are cancelled."""
-    returned: list[int] = []
-
-    async def run(index: int) -> None:
-        await calls[index]()
-        returned.append(index)
-        scope.cancel()
-
-    with anyio.CancelScope() as scope:
-        await together(*[partial(run, index) for index in range(len(calls))])
-    if not returned:
-        await anyio.sleep_forever()  # The caller is being cancelled.
-    return returned[0]
 
 
 @dataclass

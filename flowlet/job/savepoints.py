@@ -3,8 +3,8 @@
 The remote's code is imported only for a URL, since it needs an extra.
 """
 
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from pathlib import Path
 
 from flowlet.checkpoint import savepoints
@@ -15,7 +15,7 @@ from flowlet.core.log import Log
 from flowlet.core.options import Place
 from flowlet.core.threads import run_blocking
 from flowlet.store.copies import install, scratch_folder
-from flowlet.store.image import open_image
+from flowlet.store.image import StoreImage, open_image
 from flowlet.store.lmdb_file import FILE_NAME
 
 # Writes a savepoint to a path, and returns the steps that could not be compacted.
@@ -46,22 +46,20 @@ def _failing_the_savepoint() -> Iterator[None]:
         raise CheckpointError(f"cannot write a savepoint: {error}") from None
 
 
-async def save_last_checkpoint(options: Checkpoints, store_id: str | None, path: Path, log: Log) -> set[str]:
+@asynccontextmanager
+async def last_checkpoint(options: Checkpoints, store_id: str | None, log: Log) -> AsyncIterator[StoreImage]:
     """Of a job that is not running, and had this store if any."""
-    directory = require_path(options.directory, "Checkpoints")
+    source = directory = require_path(options.directory, "Checkpoints")
+    async with AsyncExitStack() as stack:
+        if options.remote is not None:  # The directory may be outdated.
+            from flowlet.remote import copies
 
-    def write(source: Path, name: object) -> set[str]:
-        with open_image(source) as image:
-            if store_id not in (None, read_manifest(image)["store_id"]):
-                raise CheckpointError(f"cannot take a savepoint, because {name} now holds another job's store")
-            return savepoints.write_savepoint(image, path)
-
-    if options.remote is None:
-        return await run_blocking(write, directory, directory)
-    from flowlet.remote import copies
-
-    async with copies.downloaded(options.remote, directory, log) as folder:  # The directory may be outdated.
-        return await run_blocking(write, folder, "its remote")
+            source = await stack.enter_async_context(copies.downloaded(options.remote, directory, log))
+        image = stack.enter_context(open_image(source))
+        if store_id not in (None, read_manifest(image)["store_id"]):
+            name = directory if options.remote is None else "its remote"
+            raise CheckpointError(f"cannot take a savepoint, because {name} now holds another job's store")
+        yield image
 
 
 async def fill(directory: Path, savepoint: Place, log: Log) -> None:

@@ -8,9 +8,11 @@ from typing import Any
 from flowlet.checkpoint.budget import retry_pause
 from flowlet.checkpoint.history import CheckpointInfo
 from flowlet.checkpoint.migration import migrate
+from flowlet.checkpoint.savepoints import write_savepoint
 from flowlet.checkpoint.writer import CheckpointWriter
 from flowlet.core.errors import CheckpointError, JobError, StateError
 from flowlet.core.status import JobStatus
+from flowlet.core.threads import run_blocking
 from flowlet.observe.reporter import Reporter
 from flowlet.plan.graph import Graph
 from flowlet.plan.planner import make_plan
@@ -79,7 +81,8 @@ class Supervisor(Lifetime):
             await self.changes.until(lambda: self.run is not run or not self.active)  # noqa: B023 (awaited at once)
         if self._status is JobStatus.STARTING:
             raise JobError(f"the job {self.name!r} cannot take a savepoint while it is starting")
-        return await savepoints.save_last_checkpoint(self.require_checkpoints(), self._store_id, path, self.log)
+        async with savepoints.last_checkpoint(self.require_checkpoints(), self._store_id, self.log) as image:
+            return await run_blocking(write_savepoint, image, path)
 
     async def work(self, store: Store | None, restarts: Restarts, on_started: Callable[[], None]) -> bool:
         """Makes one run after another: with the stored layout, with the flow's own, and after each failure."""

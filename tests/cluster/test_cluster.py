@@ -10,7 +10,17 @@ from contextlib import suppress
 
 import pytest
 
-from flowlet import Checkpoints, FencedError, FlowError, JobError, Restart, Savepoints, StateError, StepError
+from flowlet import (
+    CheckpointError,
+    Checkpoints,
+    FencedError,
+    FlowError,
+    JobError,
+    Restart,
+    Savepoints,
+    StateError,
+    StepError,
+)
 from flowlet.cluster import Cluster
 from tests.cluster import shop
 from tests.helpers import crash, read_json_lines, until
@@ -107,6 +117,11 @@ async def test_a_savepoint_of_running_workers_starts_any_number(folder, expected
     allow(folder, ALL)
     await finish(cluster("rationed", folder, 3, "other", from_savepoint=folder / "saved"))
     assert shop.output(folder) == expected
+    (folder / "state").rename(folder / "aside")
+    (folder / "out.jsonl").unlink()
+    await finish(cluster("counts", folder, 1))
+    with pytest.raises(CheckpointError, match="another job's store"):
+        await job.savepoint(folder / "mistaken")
 
 
 async def test_a_directory_of_format_1_is_divided(folder):
