@@ -13,7 +13,7 @@ from anyio._backends._asyncio import CancelScope
 from flowlet.checkpoint import budget, manifest, pending
 from flowlet.core.heap import SteadyHeap
 from flowlet.delivery import committer, outbox
-from flowlet.job import directory, savepoints, saver
+from flowlet.job import directory, savepoints, saver, supervisor
 from flowlet.operators.process import lists, maps
 from flowlet.operators.windows import queues, sessions, spec
 from flowlet.remote import backlog, bucket, contents, copies, download, layout, log, requests, start, store
@@ -46,7 +46,20 @@ _SMALL_LIMITS = [
 # A life lasts a fraction of a second, and each longer wait costs rounds of the loop.
 _SHORT_WAITS = [(bucket, "_PATIENCE_SECONDS", 0.05), (store, "_BETWEEN_LOOKS_SECONDS", 0.05)]
 
-_WITH_THREADS = (lmdb_store, local_copies, directory, saver, savepoints, contents, copies, download, log, start, store)
+_WITH_THREADS = (
+    lmdb_store,
+    local_copies,
+    directory,
+    saver,
+    savepoints,
+    supervisor,
+    contents,
+    copies,
+    download,
+    log,
+    start,
+    store,
+)
 _WITH_UUIDS = (manifest, committer, backlog, log, store)
 
 _WATCHED = {
