@@ -1,7 +1,7 @@
 """Two workers against the limit, which is two unrelated jobs on half the input each.
 
 WORKER_PARTS picks among files, kafka, slow, crossing, delay and frozen, and WORKLOADS among the five.
-SCALE sizes the inputs.
+SCALE sizes the inputs, and WIDTHS gives the numbers of workers for crossing.
 """
 
 import asyncio
@@ -112,20 +112,24 @@ def slow():
     show("A slow map after rebalance(), from one file", ("seconds on one worker", "two are faster by", "target"), [row])
 
 
-def cpu_seconds(source, workers, batch_size):
+def cpu_seconds(source, workers):
+    """Only a full exchange demands a checkpoint, since workers that share a core would have little in a timed one."""
     tune_collector()
-    return divided.run("crossing", source, workers, batch_size=batch_size)[2].process.cpu_seconds
+    return divided.run("crossing", source, workers, interval=600)[2].process.cpu_seconds
 
 
 def crossing():
-    """Small batches on two workers stand for the small pieces into which many workers cut a batch."""
-    events, rows = 1_500_000, []
-    source = f"{dealt(bids_file(events), SPLITS)}/*.jsonl"
-    for size in (1024, 128, 16):
-        measured = in_turns({workers: (cpu_seconds, source, workers, size) for workers in (None, 2)})
-        added = statistics.median(two.answer - one.answer for one, two in zip(measured[None], measured[2]))
-        rows.append((size // 2, f"{added / (events / 2) * 1e6:.1f}"))
-    show("What an exchange adds for each bid that crosses, in both workers", ("records in a piece", "µs of CPU"), rows)
+    """A run on hardly any input gives the cost of starting and ending, which is taken off."""
+    events, widths = round(4_000_000 * SCALE), [int(each) for each in os.environ.get("WIDTHS", "2,16,64").split(",")]
+    sources = [f"{dealt(bids_file(count), 128)}/*.jsonl" for count in (events, 128)]
+    measured = in_turns({(n, each): (cpu_seconds, each, n) for n in (None, *widths) for each in sources})
+
+    def micros(workers):
+        full, empty = (measured[workers, each] for each in sources)
+        return statistics.median(a.answer - b.answer for a, b in zip(full, empty)) / events * 1e6
+
+    rows = [(workers or 1, f"{micros(workers):.1f}") for workers in (None, *widths)]
+    show("Reading a bid and passing it to its key's worker, in all processes", ("workers", "µs of CPU"), rows)
 
 
 class Endless(Source):

@@ -28,7 +28,7 @@ def slow_map(source, rows):
 
 def crossing(source, rows):
     flow = Flow("crossing")
-    bids = flow.source(flows.JsonLinesSource(source)).key_by("auction")
+    bids = flow.source(flows.JsonLinesSource(source)).key_by("bidder")
     return flows.run(flow, bids.filter(lambda bid: False), flows.PairTotals(rows))
 
 
@@ -63,7 +63,7 @@ def __getattr__(name):
     return build(*json.loads(os.environ[_VARIABLE]))
 
 
-def run(job, source, workers, rows=None, on_started=lambda: None, **options):
+def run(job, source, workers, rows=None, on_started=lambda: None, interval=1):
     """The totals, the seconds from the end of start-up to the job's end, and its metrics. None is a plain Job."""
 
     async def to_the_end():
@@ -74,12 +74,15 @@ def run(job, source, workers, rows=None, on_started=lambda: None, **options):
             return time.perf_counter() - began
 
     with tempfile.TemporaryDirectory() as folder:
-        settings, checkpoints = (job, source, rows is not None, folder), Checkpoints(Path(folder, "state"), interval=1)
+        settings, checkpoints = (
+            (job, source, rows is not None, folder),
+            Checkpoints(Path(folder, "state"), interval=interval),
+        )
         os.environ[_VARIABLE] = json.dumps(settings)
         if workers is None:
-            running = Job(build(*settings), checkpoints=checkpoints, **options)
+            running = Job(build(*settings), checkpoints=checkpoints)
         else:
-            running = Cluster(f"{__name__}:flow", workers, checkpoints=checkpoints, **options)
+            running = Cluster(f"{__name__}:flow", workers, checkpoints=checkpoints)
         seconds = asyncio.run(to_the_end())
         counts, totals, kept = zip(*[pickle.loads(path.read_bytes()) for path in Path(folder).glob("*.pickle")])
     if rows is not None:
