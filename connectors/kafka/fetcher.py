@@ -103,8 +103,8 @@ class Fetcher:
     async def _look_around(self) -> None:
         try:
             await self._assignment.update()
-            # A worker without partitions holds no watermark back, so it must find its first one soon.
-            if not self._assignment.bounded and (self._has_watermark() or not self._partitions):
+            # A worker without records may hold no watermark back, so it must find a new partition soon.
+            if not self._assignment.bounded and (self._has_watermark() or not self._has_given):
                 await self._assignment.relist()
         finally:
             self._serve_new_leaders()

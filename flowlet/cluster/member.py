@@ -40,6 +40,8 @@ class Prepared(NamedTuple):
 
     migrations: dict[str, list[list[str | None]]]
     follows_clock: bool
+    # Of each source that it reads.
+    ended: dict[str, bool]
 
 
 class Member(Supervisor):
@@ -52,10 +54,16 @@ class Member(Supervisor):
     observer_type = WorkerObserver
 
     def __init__(
-        self, graph: Graph, settings: JobSettings, around: Callable[[Opening], Opening], continues: bool = False
+        self,
+        graph: Graph,
+        settings: JobSettings,
+        around: Callable[[Opening], Opening],
+        continues: bool = False,
+        opens_sources: bool = True,
     ) -> None:
         super().__init__(graph, settings, ())
         self._continues = continues
+        self._opens_sources = opens_sources
         self._around = around
         self._orders = Orders(-1)  # Below any that are given.
         self.prepared: asyncio.Future[Prepared] = asyncio.get_running_loop().create_future()
@@ -83,7 +91,7 @@ class Member(Supervisor):
     def on_new_run(self, run: Run) -> None:
         if self._continues and self._steered is None:
             run.continue_silently()
-        self._steered, self._held = run, set()
+        self._steered, self._held, run.opens_sources = run, set(), self._opens_sources
         run.work_only_after(partial(self._await_orders, run))
         self._steer()
 
@@ -148,7 +156,8 @@ class Member(Supervisor):
     async def _await_orders(self, run: Run) -> None:
         if not self.prepared.done():
             follows_clock = any(task.head.follows_clock() for task in run.execution.tasks)
-            self.prepared.set_result(Prepared(run.migrations, follows_clock))
+            ended = {name: reader.ended for name, reader in run.execution.readers.items()}
+            self.prepared.set_result(Prepared(run.migrations, follows_clock, ended))
         await self.changes.until(lambda: self._orders.number >= 0)
 
     async def _in_a_run(self, condition: Callable[[Run], bool]) -> Run:

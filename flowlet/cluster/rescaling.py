@@ -16,9 +16,16 @@ Empty = Callable[[Layout | None], Awaitable[dict[str, set[str]]]]
 
 
 async def rescale(
-    stores: Stores, plan_for: Callable[[int], Plan], workers: int | None, empty: Empty, log: Log, *, local: bool
+    stores: Stores,
+    plan_for: Callable[[int], Plan],
+    workers: int | None,
+    empty: Empty,
+    log: Log,
+    *,
+    local: bool,
+    anew: bool,
 ) -> None:
-    """For `workers` None, the state goes into the job's own store.
+    """For `workers` None, the state goes into the job's own store. With `anew`, it is divided again in any case.
 
     Every job begins there, so that one reader fixes where its sources start, and tells which splits they have.
     """
@@ -26,13 +33,14 @@ async def rescale(
     await stores.forget_dropped()
     if (layout := stores.layout) is not None:
         await _fit(stores, layout, plan_for(layout["workers"]), log, local=local)
-    while ((layout := stores.layout) and layout["workers"]) != workers:
-        if layout is not None or read_manifest(stores.root)["checkpoint"]:
+    while ((layout := stores.layout) and layout["workers"]) != workers or anew:
+        if not anew and (layout is not None or read_manifest(stores.root)["checkpoint"]):
             log.info("rescales from %d to %d workers", layout["workers"] if layout else 1, workers or 1)
         splits = await empty(layout)
         async with stores.taken() as images:
             if not settled([read_manifest(image) for image in images]):
                 continue
+            anew = False
             await stores.remove_others()  # An attempt that has failed may have filled the disk.
             if workers is None:
                 await stores.merge(images)

@@ -1,6 +1,5 @@
 """Starts, rescales and stops a job of several workers."""
 
-import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
@@ -35,7 +34,6 @@ from flowlet.store.base import Store
 from flowlet.store.image import StoreImage
 
 from .launcher import Handle, Launcher
-from .member import Reading
 from .rescaling import rescale
 from .savepoints import save_stored
 from .stores import Stores, deal, images_of, options_of, share_in, write_merged
@@ -43,7 +41,7 @@ from .tables import ClusterTables
 from .together import first_of, together
 from .watch import Watch
 from .worker import Assignment, Worker
-from .workers import Supervision, Workers
+from .workers import PartlyEnded, Supervision, Workers
 
 # After a stop's timeout the workers still checkpoint, publish and close. `flowlet run` allows five seconds.
 _GRACE_SECONDS = 4.5
@@ -91,7 +89,6 @@ class ClusterSupervisor(Lifetime):
         self._launcher = launcher
         self._local = local
         self._stores: Stores | None = None
-        self._store_id: str | None = None
         self._at_work = False
         self._watch: Watch | None = None
 
@@ -136,34 +133,46 @@ class ClusterSupervisor(Lifetime):
         await self.changes.until(lambda: not self.active)
         if self.status is JobStatus.STARTING:
             raise JobError(f"the job {self.name!r} cannot take a savepoint while it is starting")
-        return await save_stored(self.require_checkpoints(), self._store_id, path, self.log)
+        async with self.saving:
+            return await save_stored(self.require_checkpoints(), self.store_id, path, self.log)
 
     async def work(self, store: Store | None, restarts: Restarts, on_started: Callable[[], None]) -> bool:
-        options, self.workers, layout = self.settings.checkpoints, None, None
-        self._saving = asyncio.Lock()  # A process can open a worker's store only once.
-        own_store, self._watch = self.count == 1 and self._local, None
+        options, self.workers, self._watch, anew = self.settings.checkpoints, None, None, False
         self._stores = Stores(store, options, self.settings.drop_state, self.log) if store and options else None
+        while True:
+            layout = await self._lay_out(anew=anew)
+            async with self._launched(layout) as self.workers:
+                try:
+                    return await self._run(self.workers, layout, on_started)
+                except PartlyEnded as reason:
+                    self.log.info("deals its state anew, because %s", reason)
+                    anew = True
+
+    async def _lay_out(self, *, anew: bool) -> Layout | None:
+        """None for one worker that runs in this process, on the job's own store."""
+        count = None if self.count == 1 and self._local else self.count
         if self._stores is not None:
-            count = None if own_store else self.count
-            await rescale(self._stores, self._plan_for, count, self._empty, self.log, local=self._local)
-            layout, self._store_id = self._stores.layout, read_manifest(self._stores.root)["store_id"]
-        elif not own_store:
-            dealt = deal(await self._empty(None), self.plan)
-            layout = Layout(workers=self.count, generation="", dealt=dealt, steps={}, dropped=[], draining=False)
-        draining = layout is not None and layout["draining"]
-        launched = self._launched(layout, "drained" if draining else "recovering")
-        async with launched as self.workers, self._tables.reading(self.workers):
+            await rescale(self._stores, self._plan_for, count, self._empty, self.log, local=self._local, anew=anew)
+            self.store_id = read_manifest(self._stores.root)["store_id"]
+            return self._stores.layout
+        if count is None:
+            return None
+        dealt = deal(await self._empty(None), self.plan)
+        return Layout(workers=count, generation="", dealt=dealt, steps={}, dropped=[], draining=False)
+
+    async def _run(self, workers: Workers, layout: Layout | None, on_started: Callable[[], None]) -> bool:
+        async with self._tables.reading(workers):
             try:
-                return await self.workers.run(partial(self._direct, self.workers, layout, on_started))
+                return await workers.run(partial(self._direct, workers, layout, on_started), to_read=True)
             finally:
                 self._at_work = False
                 self.changes.notify()
                 with anyio.CancelScope(shield=True):
-                    async with self._saving:  # A copy that has begun needs the store until it is complete.
+                    async with self.saving:  # A copy that has begun needs the store until it is complete.
                         pass
 
     @asynccontextmanager
-    async def _launched(self, layout: Layout | None, reading: Reading, briefly: bool = False) -> AsyncIterator[Workers]:
+    async def _launched(self, layout: Layout | None, *, briefly: bool = False) -> AsyncIterator[Workers]:
         root, options = self._stores.root if self._stores else None, self.settings.checkpoints
         owned = root.prove_owner if root is not None else anyio.lowlevel.checkpoint
         async with AsyncExitStack() as stack:
@@ -178,24 +187,27 @@ class ClusterSupervisor(Lifetime):
                 all_options = [options and options_of(options, layout, index) for index in range(len(handles))]
             settings = [replace(self.settings, checkpoints=each, from_savepoint=None) for each in all_options]
             later = self._watch is not None
-            assignments = [Assignment(self._load, share_in(layout, n), each, later) for n, each in enumerate(settings)]
+            # One worker needs no splits dealt, and is the way out when a source refuses to be divided.
+            opens_sources = not (briefly and layout is not None and self.count == 1)
+            assignments = [
+                Assignment(self._load, share_in(layout, n), each, later, opens_sources)
+                for n, each in enumerate(settings)
+            ]
             watch = self._watch = Watch(self.observer, handles, briefly=briefly)
             await stack.enter_async_context(watch.running())
             supervision = Supervision(self.log, self.environment.clock, self.settings.restart, owned, watch.note_death)
-            yield Workers(handles, assignments, reading, supervision)
+            yield Workers(handles, assignments, "drained" if _is_draining(layout) else "recovering", supervision)
 
     async def _empty(self, layout: Layout | None) -> dict[str, set[str]]:
         splits: dict[str, set[str]] = {}
-        # A drain that has begun is completed. Windows may have fired past the splits of a worker that has drained.
-        draining = layout is not None and layout["draining"]
 
         async def direct() -> None:
-            if draining:
+            if _is_draining(layout):
                 await workers.ask_all("ended")
             splits.update(await workers.settle(published=True))
             await workers.stop(_GRACE_SECONDS)
 
-        async with self._launched(layout, "drained" if draining else "recovering", briefly=True) as workers:
+        async with self._launched(layout, briefly=True) as workers:
             await workers.run(direct)
         return splits
 
@@ -270,7 +282,7 @@ class ClusterSupervisor(Lifetime):
     async def _save_running(self, path: Path, workers: Workers) -> set[str]:
         assert self._stores is not None
         seconds, layout = to_seconds(self.require_checkpoints().timeout, "timeout"), self._stores.layout
-        async with self._saving, AsyncExitStack() as stack:
+        async with self.saving, AsyncExitStack() as stack:
             with anyio.move_on_after(seconds) as waiting:
                 images = await self._images_at_rest(workers, layout, stack)
             if waiting.cancelled_caught:
@@ -297,6 +309,11 @@ class ClusterSupervisor(Lifetime):
     async def _refresh(self) -> None:
         if self._watch is not None:
             await self._watch.refresh()
+
+
+def _is_draining(layout: Layout | None) -> bool:
+    """A drain that has begun is completed. Windows may have fired past the splits of a worker that has drained."""
+    return layout is not None and layout["draining"]
 
 
 async def _for_ever(chores: Sequence[Callable[[], Awaitable[object]]]) -> None:

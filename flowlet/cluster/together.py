@@ -6,10 +6,12 @@ from typing import Any
 
 import anyio
 
+from flowlet.core.errors import JobError
+
 
 async def together(*calls: Callable[[], Awaitable[Any]]) -> list[Any]:
     """Their results in order. The first failure cancels the rest, and is raised as itself."""
-    results: list[Any] = [None] * len(calls)
+    results: dict[int, Any] = {}
 
     async def run(index: int) -> None:
         results[index] = await calls[index]()
@@ -21,7 +23,10 @@ async def together(*calls: Callable[[], Awaitable[Any]]) -> list[Any]:
     except ExceptionGroup as errors:
         first = errors.exceptions[0]
     else:
-        return results
+        if len(results) == len(calls):
+            return [results[index] for index in range(len(calls))]
+        await anyio.lowlevel.checkpoint()  # It may be the caller who is being cancelled.
+        first = JobError("a call to a worker awaited something that was cancelled")
     raise first
 
 

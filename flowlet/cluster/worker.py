@@ -33,6 +33,7 @@ class Assignment:
     settings: JobSettings
     # Its checkpoint comes from an earlier layout of this same start.
     continues: bool = False
+    opens_sources: bool = True
     # Those of the supervisor's loggers, by name.
     log_levels: Mapping[str, int] = field(default_factory=log_levels)
 
@@ -72,7 +73,7 @@ class Worker:
                 directory = self._cache.joinpath(*Path(options.directory).parts[-2:])
                 settings = replace(settings, checkpoints=replace(options, directory=directory))
             graph = divide(assignment.load(), assignment.share)
-            self._member = Member(graph, settings, self._gated, assignment.continues)
+            self._member = Member(graph, settings, self._gated, assignment.continues, assignment.opens_sources)
             self._member.environment.join(self._peers)
             self._starting = asyncio.create_task(self._member.start())
         await self._unless_it_fails(self._opened)

@@ -30,6 +30,10 @@ _ALIGNING_SECONDS = 0.1
 _MOST_ALIGNMENTS_A_SECOND = 200
 
 
+class PartlyEnded(Exception):
+    """A source has ended in only some workers. One reader would open it again, and might find more for those."""
+
+
 @dataclass
 class Supervision:
     """What the supervisor lends to its workers."""
@@ -61,11 +65,15 @@ class Workers:
         self._reading = reading
         self._orders = Orders(0, reading)
         self._pauses = 0
-        self._stopping = self._dismissed = False
+        self._stopping = self._dismissed = self._needs_all_readers = False
         self._standings: list[Standing | None] = [None] * len(handles)
 
-    async def run(self, direct: Callable[[], Awaitable[None]]) -> bool:
-        """Runs them until `direct` returns, which is to see that they end. Says whether all have finished."""
+    async def run(self, direct: Callable[[], Awaitable[None]], *, to_read: bool = False) -> bool:
+        """Runs them until `direct` returns, which is to see that they end. Says whether all have finished.
+
+        If they are `to_read`, it may raise PartlyEnded before any has begun.
+        """
+        self._needs_all_readers = to_read and self._reading != "drained"
         failure: Exception | None = None
 
         async def watched(child: Callable[..., Awaitable[None]], *arguments: Any) -> None:
@@ -173,6 +181,12 @@ class Workers:
                     f"a migrate has converted the state of step {step!r} in only some workers, because a start was "
                     "cut short. Start the program that has this migrate again, or go back to a savepoint"
                 )
+        if self._needs_all_readers:
+            ends = {end for each in self.prepared.values() for end in each.ended.items()}
+            for step, ended in sorted(ends):
+                if ended and (step, False) in ends:
+                    raise PartlyEnded(f"the source {step!r} had ended in only some workers")
+            self._needs_all_readers = False
 
     async def _keep(self, index: int) -> None:
         handle, supervision, has_run = self.handles[index], self._supervision, False

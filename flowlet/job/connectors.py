@@ -59,12 +59,12 @@ class Connectors:
     _stop: StopRequest
     _fail: Callable[[Exception], None]
 
-    async def open(self, stack: AsyncExitStack, *, only_to_publish: bool) -> None:
+    async def open(self, stack: AsyncExitStack, *, only_to_publish: bool, sources: bool) -> None:
         """Sources open first, so that no sink has touched its target when one of them fails to."""
         for step in sorted(self._execution.plan.steps.values(), key=lambda step: not step.is_source):
             connector, committer = step.node.connector, self._committers.get(step.name)
             reader = self._execution.readers.get(step.name)
-            if connector is None or not step.here or (reader and reader.ended):
+            if connector is None or not step.here or (reader and (reader.ended or not sources)):
                 continue
             if only_to_publish and (committer is None or committer.done):
                 continue

@@ -59,6 +59,8 @@ class Lifetime(ABC):
         # Notified when a run is replaced or comes to work, and when the job ends.
         self.changes = Conditions()
         self.task: asyncio.Task[None] | None = None
+        self.saving = anyio.Lock()  # A process can open a store only once.
+        self.store_id: str | None = None
         self._reporting = Reporting(reporters, self.observer)
         self._lifecycle = Lifecycle(connectors, self.log, self.observer)
         self._failure: BaseException | None = None

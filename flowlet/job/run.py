@@ -65,6 +65,8 @@ class Run:
         self._begun = self.over = False
         # It was temporary and its records are through, so a run of the job's own plan follows.
         self.superseded = False
+        # Without them it can only finish what is in flight.
+        self.opens_sources = True
         self._announces = True
         self._admission: Callable[[], Awaitable[None]] | None = None
         self._finished_before = writer is not None and writer.manifest["finished"]
@@ -133,7 +135,7 @@ class Run:
         async with AsyncExitStack() as stack:
             try:
                 with self._opening:
-                    await connectors.open(stack, only_to_publish=self._finished_before)
+                    await connectors.open(stack, only_to_publish=self._finished_before, sources=self.opens_sources)
                     if self._admission is not None:
                         await self._admission()
             except Exception as error:

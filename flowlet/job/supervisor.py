@@ -36,7 +36,6 @@ class Supervisor(Lifetime):
         super().__init__(plan, settings, reporters, {name: each for name, each in here.items() if each is not None})
         self.run: Run | None = None
         self.tables = LiveTables(self.plan)
-        self._store_id: str | None = None
 
     @property
     def problems(self) -> dict[str, str]:
@@ -81,7 +80,10 @@ class Supervisor(Lifetime):
             await self.changes.until(lambda: self.run is not run or not self.active)  # noqa: B023 (awaited at once)
         if self._status is JobStatus.STARTING:
             raise JobError(f"the job {self.name!r} cannot take a savepoint while it is starting")
-        async with savepoints.last_checkpoint(self.require_checkpoints(), self._store_id, self.log) as image:
+        async with (
+            self.saving,
+            savepoints.last_checkpoint(self.require_checkpoints(), self.store_id, self.log) as image,
+        ):
             return await run_blocking(write_savepoint, image, path)
 
     async def work(self, store: Store | None, restarts: Restarts, on_started: Callable[[], None]) -> bool:
@@ -139,6 +141,6 @@ class Supervisor(Lifetime):
         writer = None
         if store is not None:
             writer = CheckpointWriter(store, self.require_checkpoints(), self.plan, self.settings.drop_state)
-            self._store_id = writer.manifest["store_id"]
+            self.store_id = writer.manifest["store_id"]
             await migrate(writer, self.environment.clock, self.log)
         return Run(self.plan, self.environment, writer, self.observer.checkpoints, self.stop_request)

@@ -5,7 +5,6 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from itertools import islice
 from typing import NamedTuple
 
 from flowlet.core.batch import Batch
@@ -171,7 +170,7 @@ class Incoming:
                 while self.channel.credit <= 0:
                     await self._waker.turn(ready=False)
             if isinstance(entry, bytes):
-                self._entry += self._put_records(islice(entries, self._entry, None))
+                self._entry += self._put_records(map(entries.__getitem__, range(self._entry, len(entries))))
             else:
                 self._put_control(entry)
                 self._entry += 1

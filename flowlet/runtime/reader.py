@@ -190,7 +190,7 @@ class Reader:
 
     async def run(self) -> None:
         self.task.set_listening(not self._pauses)
-        if not self.ended:
+        if self.opened and not self.ended:
             await self._read()
         if self.ended or self._draining:
             self._end()

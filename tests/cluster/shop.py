@@ -149,6 +149,20 @@ def sums(folder):
     return flow
 
 
+def logs(folder):
+    """With a file `follow`, it follows."""
+
+    async def let_through(line):
+        while line == "held" and (folder / "allowed").read_text() != "1":
+            await asyncio.sleep(0.01)
+        return line
+
+    flow = Flow("logs")
+    lines = flow.source(JsonLinesSource(folder / "log-*.jsonl", follow=(folder / "follow").exists()))
+    lines.map_async(let_through, concurrency=2).sink(JsonLinesSink(folder / "out.jsonl"))
+    return flow
+
+
 def with_an_inbox(folder):
     flow = Flow("inbox")
     flow.source(Inbox(), name="requests").for_each(print)

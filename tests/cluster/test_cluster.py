@@ -23,7 +23,7 @@ from flowlet import (
 )
 from flowlet.cluster import Cluster
 from tests.cluster import shop
-from tests.helpers import crash, read_json_lines, until
+from tests.helpers import crash, read_json_lines, until, write_json_lines
 from tests.operations import format_1_killed
 
 ALL = len(shop.ORDERS) + 1
@@ -276,3 +276,33 @@ def test_what_cannot_run_is_refused_before_the_start(folder, target, options, me
 def test_a_flow_itself_is_no_target(folder):
     with pytest.raises(FlowError, match="give its name"):
         Cluster(shop.counts(folder), 2)
+
+
+async def crash_amid_the_second_file(folder):
+    """Worker 0 finishes its file, and worker 1 is held up in the other."""
+    write_json_lines(folder / "log-a.jsonl", ["a"])
+    write_json_lines(folder / "log-b.jsonl", ["held"] * 200)
+    async with cluster("logs", folder, 2, capacity=4, batch_size=2) as job:
+        await written(folder, 1)
+        await job.checkpoint()
+        await crash(job)
+    allow(folder, 1)
+
+
+async def test_a_worker_whose_source_had_ended_reads_new_files_at_the_next_start(folder):
+    await crash_amid_the_second_file(folder)
+    for name in "cdefgh":
+        write_json_lines(folder / f"log-{name}.jsonl", [name])
+    await finish(cluster("logs", folder, 2))
+    assert shop.output(folder) == [*"acdefgh", *["held"] * 200]
+
+
+async def test_one_worker_is_a_way_out_when_a_source_refuses_to_be_divided(folder):
+    await crash_amid_the_second_file(folder)
+    (folder / "follow").touch()
+    with pytest.raises(StepError, match="once with one worker"):
+        await finish(cluster("logs", folder, 2))
+    async with cluster("logs", folder, 1) as job:
+        await written(folder, 201)
+    await asyncio.gather(job.savepoint(folder / "one"), job.savepoint(folder / "two"))
+    assert shop.output(folder) == ["a", *["held"] * 200]
