@@ -44,6 +44,15 @@ class Prepared(NamedTuple):
     ended: dict[str, bool]
 
 
+class Rest(NamedTuple):
+    """How a worker stood at an instant when nothing was on its way in it, and all was durable."""
+
+    tally: Tally
+    # Each source's unfinished ones.
+    splits: dict[str, set[str]]
+    preloading: bool
+
+
 class Member(Supervisor):
     """Holds each of its runs to the latest orders. `around` wraps the opening of its store.
 
@@ -129,8 +138,8 @@ class Member(Supervisor):
                     return
                 await run.execution.conditions.until(lambda: run.over or exchanges.delivered)  # noqa: B023
 
-    async def settle(self, published: bool) -> tuple[Tally, dict[str, set[str]]]:
-        """Waits until nothing is on its way here, and its peers have all it has sent. Also gives its splits."""
+    async def settle(self, published: bool) -> Rest:
+        """Waits until nothing is on its way here, and its peers have all it has sent."""
 
         def resting(run: Run) -> bool:
             readers = run.execution.readers.values() if self._orders.reading == "stopped" else ()
@@ -150,8 +159,9 @@ class Member(Supervisor):
             if await self._checkpoint(run := await self._in_a_run(resting)):
                 await run.execution.conditions.until(lambda: run.over or decided(run))
                 if self.status is JobStatus.FINISHED or not (run.over or changed(run)):
-                    readers = run.execution.readers.items()
-                    return run.execution.exchanges.tally(), {name: each.progress.unfinished for name, each in readers}
+                    splits = {name: reader.progress.unfinished for name, reader in run.execution.readers.items()}
+                    preloading = run.execution.preloading and self.status is not JobStatus.FINISHED
+                    return Rest(run.execution.exchanges.tally(), splits, preloading)
 
     async def _await_orders(self, run: Run) -> None:
         if not self.prepared.done():

@@ -204,7 +204,9 @@ class ClusterSupervisor(Lifetime):
         async def direct() -> None:
             if _is_draining(layout):
                 await workers.ask_all("ended")
-            splits.update(await workers.settle(published=True))
+            for rest in await workers.settle(published=True):
+                for name, own in rest.splits.items():
+                    splits.setdefault(name, set()).update(own)
             await workers.stop(_GRACE_SECONDS)
 
         async with self._launched(layout, briefly=True) as workers:
@@ -239,10 +241,8 @@ class ClusterSupervisor(Lifetime):
             with anyio.move_on_after(catch_up.LONGEST_SECONDS):  # Their clocks wait for what was in the exchanges.
                 await workers.settle()
         await workers.read("preload")
-        await workers.ask_all("preloaded")
-        if any(step.node.preload for step in self.plan.steps.values()):
-            async with workers.paused():
-                await workers.settle()
+        preloads = any(step.node.preload for step in self.plan.steps.values())
+        await (workers.preload() if preloads else workers.ask_all("preloaded"))
         await workers.read("all")
 
     async def _stop(self, workers: Workers) -> None:

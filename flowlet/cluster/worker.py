@@ -17,12 +17,12 @@ from flowlet.job.options import JobSettings
 from flowlet.observe.dispatch import Dispatch
 from flowlet.plan.division import divide
 from flowlet.plan.graph import Graph
-from flowlet.runtime.exchanges import Exchanges, Tally
+from flowlet.runtime.exchanges import Exchanges
 from flowlet.store.base import Store
 
 from .alignment import Standing
 from .logs import Delivery, LogBuffer, log_levels
-from .member import Member, Opening, Orders, Prepared
+from .member import Member, Opening, Orders, Prepared, Rest
 from .readers import Readers
 
 
@@ -103,7 +103,7 @@ class Worker:
     async def preloaded(self) -> None:
         await self.member.preloaded()
 
-    async def settle(self, published: bool) -> tuple[Tally, dict[str, set[str]]]:
+    async def settle(self, published: bool) -> Rest:
         return await self.member.settle(published)
 
     async def ended(self) -> None:

@@ -20,7 +20,7 @@ from flowlet.store.base import RemoteFailure
 
 from .alignment import Standing, all_together
 from .launcher import Handle
-from .member import Orders, Prepared, Reading
+from .member import Orders, Prepared, Reading, Rest
 from .together import first_of, together
 from .worker import Assignment
 
@@ -126,13 +126,20 @@ class Workers:
             await self.ask(index, "follow", given := self._orders)
             await self.changes.until(lambda: self._orders is not given)
 
-    async def settle(self, *, published: bool = False) -> dict[str, set[str]]:
-        """While they read nothing. Waits until every exchange is empty, and gives each source's unfinished splits."""
+    async def settle(self, *, published: bool = False) -> list[Rest]:
+        """While they read nothing. Waits until every exchange is empty."""
         while True:
-            replies = await self.ask_all("settle", published)
-            if all_empty([tally for tally, _ in replies]):
-                names = {name for _, splits in replies for name in splits}
-                return {name: set().union(*[splits.get(name, ()) for _, splits in replies]) for name in names}
+            rests: list[Rest] = await self.ask_all("settle", published)
+            if all_empty([rest.tally for rest in rests]):
+                return rests
+
+    async def preload(self) -> None:
+        """A worker that has read all of it may crash before that is durable, and then has some to read again."""
+        while True:
+            await self.ask_all("preloaded")
+            async with self.paused():
+                if not any(rest.preloading for rest in await self.settle()):
+                    return
 
     async def align(self, index: int) -> None:
         """A worker that is down or frozen stays where it last was, so the others do not run away from it."""

@@ -79,10 +79,10 @@ def _backing_up(world):
     settle, settled = workers.Workers.settle, supervisor.settled
 
     async def settling(*arguments, **options):
-        splits = await settle(*arguments, **options)
+        rests = await settle(*arguments, **options)
         if options.get("published"):  # The wait for a preload may end while the savepoint is still written.
             world.back_up()
-        return splits
+        return rests
 
     def comparing(manifests):
         backup = world.process.backup or ()
