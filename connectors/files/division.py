@@ -13,7 +13,7 @@ from zlib import crc32
 from flowlet import ConnectorError, SourceContext
 
 from ..workers import owns
-from .line_file import HEAD_BYTES, START, Position
+from .line_file import HEAD_BYTES, START, Position, notes_in
 
 # No file's split begins like this.
 _NO_FILE = "//"
@@ -27,6 +27,8 @@ _BY_NAME = "//by name"
 _LOTS = [f"//lot {number}" for number in range(360)]
 _MOST_NUMBERS = 100_000
 
+ONCE_ALONE = "start the job once with one worker"
+
 
 def is_alone(context: SourceContext) -> bool:
     return all(owns(context, split) for split in chain(_LOTS, context.positions))
@@ -34,6 +36,11 @@ def is_alone(context: SourceContext) -> bool:
 
 def files_in(positions: Mapping[str, Position]) -> dict[str, Position]:
     return {split: position for split, position in positions.items() if not split.startswith(_NO_FILE)}
+
+
+def followed_since(positions: Mapping[str, Position]) -> int:
+    began = (notes_in(position).get("since_ns") for position in positions.values())
+    return min(filter(None, began), default=time.time_ns())
 
 
 def refuse_if_followed_by_several(context: SourceContext) -> None:
@@ -65,8 +72,7 @@ class Division:
         self.alone = is_alone(context)
         stored = dict(context.positions)
         carried = _notes_under(_CARRIED, stored)
-        began = (_notes(position).get("since_ns") for position in stored.values())
-        self.since_ns: int = min(filter(None, began), default=time.time_ns())
+        self.since_ns = followed_since(stored)
         self.origins: set[str] = {name for each in carried for name in each["origins"]}
         """The names that other workers' files were written under, whose next generation may be this worker's."""
         # The positions that some worker has taken over under another split.
@@ -107,7 +113,7 @@ class Division:
         """A file that has no mark and has given no record is found anew, by whoever turns out to own it."""
         kept = {}
         for split, position in files.items():
-            notes = _notes(position)
+            notes = notes_in(position)
             self.origins.add(notes.get("origin", split))
             gave_records = position[1] >= (1 if "hole" in notes else self.lines)
             if (gave_records or self._mark_in(position) is not None) and _entry(split, position) not in self._outdated:
@@ -121,7 +127,7 @@ class Division:
         if len(marks) < len(files) or _BY_NAME in stored:
             raise ConnectorError(
                 "the stored positions do not say how each file begins, as after a run without follow, so the files "
-                "cannot be divided: start the job once with one worker"
+                f"cannot be divided: {ONCE_ALONE}"
             )
         if earlier := _notes_under(_OWNERS, stored):
             self._owners = earlier[0]["owners"]
@@ -136,12 +142,12 @@ class Division:
                 continue
             if split not in kept:
                 self._outdated.add(_entry(split, position))
-                split = next(each for each in self.splits_for(_notes(position)["origin"]) if each not in kept)
+                split = next(each for each in self.splits_for(notes_in(position)["origin"]) if each not in kept)
             kept[split] = self.positions[split] = position
         return kept | {next(self._numbered(_OWNERS, owned=False)): (*START, {"owners": self._owners})}
 
     def _mark_in(self, position: Position) -> int | None:
-        return self.mark_of(_notes(position).get("head", b"").lstrip(b"\0"), position[3])
+        return self.mark_of(notes_in(position).get("head", b"").lstrip(b"\0"), position[3])
 
     def _numbered(self, name: str, *, owned: bool) -> Iterator[str]:
         yield from (split for split in islice(numbered(name), _MOST_NUMBERS) if owns(self._context, split) == owned)
@@ -152,14 +158,10 @@ def numbered(name: str) -> Iterator[str]:
     return (f"{name}#{number}" if number > 1 else name for number in count(1))
 
 
-def _notes(position: Position) -> dict[str, Any]:
-    return position[4] if position[4:] else {}
-
-
 def _notes_under(prefix: str, positions: Mapping[str, Position]) -> list[dict[str, Any]]:
     return [position[4] for split, position in positions.items() if split.startswith(prefix)]
 
 
 def _entry(split: str, position: Position) -> tuple[Any, ...]:
     """More than the split, whose name may be given to another file later."""
-    return split, *position[:3], _notes(position).get("identity")
+    return split, *position[:3], notes_in(position).get("identity")

@@ -8,7 +8,7 @@ from typing import Any
 from flowlet import ConnectorError
 
 from .heads import head_of
-from .line_file import HEAD_BYTES, START, LineFile, Position, Reading
+from .line_file import HEAD_BYTES, START, LineFile, Position, Reading, notes_in
 from .listing import identity_of
 
 
@@ -18,9 +18,7 @@ class Followed:
     def __init__(self, root: Path, split: str, position: Position | None, reading: Reading, since_ns: int) -> None:
         self._root = root
         notes: dict[str, Any] = {"name": split, "origin": split, "since_ns": since_ns}
-        notes |= {"identity": (0, 0), "head": b"", "size": 0}
-        if position is not None and position[4:]:
-            notes |= position[4]
+        notes |= {"identity": (0, 0), "head": b"", "size": 0} | notes_in(position)
         if "link" in notes and notes["link"][0] != os.path.abspath(root / notes["origin"]):  # The folder has moved.
             del notes["link"]
         self.file = LineFile(root / notes["name"], (*(position or START)[:4], notes), reading)

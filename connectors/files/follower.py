@@ -9,7 +9,7 @@ from functools import cache, partial
 from flowlet import ConnectorError
 
 from .compression import BY_SUFFIX
-from .division import numbered
+from .division import followed_since, numbered
 from .followed import Followed
 from .heads import ByHead, head_of
 from .line_file import LineFile, Position, Reading
@@ -37,8 +37,7 @@ class Follower:
             raise ConnectorError(f"the folder {pattern.root} does not exist, so {pattern.path} cannot be followed")
         self._pattern = pattern
         self._reading = reading
-        stored = (position[4].get("since_ns") for position in positions.values() if position[4:])
-        self._since_ns = since_ns or min(filter(None, stored), default=time.time_ns())
+        self._since_ns = since_ns or followed_since(positions)
         self.files = {split: self._follow(split, position) for split, position in positions.items()}
         self.undecided: set[str] = set()
         """A split for each file that does not show yet which worker will read it."""

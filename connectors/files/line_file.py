@@ -26,6 +26,10 @@ Position = tuple[Any, ...]
 START: Position = (0, 0, fingerprint(b""), False)
 
 
+def notes_in(position: Position | None) -> dict[str, Any]:
+    return position[4] if position and position[4:] else {}
+
+
 class Reading(NamedTuple):
     """How a source reads all of its files."""
 
@@ -80,7 +84,7 @@ class LineFile:
         self.identity: Identity | None = None
         """If set, another file under the same path is not read."""
         self._place: tuple[int, int, int, bool] = (position or START)[:4]
-        self.notes: dict[str, Any] = dict(position[4]) if position and position[4:] else {}
+        self.notes: dict[str, Any] = dict(notes_in(position))
         if not self.offset:  # The hole is measured anew.
             self.notes.pop("hole", None)
             self.notes.pop("anchor", None)

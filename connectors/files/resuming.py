@@ -6,20 +6,18 @@ from contextlib import suppress
 from flowlet import ConnectorError
 
 from .compression import compression_of, why_unreadable
-from .division import files_in
-from .line_file import LineFile, Position, Reading
+from .division import ONCE_ALONE, files_in
+from .line_file import LineFile, Position, Reading, notes_in
 from .listing import Identity, Listing, identity_of, look_at, own_names, target_of
 from .pattern import Pattern
 
 # A file at a position, and its own name.
 Placed = tuple[str, LineFile]
 
-_ONCE_ALONE = "start the job once with one worker"
-
 
 def is_void(split: str, position: Position) -> bool:
     """Release 0.1 read archives, and all compressed files but gzip, as text. Such a position counts no records."""
-    notes = position[4] if position[4:] else {}
+    notes = notes_in(position)
     name = notes.get("name", split)
     return bool(why_unreadable(name) or (compression_of(name) and not notes.get("kind", (False,))[0]))
 
@@ -62,19 +60,18 @@ class Resumption:
 
     def _leave(self, split: str, position: Position, listing: Listing) -> None:
         """Another worker's position is stale, so its file is not checked, and no file of this worker's goes by it."""
-        noted = position[4].get("identity") if position[4:] else None
+        noted = notes_in(position).get("identity")
         for identity in filter(None, (noted, identity_of(listing[split]) if split in listing else None)):
             name = self._own_names.get(identity)
             if name is not None and self._owns(name) and self._if_it_fits(name, position):
-                raise self._shared(split, name, _ONCE_ALONE)
+                raise self._shared(split, name, ONCE_ALONE)
 
     def _shared(self, first: str, second: str, fix: str) -> ConnectorError:
         names = f"{first} and {second} in {self._pattern.root}"
         return ConnectorError(f"{names} are one file, which two workers might read: {fix}")
 
     def _place(self, split: str, position: Position, listing: Listing) -> None:
-        offset, _, _, finished, *rest = position
-        notes = rest[0] if rest else {}
+        (offset, _, _, finished), notes = position[:4], notes_in(position)
         if notes.get("name", split) != split:
             raise ConnectorError(f"{split} was rotated while it was followed: keep follow=True, or use drop_state")
         named = self._own_names.get(identity_of(listing[split])) if split in listing else None
@@ -87,7 +84,7 @@ class Resumption:
             return
         name, found = placed
         if not self._owns(name):
-            raise self._shared(split, name, _ONCE_ALONE)
+            raise self._shared(split, name, ONCE_ALONE)
         if (found.offset, found.finished) >= (self.files[name].offset, self.files[name].finished):
             self.files[name] = found
         if name != split:
