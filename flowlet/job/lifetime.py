@@ -216,6 +216,9 @@ class Lifetime(ABC):
         outcome, failure, restarts = JobStatus.STOPPED, None, Restarts(self.settings.restart)
         try:
             with scope, restarts.until_the_loop_ends():
+                if self.saving.locked():  # A savepoint of the stopped job has its store open.
+                    async with self.saving:
+                        pass
                 async with self._reporting.running(lambda: outcome), self.opening() as store:
                     if await self.work(store, restarts, on_started):
                         outcome = JobStatus.FINISHED

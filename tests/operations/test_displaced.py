@@ -53,6 +53,17 @@ async def test_a_stopped_job_does_not_save_the_store_of_the_next_job_at_its_path
     assert not (tmp_path / "saved").exists()
 
 
+async def test_savepoints_of_a_stopped_job_and_its_next_start_take_turns(tmp_path):
+    job, inbox, _ = service(tmp_path / "state")
+    async with job:
+        await inbox.send((1, "row"))
+    saved = asyncio.gather(*[job.savepoint(tmp_path / name) for name in "abc"])
+    await asyncio.sleep(0)
+    async with job:
+        await saved
+    assert [await rows_in(tmp_path / name) for name in "abc"] == [1, 1, 1]
+
+
 def replace_the_store(directory):
     shutil.copy(directory / "state.mdb", directory / "backup").rename(directory / "state.mdb")
 
