@@ -136,7 +136,13 @@ class Worker:
     # For its peers
 
     async def fetch(self, step: str, peer: int, durable: int, number: int) -> list[bytes]:
-        return await self._exchanges.fetch(step, peer, durable, number)
+        try:
+            return await self._exchanges.fetch(step, peer, durable, number)
+        except Unreachable:
+            # A peer that has yet to stop would no longer count it as idle, and say so in a packet that nobody fetches.
+            if self.member.stop_request.made and not self.member.stop_request.overdue:
+                await asyncio.Event().wait()
+            raise
 
     async def current_from(self, step: str, peer: int) -> int:
         return self._exchanges.current_from(step, peer)

@@ -306,3 +306,12 @@ async def test_one_worker_is_a_way_out_when_a_source_refuses_to_be_divided(folde
         await written(folder, 201)
     await asyncio.gather(job.savepoint(folder / "one"), job.savepoint(folder / "two"))
     assert shop.output(folder) == ["a", *["held"] * 200]
+
+
+async def test_a_worker_that_stops_first_does_not_look_lost_to_its_peers(folder):
+    async with cluster("counts", folder, 2) as job:
+        workers, [exchange, _] = job._supervisor.workers, job.metrics().exchanges
+        await workers.ask(1, "stop", 60)
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(workers.handles[1].call("fetch", f"send {exchange.name}", 0, 0, 0), 0.2)
+        await crash(job)
