@@ -106,7 +106,8 @@ class Incoming:
         self._announced_idle = False
         self._worker = worker
         self._limit_bytes = limit
-        self._bytes_since_snapshot = 0
+        # Not since the last snapshot: only a checkpoint that was demanded is tried until it succeeds.
+        self._bytes_since_demand = 0
         self._sealed: dict[int, int] = {}
         self._waker = waker
         self._conditions = conditions
@@ -114,7 +115,7 @@ class Incoming:
         channel.wake_senders.append(waker.wake)
 
     def snapshot(self) -> IncomingSnapshot:
-        self.moved, self._bytes_since_snapshot = False, 0
+        self.moved = False
         return IncomingSnapshot(self.packet, self._entry, replace(self._status))
 
     def restore(self, snapshot: IncomingSnapshot) -> None:
@@ -177,10 +178,11 @@ class Incoming:
             self.moved = True
         self.packet, self._entry = self.packet + 1, 0
         self._announce_idleness()
-        self._bytes_since_snapshot += len(packet)
+        self._bytes_since_demand += len(packet)
         if self._demand is None:
             self.durable = self.packet
-        elif self.hurried or 2 * self._bytes_since_snapshot >= self._limit_bytes:  # The sender's credit runs low.
+        elif self.hurried or 2 * self._bytes_since_demand >= self._limit_bytes:  # The sender's credit runs low.
+            self._bytes_since_demand = 0
             self._demand()
         self._conditions.notify()
 

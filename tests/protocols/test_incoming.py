@@ -26,15 +26,22 @@ def as_seen(elements):
     return seen, watermark
 
 
-async def admitted(*elements):
+def packet_of(*elements):
     end = End(limit=1 << 30)
     for element in elements:
         {Batch: end.put, int: end.put_watermark, Signal: end.put_signal}[type(element)](element)
     end.checkpoint(1)
+    return end.packets_from(0)[0]
+
+
+def receiving_end(demand=None):
     channel = Channel(ChannelId("send", "main", 1, "receive", 0, 0, 0), 1000, 1000)
-    incoming = Incoming(channel, 0, 1000, Waker(Scheduler()), Conditions(), None)
-    await incoming._admit(*end.packets_from(0))
-    return shown(channel.elements), incoming.snapshot()
+    return Incoming(channel, 0, 1000, Waker(Scheduler()), Conditions(), demand)
+
+
+async def admitted(*elements):
+    await (incoming := receiving_end())._admit(packet_of(*elements))
+    return shown(incoming.channel.elements), incoming.snapshot()
 
 
 def test_joining_changes_nothing_that_a_step_can_see():
@@ -64,3 +71,12 @@ async def test_a_watermark_that_no_column_repeats_stays_between_its_pieces():
 async def test_large_pieces_are_not_joined():
     first, second = [bytes(20_000)], [bytes(20_001)]
     assert (await admitted(Batch(first), Batch(second)))[0] == [first, second]
+
+
+async def test_snapshots_that_never_became_durable_do_not_put_off_the_demand_for_a_checkpoint():
+    demands = []
+    incoming = receiving_end(lambda: demands.append(incoming.packet))
+    for _ in range(6):
+        await incoming._admit(packet_of(Batch([bytes(150)])))
+        incoming.snapshot()
+    assert demands == [3, 6]
