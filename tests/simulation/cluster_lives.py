@@ -91,6 +91,7 @@ class ClusterLives(Lives):
 
     def _begin_process(self, rates, doom=None, *, dooms=0, **options):
         process = self._world.begin_life(doom, rates, **options)
+        process.began = self._world.loop.now
         process.order, self._dooms[process] = next(self._world.orders), dooms
         return process
 
@@ -265,7 +266,8 @@ class ClusterLives(Lives):
     async def _drain(self, job):
         """Once all input is durable, since the model knows no other end."""
         await self._disturb(job)
-        sources = self._graph.sources
+        # One that has ended is not opened again, and a crash may have kept it from hearing of its last position.
+        sources = [source for source in self._graph.sources if source.opened_at >= self._world.process.began]
         while job.status in ("running", "unhealthy") and not all(source.all_acknowledged for source in sources):
             with suppress(CheckpointError, JobError):
                 await job.checkpoint()

@@ -27,12 +27,14 @@ class Partitions(Source):
         self._acknowledged = Promises(world, "a source's position")
         # By process.
         self._unfinished, self._owned = {}, {}
+        self.opened_at = -1.0
 
     @property
     def all_acknowledged(self):
         return all(self._acknowledged.reached(split) == len(records) for split, records in self._splits.items())
 
     async def open(self, context):
+        self.opened_at = self._world.loop.now
         own = self._unfinished[self._world.process] = list(filter(context.owns, self._splits))
         self._owned[self._world.process] = set(own)
         self._acknowledged.resume({split: context.positions.get(split, 0) for split in own})
