@@ -1,12 +1,13 @@
 """A savepoint of a job that is not running, whatever its number of workers."""
 
+from contextlib import AsyncExitStack
 from pathlib import Path
 
 from flowlet.checkpoint.manifest import Layout, read_manifest
 from flowlet.checkpoint.options import Checkpoints, require_path
 from flowlet.checkpoint.redistribution import settled
 from flowlet.checkpoint.savepoints import write_savepoint
-from flowlet.core.errors import CheckpointError
+from flowlet.core.errors import CheckpointError, StateError
 from flowlet.core.log import Log
 from flowlet.core.options import Url
 from flowlet.core.threads import run_blocking
@@ -20,11 +21,19 @@ async def save_stored(options: Checkpoints, store_id: str | None, path: Path, lo
     """Returns the steps that could not be compacted."""
     directory = require_path(options.directory, "Checkpoints")
     remote = None if options.remote is None else Url(options.remote)
-    async with last_checkpoint(options, store_id, log) as image:
-        if (layout := read_manifest(image).get("layout")) is None:
-            return await run_blocking(write_savepoint, image, path)
-        async with images_of(layout, directory, remote, log) as images:
-            return await save_images(images, layout, path, directory)
+    failures: dict[str, StateError] = {}
+    while True:
+        async with last_checkpoint(options, store_id, log) as image, AsyncExitStack() as stack:
+            if (layout := read_manifest(image).get("layout")) is None:
+                return await run_blocking(write_savepoint, image, path)
+            if layout["generation"] in failures:
+                raise failures[layout["generation"]]
+            try:
+                images = await stack.enter_async_context(images_of(layout, directory, remote, log))
+            except StateError as error:  # Another start may have replaced this generation, and be removing it.
+                failures[layout["generation"]] = error
+            else:
+                return await save_images(images, layout, path, directory)
 
 
 async def save_images(
