@@ -18,6 +18,7 @@ from flowlet.operators.assign_time import StampEventTime, StampIngestionTime
 from flowlet.plan.planner import Step
 
 from .channel import Channel, Signal
+from .outgoing import Outgoing
 from .scheduler import Scheduler, Waker
 from .task import Task
 
@@ -149,7 +150,9 @@ class Reader:
         self._made_ms = self._context.clock.now_ms()
         task.set_listening(False)
         for channel in (self.channel, *task.outputs):
-            channel.wake_senders.append(self._waker.wake)
+            # A watermark takes an exchange's credit, so a task that ticks and is woken first could take it all.
+            senders = channel.wake_senders
+            senders.insert(0 if isinstance(channel, Outgoing) else len(senders), self._waker.wake)
 
     @property
     def listened_ms(self) -> int:

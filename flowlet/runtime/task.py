@@ -225,7 +225,7 @@ class Task:
             # Input and the operator's own work alternate, so that neither starves the other.
             if may_work and not self._worked_last and self._work(credit):
                 return True
-        self._worked_last = False
+            self._worked_last = False
         if head.accepting and not firing:
             if self.inputs.barriers.reach_cut():
                 return False

@@ -2,9 +2,12 @@
 
 import asyncio
 import os
+from contextlib import asynccontextmanager
 from pathlib import Path
+from unittest.mock import patch
 
-from flowlet import Chunk, EventTime, Flow, SideOutput, Source, agg, windows
+from flowlet import Chunk, EventTime, Flow, IngestionTime, SideOutput, Source, agg, windows
+from flowlet.checkpoint.writer import CheckpointWriter
 from flowlet.connectors.app import Inbox
 from flowlet.connectors.files import JsonLinesSink, JsonLinesSource
 from tests.helpers import read_json_lines, write_json_lines
@@ -160,6 +163,25 @@ def logs(folder):
     flow = Flow("logs")
     lines = flow.source(JsonLinesSource(folder / "log-*.jsonl", follow=(folder / "follow").exists()))
     lines.map_async(let_through, concurrency=2).sink(JsonLinesSink(folder / "out.jsonl"))
+    return flow
+
+
+def ticking(folder):
+    """Its checkpoints are slower than the ticks of its watermark."""
+
+    async def write(writer, manifest, write=CheckpointWriter.write):
+        await asyncio.sleep(0.06)
+        await write(writer, manifest)
+
+    @asynccontextmanager
+    async def slow_disk():
+        with patch.object(CheckpointWriter, "write", write):
+            yield
+
+    flow = Flow("ticking")
+    flow.resource(slow_disk)
+    orders = flow.source(Rationed(folder / "allowed"), time=IngestionTime()).key_by("item")
+    orders.window(windows.Tumbling(0.01)).aggregate(agg.Collect("id")).for_each(bool)
     return flow
 
 

@@ -315,3 +315,11 @@ async def test_a_worker_that_stops_first_does_not_look_lost_to_its_peers(folder)
         with pytest.raises(TimeoutError):
             await asyncio.wait_for(workers.handles[1].call("fetch", f"send {exchange.name}", 0, 0, 0), 0.2)
         await crash(job)
+
+
+async def test_ticks_that_take_all_of_an_exchanges_credit_do_not_keep_the_source_from_reading(folder):
+    async with cluster("ticking", folder, 2, capacity_bytes=1) as job:
+        await until(lambda: job.metrics().checkpoints.completed > 4)
+        allow(folder, 4)
+        await until(lambda: sum(worker.records_read for worker in job.metrics().workers) == 4)
+        await crash(job)
