@@ -1,10 +1,12 @@
 """Timers, failures and the end of input."""
 
+import asyncio
+
 import pytest
 
 from flowlet import TTL, Checkpoints, Flow, Job, StepError, Timer
 from flowlet.testing import Harness
-from tests.helpers import Gated, crash, until
+from tests.helpers import Gated, Scripted, crash, until
 
 from .flows import awaiting, emit_timer, function, plain_or_async, processing, source
 
@@ -100,3 +102,28 @@ async def test_a_wrong_call_names_the_step_and_the_fix(mistake, message):
     with pytest.raises(StepError, match=f"'step'.*{message}"):
         async with Harness(processing(lambda record, ctx: mistake(ctx), emit_timer, timed=False)) as h:
             await h.send("in", ("a",))
+
+
+async def test_timers_that_fill_a_slow_sink_do_not_keep_records_out():
+    written = []
+
+    def on_record(record, ctx):
+        ctx.emit(record[1])
+        ctx.set_timer(after=0.001, time="processing")
+
+    def on_timer(timer, ctx):
+        on_record((ctx.key, "tick"), ctx)
+
+    async def write(row):
+        written.append(row)
+        await asyncio.sleep(0.005)
+
+    flow, records = Flow("test"), Scripted()
+    flow.source(records).key_by(0).process(function(on_record, on_timer=on_timer)).for_each(write)
+    async with Job(flow, capacity=1, batch_size=1) as job:
+        records.add(("a", "first"))
+        await until(lambda: written.count("tick") > 5)
+        records.add(("a", "second"))
+        await until(lambda: "second" in written)
+        await crash(job)
+    assert [row for row in written if row != "tick"] == ["first", "second"]
