@@ -224,7 +224,9 @@ class ClusterLives(Lives):
         try:
             await job.savepoint(place)
         except CheckpointError as error:
-            assert ("in flight" in str(error) or "amid a drain" in str(error)) and not clean, error
+            # A start goes on with a drain that was cut short, and a stop may come before its end again.
+            amid_a_drain = "amid a drain" in str(error) and world.seen["drain"] and job.status != "finished"
+            assert amid_a_drain or ("in flight" in str(error) and not clean), error
         else:
             world.note("savepoint of stored workers")
             self._savepoints.append((place, world.process.backup))
