@@ -28,7 +28,7 @@ from flowlet.store import addresses
 from flowlet.store.base import Changes, RemoteFailure, Store
 from flowlet.store.copies import scratch_folder
 from flowlet.store.image import StoreImage, open_image
-from flowlet.store.link import read_link
+from flowlet.store.link import Link, read_link
 from flowlet.store.lmdb_file import FILE_NAME, sync_directory
 from flowlet.store.lmdb_store import LmdbStore
 
@@ -175,7 +175,9 @@ class Stores:
         from flowlet.remote import copies
 
         for folder in (folder_of(layout, worker) for worker in range(layout["workers"])):
-            if await run_blocking(_stands_alone, self.directory / folder):
+            exists, link = await run_blocking(_link_of, self.directory / folder)
+            # A kill can come between linking a store and the end of its first upload.
+            if exists and (link is None or not (link["segment"] or await copies.has_store(remote / folder))):
                 await copies.upload_savepoint(self.directory / folder, remote / folder, self._log)
 
     async def remove_others(self, *, and_caches: bool = False) -> None:
@@ -216,12 +218,12 @@ def deal(splits: Mapping[str, set[str]], plan: Plan, most: int = 4096) -> dict[s
     return dealt
 
 
-def _stands_alone(folder: Path) -> bool:
-    """Blocks. Whether it has a store that is no cache of a remote."""
+def _link_of(folder: Path) -> tuple[bool, Link | None]:
+    """Blocks. Also whether it has a store."""
     if not (folder / FILE_NAME).exists():
-        return False
+        return False, None
     with open_image(folder) as image:
-        return read_link(image) is None
+        return True, read_link(image)
 
 
 async def _create(folder: Path, stack: ExitStack) -> LmdbStore:

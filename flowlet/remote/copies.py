@@ -53,6 +53,10 @@ async def download_copy(remote: "str | ObjectStore", directory: Path, log: Log) 
                     raise
 
 
+async def has_store(url: Url) -> bool:
+    return (await survey(open_bucket(url, writing=False))).last is not None
+
+
 async def require_free(url: Url) -> Contents:
     if (found := await survey(open_bucket(url, writing=True))).last is not None:
         raise already_exists(url)
