@@ -177,7 +177,8 @@ class Stores:
         for folder in (folder_of(layout, worker) for worker in range(layout["workers"])):
             exists, link = await run_blocking(_link_of, self.directory / folder)
             # A kill can come between linking a store and the end of its first upload.
-            if exists and (link is None or not (link["segment"] or await copies.has_store(remote / folder))):
+            unsure = link is not None and not link["segment"]
+            if (exists and link is None) or (unsure and await copies.first_upload_is_unfinished(remote / folder)):
                 await copies.upload_savepoint(self.directory / folder, remote / folder, self._log)
 
     async def remove_others(self, *, and_caches: bool = False) -> None:

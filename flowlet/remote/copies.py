@@ -53,8 +53,10 @@ async def download_copy(remote: "str | ObjectStore", directory: Path, log: Log) 
                     raise
 
 
-async def has_store(url: Url) -> bool:
-    return (await survey(open_bucket(url, writing=False))).last is not None
+async def first_upload_is_unfinished(url: Url) -> bool:
+    """One that has not even a claim has lost its objects, and what it held may have been newer than any copy."""
+    found = await survey(open_bucket(url, writing=False))
+    return found.last is None and bool(found.sizes)
 
 
 async def require_free(url: Url) -> Contents:

@@ -52,7 +52,7 @@ class Homes:
 
     def keep(self, directory):
         """Only of a life that got past its start. Another's may have begun a log of its own, and is then refused."""
-        if self._world.remote is not None:
+        if self.can_move:  # A start that is aborted returns too.
             self._older.append(shutil.copytree(directory, self._new_directory()))
 
     def _new_directory(self):
