@@ -13,6 +13,7 @@ from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 from enum import Enum, Flag
 from fractions import Fraction
+from functools import cache
 from math import inf
 from operator import is_not
 from typing import Any
@@ -28,12 +29,6 @@ _ALWAYS_VALID = frozenset({type(None), bool, int, str, bytes, UUID, date})
 _MOST_DIGITS = 2000
 # By a body's size, the checksum of the tag and the size in front of it.
 _INT_HEADS, _TEXT_HEADS = ([crc32(bytes([tag, size])) for size in range(255)] for tag in b"is")
-# A checksum is linear: it is that of as many zeros, XOR a term for each byte that depends on its distance from the end.
-_GROUP_OF_ZEROS = bytes(crc32(bytes(bits // 8 + 1), _INT_HEADS[bits // 8 + 1]) % KEY_GROUPS for bits in range(256))
-_TERMS = [
-    bytes((crc32(bytes([byte]) + bytes(at)) ^ crc32(bytes(at + 1))) % KEY_GROUPS for byte in range(256))
-    for at in range(8)
-][:: 1 if sys.byteorder == "little" else -1]
 _NO_NAN = "NaN cannot be a key, because it does not equal itself: map it to None"
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
@@ -187,11 +182,26 @@ def _groups_of_bodies(bodies: Iterable[bytes], heads: list[int]) -> bytes:
     return bytes([crc32(body, heads[len(body)]) % KEY_GROUPS for body in bodies])
 
 
+@cache
+def _checksum_tables() -> tuple[bytes, list[bytes]]:
+    """A checksum is linear: that of as many zeros, XOR a term for each byte that depends on its distance from the end.
+
+    The first table is by a key's bit length, and the others are in the order of its bytes in memory.
+    """
+    zeros = bytes(crc32(bytes(bits // 8 + 1), _INT_HEADS[bits // 8 + 1]) % KEY_GROUPS for bits in range(256))
+    terms = [
+        bytes((crc32(bytes([byte]) + bytes(at)) ^ crc32(bytes(at + 1))) % KEY_GROUPS for byte in range(256))
+        for at in range(8)
+    ]
+    return zeros, terms if sys.byteorder == "little" else terms[::-1]
+
+
 def _groups_of_unsigned(keys: Sequence[int]) -> bytes:
     """One byte of all keys at a time, which is four times as fast again."""
     packed = array("Q", keys).tobytes()
-    groups = int.from_bytes(bytes(map(int.bit_length, keys)).translate(_GROUP_OF_ZEROS))
-    for at, terms in enumerate(_TERMS):
+    zeros, terms_by_place = _checksum_tables()
+    groups = int.from_bytes(bytes(map(int.bit_length, keys)).translate(zeros))
+    for at, terms in enumerate(terms_by_place):
         groups ^= int.from_bytes(packed[at::8].translate(terms))
     return groups.to_bytes(len(keys))
 

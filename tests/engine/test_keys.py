@@ -132,8 +132,9 @@ def test_each_key_group_has_one_subtask_at_every_parallelism():
 
 def test_a_column_of_plain_keys_has_the_groups_of_its_keys():
     random = Random(1)
-    numbers = [2**bits + step for bits in range(64) for step in (-1, 0, random.getrandbits(bits))] + [2**64 - 1]
-    for keys in ([*numbers, True, Level.LOW], [2**64, *numbers], [-each for each in numbers], ["", "é", "x" * 254]):
+    numbers = [sign * 2**bits + step for sign in (1, -1) for bits in range(80) for step in (-1, 0, 1)]
+    unsigned = [*(each for each in numbers if 0 <= each < 2**64), *map(random.getrandbits, range(65))]
+    for keys in ([*numbers, True, Level.LOW], [*unsigned, True, Level.LOW], ["", "é", "x" * 254]):
         assert plain_key_groups(keys) == bytes(map(key_group, keys))
     for others in ([1, 2**3000], [1, 1.0], ["a", "x" * 255], ["a", "\ud800"], ["a", Letter.A], [None], [(1, 2)]):
         assert plain_key_groups(others) is None
