@@ -104,11 +104,15 @@ class Fetcher:
         try:
             await self._assignment.update()
             # A worker without records may hold no watermark back, so it must find a new partition soon.
-            if not self._assignment.bounded and (self._has_watermark() or not self._has_given):
+            if self._must_find_partitions(self._has_given):
                 await self._assignment.relist()
         finally:
             self._serve_new_leaders()
         self._report_lag()
+
+    def _must_find_partitions(self, has_given: bool) -> bool:
+        """Whether a job has event time shows only once it has had records."""
+        return not self._assignment.bounded and (not has_given or self._has_watermark())
 
     def _has_watermark(self) -> bool:
         return any(self._context.watermark_ms(each.split) is not None for each in self._partitions.values())
@@ -142,8 +146,7 @@ class Fetcher:
         asked, had_given = {each.place: each.next_fetch for each in wanted}, self._has_given
         answers = await fetch(cluster, leader, asked, share, wait_ms, cluster.config.read_committed)
         answered = [(each, answers[each.place]) for each in wanted if each.place in answers]
-        # Whether a job has event time shows only once it has had records.
-        if not self._assignment.bounded and (not had_given or self._has_watermark()):
+        if self._must_find_partitions(had_given):
             await self._relist_if_newer(leader, answered)
         answered = [(each, fetched) for each, fetched in answered if self._is_still_at(each, asked[each.place])]
         for partition, fetched in answered:
