@@ -13,6 +13,7 @@ from flowlet.core.errors import MissingExtra
 from flowlet.core.frames import refuse_frame as refuse_frame
 from flowlet.core.options import local_path as local_path
 from flowlet.core.options import require_count as require_count
+from flowlet.core.records import require_record_class as require_record_class
 from flowlet.core.time_text import parse_date as parse_date
 from flowlet.core.time_text import parse_datetime as parse_datetime
 from flowlet.core.time_text import parse_time as parse_time

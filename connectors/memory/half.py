@@ -35,6 +35,10 @@ class Half(Generic[T]):
     def checkpointing(self) -> bool:
         return self._context.checkpointing
 
+    @property
+    def columns(self) -> frozenset[str] | None:
+        return self._context.columns
+
     def owns(self, split: str) -> bool:
         """A Concat is not divided, so the worker that opens it reads all of it."""
         return True

@@ -1,6 +1,5 @@
 """An aggregator as operators drive it."""
 
-from collections.abc import Callable
 from copy import copy
 from typing import Any
 
@@ -25,30 +24,13 @@ class Aggregation:
         self.grows_with_records, self.is_outdated = own._grows_with_records, own._is_outdated
         self.merges_either_way = own._merges_either_way
         self.input = own._input if isinstance(own, OfValues) else None
-
-
-class Merging(Aggregator[Any, Any, Any]):
-    """Takes another aggregator's accumulators as its records."""
-
-    def __init__(self, other: Aggregation) -> None:
-        self._other = other
-
-    def create(self) -> Any:
-        return self._other.create()
-
-    def add(self, accumulator: Any, partial: Any, /) -> Any:
-        return self._other.merge(accumulator, partial)
-
-    def result(self, accumulator: Any, /) -> Any:
-        return self._other.result(accumulator)
-
-    def _adder(self) -> Callable[[Any, Any], Any]:
-        return self._other.merge
+        self.paths, self.reduction, self.fold_partials = own._selector_paths(), own._as_reduction(), own._fold_partials
 
 
 def of_partials(aggregator: Aggregation) -> Aggregation:
     """The same in all but its input, which is accumulators."""
-    changed, merging = copy(aggregator), Aggregation(Merging(aggregator))
-    changed.add_at, changed.add_input, changed.fold = merging.add_at, merging.add_input, merging.fold
-    changed.input, changed.orders_by_time = None, False
+    changed, merge = copy(aggregator), aggregator.merge
+    changed.add_at = lambda accumulator, partial, time: merge(accumulator, partial)  # type: ignore[assignment]
+    changed.add_input, changed.fold = merge, aggregator.fold_partials  # type: ignore[assignment]
+    changed.input, changed.reduction, changed.orders_by_time = None, None, False
     return changed

@@ -5,8 +5,12 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, Generic
 
-from flowlet.core.selectors import Field, Selector
+from flowlet.core.selectors import Field, Path, Selector
 from flowlet.core.typevars import A, R, T
+
+from .reductions import Kind, Reduction
+
+Table = dict[Any, Any]
 
 
 class Deferred(partial[Any]):
@@ -70,6 +74,14 @@ class Aggregator(ABC, Generic[T, A, R]):
         """What must stay the same for stored accumulators to keep their meaning."""
         return {"aggregator": type(self).__name__}
 
+    def _selector_paths(self) -> list[Path]:
+        """The fields that it reads. An empty path is the whole record."""
+        return [()]
+
+    def _as_reduction(self) -> Reduction | None:
+        """How a frame's columns give its accumulators, if they can."""
+        return None
+
     def _add_at(self, accumulator: A, record: T, time: int) -> A:
         return self.add(accumulator, record)
 
@@ -83,9 +95,17 @@ class Aggregator(ABC, Generic[T, A, R]):
         """Undoes a merge exactly, which a sum of floats cannot."""
         raise NotImplementedError
 
-    def _fold(self, changed: dict[Any, Any], saved: dict[Any, Any], keys: Iterator[Any], inputs: Iterator[Any]) -> None:
+    def _fold(self, changed: Table, saved: Table, keys: Iterator[Any], inputs: Iterator[Any]) -> None:
         """Adds a batch to a state table. After an error it is called again, with what is left of both iterators."""
-        add = self._adder()
+        self._fold_with(self._adder(), changed, saved, keys, inputs)
+
+    def _fold_partials(self, changed: Table, saved: Table, keys: Iterator[Any], partials: Iterator[A]) -> None:
+        """The same with accumulators."""
+        self._fold_with(self.merge, changed, saved, keys, partials)
+
+    def _fold_with(
+        self, add: Callable[[A, Any], A], changed: Table, saved: Table, keys: Iterator[Any], inputs: Iterator[Any]
+    ) -> None:
         for key, item in zip(keys, inputs):
             if key in changed:
                 accumulator = changed[key]
@@ -125,12 +145,21 @@ class Selecting(Aggregator[T, A, R]):
     def _value_of(self, record: T) -> Any:
         return record if self._input is None else self._input.get(record)
 
+    def _selector_paths(self) -> list[Path]:
+        return [() if self._input is None else self._input.path]
+
     def _definition(self) -> dict[str, Any]:
         return {**super()._definition(), "of": None if self._input is None else self._input.definition}
 
 
 class OfValues(Selecting[T, A, R]):
     """Needs nothing of a record but that value, so a batch's values can be read in one go."""
+
+    _reduces_by: Kind | None = None
+
+    def _as_reduction(self) -> Reduction | None:
+        [path] = self._selector_paths()
+        return Reduction(self._reduces_by, path) if self._reduces_by and path else None
 
     def add(self, accumulator: A, record: T, /) -> A:
         return self._add_value(accumulator, self._value_of(record))

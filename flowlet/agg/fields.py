@@ -4,9 +4,11 @@ from typing import Any, final
 
 from flowlet.core.errors import FlowError, brief
 from flowlet.core.options import is_async
+from flowlet.core.selectors import Path
 from flowlet.core.typevars import T
 
 from .base import Aggregator, Deferred
+from .reductions import Reduction
 
 Parts = tuple[Any, ...]
 
@@ -87,6 +89,13 @@ class Fields(Aggregator[T, Parts, dict[str, Any]]):
 
     def _is_outdated(self, accumulator: Parts) -> bool:
         return any(part._is_outdated(own) for part, own in zip(self._parts, accumulator))
+
+    def _selector_paths(self) -> list[Path]:
+        return [path for part in self._parts for path in part._selector_paths()]
+
+    def _as_reduction(self) -> Reduction | None:
+        parts = tuple(filter(None, (part._as_reduction() for part in self._parts)))
+        return Reduction("fields", parts=parts) if len(parts) == len(self._parts) else None
 
     def _definition(self) -> dict[str, Any]:
         return {"aggregator": "Fields", "of": {name: part._definition() for name, part in self._fields.items()}}

@@ -7,13 +7,14 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, cast, final, overload
 
-from flowlet.core.selectors import Field
+from flowlet.core.selectors import Field, Path
 from flowlet.core.typevars import T, V
 
-from .base import Aggregator, OfValues
+from .base import Aggregator, OfValues, Table
 from .exact import RetractableMean, RetractableSum
 from .nan import is_below
 from .ranked import RetractableMax, RetractableMin
+from .reductions import Reduction
 
 
 @final
@@ -40,7 +41,18 @@ class Count(Aggregator[Any, int, int]):
     def _unmerge(self, accumulator: int, other: int) -> int:
         return accumulator - other
 
-    def _fold(self, changed: dict[Any, Any], saved: dict[Any, Any], keys: Iterator[Any], inputs: Iterator[Any]) -> None:
+    def _selector_paths(self) -> list[Path]:
+        return []
+
+    def _as_reduction(self) -> Reduction:
+        return Reduction("count")
+
+    def _fold_partials(self, changed: Table, saved: Table, keys: Iterator[Any], partials: Iterator[int]) -> None:
+        recent, older = changed.get, saved.get
+        for key, count in zip(keys, partials):
+            changed[key] = (recent(key) or older(key, 0)) + count
+
+    def _fold(self, changed: Table, saved: Table, keys: Iterator[Any], inputs: Iterator[Any]) -> None:
         if not saved:
             Counter.update(cast("Counter[Any]", changed), keys)  # The same loop, in C.
             return
@@ -52,6 +64,8 @@ class Count(Aggregator[Any, int, int]):
 @final
 class Sum(OfValues[T, Any, V]):
     """The sum of the records, or of `fn` of each. It passes over None, and is None if there is nothing else."""
+
+    _reduces_by = "sum"
 
     if TYPE_CHECKING:
 
@@ -82,7 +96,7 @@ class Sum(OfValues[T, Any, V]):
     def _retractable(self) -> Aggregator[T, Any, V]:
         return RetractableSum(self._fn)
 
-    def _fold(self, changed: dict[Any, Any], saved: dict[Any, Any], keys: Iterator[Any], inputs: Iterator[Any]) -> None:
+    def _fold(self, changed: Table, saved: Table, keys: Iterator[Any], inputs: Iterator[Any]) -> None:
         recent, older = changed.get, saved.get
         while True:
             try:
@@ -95,6 +109,8 @@ class Sum(OfValues[T, Any, V]):
                 if total is not None and value is not None:
                     raise
                 changed[key] = self._add_value(total, value)
+
+    _fold_partials = _fold  # type: ignore[assignment]
 
 
 class _Extreme(OfValues[T, Any, V]):
@@ -111,6 +127,8 @@ class _Extreme(OfValues[T, Any, V]):
 @final
 class Min(_Extreme[T, V]):
     """The least record, or value of `fn`. It passes over None, and NaN is above every number."""
+
+    _reduces_by = "min"
 
     if TYPE_CHECKING:
 
@@ -133,6 +151,8 @@ class Min(_Extreme[T, V]):
 class Max(_Extreme[T, V]):
     """The largest record, or value of `fn`. It passes over None, and NaN is above every number."""
 
+    _reduces_by = "max"
+
     if TYPE_CHECKING:
 
         @overload
@@ -153,6 +173,8 @@ class Max(_Extreme[T, V]):
 @final
 class Mean(OfValues[T, tuple[Any, int], float]):
     """The mean of the records, or of `fn` of each. It passes over None, and is None if there is nothing else."""
+
+    _reduces_by = "mean"
 
     def create(self) -> tuple[Any, int]:
         return 0, 0

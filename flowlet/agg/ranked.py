@@ -6,7 +6,7 @@ from operator import itemgetter
 from typing import Any, final
 
 from flowlet.core.options import require_count
-from flowlet.core.selectors import Field
+from flowlet.core.selectors import Field, Path
 from flowlet.core.typevars import R, T
 
 from .base import Aggregator, Deferred, InTimeOrder, inserted, never_added, removed
@@ -124,6 +124,9 @@ class TopK(_Ranked[T, list[T]]):
 
     def _retractable(self) -> Aggregator[T, Any, list[T]]:
         return RetractableTopK(self._k, self._fn)
+
+    def _selector_paths(self) -> list[Path]:
+        return [(), *super()._selector_paths()]
 
     def _definition(self) -> dict[str, Any]:
         return {**super()._definition(), "k": self._k}

@@ -19,7 +19,7 @@ from flowlet.operators.process.key_context import needs_event_time
 from flowlet.operators.stateful_map import stateful_map_operator
 from flowlet.operators.tables.aggregate import Aggregate
 from flowlet.operators.tables.derive import Lookup
-from flowlet.plan.graph import Node, Tap
+from flowlet.plan.graph import Columnar, Node, Tap
 from flowlet.windows import Assigner
 
 from .connected import ConnectedStreams, port_of, process_step
@@ -28,6 +28,9 @@ from .steps import StepOptions, add_right_side, divide_by_key, keeps_keyed_state
 from .stream import Stream
 from .table import Table, keeps_a_table, require_table
 from .windowed import WindowedStream, WindowOptions
+
+if TYPE_CHECKING:
+    from polars import DataFrame, Expr
 
 
 class KeyedStream(JoinSteps[K, T]):
@@ -95,7 +98,7 @@ class KeyedStream(JoinSteps[K, T]):
     def _aggregate_in(self, node: Node, aggregator: Aggregation) -> None:
         refuse_retractions(self._tap)
         keeps_a_table(node, Aggregate, aggregator=aggregator)
-        node.definition = aggregator.definition
+        node.definition, node.columnar = aggregator.definition, Columnar(paths=aggregator.paths)
 
     def _following(self, node: Node, port: str = MAIN) -> Self:
         return type(self)(self._graph, Tap(node, port, "keep keys"), self._timed)
@@ -113,6 +116,20 @@ class KeyedStream(JoinSteps[K, T]):
         @overload
         def flat_map(self, fn: Field, **options: Unpack[StepOptions]) -> "KeyedStream[K, Any]": ...
         def flat_map(self, fn: Any, **options: Any) -> Any: ...
+
+        @overload
+        def filter(self, fn: Callable[[T], object] | Field, **options: Unpack[StepOptions]) -> Self: ...
+        @overload
+        def filter(self, fn: Expr, **options: Unpack[StepOptions]) -> "KeyedStream[K, dict[str, Any]]": ...
+        def filter(self, fn: Any, **options: Any) -> Any: ...
+
+        def select(self, *exprs: Any, **options: Unpack[StepOptions]) -> "KeyedStream[K, dict[str, Any]]": ...
+
+        def with_columns(self, *exprs: Any, **named: Any) -> "KeyedStream[K, dict[str, Any]]": ...
+
+        def map_frame(
+            self, fn: Callable[[DataFrame], DataFrame], **options: Unpack[StepOptions]
+        ) -> "KeyedStream[K, dict[str, Any]]": ...
 
         def map_batch(
             self, fn: Callable[[list[T]], Iterable[U]], **options: Unpack[StepOptions]

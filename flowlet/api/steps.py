@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, Literal, TypedDict, get_args
 
 from flowlet.core.errors import FlowError, brief
+from flowlet.core.event_time import EventTime, IngestionTime, rules_of
 from flowlet.core.keys import KEY_GROUPS
 from flowlet.core.options import require_choice, require_count, require_sync
 from flowlet.core.retry import Retry, require_retry
@@ -22,7 +23,9 @@ from flowlet.operators.guard import ON_ERROR_CHOICES, OnError
 from flowlet.operators.outputs import MAIN
 from flowlet.operators.sink import WriteToSink
 from flowlet.operators.stored_values import MIGRATING_KINDS
-from flowlet.plan.graph import CHAIN_CHOICES, Chain, Graph, Migrate, Node, Tap
+from flowlet.plan.graph import CHAIN_CHOICES, Chain, Columnar, Graph, Migrate, Node, Tap
+
+from .schemas import reading, settle_schema
 
 How = Literal["inner", "left", "right", "outer"]
 
@@ -55,6 +58,7 @@ def new_step(
     try:
         _apply(options, node)
         yield node
+        settle_schema(node)
     except FlowError as error:
         raise FlowError(f"step {node.name!r}: {error}") from None
     if "on_error" not in options and graph.on_error != "fail" and not _reads_dead_letters(node, graph):
@@ -126,7 +130,11 @@ def attach_source(node: Node, source: Source[Any]) -> None:
         raise FlowError(f"{brief(source)} is not a flowlet.Source: wrap a list in IterableSource")
     node.build = partial(stamp_operator, time=node.time, source=source)
     node.definition = {"connector": type(source).__name__}
-    node.connector = source
+    node.connector, node.columnar = source, reading_time(node.time)
+
+
+def reading_time(time: EventTime[Any] | IngestionTime | None) -> Columnar:
+    return reading(rules_of(time).selector if isinstance(time, EventTime) else None, "its EventTime")
 
 
 def attach_sink(node: Node, sink: Sink[Any] | TransactionalSink[Any]) -> None:
@@ -138,6 +146,7 @@ def attach_sink(node: Node, sink: Sink[Any] | TransactionalSink[Any]) -> None:
     else:
         raise FlowError(f"{brief(sink)} is not a flowlet.Sink or TransactionalSink: for a function, use for_each")
     node.connector = sink
+    node.columnar = Columnar("gladly" if sink.columnar is True else "never", why_rows="its sink takes records")
 
 
 def outer_sides(how: How) -> tuple[bool, bool]:

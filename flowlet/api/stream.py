@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Generic, Self, Unpack, cast, overload
 
 from flowlet.core.errors import FlowError, brief
 from flowlet.core.event_time import EventTime, IngestionTime
+from flowlet.core.frame import is_expression
 from flowlet.core.options import require_sync
 from flowlet.core.retry import Retry, require_retry
 from flowlet.core.selectors import Field, Selector
@@ -19,12 +20,17 @@ from flowlet.operators.asynchronous.map_async import MapAsync
 from flowlet.operators.key_by import KeyBy
 from flowlet.operators.outputs import MAIN
 from flowlet.operators.stateless import Filter, FlatMap, Map, MapBatch, Selecting, Split, branch_port
-from flowlet.plan.graph import Graph, Node, Routing, Tap
+from flowlet.plan.graph import PASSING, Columnar, Graph, Node, Routing, Tap
 from flowlet.windows import Assigner
 
-from .steps import StepOptions, attach_sink, checked_caller, checked_overlap, deals_out, new_step
+from .schemas import evaluates, maps_frames, reading
+from .steps import StepOptions, attach_sink, checked_caller, checked_overlap, deals_out, new_step, reading_time
 
 if TYPE_CHECKING:
+    from polars import DataFrame, Expr
+
+    from flowlet.frames.expressions import Kind
+
     from .connected import ConnectedStreams
     from .keyed import KeyedStream
     from .windowed import WindowedStream, WindowOptions
@@ -62,8 +68,14 @@ class Stream(Generic[T]):
         """Emits `fn(record)`, or the field that `fn` names."""
         return self._selecting("map", Map, fn, options)
 
-    def filter(self, fn: Callable[[T], object] | Field, **options: Unpack[StepOptions]) -> Self:
-        """Keeps the records for which `fn` is true."""
+    @overload
+    def filter(self, fn: Callable[[T], object] | Field, **options: Unpack[StepOptions]) -> Self: ...
+    @overload
+    def filter(self, fn: "Expr", **options: Unpack[StepOptions]) -> "Stream[dict[str, Any]]": ...
+    def filter(self, fn: Any, **options: Unpack[StepOptions]) -> "Stream[Any]":
+        """Keeps the records for which `fn` is true. It may be a Polars expression, as in `select`."""
+        if is_expression(fn):
+            return self._evaluating("filter", (fn,), {}, options)
         return self._selecting("filter", Filter, fn, options)
 
     @overload
@@ -79,6 +91,27 @@ class Stream(Generic[T]):
         with self._step("map_batch", options) as node:
             require_sync(fn, "map_batch")
             node.build = partial(MapBatch, fn=fn)
+        return cast("Stream[Any]", self._following(node))
+
+    def select(self, *exprs: Any, **options: Unpack[StepOptions]) -> "Stream[dict[str, Any]]":
+        """Keeps only the columns that these Polars expressions make. The stream must be of frames, or have a type.
+
+        An expression may look only at its own row. Later Python functions get dicts.
+        """
+        return self._evaluating("select", exprs, {}, options)
+
+    def with_columns(self, *exprs: Any, **named: Any) -> "Stream[dict[str, Any]]":
+        """As `select`, but keeps the other columns. An option such as `name=` is a column if it is an expression."""
+        is_option = StepOptions.__optional_keys__.__contains__
+        options: Any = {key: named.pop(key) for key in list(named) if is_option(key) and not is_expression(named[key])}
+        return self._evaluating("with_columns", exprs, named, options)
+
+    def map_frame(
+        self, fn: "Callable[[DataFrame], DataFrame]", **options: Unpack[StepOptions]
+    ) -> "Stream[dict[str, Any]]":
+        """`fn` takes a Polars DataFrame, and returns one with a row for each. If it fails, it is given each half."""
+        with self._step("map_frame", options) as node:
+            maps_frames(node, fn)
         return cast("Stream[Any]", self._following(node))
 
     def map_async(
@@ -107,7 +140,7 @@ class Stream(Generic[T]):
         """Gives the records new timestamps, and the stream new watermarks."""
         with self._step("assign_time", options) as node:
             require_time(time)
-            node.build = partial(stamp_operator, time=time)
+            node.build, node.columnar = partial(stamp_operator, time=time), reading_time(time)
             node.makes_watermarks, node.heads_chain = True, needs_alarms(time)
         stream = self._following(node)
         stream._timed = True
@@ -137,7 +170,7 @@ class Stream(Generic[T]):
         """Merges streams as their records come. The result has event time only if all of them have."""
         with new_step(self._graph, "union", [self._tap], options) as node:
             node.inputs += [self._same_flow(other)._tap for other in others]
-            node.heads_chain = True
+            node.heads_chain, node.columnar = True, PASSING
         return Stream(self._graph, Tap(node, MAIN), self._timed and all(other._timed for other in others))
 
     def connect(self, other: "Stream[U]") -> "ConnectedStreams[None, T, U]":
@@ -152,7 +185,8 @@ class Stream(Generic[T]):
         """Sends each record to the branch that `fn` names."""
         with self._step("split", options) as node:
             branches = _branch_names(names)
-            node.build = partial(Split, selector=Selector(fn, "split"), names=branches)
+            node.build = partial(Split, selector=(selector := Selector(fn, "split")), names=branches)
+            node.columnar = Columnar(paths=[selector.path], passes_on=True)
         return {name: self._following(node, branch_port(name)) for name in branches}
 
     # Routing to the subtasks of the next step
@@ -220,12 +254,21 @@ class Stream(Generic[T]):
 
     def _selecting(self, kind: str, operator: type[Selecting], fn: Any, options: StepOptions) -> Self:
         with self._step(kind, options) as node:
-            node.build = partial(operator, selector=Selector(fn, kind))
+            node.build = partial(operator, selector=(selector := Selector(fn, kind)))
+            node.columnar = reading(selector, "it") if operator is Filter else Columnar(paths=[selector.path])
+        return self._following(node)
+
+    def _evaluating(
+        self, kind: "Kind", unnamed: tuple[Any, ...], named: dict[str, Any], options: StepOptions
+    ) -> "Stream[Any]":
+        with self._step(kind, options) as node:
+            evaluates(node, kind, unnamed, named)
         return self._following(node)
 
     def _keying(self, kind: str, fn: Callable[[T], Any] | Field, options: StepOptions) -> Node:
         with self._step(kind, options) as node:
-            node.build = partial(KeyBy, selector=Selector(fn, kind))
+            node.build = partial(KeyBy, selector=(selector := Selector(fn, kind)))
+            node.columnar = reading(selector, "it")
             deals_out(node)
         return node
 

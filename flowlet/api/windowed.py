@@ -17,7 +17,7 @@ from flowlet.operators.outputs import LATE, MAIN
 from flowlet.operators.tables.window_rows import ExpiringWindowRows, WindowRows, row_key, settle_merges
 from flowlet.operators.windows.base import ACCUMULATION_CHOICES, Accumulation, Firing
 from flowlet.operators.windows.spec import WindowSpec
-from flowlet.plan.graph import Combined, Node, Tap
+from flowlet.plan.graph import Columnar, Combined, Node, Tap
 from flowlet.triggers import OnWatermark, Trigger, check_trigger
 from flowlet.windows import Assigner, Count, Global, Session, check_assigner
 
@@ -126,6 +126,8 @@ class WindowedStream(Generic[K, T]):
                     partial(spec.build, aggregator=of_partials(aggregator)),
                     in_time_order=isinstance(spec.assigner, Session),
                 )
+            why_rows = spec.why_rows(aggregator)
+            node.columnar = Columnar("never" if why_rows else "gladly", aggregator.paths, why_rows=why_rows)
             node.definition = {**spec.definition(aggregator), "keyed": self._keyed}
             node.makes_watermarks = spec.on_the_clock
             node.uses_watermarks = spec.timed and not spec.on_the_clock

@@ -5,6 +5,7 @@ from weakref import WeakKeyDictionary
 
 from flowlet.core.batch import Batch
 from flowlet.core.errors import StateError
+from flowlet.core.frame import batch_from_stored
 from flowlet.delivery.outbox import EncodedBatch
 from flowlet.plan.planner import Plan
 from flowlet.state import codec
@@ -36,7 +37,7 @@ class Blobs:
         return StoredBatch(blob=batch.store_once(self._put), records=batch.records)
 
     def get_batch(self, stored: StoredBatch, step: str) -> Batch:
-        batch = Batch.from_stored(codec.decode(self._store.require(addresses.blob(stored["blob"])), step))
+        batch = batch_from_stored(codec.decode(self._store.require(addresses.blob(stored["blob"])), step))
         self._numbers[batch] = stored["blob"]
         return batch
 

@@ -61,8 +61,23 @@ def _as_text(planned: Plan) -> Iterator[str]:
         for step in head.chain:
             inputs = ", ".join(_input(edge) for edge in step.inputs)
             yield f"  {printable(step.name)} ({step.node.kind}){inputs and f' <- {inputs}'}"
+            if note := _frames_note(step):
+                yield f"    {printable(note)}"
     if _undivided(planned):
         yield _UNDIVIDED
+
+
+def _frames_note(step: Step) -> str:
+    frames, why_rows, notes = step.frames, step.node.columnar.why_rows, []
+    if step.is_source and frames.arrive:
+        notes.append("reads " + ("all columns" if frames.columns is None else f"only {sorted(frames.columns)}"))
+    if frames.become_rows:
+        notes.append(f"makes rows, since {why_rows}")
+    elif frames.arrive and step.node.columnar.frames == "if needed":
+        notes.append(f"keeps its frames, but also makes rows, since {why_rows}")
+    elif frames.arrive or frames.leave:
+        notes.append("on frames" if frames.arrive else "makes frames of its rows")
+    return "; ".join(notes)
 
 
 def _input(edge: Edge) -> str:
@@ -76,7 +91,7 @@ def _as_mermaid(planned: Plan) -> Iterator[str]:
     for number, head in enumerate(planned.heads, 1):
         yield f"  subgraph task{number}[{_quoted(_task_title(planned, number, head))}]"
         for step in head.chain:
-            yield f"    {ids[step]}[{_quoted(step.name)}]"
+            yield f"    {ids[step]}[{_quoted(': '.join(filter(None, (step.name, _frames_note(step)))))}]"
         yield "  end"
     for step in ids:
         for edge in step.inputs:

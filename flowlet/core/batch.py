@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 from functools import reduce
 from itertools import compress
 from operator import iadd
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from .results import ErrorInfo
 
@@ -28,6 +28,8 @@ class Batch:
     """
 
     __slots__ = ("__weakref__", "bounds", "keys", "origin", "timestamps", "values", "watermarks")
+
+    ROWS_PER_CREDIT = 1
 
     def __init__(
         self,
@@ -69,30 +71,44 @@ class Batch:
         """Built-in values, since a stored pickle may name no private class."""
         return *self.columns, self.origin and tuple(self.origin)
 
-    @staticmethod
-    def from_stored(stored: tuple[Any, ...]) -> "Batch":
+    @classmethod
+    def from_stored(cls, stored: tuple[Any, ...]) -> Self:
         values, timestamps, keys, watermarks, origin = stored
-        return Batch(values, timestamps, keys, watermarks, origin and Origin(*origin))
+        return cls(values, timestamps, keys, watermarks, origin and Origin(*origin))
 
-    def with_values(self, values: list[Any]) -> "Batch":
-        return Batch(values, self.timestamps, self.keys, self.watermarks, None, self.bounds)
+    def rows(self) -> "Batch":
+        """Itself. A Frame makes them."""
+        return self
 
-    def with_keys(self, keys: list[Any] | None) -> "Batch":
-        return Batch(self.values, self.timestamps, keys, self.watermarks, None, self.bounds)
+    def with_values(self, values: Any) -> Self:
+        return type(self)(values, self.timestamps, self.keys, self.watermarks, None, self.bounds)
 
-    def with_watermarks(self, watermarks: list[int] | None) -> "Batch":
-        return Batch(self.values, self.timestamps, self.keys, watermarks, None, self.bounds)
+    def with_keys(self, keys: Any) -> Self:
+        return type(self)(self.values, self.timestamps, keys, self.watermarks, None, self.bounds)
 
-    def part(self, start: int, stop: int | None = None) -> "Batch":
+    def with_watermarks(self, watermarks: Any) -> Self:
+        return type(self)(self.values, self.timestamps, self.keys, watermarks, None, self.bounds)
+
+    def clamped(self, low: int, high: int) -> Self:
+        """With its watermarks within bounds. They are sorted, so only their ends can be outside them."""
+        watermarks = self.watermarks
+        if watermarks is None or (watermarks[0] >= low and watermarks[-1] <= high):
+            return self
+        if high <= low:
+            return self.with_watermarks([low] * len(watermarks))
+        first, last = bisect_left(watermarks, low), bisect_right(watermarks, high)
+        return self.with_watermarks([low] * first + watermarks[first:last] + [high] * (len(watermarks) - last))
+
+    def part(self, start: int, stop: int | None = None) -> Self:
         return self._reshape(lambda column: column[start:stop])
 
-    def select(self, mask: Sequence[object]) -> "Batch":
+    def select(self, mask: Sequence[object]) -> Self:
         return self._reshape(lambda column: list(compress(column, mask)))
 
-    def pick(self, indices: Sequence[int]) -> "Batch":
+    def pick(self, indices: Sequence[int]) -> Self:
         return self._reshape(lambda column: [column[index] for index in indices])
 
-    def without(self, indices: Collection[int]) -> "Batch":
+    def without(self, indices: Collection[int]) -> Self:
         if not indices:
             return self
         mask = [True] * len(self.values)
@@ -100,9 +116,9 @@ class Batch:
             mask[index] = False
         return self.select(mask)
 
-    def _reshape(self, change: Callable[[list[Any]], list[Any]]) -> "Batch":
+    def _reshape(self, change: Callable[[Any], Any]) -> Self:
         timestamps, keys, watermarks = self.timestamps, self.keys, self.watermarks
-        return Batch(
+        return type(self)(
             change(self.values),
             None if timestamps is None else change(timestamps),
             None if keys is None else change(keys),
@@ -110,13 +126,3 @@ class Batch:
             self.origin,
             self.bounds,
         )
-
-
-def clamp(watermarks: list[int], low: int, high: int) -> list[int]:
-    """Keeps a column of watermarks within bounds. It is sorted, so only its ends can be outside them."""
-    if watermarks[0] >= low and watermarks[-1] <= high:
-        return watermarks
-    if high <= low:
-        return [low] * len(watermarks)
-    first, last = bisect_left(watermarks, low), bisect_right(watermarks, high)
-    return [low] * first + watermarks[first:last] + [high] * (len(watermarks) - last)

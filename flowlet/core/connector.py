@@ -14,6 +14,9 @@ class Connector:
     embedded: bool = False
     """True if the program around the job calls it. In a worker's process nothing could, so a Cluster refuses it."""
 
+    columnar: bool = False
+    """True if a source's chunks may be Polars DataFrames, or if a sink takes such frames."""
+
     def describe(self) -> Mapping[str, object]:
         """Its settings by name, for the dashboard's configuration page. It is called before `open` too.
 

@@ -1,34 +1,52 @@
 """Keeps each stretch of work on the event loop to a quantum, which is about a millisecond."""
 
 import asyncio
+import math
 from collections.abc import Iterable
 
 from .clock import Clock
 from .threads import share_gil
 
 QUANTUM_SECONDS = 0.001
+_FRAME_QUANTUM_SECONDS = 0.002
 _SURELY_SLOW_SECONDS = 0.02
 
 
 class Pace:
     """How many items fit in a quantum, from measured time. It starts small, since an item may be slow."""
 
-    __slots__ = ("_most", "_overran", "size")
+    __slots__ = ("_most", "_overran", "_quantum", "size")
 
     def __init__(self, most: int) -> None:
         self._most = most
         self._overran = False
+        self._quantum = QUANTUM_SECONDS
         self.size = 1
 
     def record(self, items: int, seconds: float) -> None:
-        overran_before, self._overran = self._overran, seconds > 1.5 * QUANTUM_SECONDS
+        overran_before, self._overran = self._overran, seconds > 1.5 * self._quantum
         if self._overran:
             # Once may be the garbage collector or another process, and small quanta are costly.
             if overran_before or seconds > _SURELY_SLOW_SECONDS:
-                self.size = max(1, min(self.size, int(items * QUANTUM_SECONDS / seconds)))
+                self.size = max(1, min(self.size, int(items * self._quantum / seconds)))
         elif 2 * items >= self.size and self.size < self._most:  # Sources and filters seldom fill a quantum exactly.
-            fitting = int(items * QUANTUM_SECONDS / max(seconds, 1e-9))
+            fitting = int(items * self._quantum / max(seconds, 1e-9))
             self.size = min(max(self.size, fitting), 4 * self.size, self._most)
+
+
+class FramePace(Pace):
+    """Work on a frame has a fixed cost, which can exceed a quantum. Smaller frames would then only be slower."""
+
+    __slots__ = ("_quickest",)
+
+    def __init__(self, most: int) -> None:
+        super().__init__(most)
+        self._quickest = math.inf
+
+    def record(self, items: int, seconds: float) -> None:
+        self._quickest = min(self._quickest, seconds)
+        self._quantum = max(_FRAME_QUANTUM_SECONDS, 2 * self._quickest)
+        super().record(items, seconds)
 
 
 async def run_paced(work: Iterable[object], clock: Clock) -> None:

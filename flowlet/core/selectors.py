@@ -48,12 +48,13 @@ def field(*path: Field) -> FieldPath:
 
 class Selector:
     def __init__(self, choice: Field | Callable[[Any], Any], what: str) -> None:
-        self._path: Path = ()
+        # Empty for a function.
+        self.path: Path = ()
         self.get: Callable[[Any], Any]
         if _is_field(choice):
             choice = field(cast(Field, choice))
         if isinstance(choice, FieldPath):
-            self._path, self.get = choice.path, choice.read
+            self.path, self.get = choice.path, choice.read
         else:
             require_sync(choice, what)
             self.get = cast(Callable[[Any], Any], choice)
@@ -61,16 +62,16 @@ class Selector:
     @property
     def definition(self) -> Field | list[Field]:
         """As JSON has it."""
-        return list(self._path) if len(self._path) > 1 else self._path[0] if self._path else ANY_FUNCTION
+        return list(self.path) if len(self.path) > 1 else self.path[0] if self.path else ANY_FUNCTION
 
     def whole_column(self, records: list[Any]) -> list[Any] | None:
         """The field of every record, or None if they have to be read one by one.
 
         Only for built-in containers: a property is user code, which must not run again after a neighbour fails.
         """
-        if not self._path or not records:
+        if not self.path or not records:
             return None
-        for part in self._path:
+        for part in self.path:
             if not isinstance(records[0], _INDEXED if isinstance(part, int) else dict):
                 return None
             try:

@@ -2,10 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import Any, Generic, Protocol
+from typing import TYPE_CHECKING, Any, Generic, Protocol
 
 from .connector import Connector
 from .typevars import T_contra
+
+if TYPE_CHECKING:
+    from polars import DataFrame
 
 
 class Sink(Connector, ABC, Generic[T_contra]):
@@ -23,6 +26,10 @@ class Sink(Connector, ABC, Generic[T_contra]):
 
         Calls come in order and do not overlap, unless the step has a parallelism above 1.
         """
+
+    async def write_frame(self, frame: "DataFrame") -> None:
+        """What a `columnar` sink gets in place of `write` while its stream is in frames."""
+        raise NotImplementedError(f"{type(self).__name__} is columnar, and so needs write_frame")
 
     async def close(self) -> None:
         """Releases what `open` took. It is also called when `open` has failed."""
@@ -91,6 +98,13 @@ class TransactionalSink(Connector, ABC, Generic[T_contra]):
         An error follows the step's `on_error`, before anything is stored.
         """
         return record
+
+    def encode_batch(self, records: "list[T_contra] | DataFrame") -> Any:
+        """What a `columnar` sink gets in place of `encode`: it makes one item of many records, or of a frame.
+
+        If it raises, it is called again with each half, until the records that it refuses are found.
+        """
+        raise NotImplementedError(f"{type(self).__name__} is columnar, and so needs encode_batch")
 
     @abstractmethod
     async def commit(self, transaction: Transaction) -> Any:

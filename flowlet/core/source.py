@@ -29,6 +29,8 @@ class Chunk(Generic[T]):
     """Input before `position` that could not be decoded, each with its error. It follows `on_error`."""
     finished: bool = False
     """The split has ended, and no longer holds back the watermark."""
+    frame: Any = None
+    """From a `columnar` source, in place of `records`: a Polars DataFrame, with up to 64 times `limit` rows."""
 
 
 class SourceContext(Protocol):
@@ -45,6 +47,10 @@ class SourceContext(Protocol):
     @property
     def checkpointing(self) -> bool:
         """Whether the job takes checkpoints."""
+
+    @property
+    def columns(self) -> frozenset[str] | None:
+        """For a `columnar` source, all that the flow may read, or None if that is unknown. It may lack some."""
 
     def owns(self, split: str) -> bool:
         """Whether this worker reads the split. Exactly one does, and that does not change while the job runs."""
@@ -87,6 +93,12 @@ class Source(Connector, ABC, Generic[T]):
 
     It also sees the positions of the others, as they were when the number of workers last changed. At the next such
     change each position is taken from its owner, so all that is known of a split belongs in that split's position.
+    """
+
+    record_type: type | None = None
+    """The class of its records, against which field names are checked, and which gives expressions their columns.
+
+    A `columnar` source leaves it None if it gives only frames, and sets `object` if it also has records of no class.
     """
 
     own_watermarks: bool = False

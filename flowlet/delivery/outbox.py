@@ -167,5 +167,5 @@ def _runs_of_small(batches: list[EncodedBatch]) -> Iterator[list[EncodedBatch]]:
 
 
 def _joined(batches: list[EncodedBatch], step: str) -> EncodedBatch:
-    records = [record for batch in batches for record in codec.decode(batch.data, step)]
-    return EncodedBatch(codec.encode(records, step, "output"), len(records))
+    items = [item for batch in batches for item in codec.decode(batch.data, step)]
+    return EncodedBatch(codec.encode(items, step, "output"), sum(batch.records for batch in batches))

@@ -17,13 +17,23 @@ class StageOutput(Operator):
         super().__init__(context)
         self._outbox: Outbox = context.shared
         self._outbox.on_resized.append(self._follow_outbox)
-        self._encode = sink.encode
+        self._sink = sink
 
     def process(self, batch: Batch, port: int) -> None:
-        _, encoded = self.guard.apply(self._encode, Batch(batch.values))
-        if encoded:
-            data = codec.encode(encoded, self.context.step, "output")
-            self._outbox.stage(self.context.subtask, EncodedBatch(data, len(encoded)))
+        batch = type(batch)(batch.values)
+        if self.context.takes_frames:
+            for item, records in self.guard.halving(self._encode_batch, batch):
+                self._stage([item], records)
+        elif encoded := self.guard.apply(self._sink.encode, batch)[1]:
+            self._stage(encoded, len(encoded))
+
+    def _encode_batch(self, batch: Batch) -> tuple[Any, int]:
+        return self._sink.encode_batch(batch.values), len(batch)
+
+    def _stage(self, items: list[Any], records: int) -> None:
+        self._outbox.stage(
+            self.context.subtask, EncodedBatch(codec.encode(items, self.context.step, "output"), records)
+        )
 
     def on_barrier(self) -> None:
         self._outbox.cut(self.context.subtask)

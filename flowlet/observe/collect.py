@@ -90,7 +90,7 @@ class StepReader:
             backpressured_seconds=backpressured,
             longest_hold_seconds=max(counters.earlier_hold, counters.recent_hold),
             recent_hold_seconds=counters.recent_hold,
-            queued=sum([channel.queued for channel in channels]),
+            queued=sum([channel.records for channel in channels]),
             capacity=sum([channel.capacity for channel in channels]),
             fill=max(map(_fill, channels), default=0.0),
             watermark_ms=_finite(stats.output_watermark) if stats else None,

@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from flowlet.core.batch import Batch, Origin, clamp
+from flowlet.core.batch import Batch, Origin
 from flowlet.core.event_time import EventTime, IngestionTime, TimeRules, rules_of
+from flowlet.core.frame import Frame
 from flowlet.core.source import Source
 from flowlet.core.times import END_OF_TIME, START_OF_TIME
 from flowlet.state.timers import NEVER
@@ -53,7 +54,7 @@ class Stamp(Operator):
         self._stamp(batch, origin)
 
     def _stamp(self, batch: Batch, origin: Origin) -> None:
-        self.outputs.emit(Batch(batch.values, None, batch.keys))
+        self.outputs.emit(type(batch)(batch.values, None, batch.keys))
 
     def advance(self, watermark: int, limit: int) -> bool:
         self.watermark = watermark
@@ -84,7 +85,7 @@ class StampIngestionTime(Stamp):
         if batch:
             self.outputs.advance(self._time_of(batch))
             # The watermark, since the wall clock can be set back.
-            self.outputs.emit(Batch(batch.values, [self.outputs.watermark] * len(batch), batch.keys))
+            self.outputs.emit(all_at(batch, self.outputs.watermark).with_watermarks(None))
 
     def work(self, limit: int) -> None:
         self.outputs.advance(self._time_of(next(filter(None, self.context.host.waiting()), None)))
@@ -93,7 +94,7 @@ class StampIngestionTime(Stamp):
     def _time_of(self, batch: Batch | None) -> int:
         now = self.context.clock.now_ms()
         # In format 1 a batch has no timestamps, or those of its source.
-        accepted = batch.timestamps[0] if self._at_source and batch and batch.timestamps else None
+        accepted = batch.timestamps[0] if self._at_source and batch and batch.timestamps is not None else None
         return min(accepted, now) if isinstance(accepted, int) else now
 
 
@@ -170,10 +171,10 @@ class StampEventTime(Stamp):
         self.idle, self._drift_ms, self._stored_drift_ms, self._heard = False, None, None, True
         others = self.splits.least(besides=split)
         batch = self._timestamps.read(batch)
-        if batch.timestamps and (bounds := batch.bounds) and not self._own_watermarks:
+        if (bounds := batch.bounds) and not self._own_watermarks:
             if self.context.watermarks_wanted:
                 trail = self._trail(batch.timestamps, split.watermark)
-                batch = batch.with_watermarks(clamp(trail, self.outputs.watermark, others))
+                batch = batch.with_watermarks(trail).clamped(self.outputs.watermark, others)
             split.watermark = max(split.watermark, bounds[1] - self._time.delay_ms)
         self.outputs.emit(batch)
         if origin.watermark is not None:
@@ -183,9 +184,13 @@ class StampEventTime(Stamp):
         # When the last split has finished, more may come: only the end of the source is the end of time.
         self.outputs.advance(others if origin.finished and others < END_OF_TIME else min(split.watermark, others))
 
-    def _trail(self, timestamps: list[int], watermark: int) -> list[int]:
+    def _trail(self, timestamps: Any, watermark: int) -> Any:
         """The split's watermark before each record."""
         delay = self._time.delay_ms
+        if not isinstance(timestamps, list):
+            from flowlet.frames.times import trail
+
+            return trail(timestamps, watermark, delay)
         before, highest = watermark, watermark + delay
         column = [(watermark := (highest := time) - delay) if time > highest else watermark for time in timestamps]
         column.insert(0, before)
@@ -244,6 +249,17 @@ class StampEventTime(Stamp):
     def _idle_at(self, heard: Moment, now: Moment) -> int:
         assert self._idle_after_ms is not None
         return now.wall_ms + self._idle_after_ms - (now.listening_ms - heard.listening_ms)
+
+
+def all_at(batch: Batch, time: int) -> Batch:
+    times: Any
+    if isinstance(batch, Frame):
+        from flowlet.frames.times import repeated
+
+        times = repeated(time, len(batch))
+    else:
+        times = [time] * len(batch)
+    return type(batch)(batch.values, times, batch.keys, None, batch.origin)
 
 
 def stamp_operator(

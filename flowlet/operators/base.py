@@ -69,6 +69,8 @@ class Context:
     shared: Any
     # Whether to look for mistakes that cost too much to look for outside a test.
     strict: bool
+    # Whether a batch may be a Frame.
+    takes_frames: bool = False
     lateness: Lateness = field(default_factory=Lateness)
 
 

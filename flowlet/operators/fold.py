@@ -55,3 +55,16 @@ def fold_inputs(
             return aggregator.fold(table.changed, table.saved, *columns)
         except Exception as error:
             guard.reject(batch.values[last_index(keys, remaining)], error)
+
+
+def merge_partials(aggregator: Aggregation, table: Accumulators, keys: list[Any], partials: list[Any]) -> set[Any]:
+    """Returns the keys whose accumulators refused theirs. Only their records can say which of them is at fault."""
+    table.load(keys)
+    refused: set[Any] = set()
+    columns = iter(keys), iter(partials)
+    while True:
+        try:
+            aggregator.fold_partials(table.changed, table.saved, *columns)
+            return refused
+        except Exception:
+            refused.add(keys[last_index(keys, columns[0])])

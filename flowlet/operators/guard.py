@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sized
 from dataclasses import dataclass
 from operator import length_hint
-from typing import Any, Literal, get_args
+from typing import Any, Literal, TypeVar, get_args
 
 from flowlet.core.batch import Batch
 from flowlet.core.counters import Counters
@@ -12,8 +12,11 @@ from flowlet.core.log import Log
 from flowlet.core.rejects import Rejects
 from flowlet.core.results import ErrorInfo, Failure, describe_error
 from flowlet.core.selectors import Selector
+from flowlet.core.typevars import R
 
 from .outputs import DEAD_LETTERS, Outputs
+
+B = TypeVar("B", bound=Batch)
 
 OnError = Literal["fail", "skip", "dead_letter"]
 ON_ERROR_CHOICES = get_args(OnError)
@@ -88,6 +91,20 @@ class Guard:
             except Exception as error:
                 failed.append(last_index(column, remaining))
                 self.reject(batch.values[failed[-1]], error)
+
+    def halving(self, fn: Callable[[B], R], batch: B) -> Iterator[R]:
+        """`fn` of the whole batch. If that fails, `fn` of each half, down to the records that are given up."""
+        parts = [batch]
+        while parts:
+            try:
+                result = fn(part := parts.pop())
+            except Exception as error:
+                if len(part) == 1 or isinstance(error, Misuse):
+                    self.reject(part.part(0, 1).rows().values[0], error)
+                else:
+                    parts += part.part(len(part) // 2), part.part(0, len(part) // 2)
+            else:
+                yield result
 
     def select(self, selector: Selector, batch: Batch) -> tuple[Batch, list[Any]]:
         column = selector.whole_column(batch.values)

@@ -3,6 +3,7 @@
 from typing import Any
 
 from flowlet.core.batch import Batch
+from flowlet.core.frame import Frame
 from flowlet.core.keys import checked_key, plainly_valid
 from flowlet.core.selectors import Selector
 
@@ -17,11 +18,21 @@ class KeyBy(Selecting):
         self._sample = KeySample()
 
     def process(self, batch: Batch, port: int) -> None:
-        batch, keys = self.guard.select(self._selector, batch)
-        if not plainly_valid(keys):
-            batch, keys = self.guard.apply(checked_key, batch, keys)
+        batch, keys = self._keys_of_frame(batch) if isinstance(batch, Frame) else self._keys_of_rows(batch)
         self._sample.note(keys)
         self.outputs.emit(batch.with_keys(keys))
+
+    def _keys_of_rows(self, batch: Batch) -> tuple[Batch, Any]:
+        batch, keys = self.guard.select(self._selector, batch)
+        return (batch, keys) if plainly_valid(keys) else self.guard.apply(checked_key, batch, keys)
+
+    def _keys_of_frame(self, frame: Frame) -> tuple[Batch, Any]:
+        from flowlet.frames.keys import all_valid
+
+        if (column := frame.column(self._selector.path)) is not None and all_valid(column):
+            return frame, column
+        kept, keys = self._keys_of_rows(frame.numbered_rows())
+        return frame.pick(kept.keys), keys
 
     def stats(self) -> OperatorStats:
         return super().stats()._replace(keys=self._sample)

@@ -82,10 +82,10 @@ class Outputs:
         return port in self._receivers
 
     def emit(self, batch: Batch, port: str = MAIN) -> None:
-        if not batch.values:
+        if not (size := len(batch.values)):
             return
         if port not in (LATE, DEAD_LETTERS):
-            self._counters.records_out += len(batch.values)
+            self._counters.records_out += size
         for receiver in self._receivers.get(port, ()):
             receiver.receive(batch)
 

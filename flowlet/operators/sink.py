@@ -4,6 +4,7 @@ from typing import Any
 
 from flowlet.core.batch import Batch
 from flowlet.core.conditions import Conditions
+from flowlet.core.frame import Frame
 from flowlet.core.retry import Retry, call_with_retry
 from flowlet.core.sink import Sink
 
@@ -22,14 +23,14 @@ class WriteToSink(Operator):
         self._changes = Conditions()
 
     def process(self, batch: Batch, port: int) -> None:
-        self._set_unwritten(Batch(batch.values))
+        self._set_unwritten(type(batch)(batch.values))
 
     def unfinished(self) -> list[Batch]:
         return [] if self._unwritten is None else [self._unwritten]
 
     def recover(self, memo: Any, unfinished: list[Batch]) -> None:
         if unfinished:
-            self._set_unwritten(unfinished[0])
+            self._set_unwritten(unfinished[0] if self.context.takes_frames else unfinished[0].rows())
 
     async def run(self) -> None:
         counters, stopwatch = self.context.counters, self.context.clock.stopwatch
@@ -50,12 +51,15 @@ class WriteToSink(Operator):
 
     def work(self, limit: int) -> None:
         assert self._error is not None
-        self.guard.reject_all(self.unfinished()[0].values, self._error)
+        self.guard.reject_all(self.unfinished()[0].rows().values, self._error)
         self._error, self.has_work = None, False
         self._set_unwritten(None)
 
     async def _write(self) -> None:
-        await self._sink.write(self.unfinished()[0].values.copy())
+        if isinstance(batch := self.unfinished()[0], Frame):
+            await self._sink.write_frame(batch.values.clone())
+        else:
+            await self._sink.write(batch.values.copy())
 
     def _set_unwritten(self, batch: Batch | None) -> None:
         self._unwritten = batch

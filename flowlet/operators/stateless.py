@@ -5,6 +5,7 @@ from typing import Any
 
 from flowlet.core.batch import Batch
 from flowlet.core.errors import brief
+from flowlet.core.frame import Frame
 from flowlet.core.frames import refuse_frame
 from flowlet.core.selectors import Selector
 
@@ -35,6 +36,9 @@ class Map(Selecting):
 
 class Filter(Selecting):
     def process(self, batch: Batch, port: int) -> None:
+        if isinstance(batch, Frame):
+            self.outputs.emit(self._kept_of(batch))
+            return
         keep, values = self._selector.get, batch.values
         bare = batch.timestamps is None and batch.keys is None
         kept: list[Any] = []
@@ -56,6 +60,13 @@ class Filter(Selecting):
                 mask.append(False)
                 self.guard.reject(values[last_index(values, remaining)], error)
         self.outputs.emit(Batch(kept) if bare else batch.select(mask))
+
+    def _kept_of(self, frame: Frame) -> Frame:
+        column, keep = frame.column(self._selector.path), self._selector.get
+        if column is not None and column.dtype.to_python() is bool:
+            return frame.select(column)
+        read, verdicts = self.guard.apply(lambda row: bool(keep(row)), frame.numbered_rows())
+        return frame.pick(read.select(verdicts).keys)
 
 
 class FlatMap(Selecting):

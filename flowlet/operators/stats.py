@@ -43,11 +43,11 @@ class KeySample:
 
     def note(self, keys: list[Any]) -> None:
         now, batches = monotonic(), self._batches
-        if now < self._due or not keys:
+        if now < self._due or not len(keys):
             return
         stride = _STRIDES[bisect_left(_BATCH_SIZES, len(keys))]
         self._phase = (self._phase + _GOLDEN_RATIO) % 1
-        sampled = keys[int(self._phase * stride) :: stride]
+        sampled = list(keys[int(self._phase * stride) :: stride])
         batches.append((sampled, stride))
         self._size += len(sampled)
         while self._size - len(batches[0][0]) >= _ENOUGH_KEYS:

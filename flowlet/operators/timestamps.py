@@ -12,6 +12,7 @@ from flowlet.core.batch import Batch
 from flowlet.core.clock import Clock
 from flowlet.core.errors import StateError, brief, type_name
 from flowlet.core.event_time import NANOSECONDS, TimeRules
+from flowlet.core.frame import Frame
 from flowlet.core.keys import all_ints
 from flowlet.core.time_text import PLAIN_INSTANT, parse_datetime
 from flowlet.core.times import EARLIEST_MS, EPOCH, LATEST_MS, MILLISECOND, epoch_ms, to_datetime
@@ -48,6 +49,8 @@ class TimestampReader:
         """The records that have a usable time, with their times and, unless there are none, the bounds of those."""
         if self._time.max_future_ms is not None:
             self._latest = min(LATEST_MS, self._clock.now_ms() + self._time.max_future_ms)
+        if isinstance(batch, Frame):
+            return self._read_frame(batch)
         column: list[Any]
         if self._time.selector is not None:
             batch, column = self._selecting.select(self._time.selector, batch)
@@ -66,6 +69,14 @@ class TimestampReader:
                 return Batch(batch.values, times, batch.keys, bounds=(earliest, latest))
         batch, times = self._guard.apply(self._checked_ms, batch, column)
         return Batch(batch.values, times, batch.keys, bounds=(min(times), max(times)) if times else None)
+
+    def _read_frame(self, frame: Frame) -> Frame:
+        from flowlet.frames.times import stamped, with_times_of
+
+        if (whole := stamped(frame, self._time, self._latest)) is not None:
+            return whole
+        kept = self.read(frame.numbered_rows())
+        return with_times_of(frame.pick(kept.keys), kept)
 
     def _plain_iso(self, column: list[Any]) -> list[int]:
         """Empty unless that is what all of them are."""

@@ -10,7 +10,7 @@ from flowlet.core.errors import FlowError
 from flowlet.core.share import Share
 from flowlet.operators.outputs import LATE, MAIN
 
-from .graph import RECEIVE, SEND, Graph, Node, Routing, Tap
+from .graph import PASSING, RECEIVE, SEND, Columnar, Graph, Node, Routing, Tap
 from .planner import Edge, Step, divided_by_key, make_plan
 
 _SPREADING = ("rebalance", "shuffle", "broadcast")
@@ -76,15 +76,16 @@ def _add_exchange(graph: Graph, edge: Edge, tap: Tap, receiver: Node, routing: R
     name = f"{tap.node.name}{port} to {receiver.name}{again}"
     own = Tap(tap.node, tap.port, _passing_on(edge))
     send = Node(SEND, inputs=[own], name=f"send {name}", named=True, parallelism=1, workers=tap.node.workers)
-    in_time_order = False
+    send.columnar, in_time_order = PASSING, False
     late_is_read = any(each.tap.port == LATE for each in edge.receiver.outputs)
     # A partial result could not be handed on as a late record, nor be given up as one bad record.
     if receiver.combined is not None and receiver.on_error == "fail" and not late_is_read:
         send.build, receiver.build, in_time_order = receiver.combined
+        send.columnar, receiver.columnar = receiver.columnar, Columnar(paths=())
         send.sends = [receiver.definition, receiver.migrate and getattr(receiver.migrate, "__name__", "")]
         name = f"partials of {name}"
         send.name = f"send {name}"
     receive = Node(RECEIVE, inputs=[Tap(graph.add(send), MAIN, routing)], name=f"receive {name}", named=True)
     receive.parallelism, receive.workers, receive.heads_chain = 1, receiver.workers, True
-    receive.in_time_order = in_time_order and send.workers > 1
+    receive.in_time_order, receive.columnar = in_time_order and send.workers > 1, PASSING
     return Tap(graph.add(receive), MAIN, "key" if edge.routing == "key" else tap.routing, tap.side, tap.gates_watermark)

@@ -1,7 +1,7 @@
 """The logical graph: steps, and the streams between them."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field, replace
 from itertools import count
@@ -10,11 +10,13 @@ from typing import Any, Literal, NamedTuple, Protocol, get_args
 from flowlet.core.errors import FlowError
 from flowlet.core.event_time import EventTime, IngestionTime
 from flowlet.core.retry import Retry
+from flowlet.core.selectors import Path
 from flowlet.core.share import Share
 from flowlet.core.sink import Sink, TransactionalSink
 from flowlet.core.source import Source
 from flowlet.operators.base import Context, Operator
 from flowlet.operators.guard import OnError
+from flowlet.operators.outputs import DEAD_LETTERS, LATE
 from flowlet.operators.stateless import Forward
 
 Chain = Literal["always", "head", "never"]
@@ -47,6 +49,38 @@ class Tap(NamedTuple):
     @property
     def keyed(self) -> bool:
         return self.routing in ("key", "keep keys")
+
+    @property
+    def has_frames(self) -> bool:
+        """Whether it has them when its step emits some."""
+        return self.port not in (LATE, DEAD_LETTERS)
+
+
+class Columnar(NamedTuple):
+    """What a step does with frames and their columns."""
+
+    # "always" makes them of rows. "if needed" makes rows for a function, and keeps the frame if a later step needs it.
+    frames: Literal["always", "gladly", "if needed", "never"] = "never"
+    # The fields that it reads. An empty path is the whole record.
+    paths: Sequence[Path] = ((),)
+    # Whether its output has the fields of its input.
+    passes_on: bool = False
+    why_rows: str = "it takes one record at a time"
+
+
+PASSING = Columnar("gladly", (), passes_on=True)
+
+
+class Schema(NamedTuple):
+    """What is known of a stream's records before any has come."""
+
+    # Of those that are not in frames.
+    record_type: type | None = None
+    in_frames: bool = False
+    # A Polars Schema.
+    columns: Any = None
+    # What to do about it, if some records are neither in frames nor of a known type.
+    lacking: str = "give its source a type="
 
 
 class Combined(NamedTuple):
@@ -87,6 +121,8 @@ class Node:
     time: EventTime[Any] | IngestionTime | None = None
     preload: bool = False
     combined: Combined | None = None
+    columnar: Columnar = Columnar()  # noqa: RUF009
+    schema: Schema | None = None
     # For a `receive`, whether it merges the workers' records by time.
     in_time_order: bool = False
     # For a `send` of partial results, JSON that must stay the same while some are on their way.

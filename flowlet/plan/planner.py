@@ -6,6 +6,7 @@ from itertools import product
 from typing import NamedTuple
 
 from .checks import checked_inputs
+from .frames import Frames, plan_frames
 from .graph import RECEIVE, Divided, Graph, Node, Routing, Tap
 
 # A worker and a subtask.
@@ -40,6 +41,7 @@ class Step:
     parallelism: int
     # Whether it runs in this worker.
     here: bool
+    frames: Frames
     inputs: list["Edge"] = field(default_factory=list, repr=False)
     outputs: list["Edge"] = field(default_factory=list, repr=False)
     # Whether any later step acts on this one's watermarks.
@@ -145,10 +147,12 @@ class Plan:
 def make_plan(graph: Graph, *, chaining: bool = True, keep: Mapping[str, StepLayout] | None = None) -> Plan:
     """Checks the graph and plans it. Steps in `keep` get the layout that their stored records need."""
     steps: dict[str, Step] = {}
-    for node, taps in checked_inputs(graph).items():
+    inputs = checked_inputs(graph)
+    frames = plan_frames(inputs)
+    for node, taps in inputs.items():
         kept = keep.get(node.name) if keep and node.kind != "source" else None
         parallelism = kept.parallelism if kept and kept.parallelism else _parallelism(node, taps, steps)
-        step = steps[node.name] = Step(node, parallelism, here=graph.share.worker < node.workers)
+        step = steps[node.name] = Step(node, parallelism, graph.share.worker < node.workers, frames[node])
         may_chain = chaining and len(taps) == 1 and not (kept and kept.heads_chain)
         for index, tap in enumerate(taps):
             sender = steps[tap.node.name]
@@ -210,4 +214,5 @@ def _can_fuse(sender: Step, receiver: Step) -> bool:
         and sender.node.chain != "never"
         and receiver.node.chain == "always"
         and not receiver.node.heads_chain
+        and not receiver.frames.become_rows  # Its task makes them a quantum at a time.
     )

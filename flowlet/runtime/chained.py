@@ -12,6 +12,8 @@ class Chained:
     def __init__(self, operator: Operator, task: Task) -> None:
         self._operator = operator
         self._task = task
+        # Records in flight may be from a plan that had frames in other places.
+        self._takes_frames = operator.context.takes_frames
         self._counters = operator.context.counters
         self._stopwatch = operator.context.clock.stopwatch
 
@@ -19,7 +21,7 @@ class Chained:
         task, counters = self._task, self._counters
         counters.records_in += len(batch)
         before, started = task.chained_seconds, self._stopwatch()
-        self._operator.process(batch, 0)
+        self._operator.process(batch if self._takes_frames else batch.rows(), 0)
         after = before + self._stopwatch() - started
         counters.hold(after - task.chained_seconds)
         task.chained_seconds = after

@@ -6,6 +6,7 @@ from enum import Enum
 from typing import NamedTuple
 
 from flowlet.core.batch import Batch
+from flowlet.core.frame import Frame
 from flowlet.core.sizer import Sizer
 from flowlet.core.times import START_OF_TIME
 from flowlet.plan.planner import ChannelId
@@ -32,7 +33,7 @@ class Channel:
 
     Putting never waits: what exceeds the credit stays as an overdraft, and the sender stops taking input.
     Credit is the number of records that fit both `capacity` and the sizer's bytes, if they are like the last ones.
-    An empty channel always has credit.
+    A frame's rows count as fewer records, by its `weight`. An empty channel always has credit.
     """
 
     def __init__(
@@ -64,10 +65,13 @@ class Channel:
 
     def put(self, batch: Batch) -> None:
         record_bytes = 0
-        if held := batch.values or (batch.origin and list(batch.origin.failures)):
-            record_bytes = self._latest_bytes = int(self._sizer.bytes_per_record(held)) or 1
-            self.fitting = self.capacity_bytes // record_bytes or 1
-        size, most = len(batch.values), min(self._batch_size, self.fitting)
+        if isinstance(batch, Frame):
+            record_bytes = batch.bytes // batch.weight or 1
+        elif held := batch.values or (batch.origin and list(batch.origin.failures)):
+            record_bytes = int(self._sizer.bytes_per_record(held)) or 1
+        if record_bytes:
+            self._latest_bytes, self.fitting = record_bytes, self.capacity_bytes // record_bytes or 1
+        size, most = len(batch.values), min(self._batch_size, self.fitting) * batch.ROWS_PER_CREDIT
         for part in (batch,) if size <= most else [batch.part(start, start + most) for start in range(0, size, most)]:
             self.elements.append(part)
             self._record_bytes.append(record_bytes)
@@ -87,9 +91,14 @@ class Channel:
         self.elements.append(signal)
         self.wake_receiver()
 
-    def bytes_of(self, records: int) -> int:
-        """Of so many records of the batch at the head."""
-        return records * self._record_bytes[0]
+    @property
+    def records(self) -> int:
+        """`queued`, with all the rows of its frames."""
+        return self.queued + sum(len(each) - each.weight for each in list(self.elements) if type(each) is Frame)
+
+    def bytes_of(self, batch: Batch) -> int:
+        """Of the one at the head."""
+        return batch.weight * self._record_bytes[0]
 
     def consume(self, batch: Batch, records: int) -> None:
         """Removes the first records of the batch at the head."""
@@ -99,7 +108,8 @@ class Channel:
             self._record_bytes.popleft()
             records = batch.weight
         elif records:
-            self.elements[0] = batch.part(records)
+            rest = self.elements[0] = batch.part(records)
+            records = batch.weight - rest.weight
         had_credit = self.credit
         self._count(-records, record_bytes)
         if self.credit and not had_credit:

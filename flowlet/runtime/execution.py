@@ -213,6 +213,7 @@ class Execution:
             batch_size=environment.batch_size,
             new_sizer=environment.new_sizer,
             watermarks_wanted=step.watermarks_wanted,
+            takes_frames=step.frames.taken,
             shared=self.shared[step.name],
             strict=environment.strict,
         )
@@ -283,5 +284,6 @@ class Execution:
         self._add_channel(reader_channel_id(step.name), self._read_ahead, self.environment.new_sizer())
         task = self._task_of[self.operators[step.name][0]]
         share = self.share if step.node.workers > 1 else Share()
-        progress = SourceProgress(task, share, self.store is not None, self.demand.make, self.conditions.notify)
+        checkpointing, columns = self.store is not None, step.frames.columns
+        progress = SourceProgress(task, share, columns, checkpointing, self.demand.make, self.conditions.notify)
         self.readers[step.name] = Reader(step, task, self.scheduler, progress, self.conditions)

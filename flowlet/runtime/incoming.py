@@ -11,6 +11,7 @@ from flowlet.core.batch import Batch
 from flowlet.core.clock import Clock
 from flowlet.core.conditions import Conditions
 from flowlet.core.errors import StateError
+from flowlet.core.frame import Frame, batch_from_stored
 from flowlet.core.peer import Peer, Unreachable
 from flowlet.core.retry import backoff_seconds
 from flowlet.core.typevars import R
@@ -59,6 +60,8 @@ def joined(elements: list[Batch | int]) -> Iterator[Batch | int]:
 
 
 def _continues(before: Batch, watermark: int | None, after: Batch) -> bool:
+    if isinstance(before, Frame) or isinstance(after, Frame):
+        return False
     if [column is None for column in before.columns] != [column is None for column in after.columns]:
         return False
     if before.watermarks is None or after.watermarks is None:
@@ -198,7 +201,7 @@ class Incoming:
                 watermark = entry
             else:
                 elements.append(batch := self._decode(entry))
-                room, free_bytes = room - len(batch), free_bytes - len(entry)
+                room, free_bytes = room - batch.weight, free_bytes - len(entry)
         for element in joined(elements):
             self.channel.put_watermark(element) if isinstance(element, int) else self.channel.put(element)
         self._status.watermark = watermark
@@ -206,7 +209,7 @@ class Incoming:
 
     def _decode(self, entry: bytes) -> Batch:
         try:
-            return Batch.from_stored(codec.decode(entry, self.step))
+            return batch_from_stored(codec.decode(entry, self.step))
         except codec.UnloadableError as error:
             raise StateError(
                 f"the records of step {self.step!r} cannot be loaded: {error.__cause__}. Bring back their class, "

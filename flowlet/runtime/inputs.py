@@ -4,6 +4,7 @@ from collections.abc import Hashable
 from operator import attrgetter
 
 from flowlet.core.batch import Batch
+from flowlet.core.frame import Frame
 from flowlet.core.times import END_OF_TIME, START_OF_TIME
 
 from .barriers import BarrierAligner, BarrierState
@@ -89,17 +90,17 @@ class Inputs:
                 least = channel.watermark
         return least
 
-    def gather(self, first: Channel, most: int) -> Batch:
+    def gather(self, first: Channel, most: int, *, leaves_frames: bool) -> Batch:
         """Joins the values of the batches at the heads of the channels, up to `most`, and to one channel's bytes."""
         parts: list[Batch] = []
         channel: Channel | None = first
         room, free_bytes = most, first.capacity_bytes
         while channel is not None and room > 0 and isinstance(batch := channel.elements[0], Batch):
             size = len(batch.values)
-            free_bytes -= channel.bytes_of(size)
-            if parts and (size > room or free_bytes < 0):
+            free_bytes -= channel.bytes_of(batch)
+            if parts and (size > room or free_bytes < 0 or (leaves_frames and isinstance(batch, Frame))):
                 break
-            parts.append(Batch(batch.values if size <= room else batch.values[:room]))
+            parts.append(Batch((batch if size <= room else batch.part(0, room)).rows().values))
             channel.consume(batch, room)
             channel, room = self.next_ready(), room - size
         return Batch.join(parts)

@@ -9,12 +9,13 @@ import anyio
 from flowlet.core.batch import Batch, Origin
 from flowlet.core.conditions import Conditions
 from flowlet.core.errors import StepError, brief, type_name
+from flowlet.core.frame import Frame
 from flowlet.core.pace import QUANTUM_SECONDS, Pace
 from flowlet.core.results import describe_error
 from flowlet.core.share import Share
 from flowlet.core.source import Chunk, Source
 from flowlet.core.times import END_OF_TIME, START_OF_TIME
-from flowlet.operators.assign_time import StampEventTime, StampIngestionTime
+from flowlet.operators.assign_time import StampEventTime, StampIngestionTime, all_at
 from flowlet.plan.planner import Step
 
 from .channel import Channel, Signal
@@ -30,10 +31,12 @@ class SourceProgress:
         self,
         task: Task,
         share: Share,
+        columns: frozenset[str] | None,
         checkpointing: bool,
         request_checkpoint: Callable[[], None],
         on_caught_up: Callable[[], None],
     ) -> None:
+        self.columns = columns
         self.checkpointing = checkpointing
         self.request_checkpoint = request_checkpoint
         self.positions: dict[str, Any] = {}
@@ -230,9 +233,9 @@ class Reader:
                     chunk = await anext(chunks)
                 except StopAsyncIteration:
                     return
-                self._admit(chunk)
+                weight = self._admit(chunk)
                 now = stopwatch()
-                self.progress.pace.record(len(chunk.records), now - started if self._suspensions == before else 0)
+                self.progress.pace.record(weight, now - started if self._suspensions == before else 0)
                 del chunk  # The next records can then reuse memory that is still in the CPU's cache.
             probe.cancel()
 
@@ -247,6 +250,8 @@ class Reader:
             problem = f"{type_name(self.source)}.read must yield Chunks, not {type_name(chunk)}"
         elif not isinstance(chunk.records, list | tuple):
             problem = f"a Chunk's records must be a list, not {type_name(chunk.records)}"
+        elif chunk.frame is not None and (chunk.records or chunk.timestamps or self.source.columnar is not True):
+            problem = "a Chunk with a frame needs a source that is `columnar`, and has no records or timestamps"
         elif chunk.timestamps is not None and len(chunk.timestamps) != len(chunk.records):
             problem = f"a Chunk has {len(chunk.records)} records but {len(chunk.timestamps)} timestamps"
         elif chunk.watermark_ms is not None and type(chunk.watermark_ms) is not int:
@@ -263,9 +268,10 @@ class Reader:
                 "read only those for which context.owns(split) is true",
             )
 
-    def _admit(self, chunk: Chunk[Any]) -> None:
+    def _admit(self, chunk: Chunk[Any]) -> int:
+        """Returns the credit that its records take."""
         self._check(chunk)
-        split, records = chunk.split, chunk.records
+        split, records = chunk.split, self._batch_of(chunk)
         if chunk.failures and self._context.guard.on_error == "fail":
             # Before the position moves, so that input which has been repaired is read again.
             self._context.guard.reject(*chunk.failures[0])
@@ -274,11 +280,7 @@ class Reader:
                 self._require_owned(split)
                 self.progress.hear(split)
             self.heard = True
-            timestamps: Any = None if chunk.timestamps is None else list(chunk.timestamps)
-            if self._stamps:
-                timestamps = [self._context.clock.now_ms()] * len(records)
-            keys = [split] * len(records) if self._deals_by_split else None
-            self.channel.put(Batch(list(records), timestamps, keys, None, Origin(split)))
+            self.channel.put(records)
         if chunk.failures or chunk.finished or chunk.watermark_ms is not None:
             failures = [(record, describe_error(error)) for record, error in chunk.failures]
             self.channel.put(Batch([], origin=Origin(split, chunk.watermark_ms, chunk.finished, failures)))
@@ -286,3 +288,11 @@ class Reader:
             self.progress.set_position(split, chunk.position)
         if chunk.finished:
             self.progress.finish_split(split)
+        return records.weight if records else 0
+
+    def _batch_of(self, chunk: Chunk[Any]) -> Batch:
+        values: Any = list(chunk.records) if chunk.frame is None else chunk.frame
+        timestamps: Any = None if chunk.timestamps is None else list(chunk.timestamps)
+        keys = [chunk.split] * len(values) if self._deals_by_split else None
+        batch = (Batch if chunk.frame is None else Frame)(values, timestamps, keys, None, Origin(chunk.split))
+        return all_at(batch, self._context.clock.now_ms()) if self._stamps else batch

@@ -5,6 +5,7 @@ from random import Random
 from typing import Any
 
 from flowlet.core.batch import Batch
+from flowlet.core.frame import Frame
 from flowlet.core.keys import KEY_GROUPS, key_group, plain_key_groups, subtask_of_group, whole_number, worker_of_group
 from flowlet.core.times import END_OF_TIME
 from flowlet.operators.key_by import keys_of
@@ -48,11 +49,14 @@ class Router:
     def receive(self, batch: Batch) -> None:
         keys = batch.keys if self._keeps_keys else None
         watermarks = batch.watermarks if self._carries_watermarks else None
-        sent = Batch(batch.values, batch.timestamps, keys, watermarks, None, batch.bounds)
+        sent = type(batch)(batch.values, batch.timestamps, keys, watermarks, None, batch.bounds)
         channels = self._channels
         if len(channels) == 1 or self._routing == "broadcast":
             for channel in channels:
                 channel.put(sent)
+            return
+        if isinstance(sent, Frame):
+            self._deal_frame(batch, sent)
             return
         shares: list[list[int]] = [[] for _ in channels]
         for index, target in enumerate(self._targets(batch)):
@@ -65,6 +69,15 @@ class Router:
         if self._carries_watermarks or watermark == END_OF_TIME:
             for channel in self._channels:
                 channel.put_watermark(watermark)
+
+    def _deal_frame(self, frame: Any, sent: Frame) -> None:
+        from flowlet.frames.keys import dealt, owners_of
+
+        by_key = self._routing in ("key", "partition")
+        targets = owners_of(frame, self._owners.__getitem__) if by_key else self._targets(frame)
+        for channel, share in zip(self._channels, dealt(sent, targets, len(self._channels))):
+            if share:
+                channel.put(share)
 
     def _targets(self, batch: Batch) -> Sequence[int]:
         size, width = len(batch), len(self._channels)

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Iterator, Mapping
 
-from flowlet.core.batch import Batch, clamp
+from flowlet.core.batch import Batch
 from flowlet.core.clock import Alarm, Clock, ProcessingClock
-from flowlet.core.pace import QUANTUM_SECONDS, Pace
+from flowlet.core.frame import Frame
+from flowlet.core.pace import QUANTUM_SECONDS, FramePace, Pace
 from flowlet.operators.base import Operator, OperatorSnapshot
 
 from .barriers import BarrierState
@@ -45,6 +46,7 @@ class Task:
         self.processing_clock = ProcessingClock(clock)
         self._on_rest = on_rest
         self._record_pace = Pace(batch_size)
+        self._frame_pace = FramePace(batch_size * Frame.ROWS_PER_CREDIT)
         self._firing_pace = Pace(batch_size)
         self._work_pace = Pace(batch_size)
         self._worked_last = False
@@ -242,33 +244,32 @@ class Task:
             self._announce_idleness()
             return
         self._moved = True
-        if head.gathers:
-            batch = self.inputs.gather(channel, head.gathers)
+        as_frame = head.context.takes_frames and isinstance(batch, Frame)
+        if head.gathers and not as_frame:
+            batch = self.inputs.gather(channel, head.gathers, leaves_frames=head.context.takes_frames)
             head.context.counters.records_in += len(batch)
             head.process(batch, 0)
             return
         self._announce_idleness(active=True)
-        piece = self._piece(batch, channel, credit)
+        pace = self._frame_pace if as_frame else self._record_pace
+        piece = self._piece(batch, channel, credit * Frame.ROWS_PER_CREDIT if as_frame else credit, pace.size)
         started = self._clock.stopwatch()
-        taken = head.process(piece, channel.id.side)
+        taken = head.process(piece if as_frame else piece.rows(), channel.id.side)
         if taken is None:
             taken = len(piece)
-        self._record_pace.record(taken, self._clock.stopwatch() - started)
+        pace.record(taken, self._clock.stopwatch() - started)
         head.context.counters.records_in += taken
         channel.consume(batch, taken)
         if batch.watermarks is not None:
             self.inputs.raise_watermark(channel, batch.watermarks[min(taken, len(batch) - 1)])
 
-    def _piece(self, batch: Batch, channel: Channel, credit: int) -> Batch:
+    def _piece(self, batch: Batch, channel: Channel, credit: int, fitting: int) -> Batch:
         """As much of the batch as fits in a quantum, with the watermarks that this task would see record by record."""
-        size, fitting = len(batch), self._record_pace.size
-        if size > credit or size > 1.5 * fitting:
+        if (size := len(batch)) > credit or size > 1.5 * fitting:
             batch = batch.part(0, min(credit, fitting))
-        if batch.watermarks is not None:
-            watermarks = clamp(batch.watermarks, self.inputs.watermark, self.inputs.least(besides=channel))
-            if watermarks is not batch.watermarks:
-                return batch.with_watermarks(watermarks)
-        return batch
+        if batch.watermarks is None:
+            return batch
+        return batch.clamped(self.inputs.watermark, self.inputs.least(besides=channel))
 
     def _fire(self, credit: int) -> bool:
         limit, started = min(credit, self._firing_pace.size), self._clock.stopwatch()

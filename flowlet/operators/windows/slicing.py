@@ -6,10 +6,12 @@ from operator import gt, not_
 
 from flowlet.agg.aggregation import Aggregation
 from flowlet.core.batch import Batch
+from flowlet.core.frame import Frame
 from flowlet.windows import Sliding, Tumbling, window_finder
 
-from ..fold import Accumulators, fold, fold_inputs, inputs_of
+from ..fold import Accumulators, fold, fold_inputs, inputs_of, merge_partials
 from ..guard import Guard
+from ..key_by import keys_of
 
 # Up to this many slices, a pass over the batch for each is quicker than sorting its records out one by one.
 _FEW_SLICES = 4
@@ -27,6 +29,8 @@ class Slicing:
         self, aggregator: Aggregation, at: Callable[[int], Accumulators], batch: Batch, watermark: int, guard: Guard
     ) -> Batch | None:
         """Adds each record to the accumulators `at` its slice's end. Returns those whose first window has closed."""
+        if isinstance(batch, Frame):
+            return self._fold_frame(aggregator, at, batch, watermark, guard)
         assert batch.timestamps is not None
         earliest, latest = batch.bounds or (min(batch.timestamps), max(batch.timestamps))
         behind = None
@@ -48,6 +52,23 @@ class Slicing:
             if any(mask) if mask is not None else inputs:
                 fold_inputs(aggregator, at(end), batch, inputs, guard, mask)
         return behind
+
+    def _fold_frame(
+        self, aggregator: Aggregation, at: Callable[[int], Accumulators], frame: Frame, watermark: int, guard: Guard
+    ) -> Batch | None:
+        from flowlet.frames.partials import NeedsRows, SlicedFrame
+
+        sliced = SlicedFrame(frame, self)
+        behind = sliced.take_out_behind(watermark)
+        try:
+            partials = sliced.partials(aggregator.reduction)
+        except NeedsRows:
+            return self.fold(aggregator, at, frame.rows(), watermark, guard)
+        for end, keys, accumulators in partials:
+            if refused := merge_partials(aggregator, table := at(end), keys, accumulators):
+                rows = sliced.rows_in(end).rows()
+                fold(aggregator, table, rows.select([key in refused for key in keys_of(rows)]), guard)
+        return None if behind is None else behind.rows()
 
     def _masks(self, times: list[int], end: int, latest: int) -> Iterator[tuple[int, list[bool] | None]]:
         """Which records belong to each slice, from the one with this end on. None stands for all."""

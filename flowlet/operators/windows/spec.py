@@ -44,6 +44,14 @@ class WindowSpec:
         in_sessions = isinstance(self.assigner, Session) and aggregator.merges_either_way
         return mergeable and not self.on_the_clock and (in_slices or in_sessions)
 
+    def why_rows(self, aggregator: Aggregation) -> str:
+        """Empty if it can aggregate frames."""
+        if self.on_the_clock or not (isinstance(self.assigner, Tumbling) or self._slides_by_slices):
+            return "only tumbling and sliding windows in event time, with no early or late results, work on columns"
+        if not self.firing.once:
+            return "its window has early or late results"
+        return "" if aggregator.reduction else "its aggregator is not Count, or Sum, Min, Max or Mean of a field"
+
     def build_partials(self, context: Context, aggregator: Aggregation, window: str) -> Operator:
         match self.assigner:
             case Tumbling() as assigner:

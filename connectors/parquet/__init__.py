@@ -1,0 +1,1 @@
+"""Parquet files, on a disk or in an object store."""
