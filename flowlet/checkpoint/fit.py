@@ -10,7 +10,7 @@ from flowlet.plan.planner import ChannelId, Plan, StepLayout, make_plan
 from flowlet.store import addresses
 from flowlet.store.base import Changes
 
-from .manifest import Manifest, StoredChannel, StoredStep, at_rest, batches_in, pending_output, unfinished_in
+from .manifest import Manifest, StoredChannel, StoredStep, at_rest, batches_in, in_flight, pending_output, unfinished_in
 
 
 def fit_to_plan(manifest: Manifest, plan: Plan, drop_state: Collection[str], changes: Changes) -> Plan:
@@ -45,7 +45,22 @@ def fit_to_plan(manifest: Manifest, plan: Plan, drop_state: Collection[str], cha
         elif given_up.isdisjoint(_ends(channel)):
             raise StateError(_no_place(channel))
     manifest["channels"] = kept
+    _require_columns(manifest, plan)
     return as_stored if _needs_its_layout(manifest, plan, as_stored) else plan
+
+
+def _require_columns(manifest: Manifest, plan: Plan) -> None:
+    ends = (end for step in manifest["steps"].values() for end in step.get("outgoing", ()))
+    if not any(in_flight(manifest)) and all(end["first"] == end["next"] for end in ends):
+        return
+    for name, stored in manifest["steps"].items():
+        needed = plan.steps[name].frames.needed_columns
+        if "columns" in stored and (needed is None or not needed <= set(stored["columns"])):
+            more = "all columns" if needed is None else sorted(needed.difference(stored["columns"]))
+            raise StateError(
+                f"the checkpoint holds records in flight, for which step {name!r} has read only the columns "
+                f"{stored['columns']}, and the flow now needs {more}. Let the old program stop cleanly first"
+            )
 
 
 def _ends(channel: StoredChannel) -> list[str]:

@@ -71,6 +71,8 @@ class StoredStep(TypedDict):
     ended: bool
     outbox: StoredOutbox | None
     divided: NotRequired[Divided]
+    # For a source of frames that reads only some columns. Records in flight may lack the others.
+    columns: NotRequired[list[str]]
     # Both are under the step that sends, also in a worker that only receives.
     outgoing: NotRequired[list[StoredEnd]]
     incoming: NotRequired[list[StoredEnd]]

@@ -146,6 +146,8 @@ class PendingCheckpoint:
         )
         if step.divided:
             stored["divided"] = step.divided
+        if step.frames.columns is not None:
+            stored["columns"] = sorted(step.frames.columns)
         return stored
 
     def _encode_exchanges(self, steps: dict[str, StoredStep]) -> None:

@@ -1,6 +1,7 @@
 """What a worker's process answers to its supervisor and its peers."""
 
 import asyncio
+import os
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, nullcontext
 from dataclasses import dataclass, field, replace
@@ -178,6 +179,8 @@ class HostedWorker(Worker):
         self._logs = LogBuffer()
 
     async def open(self, assignment: Assignment) -> None:
+        # Polars would start a thread for each core in each worker. It reads this when the flow imports it.
+        os.environ.setdefault("POLARS_MAX_THREADS", "1")
         load = partial(self._logs.take_over, assignment.log_levels, assignment.load)
         await super().open(replace(assignment, load=load))
         tune_collector()
