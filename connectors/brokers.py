@@ -1,19 +1,11 @@
 """What the sources for Kafka and Pulsar do alike with messages."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import NamedTuple
 
 from flowlet import ConnectorError, SourceContext, connector_log
 
 from .workers import owns
-
-if TYPE_CHECKING:
-    import typing_extensions
-
-    # Without `decode`, a value is whatever its JSON holds.
-    V = typing_extensions.TypeVar("V", default=Any)
-else:
-    V = TypeVar("V")
 
 # The position of this split is the `start` of the last run.
 _START = "start"

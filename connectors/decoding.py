@@ -26,8 +26,13 @@ _CONTAINERS = (dict, list, tuple)
 # On Python 3.11 only the recursion limit keeps a parser within the C stack, and a program may have raised it.
 _SAFE_RECURSION_LIMIT = 10_000
 _BRACKETS_AS_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff"), bytes(set(range(256)).difference(b"[{]}"))
-# A level of objects takes five bytes or more, as in `{"":0}`. The pattern moves in strides, and not line by line.
-_SHORT_FLAT_LINES = re.compile(rb"(?s)(?:.{0,%(most)d}\n)*+.{0,%(most)d}" % {b"most": 5 * MOST_LEVELS}).fullmatch
+# Whether no line is longer than so many bytes. The pattern moves in strides, and not line by line.
+# A level takes two bytes or more, and one of objects five, as in `{"":0}`.
+_FEW_IN_EACH_LINE, _SHORT_LINES, _SHORT_FLAT_LINES = (
+    re.compile(rb"(?s)(?:.{0,%d}\n)*+.{0,%d}" % (most, most)).fullmatch
+    for most in (MOST_LEVELS, 2 * MOST_LEVELS, 5 * MOST_LEVELS)
+)
+_ALL_BUT_OPENERS = bytes(set(range(256)).difference(b"[{\n"))
 
 # Not orjson, which rounds an integer beyond 64 bits to a float.
 _parse = msgspec.json.Decoder().decode
@@ -69,7 +74,25 @@ def load_plain_items(array: bytes) -> list[Any] | None:
 
 def lines_too_deep(values: list[Any], text: bytes, *, flat: bool) -> bool:
     """For values that were a line of the text each. If `flat`, they hold no arrays."""
-    return not (flat and _SHORT_FLAT_LINES(text)) and _json_too_deep(values)
+    return not (_SHORT_FLAT_LINES if flat else _SHORT_LINES)(text) and _json_too_deep(values)
+
+
+def may_hide_faults(data: bytes) -> bool:
+    """Whether it could be too deep or not UTF-8, which a typed parser overlooks in the fields that it skips."""
+    return (len(data) > 2 * MOST_LEVELS and data.count(b"[") + data.count(b"{") > MOST_LEVELS) or not _is_utf8(data)
+
+
+def lines_may_hide_faults(text: bytes, *, flat: bool) -> bool:
+    """The same for any of many lines."""
+    short = (_SHORT_FLAT_LINES if flat else _SHORT_LINES)(text)
+    return not ((short or _FEW_IN_EACH_LINE(text.translate(None, _ALL_BUT_OPENERS))) and _is_utf8(text))
+
+
+def _is_utf8(data: bytes) -> bool:
+    try:
+        return data.isascii() or bool(data.decode())
+    except UnicodeDecodeError:
+        return False
 
 
 def decoder_of(decode: Decode, what: str) -> Decode:

@@ -2,54 +2,90 @@
 
 import secrets
 from collections.abc import Callable, Iterator
+from datetime import timedelta
 from json import JSONDecodeError
 from pathlib import Path
 from typing import Any
 
 from flowlet import ConnectorError
 
-from ..decoding import lines_too_deep, load_plain_items, loads
+from ..decoding import Decode, lines_may_hide_faults, lines_too_deep, load_plain_items, loads
 from ..payloads import encode_line
+from ..typed import Converter, type_setting
+from ..typevars import V
 from .line_file import Block, LineFile, Lines
 from .sink import FileSink
-from .source import Failures, FileSource
+from .source import MAX_LINE_BYTES, POLL_SECONDS, Failures, FileSource
 
 # Many lines are parsed as one array, with this number between each two. If it comes back at every second
 # place, each line was one whole value: `1,2` or a value over two lines would shift or swallow it.
 _DIVIDER = 10**15 + secrets.randbelow(10**15)
 _BETWEEN_LINES = b",%d," % _DIVIDER
 # Where no line has an array, any divider will do, since neither an object nor a string can hold this one.
-_BETWEEN_FLAT_LINES = b",0,\n"
+_BETWEEN_FLAT_LINES = b",null,\n"
 
 
-class JsonLinesSource(FileSource[Any]):
-    """The values in a file, a folder or all files that match a pattern. A malformed line follows `on_error`."""
+class JsonLinesSource(FileSource[V]):
+    """The values in a file, a folder or all files that match a pattern. A malformed line follows `on_error`.
+
+    With `type` each is a record of that class, and a line that does not fit follows `on_error` too.
+    """
 
     _CR_ENDS_LINES = False
+
+    def __init__(
+        self,
+        path: str | Path,
+        follow: bool = False,
+        *,
+        type: type[V] | None = None,
+        encoding: str = "utf-8",
+        max_line_bytes: int = MAX_LINE_BYTES,
+        poll_interval: float | timedelta = POLL_SECONDS,
+    ) -> None:
+        super().__init__(path, follow, encoding=encoding, max_line_bytes=max_line_bytes, poll_interval=poll_interval)
+        self._converter = None if type is None else Converter(type, "JsonLinesSource's type")
+        self.record_type = type
+
+    def describe(self) -> dict[str, object]:
+        return super().describe() | type_setting(self._converter)
 
     def _cut(self, file: LineFile, block: Block, limit: Callable[[], int]) -> Iterator[Lines]:
         return file.cut(block, limit, _BETWEEN_LINES if b"[" in block.data else _BETWEEN_FLAT_LINES)
 
     def _decode(self, lines: Lines, file: LineFile) -> tuple[list[Any], Failures]:
-        flat = lines.divider == _BETWEEN_FLAT_LINES
-        values = load_plain_items(b"[%b]" % lines.divided) or []
-        if len(values) == 2 * lines.size - 1 and (flat or values[1::2].count(_DIVIDER) == lines.size - 1):
-            del values[1::2]
-            if not lines_too_deep(values, lines.text, flat=flat):
-                return values, []
-        return _decode_each(lines, file.path)
+        flat, converter = lines.divider == _BETWEEN_FLAT_LINES, self._converter
+        if converter is None:
+            records = _plain_values(lines, flat)
+        elif lines_may_hide_faults(lines.text, flat=flat):
+            records = None
+        else:
+            records = converter.load_lines(lines.text, b"[%b]" % lines.divided if flat else None, lines.size)
+        if records is not None:
+            return records, []
+        return _decode_each(lines, file.path, loads if converter is None else converter.loads)
 
 
-def _decode_each(lines: Lines, path: Path) -> tuple[list[Any], Failures]:
+def _plain_values(lines: Lines, flat: bool) -> list[Any] | None:
+    """None if any line needs `loads`."""
+    values = load_plain_items(b"[%b]" % lines.divided) or []
+    if len(values) != 2 * lines.size - 1 or not (flat or values[1::2].count(_DIVIDER) == lines.size - 1):
+        return None
+    del values[1::2]
+    return None if lines_too_deep(values, lines.text, flat=flat) else values
+
+
+def _decode_each(lines: Lines, path: Path, decode: Decode) -> tuple[list[Any], Failures]:
     records: list[Any] = []
     failures: Failures = []
     for number, line in enumerate(lines.text.split(b"\n"), lines.first):
         if line.strip():
             try:
-                records.append(loads(line))
+                records.append(decode(line))
             except ValueError as error:
-                problem = f"{path}, line {number}: {_explain(line, error)}"
-                failures.append((line.removesuffix(b"\r"), ConnectorError(problem)))
+                failure = ConnectorError(f"{path}, line {number}: {_explain(line, error)}")
+                failure.__cause__ = error.__cause__  # What a validator of the user's has raised.
+                failures.append((line.removesuffix(b"\r"), failure))
     return records, failures
 
 

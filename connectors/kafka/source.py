@@ -11,9 +11,9 @@ from typing import Any, Literal, TypedDict, Unpack, overload
 from flowlet import Chunk, FlowError, Source, SourceContext, connector_log
 
 from ..arguments import epoch_ms, name_of, require_choice, require_text
-from ..brokers import V, note_start
+from ..brokers import note_start
 from ..decoding import decoder_of, loads
-from ..typevars import T
+from ..typevars import T, V
 from .assignment import Assignment, Subscription
 from .cluster import Cluster
 from .decoding import Decoder

@@ -10,10 +10,10 @@ from typing import Any, Literal, NotRequired, TypedDict, Unpack, overload
 from flowlet import Chunk, Source, SourceContext
 
 from ..arguments import name_of, require_choice, require_text
-from ..brokers import V, note_start
+from ..brokers import note_start
 from ..decoding import decoder_of, loads
 from ..outages import backoff_seconds
-from ..typevars import T
+from ..typevars import T, V
 from ..waiting import cancel_all
 from .assignment import Assignment
 from .decoding import Decoder
