@@ -10,9 +10,12 @@ from typing import Any, Literal, get_args
 from flowlet import FlowError
 from flowlet.core import options
 from flowlet.core.errors import MissingExtra
+from flowlet.core.frame import Frame as Frame
 from flowlet.core.frames import refuse_frame as refuse_frame
+from flowlet.core.options import is_url as is_url
 from flowlet.core.options import local_path as local_path
 from flowlet.core.options import require_count as require_count
+from flowlet.core.options import require_url as require_url
 from flowlet.core.records import alternatives as alternatives
 from flowlet.core.records import field_names as field_names
 from flowlet.core.records import is_pydantic as is_pydantic

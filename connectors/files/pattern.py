@@ -2,7 +2,7 @@
 
 import glob
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -23,33 +23,33 @@ class Pattern:
         self.path = path
         if path.exists() and not path.is_file() and not path.is_dir():
             raise ConnectorError(f"{path} is a pipe or a device, where a job cannot resume: save its data to a file")
-        has_braces = not path.exists() and len(_alternatives(str(path))) > 1
+        has_braces = not path.exists() and len(alternatives(str(path))) > 1
         self._is_literal = path.is_file() or not (path.is_dir() or has_braces or glob.has_magic(str(path)))
         if self._is_literal:
-            self.root, self._below_root = path.parent, [glob.escape(path.name)]
+            self.root, self.below_root = path.parent, [glob.escape(path.name)]
         elif path.is_dir():
-            self.root, self._below_root = path, ["**/*"]
+            self.root, self.below_root = path, ["**/*"]
         else:
             self.root = Path()
             for part in path.parts:
                 if glob.has_magic(part) or (has_braces and "{" in part and not (self.root / part).is_dir()):
                     break
                 self.root /= part
-            self._below_root = _alternatives(str(path.relative_to(self.root)))
+            self.below_root = alternatives(str(path.relative_to(self.root)))
+
+    def files(self) -> Listing:
+        """Under all their names."""
+        return look_at(self.root, in_order({name for each in self.below_root for name in self._glob("", each)}))
 
     def matches(self) -> Listing:
-        """Under all their names. A file that holds no lines is refused here, where `on_error` has no say."""
-        names = {name for pattern in self._below_root for name in self._glob("", pattern)}
-        found = look_at(self.root, sorted(names, key=lambda name: name.split("/")))
-        for name in found:
-            if problem := why_unreadable(name):
-                raise ConnectorError(f"{self.root / name} {problem}, or give a pattern that leaves it out")
+        """The files, for a source of lines."""
+        require_lines(self.root, found := self.files())
         return found
 
     def unmatched(self) -> list[str]:
         """The pattern, or those of its alternatives, that no file matches."""
-        empty = (each for each in self._below_root[:-1] or self._below_root if not self._has_a_match(each))
-        return [str(self.path) if len(self._below_root) == 1 else str(self.root / each) for each in empty]
+        empty = (each for each in self.below_root[:-1] or self.below_root if not self._has_a_match(each))
+        return [str(self.path) if len(self.below_root) == 1 else str(self.root / each) for each in empty]
 
     def nothing_found(self) -> ConnectorError:
         if self._is_literal:
@@ -85,11 +85,23 @@ class Pattern:
             yield from self._walk(f"{folder}{name}/", above)
 
 
+def in_order(names: Iterable[str]) -> list[str]:
+    return sorted(names, key=lambda name: name.split("/"))
+
+
+def require_lines(root: object, names: Iterable[str]) -> None:
+    """A file that holds no lines is refused at once, where `on_error` has no say."""
+    for name in names:
+        if problem := why_unreadable(name):
+            where = name if str(root) == "." else os.path.join(str(root), name)
+            raise ConnectorError(f"{where} {problem}, or give a pattern that leaves it out")
+
+
 def _is_folder(entry: os.DirEntry[str]) -> bool:
     return os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()
 
 
-def _alternatives(pattern: str) -> list[str]:
+def alternatives(pattern: str) -> list[str]:
     """What its braces stand for, and last the pattern itself, since a name may have braces too."""
     if "{" not in pattern:
         return [pattern]

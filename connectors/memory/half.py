@@ -95,7 +95,7 @@ class Half(Generic[T]):
             self.positions[chunk.split] = chunk.position
         if chunk.finished:
             self._finish(chunk.split)
-        elif chunk.records or chunk.failures or chunk.watermark_ms is not None:
+        elif chunk.records or chunk.frame is not None or chunk.failures or chunk.watermark_ms is not None:
             self.splits[chunk.split] = None
         return replace(chunk, split=self.prefix + chunk.split)
 

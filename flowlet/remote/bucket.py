@@ -2,16 +2,16 @@
 
 import os
 import re
-from collections.abc import Awaitable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
 from tempfile import NamedTemporaryFile
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 from urllib.parse import unquote, urlsplit
 
 import anyio
-from obstore.exceptions import AlreadyExistsError, BaseError
+from obstore.exceptions import AlreadyExistsError, BaseError, PreconditionError
 from obstore.store import LocalStore, from_url
 
 from flowlet.core.errors import StateError
@@ -22,6 +22,7 @@ from flowlet.store.base import RemoteFailure
 from flowlet.store.lmdb_file import sync_directory
 
 if TYPE_CHECKING:
+    from obstore import GetOptions, ObjectMeta
     from obstore.store import ObjectStore, RetryConfig
 
 # A request gets so long, and as much more as its bytes take on a very slow line. obstore's own limit holds too.
@@ -39,6 +40,13 @@ _CAUSES = {
 }
 
 
+class Version(NamedTuple):
+    """What an object is at one time. Another content has another `tag`."""
+
+    size: int
+    tag: str | None
+
+
 class Bucket:
     """Keys are relative to the prefix. Every failure is a RemoteFailure, whose text holds no credentials.
 
@@ -54,11 +62,40 @@ class Bucket:
 
     async def sizes(self, folder: str = "") -> dict[str, int]:
         """Of all objects under the folder."""
-        found: dict[str, int] = {}
-        pages = self._store.list(folder, chunk_size=_KEYS_AT_ONCE)
-        while page := await self._ask("list", anext(pages, None)):
-            found.update((each["path"], each["size"]) for each in page)
-        return found
+        return {each["path"]: each["size"] async for each in self._list(folder)}
+
+    async def versions(self, folder: str = "") -> dict[str, Version]:
+        """Of all objects under the folder."""
+        return {each["path"]: Version(each["size"], each["e_tag"]) async for each in self._list(folder)}
+
+    async def version(self, key: str) -> Version | None:
+        """None if there is no such object."""
+
+        async def head() -> Version | None:
+            try:
+                found = await self._store.head_async(key)
+            except FileNotFoundError:
+                return None
+            return Version(found["size"], found["e_tag"])
+
+        return await self._ask("read from", head())
+
+    async def get_range(self, key: str, version: Version, start: int, end: int) -> memoryview | None:
+        """None if the object has been replaced or removed."""
+
+        async def fetch() -> memoryview | None:
+            options: GetOptions = {"range": (start, end), "if_match": version.tag}
+            try:
+                found = await self._store.get_async(key, options=options)
+                return memoryview(await found.bytes_async())
+            except (FileNotFoundError, PreconditionError):
+                return None
+            except BaseError as error:
+                if "InvalidRange" in str(error):  # A server may look at the range before the condition.
+                    return None
+                raise
+
+        return await self._ask("read from", fetch(), end - start)
 
     async def get(self, key: str, size: int = 0) -> memoryview | None:
         """None if there is no such object."""
@@ -98,6 +135,12 @@ class Bucket:
     async def delete(self, keys: list[str]) -> None:
         for start in range(0, len(keys), _KEYS_AT_ONCE):
             await self._ask("delete from", self._store.delete_async(keys[start : start + _KEYS_AT_ONCE]))
+
+    async def _list(self, folder: str) -> "AsyncIterator[ObjectMeta]":
+        pages = self._store.list(folder, chunk_size=_KEYS_AT_ONCE)
+        while page := await self._ask("list", anext(pages, None)):
+            for each in page:
+                yield each
 
     async def _ask(self, verb: str, request: Awaitable[R], size: int = 0) -> R:
         """Requests share the line, so each gets time for the bytes of all that overlap it."""

@@ -1,0 +1,99 @@
+"""Where a source's files are: on a disk, or in an object store."""
+
+import os
+from collections.abc import Callable
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple, Protocol
+
+from flowlet import ConnectorError, run_blocking
+
+from ..typevars import R
+from .listing import own_names
+from .pattern import Pattern
+
+
+class File(Protocol):
+    """A file or an object, as it was listed. Its `str` is its path or URL."""
+
+    @property
+    def size(self) -> int: ...
+
+    @property
+    def version(self) -> str:
+        """It changes with the content, and may change without."""
+
+    def open(self) -> BinaryIO: ...
+
+
+class Location(Protocol):
+    """A file, folder or pattern. What may block is called through `run`."""
+
+    @property
+    def root(self) -> object:
+        """The fixed part, below which files have their names."""
+
+    async def open(self, report: Callable[[str | None], None]) -> None:
+        """`report` is told of outages."""
+
+    async def run(self, fn: Callable[..., R], *args: Any) -> R: ...
+
+    def data_files(self) -> dict[str, File]:
+        """Blocks. Each once and in order, without those that the tools of a data lake take as hidden."""
+
+    def nothing_found(self) -> ConnectorError: ...
+
+
+def is_hidden(name: str, patterns: list[str]) -> bool:
+    """Such as `_SUCCESS`, unless a pattern spells the `_` out. `_id=7` is a partition, and patterns skip `.crc`."""
+    return any(
+        not any(fnmatchcase(part, spelt) for each in patterns for spelt in each.split("/") if spelt.startswith("_"))
+        for part in name.split("/")
+        if part.startswith("_") and "=" not in part
+    )
+
+
+def version_of(status: os.stat_result) -> str:
+    return f"{status.st_size}-{status.st_mtime_ns}"
+
+
+class _DiskFile(NamedTuple):
+    path: Path
+    size: int
+    version: str
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    def open(self) -> BinaryIO:
+        return self.path.open("rb")
+
+
+class Disk:
+    _pattern: Pattern
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    @property
+    def root(self) -> Path:
+        return self._pattern.root
+
+    async def open(self, report: Callable[[str | None], None]) -> None:
+        self._pattern = await run_blocking(Pattern, self._path)
+
+    async def run(self, fn: Callable[..., R], *args: Any) -> R:
+        return await run_blocking(fn, *args)
+
+    def data_files(self) -> dict[str, File]:
+        if self._path != self.root and self._path.is_dir():  # It was missing at the start.
+            self._pattern = Pattern(self._path)
+        root, patterns = self.root, self._pattern.below_root
+        if not root.is_dir():
+            raise ConnectorError(f"the folder {root} does not exist")
+        found = {name: status for name, status in self._pattern.files().items() if not is_hidden(name, patterns)}
+        names = own_names(root, found).values()
+        return {name: _DiskFile(root / name, found[name].st_size, version_of(found[name])) for name in names}
+
+    def nothing_found(self) -> ConnectorError:
+        return self._pattern.nothing_found()
