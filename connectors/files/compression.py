@@ -79,5 +79,6 @@ def why_unreadable(name: str) -> str | None:
     if suffix in _OTHER_COMPRESSIONS:
         return f"is compressed as {suffix}, and only .gz, .bz2, .xz, .zst and .lz4 are read: decompress it"
     if suffix in _BINARY_TABLES:
-        return f"is a {suffix} file, which is not text: {'use ParquetSource, ' * (suffix == '.parquet')}save it as CSV"
+        fix = "read it with ParquetSource" if suffix == ".parquet" else "save it as CSV"
+        return f"is a {suffix} file, which is not text: {fix}"
     return None

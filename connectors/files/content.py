@@ -2,7 +2,6 @@
 
 import codecs
 from collections import deque
-from pathlib import Path
 from typing import Any, BinaryIO
 
 from flowlet import ConnectorError
@@ -19,7 +18,7 @@ Anchor = tuple[int, bytes, int, int, tuple[bytes, int]]
 
 
 class Changed(ConnectorError):
-    def __init__(self, path: Path, offset: int) -> None:
+    def __init__(self, path: object, offset: int) -> None:
         super().__init__(
             f"{path} has been shortened or replaced since its first {offset} bytes were read. "
             "Put the old file back, or read it all again with drop_state for this source"
@@ -68,7 +67,7 @@ class Conversion:
     def read(self, file: BinaryIO, offset: int, size: int) -> tuple[bytes, bytes]:
         """The bytes before the offset, and up to `size` after it."""
         if fingerprint(read_before(file, self._taken)) != self._fingerprint:
-            raise Changed(Path(file.name), self._taken)
+            raise Changed(file.name, self._taken)
         try:
             while (missing := offset + size - self._start - len(self._buffer)) > 0:
                 if not self._convert(file, min(missing + FINGERPRINT_BYTES, _PIECE_BYTES)):

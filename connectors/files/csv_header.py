@@ -5,7 +5,6 @@ import re
 import reprlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice, pairwise
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from flowlet import ConnectorError
@@ -78,7 +77,7 @@ def reader_of(lines: Iterable[str], separator: str, spaced: bool) -> Any:
 class HeaderSearch:
     """Looks at the first rows of one file. `wanted` are the names that the user gave."""
 
-    def __init__(self, path: Path, lines: list[bytes], wanted: Sequence[str], more_to_come: bool) -> None:
+    def __init__(self, path: object, lines: list[bytes], wanted: Sequence[str], more_to_come: bool) -> None:
         self._path = path
         self._lines = lines
         self._wanted = wanted

@@ -4,7 +4,6 @@ import re
 import reprlib
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from flowlet import ConnectorError
@@ -25,7 +24,7 @@ class Layout:
 
     def __init__(
         self,
-        path: Path,
+        path: object,
         found: Header,
         columns: Sequence[str] | None,
         types: Mapping[str, Parser],

@@ -95,7 +95,7 @@ class Followed:
 
     def was_left_behind(self) -> bool:
         """Whether another file under its name shows no loss: a link points elsewhere, or all that is cut was read."""
-        if self.target not in (None, os.path.realpath(self.file.path)):
+        if self.target not in (None, os.path.realpath(str(self.file.path))):
             return True
         now = LineFile(self.file.path, None, self.file.reading)
         with suppress(ConnectorError, FileNotFoundError):
@@ -125,7 +125,7 @@ class Followed:
 
 
 def _note_link(file: LineFile) -> None:
-    given, real = os.path.abspath(file.path), os.path.realpath(file.path)
+    given, real = os.path.abspath(str(file.path)), os.path.realpath(str(file.path))
     with suppress(OSError):
         if file.identity not in (None, identity_of(os.stat(real))):  # The link has just been pointed elsewhere.
             return

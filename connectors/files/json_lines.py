@@ -75,7 +75,7 @@ def _plain_values(lines: Lines, flat: bool) -> list[Any] | None:
     return None if lines_too_deep(values, lines.text, flat=flat) else values
 
 
-def _decode_each(lines: Lines, path: Path, decode: Decode) -> tuple[list[Any], Failures]:
+def _decode_each(lines: Lines, path: object, decode: Decode) -> tuple[list[Any], Failures]:
     records: list[Any] = []
     failures: Failures = []
     for number, line in enumerate(lines.text.split(b"\n"), lines.first):

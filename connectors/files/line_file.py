@@ -4,7 +4,6 @@ import errno
 import os
 from codecs import BOM_UTF8
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from flowlet import ConnectorError
@@ -12,7 +11,7 @@ from flowlet import ConnectorError
 from .compression import compression_of
 from .content import Changed, Conversion
 from .fingerprint import FINGERPRINT_BYTES, fingerprint, read_before
-from .listing import Identity, identity_of
+from .listing import Identity, Readable, identity_of
 
 HEAD_BYTES = 512
 _BLOCK_BYTES = 4 << 20
@@ -77,7 +76,7 @@ class LineFile:
     A file that is truncated under its writer begins with a hole of NUL bytes. Offsets count from the end of that.
     """
 
-    def __init__(self, path: Path, position: Position | None, reading: Reading) -> None:
+    def __init__(self, path: Readable, position: Position | None, reading: Reading) -> None:
         self.path = path
         self.reading = reading
         self.size = 0
@@ -137,9 +136,8 @@ class LineFile:
         """Blocks. Returns the bytes before the position, and up to `size` after it."""
         offset, _, expected, _ = self._place
         with self.path.open("rb") as file:
-            status = os.fstat(file.fileno())
-            if self.identity not in (None, identity_of(status)):
-                raise Changed(self.path, offset)
+            self._require_identity(file)
+            file_size = file.seek(0, os.SEEK_END)
             if not offset and size:
                 before, data = b"", self._read_after_the_hole(file, size)
             else:
@@ -150,7 +148,7 @@ class LineFile:
         # Near the top, what is before the offset may be a header that the next generation has too.
         if self.reading.follow and not data.startswith(self.notes.get("head", b"")[offset : offset + size]):
             raise Changed(self.path, offset)
-        self.size = status.st_size
+        self.size = file_size
         return before, data
 
     def read_head(self, size: int) -> bytes:
@@ -160,8 +158,7 @@ class LineFile:
         if not self.offset:
             return top.read(size)[1]
         with self.path.open("rb") as file:
-            if self.identity not in (None, identity_of(os.fstat(file.fileno()))):
-                raise Changed(self.path, self.offset)
+            self._require_identity(file)
             return top._read_at(file, self.hole, size)[1]
 
     def read_block(self) -> Block:
@@ -220,6 +217,10 @@ class LineFile:
             if end == len(block.data):
                 return
             start = end
+
+    def _require_identity(self, file: BinaryIO) -> None:
+        if self.identity is not None and self.identity != identity_of(os.fstat(file.fileno())):
+            raise Changed(self.path, self.offset)
 
     def _read_at(self, file: BinaryIO, place: int, size: int) -> tuple[bytes, bytes]:
         if self._conversion is None:

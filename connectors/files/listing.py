@@ -7,6 +7,7 @@ import os
 import stat
 from collections.abc import Iterable
 from pathlib import Path
+from typing import BinaryIO, Literal, Protocol
 
 from flowlet import SourceContext
 
@@ -15,6 +16,15 @@ Listing = dict[str, os.stat_result]
 Identity = tuple[int, int]
 
 _LEADS_NOWHERE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
+
+
+class Readable(Protocol):
+    """What the readers need of a `Path`, and an object in a store has too. Its `str` is its path or URL."""
+
+    @property
+    def name(self) -> str: ...
+
+    def open(self, mode: Literal["rb"], /) -> BinaryIO: ...
 
 
 def identity_of(status: os.stat_result) -> Identity:

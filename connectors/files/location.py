@@ -4,26 +4,25 @@ import os
 from collections.abc import Callable
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from flowlet import ConnectorError, run_blocking
 
 from ..typevars import R
-from .listing import own_names
+from .listing import Readable, own_names
 from .pattern import Pattern
 
 
-class File(Protocol):
-    """A file or an object, as it was listed. Its `str` is its path or URL."""
+class File(NamedTuple):
+    """A file or an object, as it was listed."""
 
-    @property
-    def size(self) -> int: ...
+    path: Readable
+    size: int
+    version: str
+    """It changes with the content, and may change without."""
 
-    @property
-    def version(self) -> str:
-        """It changes with the content, and may change without."""
-
-    def open(self) -> BinaryIO: ...
+    def __str__(self) -> str:
+        return str(self.path)
 
 
 class Location(Protocol):
@@ -57,18 +56,6 @@ def version_of(status: os.stat_result) -> str:
     return f"{status.st_size}-{status.st_mtime_ns}"
 
 
-class _DiskFile(NamedTuple):
-    path: Path
-    size: int
-    version: str
-
-    def __str__(self) -> str:
-        return str(self.path)
-
-    def open(self) -> BinaryIO:
-        return self.path.open("rb")
-
-
 class Disk:
     _pattern: Pattern
 
@@ -93,7 +80,7 @@ class Disk:
             raise ConnectorError(f"the folder {root} does not exist")
         found = {name: status for name, status in self._pattern.files().items() if not is_hidden(name, patterns)}
         names = own_names(root, found).values()
-        return {name: _DiskFile(root / name, found[name].st_size, version_of(found[name])) for name in names}
+        return {name: File(root / name, found[name].st_size, version_of(found[name])) for name in names}
 
     def nothing_found(self) -> ConnectorError:
         return self._pattern.nothing_found()

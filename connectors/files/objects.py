@@ -4,7 +4,7 @@ import asyncio
 import glob
 import math
 import posixpath
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -28,7 +28,7 @@ _SILENT_SECONDS = 5
 
 @dataclass(frozen=True, slots=True)
 class StoredObject:
-    """One version of an object. It has what the readers use of a `Path`."""
+    """One version of an object."""
 
     key: str
     listed: Version
@@ -41,16 +41,8 @@ class StoredObject:
     def name(self) -> str:
         return posixpath.basename(self.key)
 
-    @property
-    def size(self) -> int:
-        return self.listed.size
-
-    @property
-    def version(self) -> str:
-        return f"{self.size}-{self.listed.tag}"
-
-    def open(self, mode: str = "rb") -> BinaryIO:
-        return cast(BinaryIO, RangeReader(str(self), self.size, partial(self.objects.read, self)))
+    def open(self, mode: str) -> BinaryIO:
+        return cast(BinaryIO, RangeReader(str(self), self.listed.size, partial(self.objects.read, self)))
 
 
 class Objects:
@@ -101,7 +93,7 @@ class Objects:
                 await asyncio.gather(call, return_exceptions=True)
             raise
 
-    def files(self) -> dict[str, StoredObject]:
+    def files(self) -> dict[str, File]:
         """Blocks."""
         if self._is_literal:
             version = self._ask(partial(self._bucket.version, self._key))
@@ -113,23 +105,29 @@ class Objects:
         folders = {key[:at] for key in listed for at, letter in enumerate(key) if letter == "/"}
         found = {}
         for key in in_order(listed):
-            name = key.removeprefix(self._folder).lstrip("/")
+            name, (size, tag) = key.removeprefix(self._folder).lstrip("/"), listed[key]
             # Consoles and Hadoop mark a folder by an empty object, whose last slash a listing leaves out.
-            is_mark = not listed[key].size and (key in folders or not name or not posixpath.splitext(key)[1])
+            is_mark = not size and (key in folders or not name or not posixpath.splitext(key)[1])
             if (self._is_literal or not is_mark) and any(_matches(name.split("/"), each) for each in patterns):
-                found[name] = StoredObject(key, listed[key], self)
+                found[name] = File(StoredObject(key, listed[key], self), size, f"{size}-{tag}")
         return found
 
     def data_files(self) -> dict[str, File]:
         patterns = self._patterns()
         return {name: each for name, each in self.files().items() if not is_hidden(name, patterns)}
 
+    def unmatched(self, names: Collection[str]) -> list[str]:
+        """The alternatives in braces that none of the names matches."""
+        paths = [name.split("/") for name in names]
+        alone = [each for each in self._patterns()[:-1] if not any(_matches(path, each.split("/")) for path in paths)]
+        return [f"{self.root}/{each}" for each in alone]
+
     def nothing_found(self) -> ConnectorError:
         return ConnectorError(f"no object {'matches' if self._pattern else 'is at or under'} {self.url}")
 
     def read(self, stored: StoredObject, start: int, end: int) -> bytes:
         """Blocks."""
-        return self._pages.read(stored, stored.size, partial(self._fetch, stored), start, end)
+        return self._pages.read(stored, stored.listed.size, partial(self._fetch, stored), start, end)
 
     def _patterns(self) -> list[str]:
         return [self._pattern] if self._is_literal else alternatives(self._pattern or "**")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from flowlet import ConnectorError
 
@@ -9,7 +10,10 @@ from .compression import compression_of, why_unreadable
 from .division import ONCE_ALONE, files_in
 from .line_file import LineFile, Position, Reading, notes_in
 from .listing import Identity, Listing, identity_of, look_at, own_names, target_of
-from .pattern import Pattern
+from .pattern import Pattern, require_lines
+
+if TYPE_CHECKING:
+    from .objects import Objects
 
 # A file at a position, and its own name.
 Placed = tuple[str, LineFile]
@@ -115,6 +119,25 @@ class Resumption:
 
     def _file(self, name: str, position: Position | None) -> LineFile:
         return LineFile(self._pattern.root / name, position, self._reading)
+
+
+def resume_objects(
+    objects: "Objects", positions: Mapping[str, Position], reading: Reading, owns: Callable[[str], bool]
+) -> tuple[dict[str, LineFile], list[str]]:
+    """An object has one name. Returns this worker's files, and the parts of the pattern that match nothing."""
+    listed = objects.files()
+    require_lines(objects.root, listed)
+    if not listed and not positions:
+        raise objects.nothing_found()
+    files = {name: LineFile(each.path, positions.get(name), reading) for name, each in listed.items() if owns(name)}
+    for name, file in files.items():
+        file.size = listed[name].size
+    for split, position in files_in(positions).items():
+        if split in files:
+            files[split].check()
+        elif owns(split) and not position[3]:
+            raise missing(objects.url, split, position[0])
+    return files, objects.unmatched(listed)
 
 
 def missing(path: object, split: str, offset: int) -> ConnectorError:

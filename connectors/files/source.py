@@ -2,15 +2,15 @@
 
 import asyncio
 from abc import abstractmethod
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
-from flowlet import Chunk, ConnectorError, Source, SourceContext, connector_log, run_blocking
+from flowlet import Chunk, ConnectorError, FlowError, Source, SourceContext, connector_log, run_blocking
 
-from ..arguments import local_path, require_count, to_seconds
+from ..arguments import require_count, to_seconds
 from ..typevars import T
 from ..workers import owns
 from .content import Changed
@@ -22,7 +22,8 @@ from .line_file import Block, LineFile, Reading
 from .listing import FileQueue
 from .options import require_encoding
 from .pattern import Pattern
-from .resuming import Resumption, is_void, missing
+from .resuming import Resumption, is_void, missing, resume_objects
+from .urls import locate, objects_at
 
 Failures = list[tuple[Any, Exception]]
 
@@ -52,7 +53,13 @@ class FileSource(Source[T]):
         self._poll_seconds = to_seconds(poll_interval, "poll_interval", zero=False)
         encoding = require_encoding(encoding).removesuffix("-sig")  # A BOM is dropped in any case.
         self._reading = Reading(encoding, follow, require_count(max_line_bytes, "max_line_bytes"), self._CR_ENDS_LINES)
-        self._path = local_path(path, f"{type(self).__name__}'s path")
+        self._path = locate(path, f"{type(self).__name__}'s path")
+        if follow and not isinstance(self._path, Path):
+            raise FlowError(
+                f"{type(self).__name__} cannot follow {self._path}, since objects neither grow nor rotate as files do. "
+                "Leave out follow=True to read those that are there"
+            )
+        self._run: Callable[[Callable[[], Block]], Awaitable[Block]] = run_blocking
         self._due: dict[str, LineFile] = {}
         self._gone: dict[str, Followed] = {}
         self._follower: Follower | None = None
@@ -74,6 +81,9 @@ class FileSource(Source[T]):
         return {**settings, "poll_interval": self._poll_seconds} if follow else settings
 
     async def open(self, context: SourceContext) -> None:
+        if not isinstance(self._path, Path):
+            await self._open_objects(self._path, context)
+            return
         pattern = await run_blocking(Pattern, self._path)
         for split in [split for split, position in context.positions.items() if is_void(split, position)]:
             context.forget_split(split)
@@ -83,8 +93,18 @@ class FileSource(Source[T]):
         else:
             refuse_if_followed_by_several(context)
             found = await run_blocking(Resumption, pattern, context.positions, self._reading, partial(owns, context))
-            self._resume(found, context)
+            self._resume(found.files, found.moved, context)
         self._warn_of_no_match(await run_blocking(pattern.unmatched))
+
+    async def _open_objects(self, url: str, context: SourceContext) -> None:
+        refuse_if_followed_by_several(context)
+        objects = objects_at(url)
+        await objects.open(partial(setattr, self, "problem"))
+        self._run = objects.run
+        owned = partial(owns, context)
+        files, unmatched = await objects.run(resume_objects, objects, context.positions, self._reading, owned)
+        self._resume(files, [], context)
+        self._warn_of_no_match(unmatched)
 
     async def _follow(self, pattern: Pattern, context: SourceContext) -> Follower:
         self._division, self._undecided, self._decided = None, set(), set()
@@ -97,14 +117,14 @@ class FileSource(Source[T]):
         self._division = division
         return await run_blocking(DividedFollower, pattern, division, self._reading)
 
-    def _resume(self, found: Resumption, context: SourceContext) -> None:
+    def _resume(self, files: dict[str, LineFile], moved: list[str], context: SourceContext) -> None:
         divide_by_name(context)
-        for split in found.moved:
+        for split in moved:
             context.forget_split(split)
-        for split, file in found.files.items():
+        for split, file in files.items():
             if (file.offset or file.finished) and (position := file.position) != context.positions.get(split):
                 context.set_position(split, position)
-        self._announce({split: file for split, file in found.files.items() if not file.finished}, context)
+        self._announce({split: file for split, file in files.items() if not file.finished}, context)
 
     async def read(self, context: SourceContext) -> AsyncIterator[Chunk[T]]:
         while True:
@@ -161,7 +181,7 @@ class FileSource(Source[T]):
     async def _read_block(self, split: str, file: LineFile) -> Block | None:
         """None if a followed file has been rotated since the last look."""
         try:
-            return await run_blocking(file.read_block)
+            return await self._run(file.read_block)
         except (Changed, FileNotFoundError) as error:
             if self._follower is not None:
                 self._follower.files[split].look_again()

@@ -1,10 +1,14 @@
 """Tells a source's path from a URL."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
 from ..arguments import is_url, local_path, needs_extra, require_url
 from .location import Disk, Location
+
+if TYPE_CHECKING:
+    from .objects import Objects
 
 
 def locate(path: object, what: str) -> Path | str:
@@ -17,8 +21,10 @@ def locate(path: object, what: str) -> Path | str:
 
 
 def location_of(path: Path | str) -> Location:
-    if isinstance(path, Path):
-        return Disk(path)
-    with needs_extra("remote", path):
+    return Disk(path) if isinstance(path, Path) else objects_at(path)
+
+
+def objects_at(url: str) -> "Objects":
+    with needs_extra("remote", url):
         from .objects import Objects
-    return Objects(path)
+    return Objects(url)

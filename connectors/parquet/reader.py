@@ -50,7 +50,7 @@ class Reader:
         """The rows that were decoded only to reach the first that was asked for."""
         self._held: list[pa.RecordBatch] = []
         with self._failing():
-            self._handle = file.open()
+            self._handle = file.path.open("rb")
         try:
             with self._failing():
                 self._version = self._present_version()

@@ -1,33 +1,33 @@
 """One run's reading of a source's Parquet files."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
 from typing import Any
 
 import polars as pl
 
-from flowlet import ConnectorError, SourceContext, connector_log
+from flowlet import ConnectorError, connector_log
 
+from ..files.division import files_in
 from ..files.location import File, Location
 from .reader import Incomplete, Reader
+from .records import Records
 from .splits import Begun, OpenFiles, Position, Split
 from .table import Table, partitions_of
 
-# No file's split begins like this.
-SCHEMA = "//schema"
 _ABANDONED_SECONDS = 60
 
 
 class Scan:
     """It owns the files that are due and those that are open. `look` and `take` block, and never overlap."""
 
-    def __init__(self, location: Location, context: SourceContext, columns: Sequence[str] | None, follow: bool) -> None:
+    def __init__(self, location: Location, table: Table | Records, owns: Callable[[str], bool], follow: bool) -> None:
         self.due: dict[str, Split] = {}
         self.files = OpenFiles()
-        self.table = Table(context.positions.get(SCHEMA), columns, context.columns)
+        self.table = table
         self._location = location
-        self._owns = context.owns
+        self._owns = owns
         self._follow = follow
         # The version of each file that has no footer yet, and when it is time to say so.
         self._incomplete: dict[str, tuple[str, float]] = {}
@@ -40,7 +40,7 @@ class Scan:
             raise self._location.nothing_found()
         for name, file in files.items():
             # Also another worker's file, so that all take the same for the first.
-            if self.table.stored is None and self._is_whole(name, file):
+            if not self.table.settled and self._is_whole(name, file):
                 with closing(Reader(file)) as reader:
                     self.table.admit(reader, partitions_of(self._location.root, name))
             if not self._owns(name):
@@ -51,7 +51,7 @@ class Scan:
                 position = changes[name] = position._replace(version=file.version)
             if not position.finished and self._is_whole(name, file):
                 self.due[name] = Split(file, position, max(1, file.size))
-        for name in filter(self._owns, positions.keys() - files.keys() - {SCHEMA}):
+        for name in filter(self._owns, files_in(positions).keys() - files.keys()):
             if not (position := Position(*positions[name])).finished:
                 raise ConnectorError(
                     f"{name} was read up to row {position.rows} and is no longer in {self._location.root}. "

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
@@ -14,64 +14,91 @@ from flowlet import Chunk, FlowError, Source, SourceContext, run_blocking
 from ..arguments import Frame, needs_extra
 from ..files.listing import FileQueue
 from ..files.urls import locate, location_of
+from ..typed import Converter, type_setting
+from ..typevars import Row
 
 if TYPE_CHECKING:
+    from polars import DataFrame
+
+    from .records import Records
     from .scan import Scan
 
-_DISK_POLL_SECONDS, _STORE_POLL_SECONDS = 0.25, 2.0
-# A large lake is listed less often, so that this takes a tenth of the time at most.
+# No file's split begins like this.
+_SCHEMA = "//schema"
+# A thread decodes so many chunks of records at once.
+_CHUNKS_AT_ONCE = 16
+_DISK_POLL_SECONDS, _STORE_POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.25, 2.0, 60.0
+# A large lake is listed less often, so that this takes a tenth of the time.
 _PAUSE_PER_LISTING = 9
 
 
-class ParquetSource(Source[dict[str, Any]]):
+class ParquetSource(Source[Row]):
     """The rows of a Parquet file, a folder, a pattern or a URL. Folders such as `day=2024-01-31` give columns of text.
 
-    It gives frames, and reads only the columns that the flow uses. With `follow` it waits for new files.
+    It gives frames, and reads only the columns that the flow uses. With `type` it gives records of that class, and a
+    row that does not fit follows `on_error`. With `follow` it waits for new files.
     """
 
     divisible = True
-    columnar = True
 
-    def __init__(self, path: str | Path, *, columns: Sequence[str] | None = None, follow: bool = False) -> None:
+    def __init__(
+        self,
+        path: str | Path,
+        *,
+        columns: Sequence[str] | None = None,
+        type: type[Row] | None = None,
+        follow: bool = False,
+    ) -> None:
         with needs_extra("frames", "ParquetSource"):
             for package in ("polars", "pyarrow"):
                 if find_spec(package) is None:
                     raise ModuleNotFoundError(name=package)
         self._path = locate(path, "ParquetSource's path")
         self._columns = None if columns is None else _require_names(columns)
+        self._converter = None if type is None else Converter(type, "ParquetSource's type")
         self._follow = follow
         self._scan: Scan | None = None
+        self.record_type, self.columnar = type, type is None
 
     def describe(self) -> dict[str, object]:
-        return {"path": str(self._path), "columns": self._columns, "follow": self._follow}
+        settings = {"path": str(self._path), "columns": self._columns, "follow": self._follow}
+        return {**settings, **type_setting(self._converter)}
 
     async def open(self, context: SourceContext) -> None:
-        await run_blocking(import_module, ".scan", __package__)
+        await run_blocking(import_module, ".scan", __package__)  # pyarrow takes a tenth of a second.
+        from .records import Records
         from .scan import Scan
+        from .table import Table
 
+        self._records = None if self._converter is None else Records(self._converter, self._columns)
+        table = self._records or Table(context.positions.get(_SCHEMA), self._columns, context.columns)
         self._location = location_of(self._path)
         await self._location.open(partial(setattr, self, "problem"))
-        self._scan = Scan(self._location, context, self._columns, self._follow)
+        self._scan = Scan(self._location, table, context.owns, self._follow)
         await self._look(self._scan, context)
 
-    async def read(self, context: SourceContext) -> AsyncIterator[Chunk[dict[str, Any]]]:
-        from .scan import SCHEMA
-
-        scan = self._scan
+    async def read(self, context: SourceContext) -> AsyncIterator[Chunk[Row]]:
+        scan, records = self._scan, self._records
         assert scan is not None
+        rows_per_credit = Frame.ROWS_PER_CREDIT if records is None else _CHUNKS_AT_ONCE
         while True:
             queue, name = FileQueue(scan.due, context), ""
             while queue:
                 if not scan.must_go_on(name):
                     name = queue.first()
+                frame = await self._location.run(scan.take, name, rows_per_credit * context.limit)
                 split = scan.due[name]
-                frame = await self._location.run(scan.take, name, Frame.ROWS_PER_CREDIT * context.limit)
-                if scan.table.stored != context.positions.get(SCHEMA):
-                    context.set_position(SCHEMA, scan.table.stored)
-                finished = split.position.finished
-                yield Chunk(
-                    [], tuple(split.position), split=name, finished=finished, frame=frame if len(frame) else None
-                )
+                if scan.table.stored not in (None, context.positions.get(_SCHEMA)):
+                    context.set_position(_SCHEMA, scan.table.stored)
+                position, finished = tuple(split.position), split.position.finished
+                if not len(frame):
+                    yield Chunk([], position, split=name, finished=finished)
+                elif records is None:
+                    yield Chunk([], position, split=name, finished=finished, frame=frame)
+                else:
+                    for chunk in _chunks(records, frame, scan, name, context):
+                        yield chunk
+                        del chunk  # Or its records would stay in memory while the next are made.
                 if finished:
                     queue.remove_first()
                     del scan.due[name]
@@ -90,7 +117,7 @@ class ParquetSource(Source[dict[str, Any]]):
         began = time.monotonic()
         changes = await self._location.run(scan.look, dict(context.positions))
         least = _DISK_POLL_SECONDS if isinstance(self._path, Path) else _STORE_POLL_SECONDS
-        self._pause_seconds = max(least, min(60, _PAUSE_PER_LISTING * (time.monotonic() - began)))
+        self._pause_seconds = min(max(least, _PAUSE_PER_LISTING * (time.monotonic() - began)), _LONGEST_POLL_SECONDS)
         for name, position in changes.items():
             if position is None:
                 context.forget_split(name)
@@ -99,6 +126,20 @@ class ParquetSource(Source[dict[str, Any]]):
         for name in scan.due:
             context.add_split(name)
         context.report_backlog({name: split.backlog for name, split in scan.due.items()})
+
+
+def _chunks(
+    records: "Records", frame: "DataFrame", scan: "Scan", name: str, context: SourceContext
+) -> Iterator[Chunk[Any]]:
+    split, done = scan.due[name], 0
+    end = split.position
+    before = end.rows - len(frame)
+    while done < len(frame):
+        part = frame.slice(done, context.limit)
+        made, failures = records.convert(part, split.file, before + done + 1)
+        done += len(part)
+        position = end._replace(rows=before + done, finished=end.finished and done == len(frame))
+        yield Chunk(made, tuple(position), split=name, failures=failures, finished=position.finished)
 
 
 def _require_names(columns: object) -> list[str]:

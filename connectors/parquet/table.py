@@ -36,11 +36,15 @@ class Table:
         self._chosen = chosen
         self._in_use = in_use
 
+    @property
+    def settled(self) -> bool:
+        return self.stored is not None
+
     def admit(self, reader: Reader, partitions: Partitions) -> list[str]:
         """The columns to give of a file, which are the same for all."""
         types = types_of(reader, partitions)
         require_columns(reader, types, self._chosen or ())
-        if not self._types:
+        if not self.settled:
             self._settle(types)
         wanted = self._chosen or {**self._types, **types}
         names = [name for name in wanted if self._in_use is None or name in self._in_use]

@@ -10,6 +10,7 @@ from flowlet.core.share import Share
 from flowlet.core.source import Chunk, Source
 from flowlet.core.status import JobStatus
 
+from .probes import records_in
 from .trial import Breach, Trial
 
 _STEP = "source"
@@ -57,7 +58,7 @@ class _Worker:
         chunks = self.source.read(self)
         async with aclosing(chunks) if isinstance(chunks, AsyncGenerator) else nullcontext():
             async for chunk in chunks:
-                if chunk.records:
+                if records_in(chunk):
                     self._require_owned(chunk.split, "read")
                     self.unfinished.add(chunk.split)
                 if chunk.position is not None:
@@ -121,7 +122,7 @@ class Division:
 
         def take(chunk: Chunk[Any]) -> None:
             self._watch(chunk)
-            records.extend(chunk.records)
+            records.extend(records_in(chunk))
 
         def enough() -> bool:
             return not to_the_end and not lacking(records)

@@ -9,6 +9,7 @@ from typing import Any
 from flowlet.core.conditions import Conditions
 from flowlet.core.connector import Connector
 from flowlet.core.errors import ConnectorError, FlowletError, type_name
+from flowlet.core.frame import Frame
 from flowlet.core.sink import Sink, SinkContext, Transaction, TransactionalSink
 from flowlet.core.source import Chunk, Source, SourceContext
 from flowlet.core.status import JobStatus
@@ -16,6 +17,11 @@ from flowlet.core.status import JobStatus
 
 class Planned(FlowletError):
     """A failure that the checks bring about."""
+
+
+def records_in(chunk: Chunk[Any]) -> list[Any]:
+    """A frame's rows are dicts."""
+    return chunk.records if chunk.frame is None else Frame(chunk.frame).rows().values
 
 
 class Gate:
@@ -119,6 +125,7 @@ class SourceProbe(Probe, Source[Any]):
         self.handed_over: Mapping[str, Any] | None = None
         """Positions that replace the job's when it next opens."""
         self.divides = source.divisible
+        self.columnar = source.columnar is True
         self._source = source
         self._watch = watch
         self._changes = Conditions()
@@ -155,7 +162,7 @@ class SourceProbe(Probe, Source[Any]):
                 if not isinstance(chunk, Chunk):
                     raise ConnectorError(f"{type_name(self._source)}.read must yield Chunks, not {type_name(chunk)}")
                 self._watch(chunk)
-                self.yielded += len(chunk.records)
+                self.yielded += len(chunk.records if chunk.frame is None else chunk.frame)
                 self.out_of_credit = True
                 yield chunk
                 self.out_of_credit = False

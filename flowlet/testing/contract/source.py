@@ -8,6 +8,7 @@ from typing import Any, Literal, get_args
 
 from flowlet.api.flow import Flow
 from flowlet.core.errors import FlowError, type_name
+from flowlet.core.frame import Frame
 from flowlet.core.options import require_choice
 from flowlet.core.sink import Sink, Transaction, TransactionalSink
 from flowlet.core.source import Chunk, Source
@@ -15,13 +16,13 @@ from flowlet.core.times import Duration
 from flowlet.core.typevars import T
 
 from .division import Division
-from .probes import Gate, Planned, SourceProbe
-from .trial import BATCH_SIZE, PORTION, Trial, call, numbered
+from .probes import Gate, Planned, SourceProbe, records_in
+from .trial import BATCH_SIZE, Trial, call, numbered
 
 Guarantee = Literal["exactly_once", "at_least_once", "not_resumable"]
 
 # More than the job's channels hold.
-_FLOOD = 10 * BATCH_SIZE
+_FLOOD_PORTIONS = 8
 _ROUNDS_WITHOUT_CREDIT = 5
 
 
@@ -105,6 +106,12 @@ class _SourceCheck:
         }
         if self._bounded:
             await self._add(len(self._trial.records))
+        self._first = self._make()
+        if getattr(self._first, "columnar", False) is True:
+            self._trial.scale(Frame.ROWS_PER_CREDIT)
+            if self._bounded:
+                await self._add(len(self._trial.records))
+                self._first = self._make()
         if broken is not None:
             with self._trial.stage("failure to open"):
                 await self._trial.start_in_vain(self._build(broken), self._probe, state="broken")
@@ -113,10 +120,14 @@ class _SourceCheck:
                 await stage()
                 self._judge()
 
+    @property
+    def _portion(self) -> int:
+        return self._trial.portion
+
     # The stages
 
     async def _close_unread(self) -> None:
-        await self._trial.start_in_vain(self._build(self._make, sink_refuses=True), self._probe, state="state")
+        await self._trial.start_in_vain(self._build(lambda: self._first, sink_refuses=True), self._probe, state="state")
 
     async def _stop_and_resume(self) -> None:
         """The first stop comes before any record: a source that starts at "now" must have stored when that was."""
@@ -124,9 +135,9 @@ class _SourceCheck:
         await self._trial.stop()
         for _ in range(2):
             if self._resumable:
-                await self._add(PORTION)
+                await self._add(self._portion)
             await self._start()
-            await self._read(PORTION, add=not self._resumable)
+            await self._read(self._portion, add=not self._resumable)
             await self._trial.stop()
 
     async def _crash_before_checkpoint(self) -> None:
@@ -142,7 +153,7 @@ class _SourceCheck:
         """The source has read on by then, so one that acknowledges more than the positions loses records."""
         await self._checkpoint_and_hold_commit()
         if self._resumable:
-            await self._read(PORTION)
+            await self._read(self._portion)
         commits = self._probe.calls_returned
         self._probe.gate.open()
         await self._trial.until(lambda: self._probe.calls_returned > commits, "commit() did not return")
@@ -153,7 +164,7 @@ class _SourceCheck:
         await self._read_at_risk()
         self._probe.fail()
         await self._trial.until_reopened(self._probe)
-        await self._read(PORTION)
+        await self._read(self._portion)
         await self._trial.stop()
 
     async def _divide(self) -> None:
@@ -164,16 +175,17 @@ class _SourceCheck:
         division = Division(trial, self._make, self._probe.positions, self._watch)
 
         def short_of_a_portion(records: list[Any]) -> str:
-            return f"the workers had yielded only {len(records)} of {PORTION} records" * (len(records) < PORTION)
+            count = len(records)
+            return f"the workers had yielded only {count} of {self._portion} records" * (count < self._portion)
 
         def short_of_all(records: list[Any]) -> str:
             return trial.lacking(trial.numbers_of(kept + records), range(self._added))
 
         await division.run(1, lambda _: "")
-        for count in (3, 2):
-            await self._add(PORTION)
-            kept += await division.run(count, short_of_a_portion)
-        await self._add(PORTION)
+        for workers in (3, 2):
+            await self._add(self._portion)
+            kept += await division.run(workers, short_of_a_portion)
+        await self._add(self._portion)
         rest = await division.run(3, short_of_all, to_the_end=self._bounded, crash=True)
         if trial.guarantee == "exactly_once":
             trial.require_no_doubles(trial.numbers_of(kept + rest))
@@ -193,7 +205,7 @@ class _SourceCheck:
             return rounds >= _ROUNDS_WITHOUT_CREDIT or reading.done()
 
         self._valve.gate.shut()
-        reading = asyncio.create_task(self._read(_FLOOD))
+        reading = asyncio.create_task(self._read(_FLOOD_PORTIONS * self._portion))
         try:
             await self._trial.until(held, "the source did not fill the job's channels")
             self._valve.gate.open()
@@ -211,7 +223,7 @@ class _SourceCheck:
     async def _finish(self) -> None:
         trial = self._trial
         if not self._bounded:
-            await self._read_all(len(trial.records) - PORTION)
+            await self._read_all(len(trial.records) - self._portion)
         await self._read_all(len(trial.records))
         if problem := self._lacking():
             raise trial.breach(problem)
@@ -232,10 +244,12 @@ class _SourceCheck:
         await self._trial.start(self._build(self._make), self._probe, restart=restart)
 
     def _watch(self, chunk: Chunk[Any]) -> None:
-        if len(chunk.records) > BATCH_SIZE:
-            problem = f"a chunk has {len(chunk.records)} records, but context.limit was at most {BATCH_SIZE}"
-            raise self._trial.breach(problem)
-        for number in self._trial.numbers_of(chunk.records):
+        records = records_in(chunk)
+        if len(records) > BATCH_SIZE * (1 if chunk.frame is None else Frame.ROWS_PER_CREDIT):
+            problem = f"a chunk has {len(records)} records, but context.limit was at most {BATCH_SIZE}"
+            allowance = f", and a frame may have {Frame.ROWS_PER_CREDIT} times that" * (chunk.frame is not None)
+            raise self._trial.breach(problem + allowance)
+        for number in self._trial.numbers_of(records):
             self._trial.stage_of[number] = self._trial.stage_name
             self._split_of[number] = chunk.split
 
@@ -260,12 +274,12 @@ class _SourceCheck:
 
     async def _read_at_risk(self) -> None:
         if not self._resumable:
-            self._may_be_lost.update(range(self._added, self._added + PORTION))
-        await self._read(PORTION)
+            self._may_be_lost.update(range(self._added, self._added + self._portion))
+        await self._read(self._portion)
 
     async def _checkpoint_and_hold_commit(self) -> None:
         await self._start()
-        await self._read(PORTION)
+        await self._read(self._portion)
         self._probe.gate.shut()
         await self._trial.checkpoint()
         await self._trial.until(lambda: self._probe.gate.holding, "an earlier commit() did not return")

@@ -44,9 +44,7 @@ async def call(function: Callable[..., R | Awaitable[R]], *arguments: Any) -> R:
 class Trial:
     def __init__(self, record: Callable[[int], Any], guarantee: str, timeout: Duration) -> None:
         self.record = record
-        self.records = [record(number) for number in range(_RECORDS)]
-        if any(self.records.index(each) != number for number, each in enumerate(self.records)):
-            raise FlowError("`record` must give a different record for each number, or a double could not be seen")
+        self.scale(1)
         self.stage_name = ""
         self.stage_of: dict[int, str] = {}
         """The stage in which each record last passed the connector."""
@@ -55,6 +53,17 @@ class Trial:
         self._job: Job | None = None
         self._probe: Probe | None = None
         self._state = Path()
+
+    def scale(self, rows_per_credit: int) -> None:
+        """Frames hold more records than batches do, and a stage must still take several."""
+        self.portion = PORTION * rows_per_credit
+        self.records = [self.record(number) for number in range(_RECORDS * rows_per_credit)]
+        self._by_text = {repr(each): number for number, each in enumerate(self.records)}
+        first = self.records[:_RECORDS]
+        if any(first.index(each) != number for number, each in enumerate(first)) or (
+            rows_per_credit > 1 and len(self._by_text) < len(self.records)
+        ):
+            raise FlowError("`record` must give a different record for each number, or a double could not be seen")
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -163,8 +172,9 @@ class Trial:
     def numbers_of(self, records: Iterable[Any]) -> list[int]:
         numbers = []
         for record in records:
+            guess = self._by_text.get(repr(record), 0)  # A search for each of many would take minutes.
             try:
-                numbers.append(self.records.index(record))
+                numbers.append(guess if self.records[guess] == record else self.records.index(record))
             except ValueError:
                 like = brief(self.records[0])
                 raise self.breach(f"{brief(record)} is not one of the records, which are like {like}") from None
