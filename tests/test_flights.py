@@ -3,6 +3,7 @@
 from collections import Counter
 
 import duckdb
+import polars as pl
 import pytest
 
 from examples.flights import data, demo
@@ -64,6 +65,20 @@ def test_a_killed_and_resumed_run_gives_duckdbs_rows(tmp_path):
     assert whole_rows(read_json_lines(tmp_path / demo.HOURLY)) == hourly
     assert whole_rows(read_json_lines(tmp_path / demo.LATE)) == late
     assert demo.worst_hours(tmp_path).row_count == 5
+
+
+def test_a_parquet_copy_gives_the_same_rows(tmp_path, monkeypatch):
+    copy, job = tmp_path / "departures.parquet", [str(demo.HERE / "job.py"), "--interval", "0.05"]
+    pl.read_ndjson(data.prepare()).write_parquet(copy)
+    for name in ("json", "parquet"):
+        (tmp_path / name).mkdir()
+    demo.run_worker(tmp_path / "json", job)
+    monkeypatch.setenv("FLIGHTS", str(copy))
+    demo.run_worker(tmp_path / "parquet", job)
+
+    for output, least in ((demo.HOURLY, 19_000), (demo.LATE, 5_000)):
+        expected, found = (whole_rows(read_json_lines(tmp_path / name / output)) for name in ("json", "parquet"))
+        assert found == expected and found.total() > least
 
 
 def test_a_flight_delayed_past_midnight_leaves_after_the_next_days_first():

@@ -5,13 +5,17 @@ scheduled two hours after its end. The flights of that hour that leave later sti
 
     python -m examples.flights.data
     flowlet run examples/flights/job.py --state state/
+
+With FLIGHTS=departures.parquet in the environment, it reads a Parquet copy of the data.
 """
 
+import os
 from datetime import timedelta
 from typing import Any
 
 from flowlet import EventTime, Flow, WindowResult, agg, windows
 from flowlet.connectors.files import JsonLinesSink, JsonLinesSource
+from flowlet.connectors.parquet import ParquetSource
 
 from .data import DEPARTURES, NEW_YORK
 
@@ -22,8 +26,9 @@ def as_row(result: WindowResult[str, dict[str, Any]]) -> dict[str, Any]:
 
 flow = Flow("flights")
 
+departures = ParquetSource(os.environ["FLIGHTS"]) if "FLIGHTS" in os.environ else JsonLinesSource(DEPARTURES)
 hours = (
-    flow.source(JsonLinesSource(DEPARTURES), time=EventTime("scheduled", delay=timedelta(hours=2)), name="departures")
+    flow.source(departures, time=EventTime("scheduled", delay=timedelta(hours=2)), name="departures")
     .key_by("airport")
     .window(windows.Tumbling(timedelta(hours=1)))
 )

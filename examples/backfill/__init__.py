@@ -1,0 +1,1 @@
+"""A job that backfills from Parquet and goes on from Kafka."""
