@@ -20,6 +20,7 @@ from flowlet.core.records import alternatives as alternatives
 from flowlet.core.records import field_names as field_names
 from flowlet.core.records import is_pydantic as is_pydantic
 from flowlet.core.records import is_typed_dict as is_typed_dict
+from flowlet.core.records import no_such_field as no_such_field
 from flowlet.core.records import require_record_class as require_record_class
 from flowlet.core.time_text import parse_date as parse_date
 from flowlet.core.time_text import parse_datetime as parse_datetime

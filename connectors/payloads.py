@@ -8,15 +8,17 @@ from datetime import date, time
 from decimal import Decimal
 from enum import Enum
 from functools import lru_cache
-from typing import Any
+from operator import methodcaller
+from typing import Any, Literal
 from uuid import UUID
 
+import msgspec
 import orjson
 
 import flowlet
 from flowlet import ConnectorError, ErrorInfo, Failure
 
-from .arguments import require_function
+from .arguments import field_names, is_pydantic, require_function
 
 Pick = str | int | Callable[[Any], Any]
 Fields = Mapping[Any, Any]
@@ -30,16 +32,11 @@ _ORJSON_LEVELS = 254
 _MOST_CLASSES = 1024
 
 
-@lru_cache(_MOST_CLASSES)
-def field_names(kind: type) -> tuple[str, ...] | None:
-    """Those of a dataclass or a named tuple."""
-    if dataclasses.is_dataclass(kind):
-        return tuple(field.name for field in dataclasses.fields(kind))
-    return getattr(kind, "_fields", None) if issubclass(kind, tuple) else None
+def fields_of(record: Any, *, renamed: bool = True, mode: Literal["python", "json"] = "python") -> Fields | None:
+    """None unless the record is a mapping or of a record class.
 
-
-def fields_of(record: Any) -> Fields | None:
-    """None unless the record is a mapping, a dataclass or a named tuple."""
+    `renamed` gives a field the name that it has in JSON. `mode` is for pydantic, which applies its serializers.
+    """
     kind: type = type(record)
     if kind is dict:
         return record  # type: ignore[no-any-return]
@@ -48,7 +45,14 @@ def fields_of(record: Any) -> Fields | None:
     names = field_names(kind)
     if names is None or isinstance(record, dict):
         return record if isinstance(record, Mapping) else None
-    return {name: getattr(record, name) for name in names}
+    if isinstance(record, tuple) or hasattr(kind, "__dataclass_fields__"):
+        return {name: getattr(record, name) for name in names}
+    if isinstance(record, Mapping):
+        return record
+    if is_pydantic(kind):
+        return found if isinstance(found := record.model_dump(mode=mode, by_alias=renamed), dict) else None
+    pairs = zip(record.__struct_encode_fields__ if renamed else names, msgspec.structs.astuple(record))
+    return {name: value for name, value in pairs if value is not msgspec.UNSET}
 
 
 def dumps(value: Any) -> bytes:
@@ -117,7 +121,9 @@ def _key_json(key: object) -> bytes:
 
 
 def _known_form_in_key(value: Any) -> Any:
-    """A dict's keys are sorted, but a dataclass keeps the order of its fields."""
+    """A dict's keys are sorted, but a dataclass or a Struct keeps the order of its fields."""
+    if isinstance(value, msgspec.Struct) and not isinstance(value, Mapping):
+        return orjson.Fragment(_struct_in_key(value))
     form = _known_form(value)
     if not dataclasses.is_dataclass(value):
         return form
@@ -142,6 +148,8 @@ def _converter(kind: type) -> Callable[[Any], Any]:
         return lambda value: found if (found := vars(value)).keys() == declared else _attributes(value, names)
     if issubclass(kind, tuple) and hasattr(kind, "_asdict"):
         return kind._asdict  # type: ignore[no-any-return]
+    if is_pydantic(kind) and not issubclass(kind, Mapping):
+        return methodcaller("model_dump", mode="json", by_alias=True)
     return next((convert for bases, convert in _CONVERTERS if issubclass(kind, bases)), _built_in_or_unknown)
 
 
@@ -157,6 +165,8 @@ def _built_in_or_unknown(value: Any) -> Any:
     return found
 
 
+_struct_json = msgspec.json.Encoder(enc_hook=_known_form).encode
+_struct_in_key = msgspec.json.Encoder(enc_hook=_known_form, order="deterministic").encode
 _CONVERTERS: list[tuple[Any, Callable[[Any], Any]]] = [
     (set | frozenset | deque | tuple, list),
     (Mapping, dict),
@@ -164,6 +174,8 @@ _CONVERTERS: list[tuple[Any, Callable[[Any], Any]]] = [
     (bytes | bytearray | memoryview, bytes_as_text),
     (float, float),
     (date | time, iso_text),
+    # A `msgspec.Raw` keeps the line breaks between its parts.
+    (msgspec.Struct, lambda value: orjson.Fragment(_struct_json(value).replace(b"\n", b" "))),
 ]
 
 

@@ -17,6 +17,7 @@ from msgspec.structs import asdict, astuple
 
 from .arguments import field_names, is_pydantic, is_typed_dict
 
+_PLAIN = (object, msgspec.UnsetType)
 _STRUCT_OPTIONS = ("tag", "tag_field", "array_like", "forbid_unknown_fields")
 
 
@@ -95,7 +96,7 @@ class StandIns:
         if is_pydantic(cls):
             return cls
         if field_names(cls) is None:
-            if isinstance(msgspec.inspect.type_info(cls), msgspec.inspect.CustomType) and cls is not object:
+            if isinstance(msgspec.inspect.type_info(cls), msgspec.inspect.CustomType) and cls not in _PLAIN:
                 raise TypeError(f"msgspec cannot make the {cls.__name__} of {field}. Give the field a plain type")
             return cls
         if cls not in self._stand_ins:

@@ -11,9 +11,11 @@ import msgspec
 from flowlet import FlowError
 
 from .arguments import require_record_class
-from .decoding import loads, may_hide_faults
+from .decoding import Decode, decode_each, loads, may_hide_faults
 from .stand_ins import StandIns, is_validated
 from .typevars import T
+
+DecodeAll = Callable[[list[bytes | None]], tuple[list[Any], dict[int, Exception]]]
 
 
 class Misfit(ValueError):
@@ -110,9 +112,28 @@ class Converter(Generic[T]):
         return Misfit(f"does not fit {self.cls.__name__}: {_reason(error)}")
 
 
-def type_setting(converter: Converter[Any] | None) -> dict[str, object]:
+def type_setting(cls: type | None) -> dict[str, object]:
     """For a source's `describe`."""
-    return {} if converter is None else {"type": converter.cls.__name__}
+    return {} if cls is None else {"type": cls.__name__}
+
+
+def message_decoder(decode: Decode, cls: type | None, what: str) -> DecodeAll:
+    """As `decode_each`, for a broker's `decode` and `type`. A tombstone stays None."""
+    if cls is None:
+        return partial(decode_each, decode)
+    converter: Converter[Any] = Converter(cls, what)
+    return partial(decode_each, converter.loads) if decode is loads else partial(_decode_and_convert, decode, converter)
+
+
+def _decode_and_convert(
+    decode: Decode, converter: Converter[Any], payloads: list[bytes | None]
+) -> tuple[list[Any], dict[int, Exception]]:
+    values, errors = decode_each(decode, payloads)
+    places = [index for index, data in enumerate(payloads) if data is not None and index not in errors]
+    records, misfits = converter.convert_all([values[index] for index in places])
+    for index, record in zip(places, records):
+        values[index] = record
+    return values, dict(sorted((errors | {places[index]: error for index, error in misfits.items()}).items()))
 
 
 @cache

@@ -4,7 +4,10 @@ from dataclasses import dataclass
 from typing import Any, assert_type
 
 from flowlet import Change, EventTime, Flow, Job, KeyedStream, Stream, Table, WindowResult, agg, field, windows
+from flowlet.connectors.files import CsvSource, JsonLinesSource
+from flowlet.connectors.kafka import KafkaRecord, KafkaSource
 from flowlet.connectors.memory import IterableSource, ListSink
+from flowlet.connectors.pulsar import PulsarRecord, PulsarSource
 
 
 @dataclass
@@ -30,6 +33,16 @@ assert_type(bids.flat_map(lambda bid: bid.user.split()), Stream[str])
 assert_type(bids.map_async(describe), Stream[bytes])
 assert_type(bids.map(field("user", 0)), Stream[Any])
 assert_type(bids.key_by(field("user", 0)), KeyedStream[Any, Bid])
+
+assert_type(flow.source(JsonLinesSource("in", type=Bid)), Stream[Bid])
+assert_type(flow.source(JsonLinesSource("in")), Stream[Any])
+assert_type(flow.source(CsvSource("in", type=Bid)), Stream[Bid])
+assert_type(flow.source(CsvSource("in")), Stream[dict[str, Any]])
+assert_type(flow.source(KafkaSource("host", "in", type=Bid)), Stream[Bid])
+assert_type(flow.source(KafkaSource("host", "in", type=Bid, decode=bytes, records=True)), Stream[KafkaRecord[Bid]])
+assert_type(flow.source(KafkaSource("host", "in")), Stream[Any])
+assert_type(flow.source(PulsarSource("url", "in", subscription="s", type=Bid)), Stream[Bid])
+assert_type(flow.source(PulsarSource("url", "in", subscription="s", type=Bid, records=True)), Stream[PulsarRecord[Bid]])
 
 by_user = bids.key_by(lambda bid: bid.user)
 assert_type(by_user.stateful_map(spend), KeyedStream[str, float])

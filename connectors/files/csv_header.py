@@ -17,6 +17,7 @@ _EXCEL_HINT = re.compile(r'"?sep=([^"\r\n])"?\1*\s*', re.IGNORECASE)
 _NUMBER_OR_DATE = re.compile(r"\W*\d[\W\dTZ]*")
 _SURE_FRACTION = re.compile(r"[-+]?(\d+\.(\d\d?|\d{4,})|(0|\d{4,})\.\d+)")
 _SURE_COMMA = re.compile(r"\d,(\d\d?|\d{4,})\b|\b0,\d")
+_BETWEEN_WORDS = re.compile(r"[\s_-]+")
 # Spreadsheets write these in places where 1.234 is over a thousand.
 _WITH_DECIMAL_COMMAS = ";\t"
 # The csv module has one class for all its errors.
@@ -70,6 +71,11 @@ def plain_name(name: str) -> str:
     return " ".join(name.split()).casefold()
 
 
+def plain_field_name(name: str) -> str:
+    """A field cannot be spelt "Unit price", so `unit_price` stands for that."""
+    return _BETWEEN_WORDS.sub("", name).casefold()
+
+
 def reader_of(lines: Iterable[str], separator: str, spaced: bool) -> Any:
     return csv.reader(lines, delimiter=separator, skipinitialspace=spaced, strict=True)
 
@@ -77,7 +83,15 @@ def reader_of(lines: Iterable[str], separator: str, spaced: bool) -> Any:
 class HeaderSearch:
     """Looks at the first rows of one file. `wanted` are the names that the user gave."""
 
-    def __init__(self, path: object, lines: list[bytes], wanted: Sequence[str], more_to_come: bool) -> None:
+    def __init__(
+        self,
+        path: object,
+        lines: list[bytes],
+        wanted: Sequence[str],
+        more_to_come: bool,
+        plain: Callable[[str], str] = plain_name,
+    ) -> None:
+        self._plain = plain
         self._path = path
         self._lines = lines
         self._wanted = wanted
@@ -169,8 +183,8 @@ class HeaderSearch:
         return best
 
     def _missing_in(self, row: Row) -> list[str]:
-        names = set(map(plain_name, row.cells))
-        return [name for name in self._wanted if plain_name(name) not in names]
+        names = set(map(self._plain, row.cells))
+        return [name for name in self._wanted if self._plain(name) not in names]
 
     def _is_decided(self, guess: Guess, tables: dict[str, list[Row]]) -> bool:
         """In a file that is still being written, what looks like a header may turn out to be a title."""
@@ -185,7 +199,7 @@ class HeaderSearch:
             raise self._error(
                 header.line,
                 f"has the columns {shown}, but not {', '.join(map(repr, missing))}. "
-                "Correct the names in columns= or types=, or pass separator= or header_line=",
+                "Correct the names in type=, columns= or types=, or pass separator= or header_line=",
             )
         if self._wanted or header_line is not None:
             return

@@ -8,7 +8,10 @@ from typing import Any
 
 from flowlet import ConnectorError
 
-from .csv_header import Header, plain_name
+from ..decoding import loads
+from ..typed import Misfit
+from .csv_fields import Fields
+from .csv_header import Header, plain_field_name, plain_name
 from .csv_types import Parser, parser_for
 
 _MAY_BE_NULL = re.compile(r"\D{1,12}|#DIV/0!|0000-00-00.*")
@@ -30,10 +33,18 @@ class Layout:
         types: Mapping[str, Parser],
         decimal: str | None,
         nulls: frozenset[str],
+        fields: Fields | None = None,
     ) -> None:
+        self._fields = fields
+        self._plain = plain_name if fields is None else plain_field_name
         self._path = path
         self._header = header = found.names
         self._separator = found.separator
+        if fields is not None:
+            types = {n: kind for n, kind in fields.types.items() if n not in fields.optional or self._places_of(n)}
+            if not types:
+                raise ConnectorError(f"{path} has none of the columns {list(fields.types)}: correct type=")
+            columns = columns if columns or fields.sees_others else list(types)
         if columns is None:
             spelled = {self._place_of(name): name for name in types}
             kept = {spelled.get(place) or name: place for place, name in enumerate(header) if name}
@@ -54,7 +65,7 @@ class Layout:
             if kind is not str
         ]
 
-    def record(self, cells: list[str]) -> dict[str, Any]:
+    def record(self, cells: list[str]) -> Any:
         if len(cells) != len(self._header):
             raise BadRow(
                 f" has {len(cells)} cells, but the header {reprlib.repr(self._header)} has {len(self._header)}. "
@@ -74,11 +85,14 @@ class Layout:
             try:
                 record[name] = parse(text) if text else None
             except Exception as error:
-                wanted = getattr(kind, "__name__", "its type")
+                wanted = "JSON" if kind is loads else getattr(kind, "__name__", "its type")
                 shown = reprlib.repr(text)
                 hint = f". If it stands for an empty cell, pass nulls=[{shown}]" if _MAY_BE_NULL.fullmatch(text) else ""
                 raise BadRow(f", column {name!r}: {shown} does not fit {wanted}: {error}{hint}") from None
-        return record
+        try:
+            return record if self._fields is None else self._fields.record(record)
+        except Misfit as error:
+            raise BadRow(f": {error}") from None
 
     def _is_header(self, cells: list[str]) -> bool:
         """Files that were joined keep their BOMs, and a quote that follows one stays in its cell."""
@@ -95,11 +109,14 @@ class Layout:
                     + ("" if place else _ROW_NAMES)
                 )
 
-    def _place_of(self, name: str) -> int:
+    def _places_of(self, name: str) -> list[int]:
         places = [place for place, each in enumerate(self._header) if each == name]
-        places = places or [place for place, each in enumerate(self._header) if plain_name(each) == plain_name(name)]
+        return places or [place for place, each in enumerate(self._header) if self._plain(each) == self._plain(name)]
+
+    def _place_of(self, name: str) -> int:
+        places = self._places_of(name)
         if not places:
-            raise ConnectorError(f"{self._path} has no column {name!r}: correct the names in columns= or types=")
+            raise ConnectorError(f"{self._path} has no column {name!r}: correct the names in type=, columns= or types=")
         if len(places) > 1:
             raise self._twice(name)
         return places[0]

@@ -2,7 +2,7 @@
 
 import csv
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import is_dataclass
 from pathlib import Path
 from types import SimpleNamespace
@@ -27,10 +27,11 @@ _MOST_HEADER_CHARACTERS = 1 << 20
 
 
 class CsvSink(FileSink[Any]):
-    """Writes each dict, dataclass or named tuple as a row, exactly once, below a header.
+    """Writes each dict or typed record as a row, exactly once, below a header.
 
     Without `columns`, they are those of the file that is appended to, or else of the first record. A field
     that a record lacks is an empty cell, and a record with a field that has no column follows `on_error`.
+    `encode` makes such a row of any other record.
     """
 
     def __init__(
@@ -43,8 +44,9 @@ class CsvSink(FileSink[Any]):
         encoding: str = "utf-8",
         escape_formulas: bool = True,
         max_bytes: int | None = None,
+        encode: Callable[[Any], Any] | None = None,
     ) -> None:
-        super().__init__(path, if_exists, max_bytes=max_bytes)
+        super().__init__(path, if_exists, max_bytes=max_bytes, encode=encode)
         self._given = None if columns is None else require_columns(columns)
         self._separator = require_separator(separator)
         self._encoding = require_encoding(encoding)
@@ -79,10 +81,13 @@ class CsvSink(FileSink[Any]):
         return position, self._header, dialect
 
     def encode(self, record: Any) -> Row:
-        fields = fields_of(record)
+        record = record if self._user_encode is None else self._user_encode(record)
+        fields = fields_of(record, mode="json")
         if fields is None:
             kind = type(record).__name__
-            raise ConnectorError(f"a CSV row is made of a dict, a dataclass or a named tuple, not a {kind}")
+            raise ConnectorError(
+                f"a CSV row is made of a dict, a dataclass, a named tuple, a Struct or a pydantic model, not a {kind}"
+            )
         header, keys = self._header, self._keys
         if header is None or not keys or len(fields) != len(keys) or not all(map(fields.__contains__, keys)):
             header = header or self._header_of_first(fields)

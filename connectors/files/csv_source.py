@@ -1,4 +1,4 @@
-"""Reads CSV files as dicts by their header."""
+"""Reads CSV files by their header, as dicts or as records of a class."""
 
 import csv
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -10,33 +10,37 @@ from typing import Any, Literal
 from flowlet import ConnectorError, FlowError
 
 from ..arguments import name_of, require_choice, require_count
+from ..typed import type_setting
+from ..typevars import Row
 from .content import not_in_encoding
-from .csv_header import ENDS_IN_A_QUOTE, Header, HeaderSearch, reader_of
+from .csv_fields import Fields
+from .csv_header import ENDS_IN_A_QUOTE, Header, HeaderSearch, plain_field_name, plain_name, reader_of
 from .csv_layout import BadRow, Layout
 from .line_file import Block, LineFile
 from .options import require_columns, require_separator
 from .source import MAX_LINE_BYTES, POLL_SECONDS, Failures, FileSource
 
-Record = dict[str, Any]
-Piece = tuple[list[Record], Failures]
+Piece = tuple[list[Any], Failures]
 
 # Under a millisecond of parsing. The job's limit alone would not keep to that: it cannot time a chunk that follows
 # a read. A row, and a cell's type, each cost about as much as four cells.
 _CELLS_IN_A_CHUNK = 3000
 
 
-class CsvSource(FileSource[Record]):
+class CsvSource(FileSource[Row]):
     """A dict for each row of a file, a folder or all files that match a pattern. A bad row follows `on_error`.
 
     Cells are text, except in the columns that `types` names. The separator and the header's line are found for
     each file unless they are given. `header_line=0` is for files with no header, whose cells `columns` names.
-    `nulls` are further spellings of an empty cell, such as "NA".
+    `nulls` are further spellings of an empty cell, such as "NA". With `type` each row is a record of that class,
+    whose fields name the columns and their types.
     """
 
     def __init__(
         self,
         path: str | Path,
         *,
+        type: type[Row] | None = None,
         types: Mapping[str, Callable[[str], Any]] | None = None,
         columns: Sequence[str] | None = None,
         separator: str | None = None,
@@ -64,16 +68,25 @@ class CsvSource(FileSource[Record]):
         self._separator = None if separator is None else require_separator(separator)
         self._header_line = None if header_line is None else require_count(header_line, "header_line", least=0)
         self._first_record_line = 1 if header_line == 0 else 2
+        self._fields = None if type is None else Fields(type, types, self._columns)
+        self.record_type = type
+        if self._columns is None and header_line == 0 and self._fields is not None:
+            self._columns = tuple(self._fields.types)
         if self._columns is None and header_line == 0:
             raise FlowError("header_line=0 means that there is no header, so columns= must name the cells")
-        if self._columns is not None and (unknown := [name for name in types if name not in self._columns]):
+        if (
+            type is None
+            and self._columns is not None
+            and (unknown := [name for name in types if name not in self._columns])
+        ):
             raise FlowError(f"types names {unknown}, which columns leaves out")
 
     def describe(self) -> dict[str, object]:
         types = {name: name_of(kind) for name, kind in self._types.items()}
         layout = {"separator": self._separator, "header_line": self._header_line, "decimal": self._decimal}
         nulls = {"nulls": sorted(self._nulls)} if self._nulls else {}
-        return {**super().describe(), "types": types, "columns": self._columns, **layout, **nulls}
+        typed = type_setting(self.record_type)
+        return {**super().describe(), "types": types, "columns": self._columns, **layout, **nulls, **typed}
 
     def _cut(self, file: LineFile, block: Block, limit: Callable[[], int]) -> Iterator[Piece]:
         lines, start = block.data[block.start :].splitlines(keepends=True), block.start
@@ -83,9 +96,10 @@ class CsvSource(FileSource[Record]):
                 file.move(block, len(block.data), len(lines))
                 yield [], []
             return
-        layout = Layout(file.path, header, self._columns, self._types, self._decimal, self._nulls)
+        layout = Layout(file.path, header, self._columns, self._types, self._decimal, self._nulls, self._fields)
+        typed = len(self._types if self._fields is None else self._fields.types)
         rows = _Rows(file, lines, header, block.last)
-        moved, most = 0, 1 + _CELLS_IN_A_CHUNK // (len(header.names) + 4 * (1 + len(self._types)))
+        moved, most = 0, 1 + _CELLS_IN_A_CHUNK // (len(header.names) + 4 * (1 + typed))
         while True:
             piece = rows.take(min(limit(), most), layout)
             start += sum(map(len, lines[moved : rows.done]))
@@ -101,7 +115,10 @@ class CsvSource(FileSource[Record]):
     def _header_of(self, file: LineFile, lines: list[bytes], block: Block) -> Header | None:
         """It is found at the top of a file, and kept in its position from then on."""
         if not file.offset:
-            search = HeaderSearch(file.path, lines, self._columns or list(self._types), more_to_come=not block.last)
+            wanted, plain = list(self._types), plain_name
+            if (fields := self._fields) is not None:
+                wanted, plain = [name for name in fields.types if name not in fields.optional], plain_field_name
+            search = HeaderSearch(file.path, lines, self._columns or wanted, not block.last, plain)
             before = Header(*file.notes["header"]) if "header" in file.notes else None
             if file.hole:
                 found = search.find_after_a_hole(self._separator, self._header_line, before)
@@ -142,7 +159,7 @@ class _Rows:
         return self._stopped_in_a_quote or self.done == len(self._lines)
 
     def take(self, most: int, layout: Layout) -> Piece:
-        records: list[Record] = []
+        records: list[Any] = []
         failures: Failures = []
         reader = self._reader
         try:

@@ -1,8 +1,10 @@
 """Files with one JSON value on each line."""
 
+import reprlib
 import secrets
 from collections.abc import Callable, Iterator
 from datetime import timedelta
+from functools import partial
 from json import JSONDecodeError
 from pathlib import Path
 from typing import Any
@@ -10,11 +12,11 @@ from typing import Any
 from flowlet import ConnectorError
 
 from ..decoding import Decode, lines_may_hide_faults, lines_too_deep, load_plain_items, loads
-from ..payloads import encode_line
+from ..payloads import encode_line, to_bytes
 from ..typed import Converter, type_setting
 from ..typevars import V
 from .line_file import Block, LineFile, Lines
-from .sink import FileSink
+from .sink import FileSink, IfExists
 from .source import MAX_LINE_BYTES, POLL_SECONDS, Failures, FileSource
 
 # Many lines are parsed as one array, with this number between each two. If it comes back at every second
@@ -48,7 +50,7 @@ class JsonLinesSource(FileSource[V]):
         self.record_type = type
 
     def describe(self) -> dict[str, object]:
-        return super().describe() | type_setting(self._converter)
+        return super().describe() | type_setting(self.record_type)
 
     def _cut(self, file: LineFile, block: Block, limit: Callable[[], int]) -> Iterator[Lines]:
         return file.cut(block, limit, _BETWEEN_LINES if b"[" in block.data else _BETWEEN_FLAT_LINES)
@@ -107,6 +109,28 @@ def _explain(line: bytes, error: ValueError) -> str:
 
 
 class JsonLinesSink(FileSink[Any]):
-    """Writes each record as a line of JSON, exactly once. `if_exists` is for content that this job did not write."""
+    """Writes each record as a line of JSON, exactly once. `if_exists` is for content that this job did not write.
+
+    `encode` gives a record's line in place of that, as bytes or text.
+    """
 
     encode = encode_line
+
+    def __init__(
+        self,
+        path: str | Path,
+        if_exists: IfExists = "fail",
+        *,
+        max_bytes: int | None = None,
+        encode: Callable[[Any], bytes | str] | None = None,
+    ) -> None:
+        super().__init__(path, if_exists, max_bytes=max_bytes, encode=encode)
+        if encode is not None:
+            self.encode = partial(_line_by, encode)  # type: ignore[method-assign]
+
+
+def _line_by(encode: Callable[[Any], bytes | str], record: Any) -> bytes:
+    line = (to_bytes(encode(record), "what encode returned") or b"").removesuffix(b"\n")
+    if not line or b"\n" in line:
+        raise ConnectorError(f"JsonLinesSink's encode must return one line, not {reprlib.repr(line or None)}")
+    return line + b"\n"

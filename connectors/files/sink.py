@@ -11,7 +11,7 @@ from typing import Any, BinaryIO, Literal, get_args
 
 from flowlet import ConnectorError, FlowError, SinkContext, Transaction, TransactionalSink, connector_log, run_blocking
 
-from ..arguments import local_path, require_choice, require_count
+from ..arguments import local_path, name_of, require_choice, require_count, require_function
 from ..outages import Health, Outage
 from ..typevars import T
 from .compression import compression_of, why_unreadable
@@ -29,7 +29,17 @@ class FileSink(TransactionalSink[T]):
     With `max_bytes` it writes numbered parts. A part is synced before the next is made, and is never renamed.
     """
 
-    def __init__(self, path: str | Path, if_exists: IfExists = "fail", *, max_bytes: int | None = None) -> None:
+    def __init__(
+        self,
+        path: str | Path,
+        if_exists: IfExists = "fail",
+        *,
+        max_bytes: int | None = None,
+        encode: Callable[[Any], Any] | None = None,
+    ) -> None:
+        if encode is not None:
+            require_function(encode, f"{type(self).__name__}'s encode")
+        self._user_encode = encode
         require_choice(if_exists, "if_exists", get_args(IfExists))
         self._path = local_path(path, f"{type(self).__name__}'s path")
         if compression_of(self._path.name) or why_unreadable(self._path.name):
@@ -46,7 +56,8 @@ class FileSink(TransactionalSink[T]):
         """What a file may end in. The first is added to one that does not."""
 
     def describe(self) -> dict[str, object]:
-        return {"path": str(self._path), "if_exists": self._if_exists, "max_bytes": self._max_bytes}
+        settings = {"path": str(self._path), "if_exists": self._if_exists, "max_bytes": self._max_bytes}
+        return {**settings, "encode": name_of(self._user_encode)} if self._user_encode else {**settings}
 
     async def open(self, context: SinkContext) -> Any:
         self._durable = context.checkpointing

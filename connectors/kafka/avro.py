@@ -102,7 +102,7 @@ class AvroDecoder(RemoteDecoder[Any]):
 
 
 class AvroEncoder(RemoteEncoder):
-    """For `KafkaSink(encode=...)` or `key=`. Writes dicts, dataclasses and named tuples.
+    """For `KafkaSink(encode=...)` or `key=`. Writes dicts and typed records.
 
     The start registers `schema`, or with `register=False` only looks it up. Without a schema it takes the subject's
     latest. `subject` is `TOPIC-value` or `TOPIC-key` by default. `references` maps the names that the schema uses

@@ -18,7 +18,8 @@ from typing import Any
 
 from fastavro.write import LOGICAL_WRITERS
 
-from ..payloads import field_names, fields_of
+from ..arguments import field_names
+from ..payloads import fields_of
 from .avro_branches import branch_of
 from .avro_defaults import default_of, has_default
 from .avro_schemas import Type

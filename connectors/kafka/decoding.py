@@ -1,12 +1,11 @@
 """Turns a partition's messages into a chunk."""
 
-from collections.abc import Callable
 from typing import Any
 
 from flowlet import Chunk
 
 from ..brokers import undecodable
-from ..decoding import decode_each
+from ..typed import DecodeAll
 from .partition import Partition
 from .record import KafkaRecord
 
@@ -14,12 +13,12 @@ _NO_TIMESTAMP = -1
 
 
 class Decoder:
-    def __init__(self, decode: Callable[[bytes], Any], as_records: bool) -> None:
-        self._decode = decode
+    def __init__(self, decode_all: DecodeAll, as_records: bool) -> None:
+        self._decode_all = decode_all
         self._as_records = as_records
 
     def chunk(self, partition: Partition, messages: list[Any]) -> Chunk[Any]:
-        values, errors = decode_each(self._decode, [message.value for message in messages])
+        values, errors = self._decode_all([message.value for message in messages])
         if partition.has_faults:
             faults = {index: each.fault for index, each in enumerate(messages) if getattr(each, "fault", None)}
             errors = dict(sorted((errors | faults).items()))

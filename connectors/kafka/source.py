@@ -13,6 +13,7 @@ from flowlet import Chunk, FlowError, Source, SourceContext, connector_log
 from ..arguments import epoch_ms, name_of, require_choice, require_text
 from ..brokers import note_start
 from ..decoding import decoder_of, loads
+from ..typed import message_decoder, type_setting
 from ..typevars import T, V
 from .assignment import Assignment, Subscription
 from .cluster import Cluster
@@ -42,6 +43,7 @@ class _Options(TypedDict, total=False):
 class KafkaSource(Source[T]):
     """The values of some topics, or of all whose whole name matches a compiled pattern. A tombstone is None.
 
+    With `type` each value is a record of that class, made of its JSON or of what `decode` gives.
     `start` applies when no checkpoint says otherwise. `bounded` ends where the topics ended at the first start.
     `group` gets the offsets of each checkpoint, for lag tools. `records=True` yields `KafkaRecord`s. `on_data_loss`
     is for messages that were deleted before they were read. `config` takes aiokafka's options, such as SASL and TLS.
@@ -55,6 +57,31 @@ class KafkaSource(Source[T]):
         brokers: Brokers,
         topics: Topics,
         *,
+        type: type[V],
+        decode: Callable[[bytes], Any] | RemoteDecoder[Any] = ...,
+        records: Literal[False] = False,
+        **options: Unpack[_Options],
+    ) -> None: ...
+
+    @overload
+    def __init__(
+        self: "KafkaSource[KafkaRecord[V]]",
+        brokers: Brokers,
+        topics: Topics,
+        *,
+        type: type[V],
+        decode: Callable[[bytes], Any] | RemoteDecoder[Any] = ...,
+        records: Literal[True],
+        **options: Unpack[_Options],
+    ) -> None: ...
+
+    @overload
+    def __init__(
+        self: "KafkaSource[V]",
+        brokers: Brokers,
+        topics: Topics,
+        *,
+        type: None = None,
         decode: Callable[[bytes], V] | RemoteDecoder[V] = ...,
         records: Literal[False] = False,
         **options: Unpack[_Options],
@@ -66,6 +93,7 @@ class KafkaSource(Source[T]):
         brokers: Brokers,
         topics: Topics,
         *,
+        type: None = None,
         decode: Callable[[bytes], V] | RemoteDecoder[V] = ...,
         records: Literal[True],
         **options: Unpack[_Options],
@@ -80,6 +108,7 @@ class KafkaSource(Source[T]):
         start: Start = "earliest",
         bounded: bool = False,
         decode: Callable[[bytes], Any] | RemoteDecoder[Any] = loads,
+        type: type[Any] | None = None,
         records: bool = False,
         on_data_loss: Literal["fail", "skip"] = "fail",
         config: Mapping[str, Any] | None = None,
@@ -93,7 +122,7 @@ class KafkaSource(Source[T]):
             topics = topic_names(topics, "KafkaSource", ". For a pattern, pass re.compile(...)")
         self._config = make_config(brokers, config)
         self._subscription = Subscription(topics, _start(start), bounded, on_data_loss == "skip")
-        self._settings = {
+        self._settings: dict[str, object] = {
             "brokers": self._config.brokers,
             "topics": topics if isinstance(topics, list) else f"those that match {topics.pattern}",
             "group": group,
@@ -106,7 +135,9 @@ class KafkaSource(Source[T]):
         }
         self._start = start.astimezone(UTC).isoformat() if isinstance(start, datetime) else start
         self._group_name = group
-        self._decoder = Decoder(decode, records)
+        self._settings |= type_setting(type)
+        self._decoder = Decoder(message_decoder(decode, type, "KafkaSource's type"), records)
+        self.record_type = None if records else type
         self._assignment: Assignment | None = None
         self._group: Group | None = None
         self._cleanup = AsyncExitStack()

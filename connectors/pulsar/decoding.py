@@ -1,26 +1,25 @@
 """Turns a partition's messages into a chunk."""
 
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 from flowlet import Chunk
 
 from ..brokers import undecodable
-from ..decoding import decode_each
+from ..typed import DecodeAll
 from .ids import spell
 from .partition import Partition
 from .record import PulsarRecord
 
 
 class Decoder:
-    def __init__(self, decode: Callable[[bytes], Any], as_records: bool) -> None:
-        self._decode = decode
+    def __init__(self, decode_all: DecodeAll, as_records: bool) -> None:
+        self._decode_all = decode_all
         self._as_records = as_records
 
     def chunk(self, partition: Partition, messages: list[Any]) -> Chunk[Any]:
         payloads = [None if not (data := each.data()) and each.has_null_value() else data for each in messages]
-        values, errors = decode_each(self._decode, payloads)
+        values, errors = self._decode_all(payloads)
         as_records = self._as_records
         records, timestamps, failures = [], [], []
         for index, (message, value) in enumerate(zip(messages, values)):

@@ -13,6 +13,7 @@ from ..arguments import name_of, require_choice, require_text
 from ..brokers import note_start
 from ..decoding import decoder_of, loads
 from ..outages import backoff_seconds
+from ..typed import message_decoder, type_setting
 from ..typevars import T, V
 from ..waiting import cancel_all
 from .assignment import Assignment
@@ -41,6 +42,7 @@ class _Options(TypedDict):
 class PulsarSource(Source[T]):
     """The values of some topics. A tombstone is None.
 
+    With `type` each value is a record of that class, made of its JSON or of what `decode` gives.
     The job owns `subscription`, which makes the broker keep what no checkpoint covers yet. `start` applies when no
     checkpoint says otherwise. `bounded` ends where the topics ended at the first start. `records=True` yields
     `PulsarRecord`s. `on_data_loss` is for messages that were deleted before they were read. With `admin_url`, a missing
@@ -55,6 +57,31 @@ class PulsarSource(Source[T]):
         url: str,
         topics: str | Iterable[str],
         *,
+        type: type[V],
+        decode: Callable[[bytes], Any] = ...,
+        records: Literal[False] = False,
+        **options: Unpack[_Options],
+    ) -> None: ...
+
+    @overload
+    def __init__(
+        self: "PulsarSource[PulsarRecord[V]]",
+        url: str,
+        topics: str | Iterable[str],
+        *,
+        type: type[V],
+        decode: Callable[[bytes], Any] = ...,
+        records: Literal[True],
+        **options: Unpack[_Options],
+    ) -> None: ...
+
+    @overload
+    def __init__(
+        self: "PulsarSource[V]",
+        url: str,
+        topics: str | Iterable[str],
+        *,
+        type: None = None,
         decode: Callable[[bytes], V] = ...,
         records: Literal[False] = False,
         **options: Unpack[_Options],
@@ -66,6 +93,7 @@ class PulsarSource(Source[T]):
         url: str,
         topics: str | Iterable[str],
         *,
+        type: None = None,
         decode: Callable[[bytes], V] = ...,
         records: Literal[True],
         **options: Unpack[_Options],
@@ -80,6 +108,7 @@ class PulsarSource(Source[T]):
         start: Literal["earliest", "latest"] = "earliest",
         bounded: bool = False,
         decode: Callable[[bytes], Any] = loads,
+        type: type[Any] | None = None,
         records: bool = False,
         on_data_loss: Literal["fail", "skip"] = "fail",
         admin_url: str | None = None,
@@ -96,7 +125,9 @@ class PulsarSource(Source[T]):
         )
         self._settings = {"topics": names, "subscription": subscription, "start": start, "bounded": bounded}
         self._settings |= {"decode": name_of(decode), "records": records, "on_data_loss": on_data_loss}
-        self._decoder = Decoder(decode, records)
+        self._settings |= type_setting(type)
+        self._decoder = Decoder(message_decoder(decode, type, "PulsarSource's type"), records)
+        self.record_type = None if records else type
         self._link: Link | None = None
         self._watcher: asyncio.Task[None] | None = None
 

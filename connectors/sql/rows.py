@@ -2,13 +2,15 @@
 
 import reprlib
 from collections.abc import Iterator, Mapping
+from enum import Enum
 from functools import lru_cache
 from operator import call, getitem
 from typing import Any
 
 from flowlet import Change, ConnectorError, Failure, WindowResult
 
-from ..payloads import built_in, field_names, fields_of
+from ..arguments import field_names
+from ..payloads import built_in, fields_of
 from .table import Column, Names, Shape, StoredRow, Table, Values, listed
 from .values import Convert
 
@@ -107,11 +109,13 @@ class RowEncoder:
         )
 
 
-def _flattened(key: object) -> Iterator[object]:
+def _flattened(key: Any) -> Iterator[object]:
     """A window's table has keys such as `((shop, item), start_ms)`."""
     if isinstance(key, tuple):
         for part in key:
             yield from _flattened(part)
+    elif not isinstance(key, Enum) and (names := field_names(key.__class__)):
+        yield from _flattened(tuple(getattr(key, name) for name in names))
     else:
         yield key
 
@@ -123,7 +127,7 @@ def _has_fields(value: object) -> bool:
 
 def _fields(value: Any, columns: Names | None) -> Mapping[Any, Any]:
     kind: type = type(value)
-    if (columns is None or kind is Failure) and (fields := fields_of(value)) is not None:
+    if (columns is None or kind is Failure) and (fields := fields_of(value, renamed=False)) is not None:
         return fields if columns is None else _fields(fields, columns)
     if columns is not None and _has_fields(value):
         # An attribute need not be a field, as a window's `start` is not.
@@ -135,7 +139,7 @@ def _fields(value: Any, columns: Names | None) -> Mapping[Any, Any]:
             raise ConnectorError(f"the record has no field {name}, which is one of the sink's columns") from None
     if columns is None:
         raise ConnectorError(
-            f"a row must be a dict, a dataclass or a named tuple, not {kind.__name__}. "
+            f"a row must be a dict, a dataclass, a named tuple, a Struct or a pydantic model, not {kind.__name__}. "
             "For a plain tuple or a single value, pass columns= to the sink"
         )
     if isinstance(value, tuple | list) and len(value) == len(columns) > 1:

@@ -49,16 +49,16 @@ def field_types(cls: Any) -> dict[str, Any]:
     return {name: hints.get(name, Any) for name in field_names(cls) or ()}
 
 
-def alternatives(annotation: Any) -> list[Any]:
-    """The members of a union apart from None, without what is wrapped around them."""
+def alternatives(annotation: Any, with_none: bool = False) -> list[Any]:
+    """The members of a union, by default apart from None, without what is wrapped around them."""
     origin, arguments = get_origin(annotation), get_args(annotation)
     if origin in (Union, UnionType):
-        return [each for argument in arguments for each in alternatives(argument)]
+        return [each for argument in arguments for each in alternatives(argument, with_none)]
     if origin in (Annotated, Required, NotRequired):
-        return alternatives(arguments[0])
+        return alternatives(arguments[0], with_none)
     if hasattr(annotation, "__supertype__"):
-        return alternatives(annotation.__supertype__)
-    return [] if annotation in (None, NoneType) else [annotation]
+        return alternatives(annotation.__supertype__, with_none)
+    return [NoneType] * with_none if annotation in (None, NoneType) else [annotation]
 
 
 def require_record_class(cls: Any, what: str) -> None:

@@ -11,6 +11,9 @@ import msgspec
 import pydantic
 import pytest
 
+from flowlet import Flow, Job
+from flowlet.connectors.memory import ListSink
+
 
 class Side(Enum):
     BUY = "buy"
@@ -68,7 +71,8 @@ class AsModel(pydantic.BaseModel):
     rate: float | None = None
 
 
-each_kind = pytest.mark.parametrize("kind", [AsStruct, AsDataclass, AsTuple, AsDict, AsModel])
+KINDS = [AsStruct, AsDataclass, AsTuple, AsDict, AsModel]
+each_kind = pytest.mark.parametrize("kind", KINDS)
 
 VALUES = {
     "price": Decimal("1.50"),
@@ -86,3 +90,12 @@ def order(kind, n, **more):
 
 def line(n, more=""):
     return f'{{"n":{n},{_REST}{more}}}'.encode()
+
+
+async def read(source):
+    flow, records, failures = Flow("typed"), ListSink(), ListSink()
+    flow.source(source, on_error="dead_letter").sink(records)
+    flow.dead_letters.sink(failures)
+    async with Job(flow) as job:
+        await job.wait()
+    return records.items, [(each.record, each.error.message) for each in failures.items]

@@ -4,19 +4,9 @@ import random
 import msgspec
 import pytest
 
-from flowlet import Flow, FlowError, Job
+from flowlet import Flow, FlowError
 from flowlet.connectors.files import JsonLinesSource
-from flowlet.connectors.memory import ListSink
-from tests.typed.kinds import AsStruct, each_kind, line, order
-
-
-async def read(source):
-    flow, records, failures = Flow("typed"), ListSink(), ListSink()
-    flow.source(source, on_error="dead_letter").sink(records)
-    flow.dead_letters.sink(failures)
-    async with Job(flow) as job:
-        await job.wait()
-    return records.items, [(each.record, each.error.message) for each in failures.items]
+from tests.typed.kinds import AsStruct, each_kind, line, order, read
 
 
 async def read_bytes(tmp_path, data, kind):
