@@ -1,11 +1,11 @@
 """Any Python value, in a form that JSON can hold."""
 
 import math
-from dataclasses import fields, is_dataclass
 from datetime import date
 from typing import Any
 
 from flowlet.core.errors import brief
+from flowlet.core.records import field_names
 
 _DEEPEST = 50
 
@@ -14,10 +14,8 @@ def plain(value: Any, depth: int = 0) -> Any:
     """What JSON cannot hold exactly is shown by its repr, so that no value is misstated and no dump fails."""
     if depth > _DEEPEST:
         return brief(value)
-    if is_dataclass(value) and not isinstance(value, type):
-        value = {field.name: getattr(value, field.name, None) for field in fields(value)}
-    elif isinstance(value, tuple) and hasattr(value, "_asdict"):
-        value = value._asdict()
+    if (names := field_names(value.__class__)) is not None:
+        value = {name: getattr(value, name, None) for name in names}
     match value:
         case None | bool():
             return value

@@ -11,6 +11,7 @@ from typing import Any
 _FLAT = frozenset({str, bytes, int, float, bool, type(None)})
 _PLAIN = _FLAT | {dict, list, tuple, set}
 _CODE = (type, FunctionType, BuiltinFunctionType, MethodType, ModuleType)
+_HAVE_GC = 1 << 14
 _DEEPEST = 16
 # Each sample doubles the work below it.
 _DEEPEST_SAMPLED = 6
@@ -52,7 +53,7 @@ def footprint(objects: list[Any], effort: int, seen: set[int], depth: int = _DEE
             long = [each for each, size in zip(objects, sizes) if size > longest and type(each) not in _FLAT]
             total += sum(_from_sample(*_parts(each, effort), effort // len(long), seen, deeper) for each in long)
             objects = [each for each, size in zip(objects, sizes) if size <= longest]
-        objects = gc.get_referents(*objects)
+        objects = gc.get_referents(*objects) + _hidden_parts(objects, kinds - _PLAIN)
     return total
 
 
@@ -94,6 +95,13 @@ def _parts(value: Any, most: int) -> tuple[Sequence[Any], int]:
     else:
         return (), 0  # Its own size is large, so it reports what it holds, as an array does.
     return list(islice(parts, max(most, 2 * _FEWEST_PARTS))), count
+
+
+def _hidden_parts(objects: list[Any], kinds: set[type]) -> list[Any]:
+    """The collector cannot list the fields of a Struct with `gc=False`."""
+    hidden = {kind for kind in kinds if not kind.__flags__ & _HAVE_GC and hasattr(kind, "__struct_fields__")}
+    structs = [each for each in objects if type(each) in hidden] if hidden else []
+    return [getattr(each, name, None) for each in structs for name in each.__struct_fields__]
 
 
 def _own_bytes(value: Any) -> int:

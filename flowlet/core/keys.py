@@ -13,7 +13,7 @@ from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 from enum import Enum, Flag
 from fractions import Fraction
-from functools import cache
+from functools import cache, lru_cache
 from math import inf
 from operator import is_not
 from typing import Any
@@ -21,6 +21,8 @@ from uuid import UUID
 from zlib import crc32
 
 from .errors import brief, type_name
+from .record_keys import identity_of
+from .records import field_names
 
 KEY_GROUPS = 128
 
@@ -83,6 +85,15 @@ def _from_numpy(key: Any) -> Any:
     return Fraction(*number.as_integer_ratio()) if numpy.isfinite(number) and nearest != number else nearest
 
 
+@lru_cache(1024)
+def _plan_of_record(cls: Any) -> tuple[bytes, list[tuple[str, bytes]]] | None:
+    """The bytes of the class's name, and of each field's. They are sorted, since fields may be reordered."""
+    if field_names(cls) is None:
+        return None
+    name, fields = identity_of(cls)
+    return _sized(b"c", name.encode()), [(field, encode_key(field)) for field in sorted(fields)]
+
+
 def checked_key(key: Any) -> Any:
     """The key to use for this value. NumPy's numbers become Python's, since a Decimal fails to compare with them."""
     if type(key) in _ALWAYS_VALID:
@@ -126,9 +137,13 @@ def encode_key(key: object) -> bytes:
         return _encode_exact(key)
     if (number := _from_numpy(key)) is not key:
         return encode_key(number)
+    if (plan := _plan_of_record(key.__class__)) is not None:
+        # Leaving None out lets the class gain a field with that default, and keep its keys.
+        parts = [name + encode_key(part) for field, name in plan[1] if (part := getattr(key, field)) is not None]
+        return b"%b%b)" % (plan[0], b"".join(parts))
     raise TypeError(
         f"{brief(key)}, of type {type_name(key)}, cannot be a key: use None, a bool, int, float, Decimal, Fraction, "
-        "str, bytes, UUID, date, aware datetime, enum member, or a tuple of these"
+        "str, bytes, UUID, date, aware datetime, enum member, or a tuple or a frozen record of these"
     )
 
 

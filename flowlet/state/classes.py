@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from enum import Enum, Flag
-from functools import lru_cache
-from operator import methodcaller
+from functools import lru_cache, partial
+from operator import attrgetter, methodcaller
 from types import MemberDescriptorType, MethodDescriptorType, SimpleNamespace
 from typing import Any, NoReturn
 
@@ -28,6 +28,7 @@ PROTOCOL = 5
 _HOOKS = ("__new__", "__reduce__", "__reduce_ex__", "__getstate__", "__setstate__", "__getnewargs__")
 # The modules whose hooks store an object's attributes, and nothing else.
 _GENERATORS = ("dataclasses", "pydantic.main", "attr._make")
+_FEWEST_IN_COLUMNS = 16
 _migrating = ContextVar("migrating", default=False)
 
 
@@ -70,7 +71,7 @@ class Reducers(dict[type, Reducer]):
         elif is_model(cls):
             self[cls] = _model_reducer(cls)
         elif is_struct(cls):
-            self[cls] = _reduce_struct
+            self[cls] = _struct_reducer(cls)
         else:
             self[cls] = methodcaller("__reduce_ex__", PROTOCOL)
         return self[cls]
@@ -122,9 +123,29 @@ def _model_reducer(cls: type) -> Reducer:
     return reduce
 
 
-def _reduce_struct(value: Any) -> tuple[Any, ...]:
-    names = value.__struct_fields__
-    return struct, (type(value), names, tuple([getattr(value, name) for name in names]))
+def _struct_reducer(cls: Any) -> Reducer:
+    from msgspec.structs import astuple
+
+    names = cls.__struct_fields__
+    return lambda value: (struct, (cls, names, astuple(value)))
+
+
+class StructColumns:
+    """Pickles as a list of Structs of one class, a field at a time, and so with no call of Python's for each."""
+
+    def __init__(self, values: list[Any]) -> None:
+        self._values = values
+
+    @staticmethod
+    def suit(values: Any) -> bool:
+        if type(values) is not list or len(values) < _FEWEST_IN_COLUMNS or not is_struct(cls := type(values[0])):
+            return False
+        return bool(cls.__struct_fields__) and cls not in copyreg.dispatch_table and len(set(map(type, values))) == 1
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        cls = type(self._values[0])
+        columns = [list(map(attrgetter(name), self._values)) for name in cls.__struct_fields__]
+        return list, (map(partial(struct, cls, cls.__struct_fields__), zip(*columns)),)
 
 
 def _reduce_named_tuple(value: Any) -> tuple[Any, ...]:
@@ -195,6 +216,9 @@ def fill_model(value: Any, state: models.State) -> None:
 
 
 def struct(cls: Any, stored: Names, values: tuple[Any, ...]) -> Any:
+    names, make = models.struct_maker(cls)
+    if stored == names:
+        return make(*values)
     try:
         return cls(**dict(zip(stored, values)))
     except TypeError:

@@ -12,7 +12,7 @@ from typing import Any
 
 from flowlet.core.errors import StateError, StepError, type_name
 
-from .classes import PROTOCOL, ChangedClassError, Reducers
+from .classes import PROTOCOL, ChangedClassError, Reducers, StructColumns
 from .unpickling import loads
 
 _DEEPEST_SEARCH = 12
@@ -50,9 +50,12 @@ class _InnermostFirst:
 
 
 def dumps(value: object) -> bytes:
-    buffer = BytesIO()
+    buffer, packed = BytesIO(), value
+    # A batch and a journal's chunk are tuples of lists.
+    if type(value) is tuple and list in map(type, value[:2]) and any(map(StructColumns.suit, value[:2])):
+        packed = tuple([StructColumns(part) if StructColumns.suit(part) else part for part in value])
     try:
-        _Pickler(buffer, PROTOCOL).dump(value)
+        _Pickler(buffer, PROTOCOL).dump(packed)
     except RecursionError:  # One deep record would otherwise fail this checkpoint, and that of every later start.
         buffer = BytesIO()
         _Pickler(buffer, PROTOCOL).dump(_InnermostFirst(value))
@@ -112,7 +115,8 @@ def _parts(value: object) -> list[object]:
         return list(value)
     if not _pickles(type(value)):
         return []
-    slots = [getattr(value, name, None) for name in getattr(value, "__slots__", ())]
+    names = getattr(type(value), "__struct_fields__", None) or getattr(value, "__slots__", ())
+    slots = [getattr(value, name, None) for name in names]
     return [*slots, *getattr(value, "__dict__", {}).values()]
 
 

@@ -42,6 +42,24 @@ def fields_of(cls: Any) -> dict[str, Default | None] | None:
     return dict.fromkeys(cls.__struct_fields__) if hasattr(cls, "__struct_fields__") else None
 
 
+@lru_cache(maxsize=1024)
+def struct_maker(cls: Any) -> tuple[tuple[str, ...] | None, Callable[..., Any]]:
+    """A Struct's fields, and what makes one that has just the given values in them."""
+    names: Any = getattr(cls, "__struct_fields__", None)
+    if names is None or (cls.__match_args__ == names and not hasattr(cls, "__post_init__")):
+        return names, cls
+    from msgspec.structs import force_setattr
+
+    def make(*values: Any) -> Any:
+        made = cls(**dict(zip(names, values)))
+        # No Struct can be made without its `__post_init__`, which must not convert a field a second time.
+        for name, value in zip(names, values):
+            force_setattr(made, name, value)
+        return made
+
+    return names, make
+
+
 def _of_dataclass(field: dataclasses.Field[Any]) -> Default | None:
     if (factory := field.default_factory) is not dataclasses.MISSING:
         return lambda _: factory()
