@@ -40,4 +40,7 @@ def make(folder):
     return flow
 
 
-flow = make(Path(os.environ.get(VARIABLE, ".")))
+def __getattr__(name):
+    if name != "flow":
+        raise AttributeError(name)
+    return make(Path(os.environ[VARIABLE]))
