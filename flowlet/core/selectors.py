@@ -1,12 +1,18 @@
 """A function of a record, or the name, index or path of a field standing in for one."""
 
 import json
+from collections import namedtuple
+from functools import lru_cache
+from inspect import getattr_static
+from operator import attrgetter
+from types import MemberDescriptorType, NoneType
 from collections.abc import Callable, Mapping, Sized
 from itertools import islice
 from typing import Any, cast, final
 
 from .errors import FlowError, brief, type_name
 from .options import require_sync
+from .records import field_names
 
 Field = str | int
 Path = tuple[Field, ...]
@@ -15,6 +21,8 @@ Path = tuple[Field, ...]
 ANY_FUNCTION = "<function>"
 
 _INDEXED = (tuple, list, dict)
+# What a class has for a field whose reading runs no code: a slot, a named tuple's item, a simple default, or nothing.
+_PLAIN_ATTRIBUTES = (MemberDescriptorType, type(vars(namedtuple("_", "a"))["a"]), int, float, str, NoneType)
 _MOST_FIELDS_SHOWN = 30
 
 
@@ -67,18 +75,30 @@ class Selector:
     def whole_column(self, records: list[Any]) -> list[Any] | None:
         """The field of every record, or None if they have to be read one by one.
 
-        Only for built-in containers: a property is user code, which must not run again after a neighbour fails.
+        Only for built-in containers and declared fields: a property is user code, which must not run again after a
+        neighbour fails.
         """
         if not self.path or not records:
             return None
         for part in self.path:
-            if not isinstance(records[0], _INDEXED if isinstance(part, int) else dict):
-                return None
+            kind: type = type(records[0])
             try:
-                records = [record[part] for record in records]
+                if issubclass(kind, _INDEXED if isinstance(part, int) else dict):
+                    records = [record[part] for record in records]
+                elif isinstance(part, str) and (read := _declared_field(kind, part)):
+                    records = list(map(read, records))
+                else:
+                    return None
             except Exception:
                 return None
         return records
+
+
+@lru_cache(1024)
+def _declared_field(kind: type, name: str) -> Callable[[Any], Any] | None:
+    """Not for a name such as `items`, which a dict among the records would seem to have."""
+    is_plain = isinstance(getattr_static(kind, name, None), _PLAIN_ATTRIBUTES) and not issubclass(kind, Mapping)
+    return attrgetter(name) if is_plain and name in (field_names(kind) or ()) and not hasattr(dict, name) else None
 
 
 def _is_field(choice: object) -> bool:

@@ -48,13 +48,15 @@ class Filter(Selecting):
             try:
                 if bare and self.guard.on_error == "fail":  # As in `Guard.apply`.
                     kept = [value for value in remaining if keep(value)]
+                elif self.guard.on_error == "fail":
+                    mask = [True if keep(value) else False for value in remaining]  # noqa: SIM210 (bool() is a call)
                 elif bare:
                     for value in remaining:
                         if keep(value):
                             kept.append(value)
                 else:
                     for value in remaining:
-                        mask.append(True if keep(value) else False)  # noqa: SIM210 (bool() is a call)
+                        mask.append(bool(keep(value)))
                 break
             except Exception as error:
                 mask.append(False)

@@ -66,6 +66,10 @@ class RunningTotal(Queues):
 
     def evict(self, queue: Queue, count: int) -> Queue:
         ends, parts, total, _ = queue
+        if count == 1 and len(ends) <= _MOST_MOVED_PER_SLICE:  # Nearly always.
+            total = self._unmerge(total, parts[0])
+            del ends[0], parts[0]
+            return ends, parts, total, 0
         gone = bisect_right(ends, GONE)
         for part in parts[gone:count]:
             total = self._unmerge(total, part)

@@ -6,7 +6,7 @@ from typing import Any
 
 from flowlet.agg.aggregation import Aggregation
 from flowlet.core.batch import Batch
-from flowlet.core.results import WindowResult
+from flowlet.core.results import WindowResult, on_time_results
 from flowlet.state.timers import NEVER
 from flowlet.windows import Tumbling
 
@@ -48,10 +48,8 @@ class SlicedWindows(WindowOperator):
     def _show(
         self, entries: list[tuple[Any, Any]], result: Callable[[Any], Any], start: int, end: int, tz: tzinfo | None
     ) -> None:
-        _, results = self.guard.apply(
-            lambda entry: WindowResult(entry[0], result(entry[1]), start, end, "on_time", False, tz), Batch(entries)
-        )
-        self._fired += results
+        shown, values = self.guard.apply(result, Batch(entries), [entry[1] for entry in entries])
+        self._fired += on_time_results([entry[0] for entry in shown.values], values, start, end, tz)
 
 
 class TumblingWindows(SlicedWindows):

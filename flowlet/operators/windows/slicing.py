@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from operator import gt, not_
+from itertools import repeat
+from operator import ge, gt, not_
 
 from flowlet.agg.aggregation import Aggregation
 from flowlet.core.batch import Batch
@@ -74,7 +75,7 @@ class Slicing:
         """Which records belong to each slice, from the one with this end on. None stands for all."""
         not_yet: list[bool] | None = None
         while end <= latest:
-            later = [time >= end for time in times]
+            later = list(map(ge, times, repeat(end)))
             yield end, list(map(not_, later) if not_yet is None else map(gt, not_yet, later))
             not_yet, end = later, self.slice_of(end)[1]
         yield end, not_yet
