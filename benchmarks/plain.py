@@ -14,13 +14,13 @@ END_OF_TIME = 2**62
 def blocks(path):
     with open(path, "rb") as file:
         while lines := file.readlines(BLOCK_BYTES):
-            yield lines
+            yield map(loads, lines)
 
 
 def etl(path, rows=None):
     count = total = 0
-    for lines in blocks(path):
-        results = [(bid["auction"], bid["price"] * 908 // 1000) for bid in map(loads, lines) if bid["price"] > 2000]
+    for bids in blocks(path):
+        results = [(bid["auction"], bid["price"] * 908 // 1000) for bid in bids if bid["price"] > 2000]
         count += len(results)
         total += sum([result[1] for result in results])
         if rows is not None:
@@ -31,9 +31,9 @@ def etl(path, rows=None):
 def keyed(path, rows=None):
     count = total = 0
     spent = {}
-    for lines in blocks(path):
+    for bids in blocks(path):
         results = []
-        for bid in map(loads, lines):
+        for bid in bids:
             bidder = bid["bidder"]
             spent[bidder] = running = spent.get(bidder, 0) + bid["price"]
             results.append((bidder, running))
@@ -46,8 +46,8 @@ def keyed(path, rows=None):
 
 def with_watermarks(path, add):
     """Calls `add` for each block, and yields the watermark after it. No bid is late, so a block is fine enough."""
-    for lines in blocks(path):
-        yield add(map(loads, lines))["ts"] - DELAY_MS
+    for bids in blocks(path):
+        yield add(bids)["ts"] - DELAY_MS
     yield END_OF_TIME
 
 

@@ -1,5 +1,7 @@
 """The queries in flowlet. Each takes the stream of all events, with event time, and returns a stream of tuples."""
 
+from copy import copy
+
 from benchmarks.bids import DELAY_MS
 from benchmarks.flows import Counted
 from benchmarks.nexmark.events import LONGEST_AUCTION_MS
@@ -62,7 +64,8 @@ class Sales:
     """When an auction expires, emits it with the price of the highest bid made while it was open."""
 
     def on_record(self, auction, ctx):
-        ctx.value("auction").set({**auction, "price": 0})
+        ctx.value("auction").set(auction := copy(auction))
+        auction["price"] = 0
         ctx.set_timer(at_ms=auction["expires"], tag="end")
         for bid in ctx.list("waiting"):
             self.on_other(bid, ctx)
