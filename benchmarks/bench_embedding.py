@@ -12,6 +12,7 @@ import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import asynccontextmanager
+from functools import partial
 from http.client import HTTPConnection
 from itertools import count
 
@@ -65,10 +66,27 @@ def checkpoints_and_records(job):
     return metrics.checkpoints.completed, metrics.steps["stateful_map-1"].records_in
 
 
-async def loop_lag():
+@asynccontextmanager
+async def job_on_frames(name):
+    """On sixty million bids, in files that follow each other in time."""
+    from benchmarks import frames
+
+    with tempfile.TemporaryDirectory() as folder:
+        for number in range(30):
+            moved = frames.pl.scan_parquet(frames.parquet_file(2_000_000)).with_columns(frames.TS + number * 200_000)
+            moved.sink_parquet(f"{folder}/{number:02}.parquet")
+        flow, stream, sink = frames.job(name, frames.ParquetSource(folder))
+        stream.sink(sink)
+        async with running(flow) as job:
+            await asyncio.sleep(0.2)
+            yield
+            require(job.status == "running" and sink.count, "the job on frames did not last")
+
+
+async def loop_lag(on_frames=None):
     """How much later than asked a 1 ms sleep ends."""
     lags = []
-    async with saturating_job():
+    async with job_on_frames(on_frames) if on_frames else saturating_job():
         deadline = time.perf_counter() + SECONDS
         while (started := time.perf_counter()) < deadline:
             await asyncio.sleep(0.001)
@@ -203,6 +221,9 @@ def ms(seconds):
 def lag_rows(loop):
     p99, worst = medians(loop, loop_lag)
     yield "loop lag beside a saturating job, p99", f"{ms(p99)} (worst {ms(worst)})", "5 ms", p99 <= 0.005
+    for name in ("etl", "tumbling", "sliding"):
+        p99, worst = medians(loop, partial(loop_lag, name))
+        yield f"the same beside {name} on frames", f"{ms(p99)} (worst {ms(worst)})", "5 ms", p99 <= 0.005
 
 
 def idle_rows(loop):

@@ -51,7 +51,9 @@ class _KeysToAttributes(ast.NodeTransformer):
 
 def _with_attributes(module, **replaced):
     changed = ModuleType(module.__name__)
-    exec(compile(_KeysToAttributes().visit(ast.parse(inspect.getsource(module))), module.__file__, "exec"), vars(changed))
+    exec(
+        compile(_KeysToAttributes().visit(ast.parse(inspect.getsource(module))), module.__file__, "exec"), vars(changed)
+    )
     vars(changed).update(replaced)
     return changed
 

@@ -78,7 +78,7 @@ def main(context):
 
     \b
     PARTS        prepare (installs, inputs), check (whole rows), workloads, nexmark, start (first output)
-    CONTESTANTS  flowlet, plain, tenth (flowlet on a tenth of the input), bytewax, flink-sql, pyflink,
+    CONTESTANTS  flowlet, typed, plain, tenth (flowlet on a tenth of the input), bytewax, flink-sql, pyflink,
                  workers, flink-sql-1, flink-sql-2, bytewax-2, flowlet-kafka, quix. A peer brings flowlet with it
     WORKLOADS    etl, keyed, tumbling, sliding, session, q0 to q8, q11
     ROUNDS       3 unless given
@@ -87,7 +87,7 @@ def main(context):
     """
     if context.invoked_subcommand is None:
         wanted = chosen("CONTESTANTS", CONTESTANTS)
-        names = [name for name in CONTESTANTS if any(name in (each, CONTESTANTS[each].baseline) for each in wanted)]
+        names = [name for name in CONTESTANTS if any(name in (each, *CONTESTANTS[each].baselines) for each in wanted)]
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         tune_collector()  # Every contestant's process takes over these thresholds.
         race(chosen("PARTS", PARTS), names, chosen("WORKLOADS", (*WORKLOADS, *NEXMARK)))

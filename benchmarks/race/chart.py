@@ -4,7 +4,7 @@ from html import escape
 
 from benchmarks.race.contestants import CONTESTANTS, WORKLOADS
 
-ORDER = ("plain", "flowlet", "flink-sql", "bytewax", "pyflink", "flowlet-kafka", "quix")
+ORDER = ("plain", "flowlet", "typed", "flink-sql", "bytewax", "pyflink", "flowlet-kafka", "quix")
 MARGIN, NAMES_WIDTH, PANEL_WIDTH, LONGEST_BAR, TOP, ROW = 20, 154, 144, 84, 92, 26
 STYLE = """
 text { font: 13px system-ui, -apple-system, "Segoe UI", Helvetica, Arial, sans-serif; fill: #1f2328 }
@@ -32,7 +32,7 @@ def panel(results, job, x, heights):
         if not speeds.get(name):
             yield text(x + 5, y + 15, "not run" if name in speeds else "failed", "note")
             continue
-        ours, width = CONTESTANTS[name].baseline is None, max(1, LONGEST_BAR * speeds[name] / fastest)
+        ours, width = not CONTESTANTS[name].baselines, max(1, LONGEST_BAR * speeds[name] / fastest)
         style = "ours" if ours else "limit" if name == "plain" else "peer"
         yield f'<rect x="{x}" y="{y + 2}" width="{width:.1f}" height="16" class="{style}"/>'
         yield text(x + width + 5, y + 15, f"{speeds[name] / 1000:,.0f}", "strong" if ours else "")
@@ -53,7 +53,7 @@ def draw(results):
         text(MARGIN, 49, NOTE, "note"),
     ]
     for name, y in heights.items():
-        parts.append(text(MARGIN, y + 15, CONTESTANTS[name].title, "" if CONTESTANTS[name].baseline else "strong"))
+        parts.append(text(MARGIN, y + 15, CONTESTANTS[name].title, "" if CONTESTANTS[name].baselines else "strong"))
     for place, job in enumerate(WORKLOADS):
         parts += panel(results, job, MARGIN + NAMES_WIDTH + PANEL_WIDTH * place, heights)
     return "\n".join([*parts, "</svg>\n"])

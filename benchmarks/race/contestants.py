@@ -14,8 +14,8 @@ class Contestant:
     module: str
     events: dict[str, int]
     environment: str | None = None
-    # The contestant that it is compared with, which then takes its turn in the same round.
-    baseline: str | None = "flowlet"
+    # The contestants that it is compared with, which then take their turns in the same round.
+    baselines: tuple[str, ...] = ("flowlet",)
     # One JVM runs all of its jobs, and the cost of starting a job is taken off.
     jvm: bool = False
     kafka: bool = False
@@ -36,24 +36,32 @@ def thousands(jobs, *counts):
 
 
 OURS = thousands(WORKLOADS, 8000, 4000, 5000, 5000, 1500)
+OURS_ON_NEXMARK = thousands(NEXMARK, 5000, 5000, 5000, 5000, 1000, 2000, 600, 1000, 2000, 2000)
+BOTH_FORMS = ("flowlet", "typed")
 FLINK_SQL = thousands(WORKLOADS, 5000, 1500, 4000, 4000, 1000)
 FLINK_SQL |= thousands(NEXMARK, 3000, 3000, 3000, 3000, 600, 2000, 600, 2000, 3000, 2000)
 CONTESTANTS = {
     "flowlet": Contestant(
         "flowlet",
         "flowlet_file",
-        OURS | thousands(NEXMARK, 5000, 5000, 5000, 5000, 1000, 2000, 600, 1000, 2000, 2000),
-        baseline=None,
+        OURS | OURS_ON_NEXMARK,
+        baselines=(),
         nexmark_module="flowlet_nexmark",
+    ),
+    "typed": Contestant(
+        "flowlet, Structs", "flowlet_typed", OURS | OURS_ON_NEXMARK, baselines=(), nexmark_module="flowlet_typed"
     ),
     "plain": Contestant("plain loop", "plain_loop", OURS),
     "tenth": Contestant("flowlet, a tenth of the input", "flowlet_file", {job: n // 10 for job, n in OURS.items()}),
-    "bytewax": Contestant("Bytewax", "bytewax_file", thousands(WORKLOADS, 5000, 400, 800, 500, 100), "bytewax"),
+    "bytewax": Contestant(
+        "Bytewax", "bytewax_file", thousands(WORKLOADS, 5000, 400, 800, 500, 100), "bytewax", BOTH_FORMS
+    ),
     "flink-sql": Contestant(
         "Flink SQL",
         "flink_sql",
         FLINK_SQL,
         "flink",
+        BOTH_FORMS,
         jvm=True,
         nexmark_module="flink_sql",
     ),
@@ -63,7 +71,7 @@ CONTESTANTS = {
         "flowlet_workers",
         thousands(WORKLOADS, 8000, 8000, 8000, 8000, 3000)
         | thousands(NEXMARK, 5000, 5000, 5000, 5000, 2000, 3000, 2000, 3000, 3000, 3000),
-        baseline=None,
+        baselines=(),
         nexmark_module="flowlet_workers",
         files=8,
     ),
@@ -73,7 +81,7 @@ CONTESTANTS = {
             module,
             FLINK_SQL,
             "flink",
-            baseline="workers",
+            baselines=("workers",),
             jvm=True,
             nexmark_module=module,
             files=files,
@@ -85,14 +93,14 @@ CONTESTANTS = {
         "bytewax_two",
         thousands(WORKLOADS, 8000, 1000, 1000, 1000, 200),
         "bytewax",
-        baseline="workers",
+        baselines=("workers",),
         files=2,
     ),
     "flowlet-kafka": Contestant(
         "flowlet (Kafka)",
         "flowlet_kafka",
         thousands(WORKLOADS, 2500, 1500, 2500, 2500, 1500),
-        baseline=None,
+        baselines=(),
         kafka=True,
     ),
     "quix": Contestant(
@@ -100,7 +108,7 @@ CONTESTANTS = {
         "quix_kafka",
         thousands(WORKLOADS, 400, 150, 100, 50, 30),
         "quix",
-        baseline="flowlet-kafka",
+        baselines=("flowlet-kafka",),
         kafka=True,
     ),
 }

@@ -6,7 +6,6 @@ import statistics
 from pathlib import Path
 
 from benchmarks.harness import CACHE
-from benchmarks.race.contestants import CONTESTANTS
 
 PATH = Path(os.environ.get("RESULTS", CACHE / "race.jsonl"))
 
@@ -42,9 +41,9 @@ class Results:
         timings = self.timings(name, job)
         return statistics.median(map(speed, timings)) if timings else None
 
-    def ratios(self, name, job, seconds="cpu_seconds"):
-        """How many times as fast as this contestant flowlet was, in each round that they shared."""
-        same = {"kind": "timing", "contestant": CONTESTANTS[name].baseline, "job": job, "failure": None}
+    def ratios(self, name, job, seconds="cpu_seconds", baseline="flowlet"):
+        """How many times as fast as this contestant the baseline was, in each round that they shared."""
+        same = {"kind": "timing", "contestant": baseline, "job": job, "failure": None}
         return [
             speed(ours, seconds) / speed(theirs, seconds)
             for theirs in self.timings(name, job)

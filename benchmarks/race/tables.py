@@ -6,9 +6,10 @@ from benchmarks.harness import show, verdict
 from benchmarks.race.contestants import CONTESTANTS, NEXMARK, WORKLOADS
 
 LEAST_RATIOS = {
-    "plain": dict(zip(WORKLOADS, (0.85, 0.55, 0.7, 0.65, 0.65))),
-    "bytewax": dict(zip(WORKLOADS, (1.2, 10, 5, 8, 15))),
-    "flink-sql": dict(zip(WORKLOADS, (1.5, 1.5, 1.5, 1.5, 1))),
+    ("flowlet", "plain"): dict(zip(WORKLOADS, (0.85, 0.55, 0.7, 0.65, 0.65))),
+    ("flowlet", "bytewax"): dict(zip(WORKLOADS, (1.2, 10, 5, 8, 15))),
+    ("flowlet", "flink-sql"): dict(zip(WORKLOADS, (1.5, 1.5, 1.5, 1.5, 1))),
+    ("typed", "flink-sql"): dict.fromkeys(WORKLOADS, 1.5) | dict.fromkeys(NEXMARK, 1),
 }
 MOST_MB = 150
 MOST_SECONDS_TO_OUTPUT = 0.3
@@ -21,19 +22,19 @@ def figure(number):
     return f"{number:.2f}" if number < 10 else f"{number:.1f}"
 
 
-def comparison(results, name, job):
-    if not (ratios := results.ratios(name, job)):
+def comparison(results, name, job, baseline):
+    if not (ratios := results.ratios(name, job, baseline=baseline)):
         return "", "", ""
-    ratio, target = median(ratios), LEAST_RATIOS.get(name, {}).get(job)
+    ratio, target = median(ratios), LEAST_RATIOS.get((baseline, name), {}).get(job)
     return (
         figure(ratio) + (f" ({figure(min(ratios))}-{figure(max(ratios))})" if len(ratios) > 1 else ""),
-        figure(median(results.ratios(name, job, "wall_seconds"))),
+        figure(median(results.ratios(name, job, "wall_seconds", baseline))),
         f"{target}: {verdict(ratio >= target)}" if target else "",
     )
 
 
-def row(results, name, job):
-    title, timings = CONTESTANTS[name].title, results.timings(name, job)
+def row(results, name, job, baseline):
+    title, timings = CONTESTANTS[name].title + ", against Structs" * (baseline == "typed"), results.timings(name, job)
     rows = "FAILED" if results.failure(name, job) else "right" if results.latest("check", name, job) else "unchecked"
     if not timings:
         return (job, title, *[""] * 7, rows) if rows != "unchecked" else None
@@ -41,7 +42,7 @@ def row(results, name, job):
         job,
         title,
         f"{results.median_speed(name, job) / 1000:,.0f}",
-        *comparison(results, name, job),
+        *comparison(results, name, job, baseline),
         f"{max(timing['peak_mb'] for timing in timings):.0f}",
         f"{timings[0]['events']:,}",
         min(timing["checkpoints"] for timing in timings),
@@ -68,9 +69,9 @@ def other_targets(results):
 def show_tables(results):
     print(*{record["machine"]: None for record in results.records} or ["Nothing has been measured yet."], sep="\n")
     for title, jobs in (("Workloads", WORKLOADS), ("Nexmark", NEXMARK)):
-        if rows := [
-            each for job in jobs for name in CONTESTANTS if name != "tenth" if (each := row(results, name, job))
-        ]:
+        pairs = [(name, baseline) for name, each in CONTESTANTS.items() for baseline in each.baselines or [None]]
+        found = (row(results, name, job, baseline) for job in jobs for name, baseline in pairs if name != "tenth")
+        if rows := list(filter(None, found)):
             show(
                 f"{title}: speeds in thousands of events per CPU second; ratios are flowlet's speed to theirs",
                 (*COLUMNS, *DETAILS),

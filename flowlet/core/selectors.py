@@ -2,12 +2,12 @@
 
 import json
 from collections import namedtuple
+from collections.abc import Callable, Mapping, Sized
 from functools import lru_cache
 from inspect import getattr_static
+from itertools import islice
 from operator import attrgetter
 from types import MemberDescriptorType, NoneType
-from collections.abc import Callable, Mapping, Sized
-from itertools import islice
 from typing import Any, cast, final
 
 from .errors import FlowError, brief, type_name
