@@ -62,7 +62,7 @@ class ParquetSource(Source[Row]):
 
     def describe(self) -> dict[str, object]:
         settings = {"path": str(self._path), "columns": self._columns, "follow": self._follow}
-        return {**settings, **type_setting(self._converter and self._converter.cls)}
+        return {**settings, **type_setting(self.record_type)}
 
     async def open(self, context: SourceContext) -> None:
         await run_blocking(import_module, ".scan", __package__)  # pyarrow takes a tenth of a second.
