@@ -1,5 +1,6 @@
 """The flights example, on the whole year, against DuckDB."""
 
+import runpy
 from collections import Counter
 
 import duckdb
@@ -67,18 +68,24 @@ def test_a_killed_and_resumed_run_gives_duckdbs_rows(tmp_path):
     assert demo.worst_hours(tmp_path).row_count == 5
 
 
-def test_a_parquet_copy_gives_the_same_rows(tmp_path, monkeypatch):
-    copy, job = tmp_path / "departures.parquet", [str(demo.HERE / "job.py"), "--interval", "0.05"]
-    pl.read_ndjson(data.prepare()).write_parquet(copy)
-    for name in ("json", "parquet"):
-        (tmp_path / name).mkdir()
-    demo.run_worker(tmp_path / "json", job)
-    monkeypatch.setenv("FLIGHTS", str(copy))
-    demo.run_worker(tmp_path / "parquet", job)
+@pytest.mark.parametrize("flights", [20_000, pytest.param(None, marks=pytest.mark.soak)])
+async def test_a_parquet_copy_gives_the_same_rows(tmp_path, monkeypatch, flights):
+    async def run(folder):
+        folder.mkdir()
+        monkeypatch.chdir(folder)
+        await runpy.run_module("examples.flights.job")["flow"].run()
+        return [whole_rows(read_json_lines(folder / name)) for name in (demo.HOURLY, demo.LATE)]
 
-    for output, least in ((demo.HOURLY, 19_000), (demo.LATE, 5_000)):
-        expected, found = (whole_rows(read_json_lines(tmp_path / name / output)) for name in ("json", "parquet"))
-        assert found == expected and found.total() > least
+    departures = pl.read_ndjson(data.prepare(), n_rows=flights)
+    departures.write_ndjson(tmp_path / "departures.jsonl")
+    departures.write_parquet(tmp_path / "departures.parquet")
+    monkeypatch.setattr(data, "DEPARTURES", tmp_path / "departures.jsonl")
+    hourly, late = await run(tmp_path / "json")
+    assert hourly.total() > 1000 and late.total() > 100
+
+    data.DEPARTURES.unlink()
+    monkeypatch.setenv("FLIGHTS", str(tmp_path / "departures.parquet"))
+    assert await run(tmp_path / "parquet") == [hourly, late]
 
 
 def test_a_flight_delayed_past_midnight_leaves_after_the_next_days_first():

@@ -5,9 +5,9 @@ pyarrow decodes, a page at a time and on the calling thread. Polars would hold a
 
 import io
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import BinaryIO
+from typing import Any, BinaryIO
 from zlib import crc32
 
 import polars as pl
@@ -29,7 +29,7 @@ _FIRST_ROWS, _GROWTH = 16, 64
 
 
 class Incomplete(ConnectorError):
-    """The file has no footer, or none yet."""
+    """The file has no footer yet, or has gone, as one does that is written under another name."""
 
 
 class Replaced(ConnectorError):
@@ -68,7 +68,13 @@ class Reader:
             self.close()
             raise
 
-    def start(self, row: int, columns: Collection[str]) -> None:
+    def start(self, row: int, columns: Mapping[str, pa.DataType]) -> None:
+        """Those of the columns that the file has are read. One that has no type there gets the given one."""
+        self._casts: dict[Any, pl.DataType] = {
+            name: dtype_of(columns[name])
+            for name, own in zip(self.schema.names, self.schema.types)
+            if name in columns and (pa.types.is_dictionary(own) or pa.types.is_null(own))
+        }
         metadata = self._parquet.metadata
         self._left, first = self.rows - row, 0
         while first < metadata.num_row_groups and row >= (rows := metadata.row_group(first).num_rows):
@@ -95,7 +101,8 @@ class Reader:
             self._left -= min(count, most)
             if not last.num_columns:
                 return pl.DataFrame(height=min(count, most))
-            return to_frame(pa.concat_batches([*held, last.slice(0, cut)]) if held else last.slice(0, cut))
+            frame = pl.DataFrame(pa.concat_batches([*held, last.slice(0, cut)]) if held else last.slice(0, cut))
+            return frame.cast(self._casts) if self._casts else frame
 
     def close(self) -> None:
         self._handle.close()
@@ -140,7 +147,8 @@ class Reader:
             pl.exceptions.PanicException,
         ) as error:
             if reason := getattr(error, "strerror", None):
-                raise ConnectorError(f"{self.file} cannot be read: {reason}") from None
+                kind = Incomplete if isinstance(error, FileNotFoundError) else ConnectorError
+                raise kind(f"{self.file} cannot be read: {reason}") from None
             reason = str(error).strip().partition("\n")[0]
             raise ConnectorError(
                 f"{self.file} is damaged, or holds what cannot be read ({reason}): get a whole copy of it, "
@@ -148,11 +156,10 @@ class Reader:
             ) from None
 
 
-def to_frame(batch: pa.RecordBatch) -> pl.DataFrame:
+def dtype_of(arrow: pa.DataType) -> pl.DataType:
     """Whether text was kept as categories is the writer's choice, and may differ from file to file."""
-    frame = pl.DataFrame(batch)
-    coded = [name for name, kind in zip(frame.columns, frame.dtypes) if isinstance(kind, pl.Categorical | pl.Enum)]
-    return frame.cast(dict.fromkeys(coded, pl.String)) if coded else frame
+    plain = arrow.value_type if pa.types.is_dictionary(arrow) else arrow
+    return pl.DataFrame(pa.record_batch([pa.nulls(0, plain)], ["column"])).dtypes[0]
 
 
 def _fingerprint(handle: BinaryIO) -> int | None:

@@ -14,7 +14,7 @@ from ..arguments import Frame
 from ..stand_ins import inputs_of, is_validated
 from ..typed import Converter
 from .reader import Reader
-from .table import Partitions, require_columns, types_of
+from .table import Columns, Partitions, require_columns, types_of
 
 
 class Records:
@@ -26,19 +26,20 @@ class Records:
         self._converter = converter
         self._chosen = chosen
         cls = converter.cls
+        self._constants: dict[str, Any] = {}
         # pydantic reads numbers from text by itself.
         self._hints = {} if is_validated(cls) else {key: hint for key, hint, _ in inputs_of(cls).values()}
         self._inputs = _pydantic_inputs(cls) if is_validated(cls) else self._hints.keys()
 
-    def admit(self, reader: Reader, partitions: Partitions) -> list[str]:
+    def admit(self, reader: Reader, partitions: Partitions) -> Columns:
         types = types_of(reader, partitions)
         require_columns(reader, types, self._chosen or ())
-        return [name for name in self._chosen or types if self._inputs is None or name in self._inputs]
+        return {name: types[name] for name in self._chosen or types if self._inputs is None or name in self._inputs}
 
-    def complete(self, frame: pl.DataFrame, names: list[str], partitions: Partitions) -> pl.DataFrame:
+    def complete(self, frame: pl.DataFrame, columns: Columns, partitions: Partitions) -> pl.DataFrame:
         """A frame cannot hold what a field may make of a folder's name, so `convert` adds those."""
         inside = set(frame.columns)
-        self._constants = {name: self._value(name, partitions[name]) for name in names if name not in inside}
+        self._constants = {name: self._value(name, partitions[name]) for name in columns if name not in inside}
         return frame
 
     def convert(self, rows: Any, file: object, first: int) -> tuple[list[Any], list[tuple[Any, Exception]]]:

@@ -68,7 +68,7 @@ class Scan:
         reader, done = begun.reader, split.position.rows
         frame = pl.DataFrame()
         if done < reader.rows:
-            frame = self.table.complete(reader.take(most), begun.names, begun.partitions)
+            frame = self.table.complete(reader.take(most), begun.columns, begun.partitions)
         done, begun.owed = done + len(frame), begun.owed - len(frame)
         split.position = Position(done, done == reader.rows, reader.fingerprint, split.file.version)
         if split.position.finished:
@@ -83,12 +83,12 @@ class Scan:
     def _begin(self, name: str, split: Split) -> Begun:
         reader, partitions = Reader(split.file, split.position.fingerprint), partitions_of(self._location.root, name)
         try:
-            names = self.table.admit(reader, partitions)
-            reader.start(split.position.rows, set(names))
+            columns = self.table.admit(reader, partitions)
+            reader.start(split.position.rows, columns)
         except BaseException:
             reader.close()
             raise
-        self.files.add(name, begun := Begun(reader, names, partitions, reader.skipped))
+        self.files.add(name, begun := Begun(reader, columns, partitions, reader.skipped))
         return begun
 
     def _is_whole(self, name: str, file: File) -> bool:

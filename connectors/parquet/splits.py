@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ..files.location import File
 from .reader import Reader
-from .table import Partitions
+from .table import Columns, Partitions
 
 # An open file holds a page and a dictionary of each column that is read.
 _MOST_OPEN, _MOST_OPEN_COLUMNS = 16, 64
@@ -33,7 +33,7 @@ class Split:
 @dataclass(slots=True)
 class Begun:
     reader: Reader
-    names: list[str]
+    columns: Columns
     partitions: Partitions
     owed: int
     """The rows to read before the file may be closed, so that finding its place again at most doubles the work."""

@@ -10,10 +10,11 @@ import pyarrow as pa
 
 from flowlet import ConnectorError
 
-from .reader import Reader, to_frame
+from .reader import Reader, dtype_of
 
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
+Columns = dict[str, pa.DataType]
 Partitions = dict[str, str | None]
 
 
@@ -30,7 +31,7 @@ class Table:
     def __init__(self, stored: bytes | None, chosen: Sequence[str] | None, in_use: Collection[str] | None) -> None:
         self.stored = stored
         """The schema in Arrow's format, for a position."""
-        self._types: dict[str, pa.DataType] = {}
+        self._types: Columns = {}
         if stored is not None:
             self._types = {each.name: each.type for each in pa.ipc.read_schema(pa.py_buffer(stored))}
         self._chosen = chosen
@@ -40,7 +41,7 @@ class Table:
     def settled(self) -> bool:
         return self.stored is not None
 
-    def admit(self, reader: Reader, partitions: Partitions) -> list[str]:
+    def admit(self, reader: Reader, partitions: Partitions) -> Columns:
         """The columns to give of a file, which are the same for all."""
         types = types_of(reader, partitions)
         require_columns(reader, types, self._chosen or ())
@@ -54,17 +55,16 @@ class Table:
         for name in names:
             if (found := types.get(name)) != (known := self._types.get(name)):
                 self._reconcile(reader, name, found, known)
-        return names
+        return {name: self._types[name] for name in names}
 
-    def complete(self, frame: pl.DataFrame, names: list[str], partitions: Partitions) -> pl.DataFrame:
-        if frame.columns == names and pl.Null not in frame.dtypes:
+    def complete(self, frame: pl.DataFrame, columns: Columns, partitions: Partitions) -> pl.DataFrame:
+        """Adds the columns of the folders, and puts all in their order."""
+        if frame.columns == list(columns):
             return frame
-        columns = []
-        for name in names:
-            if (column := frame.get_column(name, default=None)) is None:
-                column = pl.Series(name, [partitions[name]], pl.String).new_from_index(0, len(frame))
-            columns.append(column.cast(_dtype(self._types[name])) if column.dtype == pl.Null else column)
-        return pl.DataFrame(columns)
+        found = dict(zip(frame.columns, frame.get_columns()))
+        for name in columns.keys() - found.keys():
+            found[name] = pl.Series(name, [partitions[name]], pl.String).new_from_index(0, len(frame))
+        return pl.DataFrame([found[name] for name in columns])
 
     def _reconcile(self, reader: Reader, name: str, found: pa.DataType | None, known: pa.DataType | None) -> None:
         """pandas gives no type to a column that has only None, and writers have several for the same text."""
@@ -74,20 +74,20 @@ class Table:
             problem = f"has a column {name!r} that the first file lacks"
         elif pa.types.is_null(known):
             return self._settle(self._types | {name: found})
-        elif pa.types.is_null(found) or _dtype(found) == _dtype(known):
+        elif pa.types.is_null(found) or dtype_of(found) == dtype_of(known):
             return None
         else:
-            problem = f"has {name!r} as {_dtype(found)}, but the first file has it as {_dtype(known)}"
+            problem = f"has {name!r} as {dtype_of(found)}, but the first file has it as {dtype_of(known)}"
         raise ConnectorError(
             f"the schema has changed: {reader.file} {problem}. Write the file again, leave the column out with "
             "columns=, or give a type= that fits both"
         )
 
-    def _settle(self, types: dict[str, pa.DataType]) -> None:
+    def _settle(self, types: Columns) -> None:
         self._types, self.stored = types, pa.schema(types).serialize().to_pybytes()
 
 
-def types_of(reader: Reader, partitions: Partitions) -> dict[str, pa.DataType]:
+def types_of(reader: Reader, partitions: Partitions) -> Columns:
     """A column inside the file counts before a folder of its name, which has the same value but no type."""
     types = dict(zip(reader.schema.names, reader.schema.types))
     if len(types) < len(reader.schema):
@@ -100,7 +100,3 @@ def require_columns(reader: Reader, types: Collection[str], names: Collection[st
         if name not in types:
             listed = ", ".join(map(repr, list(types)[:30]))
             raise ConnectorError(f"{reader.file} has no column {name!r}: its columns are {listed}")
-
-
-def _dtype(arrow: pa.DataType) -> pl.DataType:
-    return to_frame(pa.record_batch([pa.nulls(0, arrow)], ["column"])).dtypes[0]

@@ -58,11 +58,8 @@ async def test_rows_go_on_from_the_watermark_of_the_frames(tmp_path):
 
 @ON_ONE_BROKER
 async def test_the_example_counts_each_order_once_across_the_switch(kafka, tmp_path, monkeypatch):
-    topic, output, seam = (
-        await kafka.topic(retention_ms=-1),
-        tmp_path / "revenue.jsonl",
-        int(shop.EXPORTED.timestamp() * 1000),
-    )
+    topic = await kafka.topic(retention_ms=-1)
+    output, seam = tmp_path / "revenue.jsonl", int(shop.EXPORTED.timestamp() * 1000)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(shop, "random", random.Random(1))
     monkeypatch.setattr(shop, "BROKERS", kafka.address)
