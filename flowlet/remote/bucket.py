@@ -160,13 +160,14 @@ class Bucket:
 class Folder(Bucket):
     """A folder, such as one on a network's file system. obstore would not sync what it writes there."""
 
-    def __init__(self, root: Path, name: str) -> None:
+    def __init__(self, root: Path, name: str, drafts: str | None = None) -> None:
         super().__init__(LocalStore(root), name)
         self._root = root
+        self._drafts = None if drafts is None else root / drafts
 
     async def create(self, key: str, data: bytes) -> bool:
         with _failing_to("write to", self.name):
-            return await run_blocking(_create_file, self._root / key, data)
+            return await run_blocking(_create_file, self._root, key, data, self._drafts)
 
     async def delete(self, keys: list[str]) -> None:
         with _failing_to("delete from", self.name):
@@ -177,15 +178,18 @@ class Folder(Bucket):
             (self._root / key).unlink(missing_ok=True)
 
 
-def open_bucket(remote: "str | ObjectStore", *, writing: bool) -> Bucket:
-    """Asks no server. A folder that is missing is made, if it is for `writing`."""
+def open_bucket(remote: "str | ObjectStore", *, writing: bool, drafts: str | None = None) -> Bucket:
+    """Asks no server. A folder that is missing is made, if it is for `writing`.
+
+    `drafts` is for a folder that others read: files get the usual permissions, and lie under that key until whole.
+    """
     name = name_of(remote)
     with _failing_to("use", name):
         if (root := _folder_of(remote)) is not None:
             if writing and not root.is_dir():
                 root.mkdir(parents=True, exist_ok=True)
                 sync_directory(root.parent)
-            return Folder(root.resolve(strict=True), name)
+            return Folder(root.resolve(strict=True), name, drafts)
         if isinstance(remote, str):
             # No `client_options`, which would hide those of the environment.
             remote = from_url(remote, retry_config=_RETRIES)
@@ -221,12 +225,22 @@ def _folder_of(remote: "str | ObjectStore") -> Path | None:
     return None
 
 
-def _create_file(path: Path, data: bytes) -> bool:
+def _make_folder(folder: Path, root: Path) -> Path:
+    """Never the root, which may be a volume that is gone."""
+    if folder != root and not folder.is_dir():
+        _make_folder(folder.parent, root)
+        folder.mkdir(exist_ok=True)
+        sync_directory(folder.parent)
+    return folder
+
+
+def _create_file(root: Path, key: str, data: bytes, drafts: Path | None) -> bool:
     """A link, unlike a rename, fails if the name is taken."""
-    if not path.parent.is_dir():
-        path.parent.mkdir(exist_ok=True)
-        sync_directory(path.parent.parent)
-    with NamedTemporaryFile(dir=path.parent, prefix=f"{path.name}.draft-") as draft:
+    path = root / key
+    _make_folder(path.parent, root)
+    with NamedTemporaryFile(dir=_make_folder(drafts or path.parent, root), prefix=f"{path.name}.draft-") as draft:
+        if drafts is not None:
+            os.chmod(draft.name, drafts.stat().st_mode & 0o666)
         draft.write(data)
         draft.flush()
         os.fsync(draft.fileno())
