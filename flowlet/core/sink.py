@@ -57,6 +57,9 @@ class SinkContext(Protocol):
     def check_marker(self, marker: str | None) -> None:
         """Raises MarkerError unless the target's marker (None if it has none) fits the job's state."""
 
+    def unconfirmed(self) -> Iterator[list[Any]]:
+        """The batches that an earlier run has encoded, and that `commit` will be given."""
+
 
 class Transaction(Protocol):
     """The output of one checkpoint, or of several if the sink is behind. A marker always names the same records."""
@@ -89,6 +92,9 @@ class TransactionalSink(Connector, ABC, Generic[T_contra]):
     eager: bool = False
     """True commits without waiting for a checkpoint, which is sooner but only at least once."""
 
+    flush_after: float | None = None
+    """For a sink whose `commit` only stages records durably: the seconds after a commit by which `flush` is called."""
+
     async def open(self, context: SinkContext) -> Any:
         """Connects. On a fresh start, what it returns is the first position. An error fails the start."""
 
@@ -111,6 +117,12 @@ class TransactionalSink(Connector, ABC, Generic[T_contra]):
         """Publishes whatever part of the transaction the target lacks, and returns the next position.
 
         To know that part, compare `transaction.position` or a marker with the target.
+        """
+
+    async def flush(self) -> None:
+        """Shows readers what `commit` has staged, in this run or an earlier one. It never overlaps a `commit`.
+
+        With `flush_after` it is called that long after a commit, and also when a run starts and before it ends.
         """
 
     async def close(self) -> None:

@@ -1,6 +1,7 @@
 """Publishes a transactional sink's output, in order, once a checkpoint has made it durable."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -17,11 +18,15 @@ from flowlet.state import codec
 
 from .outbox import Outbox, PendingTransaction
 
+# While a sink has something to flush. Nothing announces that its time has come, or that the run is ending.
+_BETWEEN_LOOKS_SECONDS = 0.05
+
 
 class Committer:
     """Hands its outbox's released transactions to the sink, one at a time, and is the sink's context.
 
     It makes the markers and judges the target's. It never delays a checkpoint: each one carries what is unconfirmed.
+    A run does not end well until a sink with `flush_after` has been flushed.
     """
 
     def __init__(self, step: Step, execution: Execution, store_id: str) -> None:
@@ -36,6 +41,8 @@ class Committer:
         self._execution = execution
         self._store_id = store_id
         self._eager = self.sink.eager or not self.checkpointing
+        # By the stopwatch. An earlier run may have left something to flush, also one that had finished.
+        self._flush_at = None if self.sink.flush_after is None else -math.inf
         self.outbox.on_staged = execution.conditions.notify if self._eager else self._demand_checkpoint_if_needed
 
     @property
@@ -44,7 +51,14 @@ class Committer:
 
     @property
     def done(self) -> bool:
-        return not self.outbox.bytes
+        return not self.outbox.bytes and not self._must_flush
+
+    @property
+    def _must_flush(self) -> bool:
+        if self._flush_at is None:
+            return False
+        is_last = self._execution.scheduler.stopped and not self.outbox.bytes
+        return is_last or self._flush_at <= self._execution.environment.clock.stopwatch()
 
     async def open(self) -> None:
         self.outbox.start_at(await self.sink.open(self))
@@ -56,24 +70,47 @@ class Committer:
             self.outbox.release(checkpoint)
 
     async def run(self) -> None:
-        outbox, conditions, environment = self.outbox, self._execution.conditions, self._execution.environment
-        counters, clock = environment.counters[self.step, 0], environment.clock
+        outbox, conditions = self.outbox, self._execution.conditions
+
+        def has_output() -> object:
+            return outbox.due or (self._eager and outbox.bytes)
+
         while True:
-            await conditions.until(lambda: outbox.due or (self._eager and outbox.bytes))
-            if not outbox.due:
-                outbox.cut()
-                self.seal(0)
-            pending = outbox.transactions[0]
-            commit = partial(self.sink.commit, _Transaction(pending, self, outbox.position))
-            counters.begin_call(clock.stopwatch)
-            try:
-                position = await call_with_retry(commit, self._retry, clock)
-            finally:
-                counters.end_call(clock.stopwatch)
-            outbox.confirm(position)
-            counters.records_out += sum(batch.records for batch in pending.batches)
+            if self._must_flush:
+                await self._call(self.sink.flush)
+                self._flush_at = None
+            elif has_output():
+                await self._commit()
+            else:
+                with anyio.move_on_after(None if self._flush_at is None else _BETWEEN_LOOKS_SECONDS):
+                    await conditions.until(lambda: has_output() or self._must_flush)
+                continue
             conditions.notify()
             await anyio.lowlevel.checkpoint()
+
+    async def _commit(self) -> None:
+        outbox, environment = self.outbox, self._execution.environment
+        if not outbox.due:
+            outbox.cut()
+            self.seal(0)
+        pending = outbox.transactions[0]
+        outbox.confirm(await self._call(partial(self.sink.commit, _Transaction(pending, self, outbox.position))))
+        environment.counters[self.step, 0].records_out += sum(batch.records for batch in pending.batches)
+        if self.sink.flush_after is not None and self._flush_at is None:
+            self._flush_at = environment.clock.stopwatch() + self.sink.flush_after
+
+    async def _call(self, method: Callable[[], Awaitable[Any]]) -> Any:
+        environment = self._execution.environment
+        counters, clock = environment.counters[self.step, 0], environment.clock
+        counters.begin_call(clock.stopwatch)
+        try:
+            return await call_with_retry(method, self._retry, clock)
+        finally:
+            counters.end_call(clock.stopwatch)
+
+    def unconfirmed(self) -> Iterator[list[Any]]:
+        batches = [batch for transaction in self.outbox.transactions for batch in transaction.batches]
+        return (codec.decode(batch.data, self.step) for batch in batches)
 
     def check_marker(self, marker: str | None) -> None:
         confirmed = self.outbox.confirmed_marker

@@ -199,6 +199,7 @@ class _InWorker:
     def __init__(self, context: SinkContext, worker: int) -> None:
         self.name, self.worker = f"{context.name}#{worker}", worker
         self.checkpointing, self.check_marker = context.checkpointing, context.check_marker
+        self.unconfirmed = context.unconfirmed
         self._context = context
 
     @property
@@ -209,7 +210,7 @@ class _InWorker:
 class TransactionalProbe(Probe, TransactionalSink[Any]):
     def __init__(self, sink: TransactionalSink[Any], worker: int = 0) -> None:
         super().__init__(sink)
-        self.eager = sink.eager
+        self.eager, self.columnar, self.flush_after = sink.eager, sink.columnar, sink.flush_after
         self.divides = sink.divisible
         self._sink = sink
         self._worker = worker
@@ -221,6 +222,12 @@ class TransactionalProbe(Probe, TransactionalSink[Any]):
 
     def encode(self, record: Any) -> Any:
         return self._sink.encode(record)
+
+    def encode_batch(self, records: Any) -> Any:
+        return self._sink.encode_batch(records)
+
+    async def flush(self) -> None:
+        await self._sink.flush()
 
     async def commit(self, transaction: Transaction) -> Any:
         return await self._gated(self._sink.commit, transaction)
