@@ -1,5 +1,6 @@
 """Parquet files, on a disk or in an object store."""
 
+from .sink import ParquetSink
 from .source import ParquetSource
 
-__all__ = ["ParquetSource"]
+__all__ = ["ParquetSink", "ParquetSource"]

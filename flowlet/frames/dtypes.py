@@ -15,6 +15,7 @@ import polars as pl
 
 from flowlet.core.errors import FlowError
 from flowlet.core.records import field_names, field_types, is_pydantic
+from flowlet.core.results import Change
 
 NULL, INT, FLOAT = pl.Null(), pl.Int64(), pl.Float64()
 AWARE, NAIVE = pl.Datetime("us", "UTC"), pl.Datetime("us")
@@ -183,6 +184,8 @@ def _infer_alike(cls: Any, values: list[Any], path: str) -> Any:
         fields[name] = declared.get(name)
         if fields[name] is None:
             fields[name] = infer([row.get(name) for row in rows], within(path, name))
+    if cls is Change:  # Its first rows have no `old`.
+        fields["old"] = fields["new"] = widen(fields["old"], fields["new"], within(path, "new"))
     return pl.Struct(fields)  # type: ignore[arg-type]
 
 
