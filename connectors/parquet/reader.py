@@ -60,7 +60,14 @@ class Reader:
                 if self.fingerprint is None:
                     raise Incomplete(f"{file} is cut short or is not Parquet: get a whole copy of it, or move it away")
                 self._parquet = ParquetFile(
-                    self._handle, buffer_size=_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
+                    self._handle,
+                    buffer_size=_BUFFER_BYTES,
+                    pre_buffer=False,
+                    page_checksum_verification=True,
+                    # As nanoseconds, Spark's times after the year 2262 would wrap around.
+                    coerce_int96_timestamp_unit="us",
+                    # JSON and UUIDs are then plain text and bytes, on which expressions work.
+                    arrow_extensions_enabled=False,
                 )
                 self.rows: int = self._parquet.metadata.num_rows
                 self.schema: pa.Schema = self._parquet.schema_arrow.remove_metadata()

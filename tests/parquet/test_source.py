@@ -3,6 +3,8 @@
 import sys
 from datetime import UTC, date, datetime
 from decimal import Decimal
+from typing import TypedDict
+from uuid import UUID
 
 import duckdb
 import pandas as pd
@@ -51,6 +53,19 @@ async def test_values_come_back_as_they_were_written(tmp_path, writer):
     assert await rows_of(ParquetSource(tmp_path / "a.parquet")) == ROWS
     for name in ("who", "who.id"):
         assert await rows_of(ParquetSource(tmp_path, columns=[name])) == [{name: row[name]} for row in ROWS]
+
+
+async def test_a_far_time_of_sparks_does_not_wrap_around(tmp_path):
+    rows = [{"until": datetime(9999, 12, 31)}]
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "a", use_deprecated_int96_timestamps=True, store_schema=False)
+    assert await rows_of(ParquetSource(tmp_path)) == rows
+
+
+async def test_a_uuid_is_bytes_unless_a_field_says_what_it_is(tmp_path):
+    duckdb.sql(f"COPY (SELECT '{UUID(int=7)}'::UUID AS id) TO '{tmp_path}/a' (FORMAT parquet)")
+    [chunk] = await chunks_of(ParquetSource(tmp_path))
+    assert (chunk.frame.dtypes, chunk.frame.item()) == ([pl.Binary], UUID(int=7).bytes)
+    assert await rows_of(ParquetSource(tmp_path, type=TypedDict("Row", {"id": UUID}))) == [{"id": UUID(int=7)}]
 
 
 async def test_the_files_of_several_writers_are_one_table(tmp_path):
