@@ -140,9 +140,7 @@ def _decode_and_convert(
 def _adapter(cls: type) -> Any:
     from pydantic import TypeAdapter
 
-    adapter: Any = TypeAdapter(cls)
-    adapter.rebuild()  # An annotation that is still undefined raises here, and not for each record.
-    return adapter
+    return TypeAdapter(cls)
 
 
 def _nested_model(cls: type, value: Any) -> Any:

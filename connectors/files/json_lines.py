@@ -53,7 +53,7 @@ class JsonLinesSource(FileSource[V]):
         return super().describe() | type_setting(self.record_type)
 
     def _cut(self, file: LineFile, block: Block, limit: Callable[[], int]) -> Iterator[Lines]:
-        return file.cut(block, limit, _BETWEEN_LINES if b"[" in block.data else _BETWEEN_FLAT_LINES)
+        return file.cut(block, limit, lambda text: _BETWEEN_LINES if b"[" in text else _BETWEEN_FLAT_LINES)
 
     def _decode(self, lines: Lines, file: LineFile) -> tuple[list[Any], Failures]:
         flat, converter = lines.divider == _BETWEEN_FLAT_LINES, self._converter

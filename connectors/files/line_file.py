@@ -207,11 +207,11 @@ class LineFile:
         if self._conversion is not None:
             self._conversion.release(self.hole + self.offset)
 
-    def cut(self, block: Block, limit: Callable[[], int], divider: bytes) -> Iterator[Lines]:
+    def cut(self, block: Block, limit: Callable[[], int], divider_for: Callable[[bytes], bytes]) -> Iterator[Lines]:
         """Cuts a block into pieces of at most `limit()` lines, and moves the position past each as it is yielded."""
         start = block.start
         while True:
-            end, lines = self._next_lines(block.data, start, limit(), divider)
+            end, lines = self._next_lines(block.data, start, limit(), divider_for)
             self.move(block, end, lines.size)
             yield lines
             if end == len(block.data):
@@ -240,7 +240,7 @@ class LineFile:
             self.notes["hole"] = hole
         return data
 
-    def _next_lines(self, block: bytes, start: int, most: int, divider: bytes) -> tuple[int, Lines]:
+    def _next_lines(self, block: bytes, start: int, most: int, divider_for: Callable[[bytes], bytes]) -> tuple[int, Lines]:
         """Aims by the length of earlier lines, since splitting into lines would cost a tenth of parsing them."""
         while True:
             aim = start + int(0.98 * most * self._bytes_per_line)
@@ -248,7 +248,7 @@ class LineFile:
             if aim < end:
                 end = block.rfind(b"\n", start, aim) + 1 or block.find(b"\n", aim) + 1 or end
             text = block[start : end - block.endswith(b"\n", start, end)]
-            divided = text.replace(b"\n", divider)
+            divided = text.replace(b"\n", divider := divider_for(text))
             count = 1 + (len(divided) - len(text)) // (len(divider) - 1)
             self._bytes_per_line = max(1.0, (end - start) / count)
             if count <= most:

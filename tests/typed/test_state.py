@@ -7,13 +7,14 @@ import msgspec
 import pydantic
 import pytest
 
-from flowlet import Flow, agg
+from flowlet import Checkpoints, Flow, Job, agg
 from flowlet.cli.plain_json import plain
 from flowlet.connectors.memory import IterableSource, ListSink
 from flowlet.core.footprint import footprint
 from flowlet.core.keys import checked_key, encode_key
 from flowlet.state import codec
 from flowlet.testing import Harness
+from tests.helpers import Gated, crash, until
 from tests.typed.kinds import AsStruct, each_kind, order
 
 
@@ -110,6 +111,26 @@ async def test_keys_and_state_survive_a_restart(key, kind):
         await harness.restart()
         await harness.send("in", order(kind, 2))
         assert (harness.take("out"), harness.take("n")) == ([None, [order(kind, 1)]], [1, 2])
+
+
+@each_kind
+async def test_records_in_flight_survive_a_crash(kind, tmp_path):
+    records = [order(kind, n) for n in range(200)]
+
+    def job_with(sink):
+        flow = Flow("in flight")
+        flow.source(IterableSource(records), name="in").sink(sink, name="out")
+        return Job(flow, checkpoints=Checkpoints(tmp_path))
+
+    job = job_with(Gated())
+    await job.start()
+    await until(lambda: job.metrics().steps["in"].records_out == len(records))
+    assert (await job.checkpoint()).in_flight_records
+    await crash(job)
+    async with job_with(second := Gated()) as job:
+        second.gate.set()
+        await job.wait()
+    assert second.items == records
 
 
 @pytest.mark.parametrize("count", [1, 100])
