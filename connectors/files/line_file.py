@@ -240,7 +240,9 @@ class LineFile:
             self.notes["hole"] = hole
         return data
 
-    def _next_lines(self, block: bytes, start: int, most: int, divider_for: Callable[[bytes], bytes]) -> tuple[int, Lines]:
+    def _next_lines(
+        self, block: bytes, start: int, most: int, divider_for: Callable[[bytes], bytes]
+    ) -> tuple[int, Lines]:
         """Aims by the length of earlier lines, since splitting into lines would cost a tenth of parsing them."""
         while True:
             aim = start + int(0.98 * most * self._bytes_per_line)

@@ -122,11 +122,10 @@ async def test_records_in_flight_survive_a_crash(kind, tmp_path):
         flow.source(IterableSource(records), name="in").sink(sink, name="out")
         return Job(flow, checkpoints=Checkpoints(tmp_path))
 
-    job = job_with(Gated())
-    await job.start()
-    await until(lambda: job.metrics().steps["in"].records_out == len(records))
-    assert (await job.checkpoint()).in_flight_records
-    await crash(job)
+    async with job_with(first := Gated()) as job:
+        await until(lambda: first.calls)
+        assert (await job.checkpoint()).in_flight_records
+        await crash(job)
     async with job_with(second := Gated()) as job:
         second.gate.set()
         await job.wait()
