@@ -94,6 +94,7 @@ class ParquetSource(Source[Row]):
                 if not len(frame):
                     yield Chunk([], position, split=name, finished=finished)
                 elif records is None:
+                    await asyncio.sleep(0)  # Or the thread's time could count as the loop's, and cut `limit`.
                     yield Chunk([], position, split=name, finished=finished, frame=frame)
                 else:
                     for chunk in _chunks(records, frame, scan, name, context):
