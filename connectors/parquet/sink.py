@@ -198,7 +198,7 @@ class ParquetSink(TransactionalSink[Any]):
                     return dict(await run_blocking(pl.read_parquet_schema, BytesIO(data)))
                 except pl.exceptions.PolarsError as error:
                     raise ConnectorError(f"cannot take the columns from {self._path}/{key}: {error}") from None
-        return None if proposal is None else load_schema(proposal)
+        return None if proposal is None else load_schema(bytes(proposal))
 
     async def _learn_from(self, workers: list[str]) -> None:
         for worker in workers:

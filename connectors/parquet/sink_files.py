@@ -25,7 +25,7 @@ _VIEW_BYTES = 16
 class Item(NamedTuple):
     """An encoded batch. It is stored as a plain tuple."""
 
-    data: bytes
+    data: bytes | memoryview
     size: int
     """Of its rows in memory."""
     partition_by: tuple[str, ...]
@@ -37,7 +37,7 @@ class Item(NamedTuple):
         return cls(frame.write_ipc_stream(None, compression="lz4").getvalue(), size, partition_by)
 
     def frame(self) -> pl.DataFrame:
-        return pl.read_ipc_stream(self.data)
+        return pl.read_ipc_stream(bytes(self.data))
 
 
 class File(NamedTuple):

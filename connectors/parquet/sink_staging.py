@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from functools import partial
 from itertools import accumulate
@@ -36,9 +37,8 @@ class Target:
     async def sizes(self, folder: str) -> dict[str, int]:
         return await self._persist(self._bucket.sizes, folder)
 
-    async def get(self, key: str, size: int = 0) -> bytes | None:
-        data = await self._persist(self._bucket.get, key, size)
-        return None if data is None else bytes(data)
+    async def get(self, key: str, size: int = 0) -> memoryview | None:
+        return await self._persist(self._bucket.get, key, size)
 
     async def create(self, key: str, data: bytes) -> bool:
         return await self._persist(self._bucket.create, key, data)
@@ -136,7 +136,7 @@ class Staging:
             if stored is None or await self._done() != done:
                 continue
             fields, start = _header(stored)
-            roll = Roll(done.number + 1, **fields, schema=stored[start:])
+            roll = Roll(done.number + 1, **fields, schema=bytes(stored[start:]))
             try:
                 marker = await self._carry_out(roll, sizes, write)
             except _Gone as gone:
@@ -227,10 +227,11 @@ def _number(key: str) -> int:
     return int(digits) if digits.isdecimal() else 0
 
 
-def _pack(header: dict[str, Any], parts: list[bytes]) -> bytes:
+def _pack(header: dict[str, Any], parts: list[bytes | memoryview]) -> bytes:
     return b"".join([json.dumps(header).encode(), b"\n", *parts])
 
 
-def _header(data: bytes) -> tuple[Any, int]:
-    end = data.index(b"\n")
-    return json.loads(data[:end]), end + 1
+def _header(data: memoryview) -> tuple[Any, int]:
+    """Copies none of the rest, which would hold up the event loop."""
+    line = re.match(rb".*\n", data)
+    return json.loads(line[0] if line else b""), line.end() if line else 0
