@@ -230,3 +230,20 @@ async def test_the_source_reads_what_the_sink_wrote(tmp_path):
     await write(tmp_path, records, partition_by="c")
     await flow_of(ParquetSource(tmp_path), sink := ListSink()).run()
     assert sorted(sink.items, key=lambda row: row["n"]) == records
+
+
+@pytest.mark.parametrize("roll", [0, math.inf])
+async def test_a_copy_of_the_job_that_runs_beside_it_is_refused(tmp_path, roll):
+    out, source, other = tmp_path / "out", Batches(ended=False), Batches(ended=False)
+    async with job_of(tmp_path, source) as job:
+        await job.checkpoint()
+    shutil.copytree(tmp_path / "state", tmp_path / "copy")
+    async with job_of(tmp_path, source, roll=roll):
+        with pytest.raises(StepError, match="marker.*ahead of"):
+            async with job_of(tmp_path, other, "copy") as copy:
+                source.add({"n": 0})
+                await until(lambda: pieces(out) if roll else files(out) and not pieces(out))
+                other.add({"n": 1})
+                other.end()
+                await copy.wait()
+    assert numbers(out) == [0]
