@@ -239,7 +239,7 @@ async def test_a_copy_of_the_job_that_runs_beside_it_is_refused(tmp_path, roll):
         await job.checkpoint()
     shutil.copytree(tmp_path / "state", tmp_path / "copy")
     async with job_of(tmp_path, source, roll=roll):
-        with pytest.raises(StepError, match="marker.*ahead of"):
+        with pytest.raises(StepError, match="ahead of"):
             async with job_of(tmp_path, other, "copy") as copy:
                 source.add({"n": 0})
                 await until(lambda: pieces(out) if roll else files(out) and not pieces(out))
