@@ -10,7 +10,16 @@ from flowlet.plan.planner import ChannelId, Plan, StepLayout, make_plan
 from flowlet.store import addresses
 from flowlet.store.base import Changes
 
-from .manifest import Manifest, StoredChannel, StoredStep, at_rest, batches_in, in_flight, pending_output, unfinished_in
+from .manifest import (
+    Manifest,
+    StoredChannel,
+    StoredStep,
+    at_rest,
+    batches_in,
+    has_records_on_their_way,
+    pending_output,
+    unfinished_in,
+)
 
 
 def fit_to_plan(manifest: Manifest, plan: Plan, drop_state: Collection[str], changes: Changes) -> Plan:
@@ -50,8 +59,7 @@ def fit_to_plan(manifest: Manifest, plan: Plan, drop_state: Collection[str], cha
 
 
 def _require_columns(manifest: Manifest, plan: Plan) -> None:
-    ends = (end for step in manifest["steps"].values() for end in step.get("outgoing", ()))
-    if not any(in_flight(manifest)) and all(end["first"] == end["next"] for end in ends):
+    if not has_records_on_their_way(manifest):
         return
     for name, stored in manifest["steps"].items():
         needed = plan.steps[name].frames.needed_columns

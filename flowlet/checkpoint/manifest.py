@@ -182,6 +182,12 @@ def in_flight(manifest: Manifest) -> Iterator[StoredBatch]:
         yield from unfinished_in(step)
 
 
+def has_records_on_their_way(manifest: Manifest) -> bool:
+    """Within the worker, or to another."""
+    ends = (end for step in manifest["steps"].values() for end in step.get("outgoing", ()))
+    return any(in_flight(manifest)) or any(end["first"] < end["next"] for end in ends)
+
+
 def blobs_of(manifest: Manifest) -> set[int]:
     pending = (batch for step in manifest["steps"].values() for batch in pending_output(step))
     return {batch["blob"] for batch in (*in_flight(manifest), *pending)}

@@ -16,7 +16,17 @@ from flowlet.state import codec
 from flowlet.state.table import StateTable
 from flowlet.store import addresses
 
-from .manifest import FORMAT, Manifest, StoredBatch, StoredChannel, StoredEnd, StoredOutbox, StoredStep, StoredSubtask
+from .manifest import (
+    FORMAT,
+    Manifest,
+    StoredBatch,
+    StoredChannel,
+    StoredEnd,
+    StoredOutbox,
+    StoredStep,
+    StoredSubtask,
+    has_records_on_their_way,
+)
 from .writer import CheckpointWriter
 
 
@@ -146,9 +156,17 @@ class PendingCheckpoint:
         )
         if step.divided:
             stored["divided"] = step.divided
-        if step.frames.columns is not None:
-            stored["columns"] = sorted(step.frames.columns)
+        if (columns := self._columns_in_flight(step)) is not None:
+            stored["columns"] = sorted(columns)
         return stored
+
+    def _columns_in_flight(self, step: Step) -> Collection[str] | None:
+        """Records that an earlier flow read may still be on their way, with fewer."""
+        last, columns = self._writer.manifest, step.frames.columns
+        before = last["steps"][step.name].get("columns") if step.name in last["steps"] else None
+        if before is None or not has_records_on_their_way(last):
+            return columns
+        return before if columns is None else columns.intersection(before)
 
     def _encode_exchanges(self, steps: dict[str, StoredStep]) -> None:
         for (step, peer), outgoing in self._execution.exchanges.outgoing.items():

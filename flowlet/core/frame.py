@@ -4,8 +4,9 @@ import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from io import BytesIO
-from itertools import compress
+from itertools import compress, islice
 from typing import TYPE_CHECKING, Any, Self
+from zoneinfo import ZoneInfo
 
 from .batch import Batch
 
@@ -38,12 +39,10 @@ class Frame(Batch):
         return sum(column.estimated_size() for column in self.columns if not isinstance(column, list | None))
 
     def rows(self) -> Batch:
-        names = self.values.columns
-        records = [dict(zip(names, row)) for row in zip(*map(to_list, self.values.get_columns()))]
         times, keys, watermarks = (
             column if isinstance(column, list | None) else to_list(column) for column in self.columns[1:]
         )
-        return Batch(records, times, keys, watermarks, self.origin, self.bounds)
+        return Batch(_dicts(self.values), times, keys, watermarks, self.origin, self.bounds)
 
     def numbered_rows(self) -> Batch:
         """With their indices for keys, so that the rows which get through some Python code can be picked."""
@@ -108,13 +107,38 @@ def batch_from_stored(stored: tuple[Any, ...]) -> Batch:
 
 def to_list(column: "Series") -> list[Any]:
     """A time that Python cannot hold, such as one in the year 10000, becomes its text."""
+    from polars import Array, List, Struct
     from polars.exceptions import PanicException
 
-    with suppress(ValueError, OverflowError, PanicException):
+    dtype = column.dtype
+    if not _has_times(dtype):
         return column.to_list()
+    if isinstance(dtype, Struct):
+        rows = _dicts(column.struct.unnest())
+        return [None if is_null else row for row, is_null in zip(rows, column.is_null())]
+    if isinstance(dtype, List | Array):
+        lists = column.arr.to_list() if isinstance(dtype, Array) else column
+        items = iter(to_list(lists.explode(empty_as_null=False, keep_nulls=False)))
+        return [None if length is None else list(islice(items, length)) for length in lists.list.len()]
+    with suppress(ValueError, OverflowError, PanicException):
+        if (name := getattr(dtype, "time_zone", None)) in (None, "UTC"):
+            return column.to_list()
+        # Polars would give Python its own reading of the clock, which moves the instant where their rules differ.
+        zone = ZoneInfo(str(name))
+        return [time and time.astimezone(zone) for time in column.dt.convert_time_zone("UTC").to_list()]
     if len(column) > 1:
         return to_list(column[: len(column) // 2]) + to_list(column[len(column) // 2 :])
     return [f"{column.dtype} {column.to_physical()[0]}"]
+
+
+def _has_times(dtype: Any) -> bool:
+    parts = [field.dtype for field in getattr(dtype, "fields", ())]
+    return bool(dtype.is_temporal()) or any(map(_has_times, [dtype.inner] if hasattr(dtype, "inner") else parts))
+
+
+def _dicts(frame: "DataFrame") -> list[dict[str, Any]]:
+    names = frame.columns
+    return [dict(zip(names, row)) for row in zip(*map(to_list, frame.get_columns()))]
 
 
 def _is_name(path: Sequence[str | int]) -> bool:

@@ -81,7 +81,7 @@ class Selector:
         if not self.path or not records:
             return None
         for part in self.path:
-            kind: type = type(records[0])
+            kind: Any = type(records[0])
             try:
                 if issubclass(kind, _INDEXED if isinstance(part, int) else dict):
                     records = [record[part] for record in records]

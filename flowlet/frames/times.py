@@ -22,9 +22,9 @@ def stamped(frame: Frame, time: TimeRules, latest_ms: int) -> Frame | None:
         column, unit = column.to_physical(), dtype.time_unit
     elif not dtype.is_integer() or unit is None:
         return None
-    nanoseconds = NANOSECONDS[unit]
-    earliest, latest = (number * nanoseconds // _MILLISECOND for number in (column.min(), column.max()))
-    if earliest < EARLIEST_MS or latest > latest_ms or column.max() >= 2**63:
+    nanoseconds, least, most = NANOSECONDS[unit], column.min(), column.max()
+    earliest, latest = (number * nanoseconds // _MILLISECOND for number in (least, most))
+    if earliest < EARLIEST_MS or latest > latest_ms or not -(2**63) <= least <= most < 2**63:
         return None
     column = column if column.dtype == pl.Int64 else column.cast(pl.Int64)
     if nanoseconds != _MILLISECOND:

@@ -23,8 +23,8 @@ def selecting(sink, *names, on_error="fail"):
     return flow
 
 
-async def stuck(directory):
-    async with job_in(directory, selecting(Gated(), "a")) as job:
+async def stuck(directory, **options):
+    async with job_in(directory, selecting(Gated(), "a", **options)) as job:
         await at_rest(job)
         await job.checkpoint()
         metrics = job.metrics()
@@ -45,6 +45,7 @@ async def test_a_stuck_sink_stops_the_source_and_its_frames_outlive_a_crash(tmp_
 
 async def test_a_flow_that_needs_a_column_which_records_in_flight_lack_is_refused(tmp_path):
     await stuck(tmp_path)
+    await stuck(tmp_path, on_error="dead_letter")  # It reads all columns, but the first records are still there.
     with pytest.raises(StateError, match=r"has read only the columns \['a'\], and the flow now needs \['b'\]"):
         await finish(job_in(tmp_path, selecting(open_sink(), "a", "b")))
     async with job_in(tmp_path, selecting(sink := open_sink(), "a")) as job:

@@ -225,6 +225,19 @@ async def test_a_time_that_python_cannot_hold_becomes_text():
     assert first == datetime(1970, 1, 1, tzinfo=UTC) and second.endswith(f" {10**18}")
 
 
+async def test_times_keep_their_instant_in_any_zone_and_at_any_depth():
+    at = datetime(1965, 7, 1, 12, tzinfo=UTC)  # Databases of zones disagree about Oslo then.
+    table = pl.DataFrame({"at": [at, None]}).select(pl.col("at").dt.convert_time_zone("Europe/Oslo"))
+    never = pl.lit(10**7).cast(pl.Date).alias("never")
+    table = table.with_columns(
+        inner=pl.when(pl.col("at").is_not_null()).then(pl.struct(never, all=pl.concat_list("at")))
+    )
+    assert await output(Pieces(table), lambda rows: rows) == [
+        {"at": at, "inner": {"never": f"Date {10**7}", "all": [at]}},
+        {"at": None, "inner": None},
+    ]
+
+
 async def test_a_harness_feeds_expressions_with_dicts():
     flow = Flow("test")
     flow.source(Pieces(BIDS), name="in").filter(PRICE > 5).sink(ListSink(), name="out")
