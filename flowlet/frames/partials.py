@@ -1,5 +1,6 @@
 """Aggregates a frame by key and slice of time, into the accumulators that adding its rows would make."""
 
+from bisect import bisect_left
 from collections.abc import Callable
 from itertools import count
 from typing import Any, Protocol
@@ -56,11 +57,10 @@ class SlicedFrame:
         accumulators_of = query.add(reduction)
         keys, keys_of = _numbered(self._frame)
         groups = query.run(self._index, keys)
-        return [
-            (self._ends[part["slice"][0]], keys_of(part["key"]), accumulators_of(part))
-            for part in (groups.partition_by("slice") if len(self._ends) > 1 else [groups])
-            if len(part)
-        ]
+        slices, all_keys, accumulators = groups["slice"].to_list(), keys_of(groups["key"]), accumulators_of(groups)
+        cuts = [bisect_left(slices, index) for index in range(len(self._ends) + 1)]
+        spans = zip(self._ends, cuts, cuts[1:])
+        return [(end, all_keys[start:stop], accumulators[start:stop]) for end, start, stop in spans if start < stop]
 
     def rows_in(self, end: int) -> Frame:
         return self._frame.select(self._index == self._ends.index(end))
@@ -121,7 +121,8 @@ class _Query:
 
     def run(self, slices: pl.Series, keys: pl.Series) -> pl.DataFrame:
         columns = pl.DataFrame([slices.alias("slice"), keys.alias("key"), *self._inputs]).lazy()
-        return columns.group_by("slice", "key", maintain_order=True).agg(self._outputs).collect(engine="in-memory")
+        groups = columns.group_by("slice", "key", maintain_order=True).agg(self._outputs)
+        return groups.sort("slice", maintain_order=True).collect(engine="in-memory")
 
     def _input(self, column: pl.Series) -> pl.Expr:
         self._inputs.append(column.alias(name := next(self._names)))

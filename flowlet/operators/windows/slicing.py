@@ -16,6 +16,8 @@ from ..key_by import keys_of
 
 # Up to this many slices, a pass over the batch for each is quicker than sorting its records out one by one.
 _FEW_SLICES = 4
+# A smaller frame is quicker as rows.
+FEWEST_ROWS = 500
 
 
 class Slicing:
@@ -30,8 +32,9 @@ class Slicing:
         self, aggregator: Aggregation, at: Callable[[int], Accumulators], batch: Batch, watermark: int, guard: Guard
     ) -> Batch | None:
         """Adds each record to the accumulators `at` its slice's end. Returns those whose first window has closed."""
-        if isinstance(batch, Frame):
+        if isinstance(batch, Frame) and len(batch) >= FEWEST_ROWS:
             return self._fold_frame(aggregator, at, batch, watermark, guard)
+        batch = batch.rows()
         assert batch.timestamps is not None
         earliest, latest = batch.bounds or (min(batch.timestamps), max(batch.timestamps))
         behind = None
