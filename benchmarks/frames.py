@@ -17,7 +17,7 @@ PRICE, TS = pl.col("price"), pl.col("ts")
 
 
 class FrameTotals(PairTotals):
-    columnar = True
+    uses_frames = True
 
     async def write_frame(self, frame):
         self.count += len(frame)

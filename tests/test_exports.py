@@ -106,6 +106,7 @@ EXPORTS = {
     "flowlet.connectors.files": ["CsvSink", "CsvSource", "JsonLinesSink", "JsonLinesSource", "LinesSource"],
     "flowlet.connectors.json": ["dumps", "loads"],
     "flowlet.connectors.kafka": ["KafkaRecord", "KafkaSink", "KafkaSource"],
+    "flowlet.connectors.parquet": ["ParquetSink", "ParquetSource"],
     "flowlet.connectors.pulsar": ["PulsarRecord", "PulsarSink", "PulsarSource"],
     "flowlet.connectors.sql": ["PostgresSink", "SqliteSink"],
     "flowlet.connectors.kafka.avro": ["AvroDecoder", "AvroEncoder", "SchemaRegistry", "branch_of", "in_branch"],

@@ -69,7 +69,7 @@ class CsvSource(FileSource[Row]):
         self._header_line = None if header_line is None else require_count(header_line, "header_line", least=0)
         self._first_record_line = 1 if header_line == 0 else 2
         self._fields = None if type is None else Fields(type, types, self._columns)
-        self.record_type = type
+        self.chunk_record_type = type
         if self._columns is None and header_line == 0 and self._fields is not None:
             self._columns = tuple(self._fields.types)
         if self._columns is None and header_line == 0:
@@ -85,7 +85,7 @@ class CsvSource(FileSource[Row]):
         types = {name: name_of(kind) for name, kind in self._types.items()}
         layout = {"separator": self._separator, "header_line": self._header_line, "decimal": self._decimal}
         nulls = {"nulls": sorted(self._nulls)} if self._nulls else {}
-        typed = type_setting(self.record_type)
+        typed = type_setting(self.chunk_record_type)
         return {**super().describe(), "types": types, "columns": self._columns, **layout, **nulls, **typed}
 
     def _cut(self, file: LineFile, block: Block, limit: Callable[[], int]) -> Iterator[Piece]:

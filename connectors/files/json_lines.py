@@ -47,10 +47,10 @@ class JsonLinesSource(FileSource[V]):
     ) -> None:
         super().__init__(path, follow, encoding=encoding, max_line_bytes=max_line_bytes, poll_interval=poll_interval)
         self._converter = None if type is None else Converter(type, "JsonLinesSource's type")
-        self.record_type = type
+        self.chunk_record_type = type
 
     def describe(self) -> dict[str, object]:
-        return super().describe() | type_setting(self.record_type)
+        return super().describe() | type_setting(self.chunk_record_type)
 
     def _cut(self, file: LineFile, block: Block, limit: Callable[[], int]) -> Iterator[Lines]:
         return file.cut(block, limit, lambda text: _BETWEEN_LINES if b"[" in text else _BETWEEN_FLAT_LINES)

@@ -137,7 +137,7 @@ class KafkaSource(Source[T]):
         self._group_name = group
         self._settings |= type_setting(type)
         self._decoder = Decoder(message_decoder(decode, type, "KafkaSource's type"), records)
-        self.record_type = None if records else type
+        self.chunk_record_type = None if records else type
         self._assignment: Assignment | None = None
         self._group: Group | None = None
         self._cleanup = AsyncExitStack()

@@ -39,8 +39,8 @@ class Concat(Source[T]):
             )
         self.own_watermarks = first.own_watermarks
         self.embedded = first.embedded or then.embedded
-        self.columnar = first.columnar is True or then.columnar is True
-        self.record_type = _record_type(first, then)
+        self.uses_frames = first.uses_frames or then.uses_frames
+        self.chunk_record_type = _record_type(first, then)
         self._sources = first, then
         if len(set(map(id, self._leaves()))) < len(list(self._leaves())):
             raise FlowError("Concat was given the same source object twice: make one for each part")
@@ -124,10 +124,10 @@ class Concat(Source[T]):
 
 def _record_type(*sources: Source[Any]) -> type | None:
     """A half that gives only frames has no say."""
-    of_rows = [each.record_type for each in sources if each.columnar is not True or each.record_type is not None]
+    of_rows = [each.chunk_record_type for each in sources if not each.uses_frames or each.chunk_record_type is not None]
     if not of_rows or of_rows[0] is of_rows[-1] is not None:
         return of_rows[0] if of_rows else None
-    return object if any(each.columnar is True for each in sources) else None
+    return object if any(each.uses_frames for each in sources) else None
 
 
 def _claim_positions(halves: list[Half[T]], context: SourceContext) -> None:

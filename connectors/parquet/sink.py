@@ -48,7 +48,7 @@ class ParquetSink(TransactionalSink[Any]):
     `type`, or else of the folder's files, or else of the records before the first file.
     """
 
-    columnar = True
+    uses_frames = True
     divisible = True
 
     def __init__(
@@ -63,7 +63,7 @@ class ParquetSink(TransactionalSink[Any]):
         what = "ParquetSink's path"
         self._path = str(require_url(path, what) if is_url(path) else local_path(path, what).absolute())
         self._url = self._path if is_url(path) else local_path(self._path, what).as_uri()
-        self.flush_after = to_seconds(roll, "ParquetSink's roll")
+        self.staging_seconds = to_seconds(roll, "ParquetSink's roll")
         self._max_bytes = require_count(max_bytes, "ParquetSink's max_bytes")
         if type is not None:
             require_record_class(type, "ParquetSink's type")
@@ -86,7 +86,7 @@ class ParquetSink(TransactionalSink[Any]):
         return {
             "path": self._path,
             "partition_by": list(self._partition_by),
-            "roll": self.flush_after,
+            "roll": self.staging_seconds,
             "max_bytes": self._max_bytes,
             "type": self._type and self._type.__name__,
         }
@@ -136,14 +136,14 @@ class ParquetSink(TransactionalSink[Any]):
             items = await run_blocking(joined, (Item(*each) for batch in transaction.batches() for each in batch))
             size = sum(item.size for item in items)
             if self._waiting_bytes and self._waiting_bytes + size > self._max_bytes:
-                await self.flush()
+                await self.publish_staged()
             await self._staging.append(transaction.marker, items, is_published)
             self._waiting_bytes += size
         if self._waiting_bytes >= self._max_bytes:
-            await self.flush()
+            await self.publish_staged()
         return dump_schema(self._columns.schema) if self._columns.fixed else None
 
-    async def flush(self) -> None:
+    async def publish_staged(self) -> None:
         for worker in [self._worker, *self._left_over]:
             await self._staging_of(worker).roll(self._max_bytes, self._fixed_schema, partial(self._write, worker))
         self._waiting_bytes, self._left_over = 0, []

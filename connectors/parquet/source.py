@@ -58,11 +58,11 @@ class ParquetSource(Source[Row]):
         self._converter = None if type is None else Converter(type, "ParquetSource's type")
         self._follow = follow
         self._scan: Scan | None = None
-        self.record_type, self.columnar = type, type is None
+        self.chunk_record_type, self.uses_frames = type, type is None
 
     def describe(self) -> dict[str, object]:
         settings = {"path": str(self._path), "columns": self._columns, "follow": self._follow}
-        return {**settings, **type_setting(self.record_type)}
+        return {**settings, **type_setting(self.chunk_record_type)}
 
     async def open(self, context: SourceContext) -> None:
         await run_blocking(import_module, ".scan", __package__)  # pyarrow takes a tenth of a second.

@@ -127,7 +127,7 @@ class PulsarSource(Source[T]):
         self._settings |= {"decode": name_of(decode), "records": records, "on_data_loss": on_data_loss}
         self._settings |= type_setting(type)
         self._decoder = Decoder(message_decoder(decode, type, "PulsarSource's type"), records)
-        self.record_type = None if records else type
+        self.chunk_record_type = None if records else type
         self._link: Link | None = None
         self._watcher: asyncio.Task[None] | None = None
 

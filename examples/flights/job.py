@@ -13,9 +13,8 @@ import os
 from datetime import timedelta
 from typing import Any
 
-from flowlet import EventTime, Flow, WindowResult, agg, windows
+from flowlet import EventTime, Flow, Source, WindowResult, agg, windows
 from flowlet.connectors.files import JsonLinesSink, JsonLinesSource
-from flowlet.connectors.parquet import ParquetSource
 
 from .data import DEPARTURES, NEW_YORK
 
@@ -26,7 +25,11 @@ def as_row(result: WindowResult[str, dict[str, Any]]) -> dict[str, Any]:
 
 flow = Flow("flights")
 
-departures = ParquetSource(os.environ["FLIGHTS"]) if "FLIGHTS" in os.environ else JsonLinesSource(DEPARTURES)
+departures: Source[Any] = JsonLinesSource(DEPARTURES)
+if "FLIGHTS" in os.environ:
+    from flowlet.connectors.parquet import ParquetSource  # It needs the extra `frames`.
+
+    departures = ParquetSource(os.environ["FLIGHTS"])
 hours = (
     flow.source(departures, time=EventTime("scheduled", delay=timedelta(hours=2)), name="departures")
     .key_by("airport")

@@ -77,7 +77,7 @@ def _required(node: Node) -> Schema:
 
 
 def _of_source(source: Source[Any]) -> Schema:
-    in_frames, record_type = source.columnar is True, source.record_type
+    in_frames, record_type = source.uses_frames, source.chunk_record_type
     if isinstance(record_type, type) and field_names(record_type) is not None:
         return Schema(record_type, in_frames, lacking="")
     return Schema(None, in_frames, lacking="") if in_frames and record_type is None else Schema(None, in_frames)

@@ -145,8 +145,11 @@ def attach_sink(node: Node, sink: Sink[Any] | TransactionalSink[Any]) -> None:
         node.build = partial(WriteToSink, sink=sink, retry=node.retry)
     else:
         raise FlowError(f"{brief(sink)} is not a flowlet.Sink or TransactionalSink: for a function, use for_each")
+    base, method = (Sink, "write_frame") if isinstance(sink, Sink) else (TransactionalSink, "encode_batch")
+    if sink.uses_frames and getattr(type(sink), method) is getattr(base, method):
+        raise FlowError(f"{type(sink).__name__} sets uses_frames, and so needs the method {method}")
     node.connector = sink
-    node.columnar = Columnar("gladly" if sink.columnar is True else "never", why_rows="its sink takes records")
+    node.columnar = Columnar("gladly" if sink.uses_frames else "never", why_rows="its sink takes records")
 
 
 def outer_sides(how: How) -> tuple[bool, bool]:

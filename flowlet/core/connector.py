@@ -14,7 +14,7 @@ class Connector:
     embedded: bool = False
     """True if the program around the job calls it. In a worker's process nothing could, so a Cluster refuses it."""
 
-    columnar: bool = False
+    uses_frames: bool = False
     """True if a source's chunks may be Polars DataFrames, or if a sink takes such frames."""
 
     def describe(self) -> Mapping[str, object]:

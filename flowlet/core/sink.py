@@ -28,8 +28,8 @@ class Sink(Connector, ABC, Generic[T_contra]):
         """
 
     async def write_frame(self, frame: "DataFrame") -> None:
-        """What a `columnar` sink gets in place of `write` while its stream is in frames."""
-        raise NotImplementedError(f"{type(self).__name__} is columnar, and so needs write_frame")
+        """What a sink with `uses_frames` gets in place of `write` while its stream is in frames."""
+        raise NotImplementedError
 
     async def close(self) -> None:
         """Releases what `open` took. It is also called when `open` has failed."""
@@ -92,8 +92,8 @@ class TransactionalSink(Connector, ABC, Generic[T_contra]):
     eager: bool = False
     """True commits without waiting for a checkpoint, which is sooner but only at least once."""
 
-    flush_after: float | None = None
-    """For a sink whose `commit` only stages records durably: the seconds after a commit by which `flush` is called."""
+    staging_seconds: float | None = None
+    """For a sink whose `commit` only stages records durably: how long they may wait for `publish_staged`."""
 
     async def open(self, context: SinkContext) -> Any:
         """Connects. On a fresh start, what it returns is the first position. An error fails the start."""
@@ -106,11 +106,11 @@ class TransactionalSink(Connector, ABC, Generic[T_contra]):
         return record
 
     def encode_batch(self, records: "list[T_contra] | DataFrame") -> Any:
-        """What a `columnar` sink gets in place of `encode`: it makes one item of many records, or of a frame.
+        """What a sink with `uses_frames` gets in place of `encode`: it makes one item of many records, or of a frame.
 
         If it raises, it is called again with each half, until the records that it refuses are found.
         """
-        raise NotImplementedError(f"{type(self).__name__} is columnar, and so needs encode_batch")
+        raise NotImplementedError
 
     @abstractmethod
     async def commit(self, transaction: Transaction) -> Any:
@@ -119,10 +119,10 @@ class TransactionalSink(Connector, ABC, Generic[T_contra]):
         To know that part, compare `transaction.position` or a marker with the target.
         """
 
-    async def flush(self) -> None:
+    async def publish_staged(self) -> None:
         """Shows readers what `commit` has staged, in this run or an earlier one. It never overlaps a `commit`.
 
-        With `flush_after` it is called that long after a commit, and also when a run starts and before it ends.
+        With `staging_seconds` it is called that long after a commit, and also when a run starts and before it ends.
         """
 
     async def close(self) -> None:

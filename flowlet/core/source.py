@@ -30,7 +30,7 @@ class Chunk(Generic[T]):
     finished: bool = False
     """The split has ended, and no longer holds back the watermark."""
     frame: Any = None
-    """From a `columnar` source, in place of `records`: a Polars DataFrame, with up to 64 times `limit` rows."""
+    """From a source with `uses_frames`, in place of `records`: a Polars DataFrame, with up to 64 times `limit` rows."""
 
 
 class SourceContext(Protocol):
@@ -50,7 +50,7 @@ class SourceContext(Protocol):
 
     @property
     def columns(self) -> frozenset[str] | None:
-        """For a `columnar` source, all that the flow may read, or None if that is unknown. It may lack some."""
+        """For a source with `uses_frames`, all that the flow may read, or None if that is unknown. It may lack some."""
 
     def owns(self, split: str) -> bool:
         """Whether this worker reads the split. Exactly one does, and that does not change while the job runs."""
@@ -95,10 +95,10 @@ class Source(Connector, ABC, Generic[T]):
     change each position is taken from its owner, so all that is known of a split belongs in that split's position.
     """
 
-    record_type: type | None = None
+    chunk_record_type: type | None = None
     """The class of its records, against which field names are checked, and which gives expressions their columns.
 
-    A `columnar` source leaves it None if it gives only frames, and sets `object` if it also has records of no class.
+    With `uses_frames`, None says that it gives only frames, and `object` that it also has records of no class.
     """
 
     own_watermarks: bool = False

@@ -26,7 +26,7 @@ class Committer:
     """Hands its outbox's released transactions to the sink, one at a time, and is the sink's context.
 
     It makes the markers and judges the target's. It never delays a checkpoint: each one carries what is unconfirmed.
-    A run does not end well until a sink with `flush_after` has been flushed.
+    A run does not end well until a sink with `staging_seconds` has been flushed.
     """
 
     def __init__(self, step: Step, execution: Execution, store_id: str) -> None:
@@ -42,7 +42,7 @@ class Committer:
         self._store_id = store_id
         self._eager = self.sink.eager or not self.checkpointing
         # By the stopwatch. An earlier run may have left something to flush, also one that had finished.
-        self._flush_at = None if self.sink.flush_after is None else -math.inf
+        self._flush_at = None if self.sink.staging_seconds is None else -math.inf
         self.outbox.on_staged = execution.conditions.notify if self._eager else self._demand_checkpoint_if_needed
 
     @property
@@ -77,7 +77,7 @@ class Committer:
 
         while True:
             if self._must_flush:
-                await self._call(self.sink.flush)
+                await self._call(self.sink.publish_staged)
                 self._flush_at = None
             elif has_output():
                 await self._commit()
@@ -96,8 +96,8 @@ class Committer:
         pending = outbox.transactions[0]
         outbox.confirm(await self._call(partial(self.sink.commit, _Transaction(pending, self, outbox.position))))
         environment.counters[self.step, 0].records_out += sum(batch.records for batch in pending.batches)
-        if self.sink.flush_after is not None and self._flush_at is None:
-            self._flush_at = environment.clock.stopwatch() + self.sink.flush_after
+        if self.sink.staging_seconds is not None and self._flush_at is None:
+            self._flush_at = environment.clock.stopwatch() + self.sink.staging_seconds
 
     async def _call(self, method: Callable[[], Awaitable[Any]]) -> Any:
         environment = self._execution.environment

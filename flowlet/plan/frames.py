@@ -39,7 +39,7 @@ def plan_frames(inputs: Mapping[Node, list[Tap]]) -> dict[Node, Frames]:
     planned: dict[Node, Frames] = {}
     for node, taps in inputs.items():
         use = node.columnar
-        from_source = isinstance(node.connector, Source) and node.connector.columnar is True
+        from_source = isinstance(node.connector, Source) and node.connector.uses_frames
         arrive = from_source or any(tap.has_frames and planned[tap.node].leave for tap in taps)
         taken = use.frames in ("always", "gladly") or (use.frames == "if needed" and node in needed)
         leave = use.frames == "always" or (arrive and taken and use.passes_on)

@@ -250,8 +250,8 @@ class Reader:
             problem = f"{type_name(self.source)}.read must yield Chunks, not {type_name(chunk)}"
         elif not isinstance(chunk.records, list | tuple):
             problem = f"a Chunk's records must be a list, not {type_name(chunk.records)}"
-        elif chunk.frame is not None and (chunk.records or chunk.timestamps or self.source.columnar is not True):
-            problem = "a Chunk with a frame needs a source that is `columnar`, and has no records or timestamps"
+        elif chunk.frame is not None and (chunk.records or chunk.timestamps or not self.source.uses_frames):
+            problem = "a Chunk with a frame needs a source with `uses_frames`, and has no records or timestamps"
         elif chunk.timestamps is not None and len(chunk.timestamps) != len(chunk.records):
             problem = f"a Chunk has {len(chunk.records)} records but {len(chunk.timestamps)} timestamps"
         elif chunk.watermark_ms is not None and type(chunk.watermark_ms) is not int:

@@ -12,7 +12,7 @@ VARIABLE = "FRAMES_FOLDER"
 
 
 class Quarters(Source):
-    divisible = columnar = True
+    divisible = uses_frames = True
 
     async def open(self, context):
         self._splits = [split for split in "0123" if context.owns(split)]

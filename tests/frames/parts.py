@@ -14,7 +14,7 @@ class Pieces(Source):
 
     def __init__(self, table, sizes=(1000,), as_rows=None):
         self.table, self.sizes, self.as_rows = pl.DataFrame(table), sizes, as_rows
-        self.columnar = as_rows is not True
+        self.uses_frames = as_rows is not True
         self.asked = None
 
     async def read(self, context):

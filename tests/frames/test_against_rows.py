@@ -93,7 +93,7 @@ class Case:
             stream = stream.filter(lambda row: 12 // (row["n"] % 13), name="function")
         if self.keyed:
             stream = stream.key_by((lambda row: row["key"]) if self.functions else "key")
-        if source.columnar:
+        if source.uses_frames:
             stream = stream.filter(pl.col("n") % 7 != 3).with_columns(number=pl.col("text").cast(int), name="parse")
         else:
             stream = stream.filter(lambda row: row["n"] % 7 != 3).map(with_number, name="parse")

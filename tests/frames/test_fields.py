@@ -35,7 +35,7 @@ def kinds():
 
 def stream_of(kind, time="price"):
     source = IterableSource([])
-    source.record_type = kind
+    source.chunk_record_type = kind
     return Flow("test").source(source, time=EventTime(time, unit="s"))
 
 

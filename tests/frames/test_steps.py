@@ -25,7 +25,7 @@ class Bid:
 
 def typed(records):
     source = IterableSource(records)
-    source.record_type = Bid
+    source.chunk_record_type = Bid
     return source
 
 
@@ -202,7 +202,7 @@ async def test_frames_are_dealt_to_subtasks(routing):
 
 async def test_a_columnar_sink_gets_frames_and_records_in_their_order():
     class Both(Sink):
-        columnar = True
+        uses_frames = True
 
         def __init__(self):
             self.got = []
@@ -217,6 +217,12 @@ async def test_a_columnar_sink_gets_frames_and_records_in_their_order():
     flow.source(Pieces({"n": range(40)}, [2], lambda number: number % 2)).sink(sink := Both())
     await flow.run()
     assert sink.got == [("frame" if n // 2 % 2 else "row", n) for n in range(40)]
+
+
+def test_a_sink_that_asks_for_frames_must_take_them():
+    (sink := ListSink()).uses_frames = True
+    with pytest.raises(FlowError, match="ListSink sets uses_frames, and so needs the method"):
+        Flow("test").source(Pieces(BIDS)).sink(sink)
 
 
 async def test_a_time_that_python_cannot_hold_becomes_text():

@@ -19,7 +19,7 @@ SPLITS, ROWS_IN_CHUNK = 2, 50
 class Numbers(Source):
     """Each split has `chunks` frames, or as many as any has had. Then the source ends or stays quiet."""
 
-    columnar = divisible = True
+    uses_frames = divisible = True
 
     def __init__(self, chunks, ends):
         self.chunks, self.ends, self.furthest = chunks, ends, 0
@@ -58,7 +58,9 @@ def __getattr__(name):
 
 def arm(chance):
     """The kill comes at a random moment of a commit or a roll, or soon after."""
-    name, nth, seconds = chance.choice([("commit", 6, 0.02), ("commit", 6, 0.2), ("flush", 3, 0.02), ("flush", 3, 0.2)])
+    name, nth, seconds = chance.choice(
+        [("commit", 6, 0.02), ("commit", 6, 0.2), ("publish_staged", 3, 0.02), ("publish_staged", 3, 0.2)]
+    )
     timer = threading.Timer(chance.uniform(0, seconds), die, ["killed"])
     patch(ParquetSink, name, chance.randint(1, nth), before=timer.start)
 

@@ -17,7 +17,7 @@ _OFFLINE = {"autoinstall_known_extensions": False, "autoload_known_extensions": 
 
 
 class Batches(Scripted):
-    columnar = True
+    uses_frames = True
 
     def __init__(self, *batches, ended=True):
         super().__init__(*(Chunk(each) if isinstance(each, list) else Chunk([], frame=each) for each in batches))

@@ -27,7 +27,7 @@ def test_a_concat_says_what_its_halves_give():
     def half(kind):
         return IterableSource([]) if kind == "rows" else ParquetSource("x", type=None if kind == "frames" else kind)
 
-    for first, then, columnar, record_type in [
+    for first, then, uses_frames, record_type in [
         ("frames", "frames", True, None),
         ("frames", "rows", True, object),
         ("frames", Other, True, Other),
@@ -36,9 +36,9 @@ def test_a_concat_says_what_its_halves_give():
         (Other, "rows", False, None),
     ]:
         for both in (Concat(half(first), half(then)), Concat(half(then), half(first))):
-            assert (both.columnar, both.record_type) == (columnar, record_type)
-    assert Concat(half("frames"), Concat(half(Other), half("rows"))).record_type is object
-    assert Concat(half(Other), Concat(half("frames"), half("rows"))).record_type is object
+            assert (both.uses_frames, both.chunk_record_type) == (uses_frames, record_type)
+    assert Concat(half("frames"), Concat(half(Other), half("rows"))).chunk_record_type is object
+    assert Concat(half(Other), Concat(half("frames"), half("rows"))).chunk_record_type is object
 
 
 async def test_rows_go_on_from_the_watermark_of_the_frames(tmp_path):

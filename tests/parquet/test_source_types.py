@@ -37,7 +37,7 @@ class AliasedBid(pydantic.BaseModel, extra="forbid"):
 async def test_each_kind_of_class_gets_its_fields_from_columns_and_folders(tmp_path, cls):
     write(tmp_path / "month=01" / "code=007" / "day=2024-01-31" / "a.parquet", price=[Decimal("9.50")], other=[1])
     source = ParquetSource(tmp_path, type=cls)
-    assert (source.columnar, source.record_type) == (False, cls)
+    assert (source.uses_frames, source.chunk_record_type) == (False, cls)
     assert await rows_of(source) == [cls(price=Decimal("9.50"), month=1, code="007", day=date(2024, 1, 31))]
 
 

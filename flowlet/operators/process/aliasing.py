@@ -2,12 +2,13 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import fields, is_dataclass
+from dataclasses import is_dataclass
 from enum import Enum
 from itertools import islice
 from typing import Any
 
 from flowlet.core.errors import type_name
+from flowlet.core.records import field_names
 from flowlet.operators.guard import Misuse
 
 from .handles import UNCHANGING, Handle
@@ -42,6 +43,8 @@ def _mutable(value: Any) -> bool:
         return True
     if is_dataclass(value):
         return not value.__dataclass_params__.frozen  # type: ignore[union-attr]
+    if hasattr(type(value), "__struct_config__"):
+        return not value.__struct_config__.frozen
     # A class that defines its own hash promises not to change.
     hashing: object = type(value).__hash__
     return not isinstance(value, Enum) and hasattr(value, "__dict__") and hashing in (None, object.__hash__)
@@ -54,9 +57,9 @@ def _parts(value: Any) -> Iterable[Any]:
         return islice(value.values(), _MOST_PARTS)
     if isinstance(value, list | tuple | deque):
         return islice(value, _MOST_PARTS)
-    if is_dataclass(value):
-        return [getattr(value, each.name, None) for each in fields(value)]
-    return list(getattr(value, "__dict__", {}).values())
+    if not hasattr(value, "__dict__") or is_dataclass(value):
+        return [getattr(value, name, None) for name in field_names(value.__class__) or ()]
+    return list(vars(value).values())
 
 
 def _walk(value: Any) -> Iterator[Any]:

@@ -125,7 +125,7 @@ class SourceProbe(Probe, Source[Any]):
         self.handed_over: Mapping[str, Any] | None = None
         """Positions that replace the job's when it next opens."""
         self.divides = source.divisible
-        self.columnar = source.columnar is True
+        self.uses_frames = source.uses_frames
         self._source = source
         self._watch = watch
         self._changes = Conditions()
@@ -210,7 +210,7 @@ class _InWorker:
 class TransactionalProbe(Probe, TransactionalSink[Any]):
     def __init__(self, sink: TransactionalSink[Any], worker: int = 0) -> None:
         super().__init__(sink)
-        self.eager, self.columnar, self.flush_after = sink.eager, sink.columnar, sink.flush_after
+        self.eager, self.uses_frames, self.staging_seconds = sink.eager, sink.uses_frames, sink.staging_seconds
         self.divides = sink.divisible
         self._sink = sink
         self._worker = worker
@@ -226,8 +226,8 @@ class TransactionalProbe(Probe, TransactionalSink[Any]):
     def encode_batch(self, records: Any) -> Any:
         return self._sink.encode_batch(records)
 
-    async def flush(self) -> None:
-        await self._sink.flush()
+    async def publish_staged(self) -> None:
+        await self._sink.publish_staged()
 
     async def commit(self, transaction: Transaction) -> Any:
         return await self._gated(self._sink.commit, transaction)

@@ -107,7 +107,7 @@ class _SourceCheck:
         if self._bounded:
             await self._add(len(self._trial.records))
         self._first = self._make()
-        if getattr(self._first, "columnar", False) is True:
+        if getattr(self._first, "uses_frames", False):
             self._trial.scale(Frame.ROWS_PER_CREDIT)
             if self._bounded:
                 await self._add(len(self._trial.records))
