@@ -3,7 +3,7 @@
 from click.testing import CliRunner
 
 from flowlet import Checkpoints
-from flowlet.cli.plan import plan
+from flowlet.cli import main
 from flowlet.cluster import Cluster
 from tests.frames import divided
 from tests.helpers import read_json_lines
@@ -36,7 +36,7 @@ def test_the_plan_shows_where_rows_are_made_and_why(tmp_path):
         bids.window(windows.Tumbling(1)).aggregate(agg.CountDistinct("bidder"), name="bidders")
         bids.select("price").filter(lambda bid: bid["price"] % 2, name="odd").for_each(print)
     """)
-    assert CliRunner().invoke(plan, [str(tmp_path / "planned.py")]).output.splitlines()[1:] == [
+    assert CliRunner().invoke(main, ["plan", str(tmp_path / "planned.py")]).output.splitlines()[1:] == [
         "task 1",
         "  in (source)",
         "    reads only ['auction', 'bidder', 'price', 'ts']; on frames",
