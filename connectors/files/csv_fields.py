@@ -31,6 +31,8 @@ class Fields:
         self.optional = {key for key, _, required in inputs.values() if not required}
         self.nullable = {key for key, hint, _ in inputs.values() if _takes_none(hint)}
         self.types = {key: _parser(hint) for key, hint, _ in inputs.values()}
+        # They are read as Decimals, since a float would round a long int.
+        self._numbers = [key for key, hint, _ in inputs.values() if _is_int_or_float(hint)]
         for name, (key, _, _) in inputs.items():
             if _has_own_parser(cls, name):
                 self.types[key] = str
@@ -50,6 +52,9 @@ class Fields:
 
     def record(self, cells: dict[str, Any]) -> Any:
         """An empty cell is None where the field takes that, and otherwise gives way to a default."""
+        for name in self._numbers:
+            if type(number := cells.get(name)) is Decimal:
+                cells[name] = int(number) if number.as_tuple().exponent == 0 else float(number)
         for name in self.nullable:
             if cells.get(name) == "":
                 cells[name] = None
@@ -89,10 +94,14 @@ def _takes_none(hint: Any) -> bool:
     return type(None) in alternatives(hint, with_none=True)
 
 
+def _is_int_or_float(hint: Any) -> bool:
+    return [kind for kind in alternatives(hint) if kind is not msgspec.UnsetType] in ([int, float], [float, int])
+
+
 def _parser(hint: Any) -> Parser:
     kinds = [kind for kind in alternatives(hint) if kind is not msgspec.UnsetType]
     if len(kinds) != 1:
-        return float if kinds in ([int, float], [float, int]) else str
+        return Decimal if _is_int_or_float(hint) else str
     kind: Any = get_origin(kinds[0]) or kinds[0]
     if kind in _PARSERS:
         return _PARSERS[kind]

@@ -115,3 +115,9 @@ async def test_names_that_cannot_be_right_are_refused(source):
         await read(source("a,c\n1,2\n", Pair))
     with pytest.raises(ConnectorError, match="has none of the columns"):
         await read(source("a,c\n1,2\n", msgspec.defstruct("Loose", [("x", int, 0)])))
+
+
+async def test_a_field_of_int_or_float_keeps_whole_numbers_exact(tmp_path):
+    (path := tmp_path / "a.csv").write_text("n;name\n9007199254740993;a\n1,5;b\n2,0;c\n;d\n")
+    records = await read(CsvSource(path, type=msgspec.defstruct("Row", [("n", int | float | None), ("name", str)])))
+    assert [repr(each.n) for each in records] == ["9007199254740993", "1.5", "2.0", "None"]
