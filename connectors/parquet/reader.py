@@ -49,10 +49,10 @@ class Reader:
         self.skipped = 0
         """The rows that were decoded only to reach the first that was asked for."""
         self._held: list[pa.RecordBatch] = []
-        with self._failing():
+        with self.failing():
             self._handle = file.path.open("rb")
         try:
-            with self._failing():
+            with self.failing():
                 self._version = self._present_version()
                 self.fingerprint = _fingerprint(self._handle)
                 if fingerprint not in (None, self.fingerprint):
@@ -94,7 +94,7 @@ class Reader:
 
     def take(self, most: int) -> pl.DataFrame:
         """So many rows in one chunk, or fewer if they are large or the last."""
-        with self._failing():
+        with self.failing():
             held, most = self._held, min(most, self._left)
             while sum(map(len, held)) < most and sum(each.nbytes for each in held) < _FRAME_BYTES / 2:
                 if (batch := next(self._batches, None)) is None:
@@ -121,6 +121,7 @@ class Reader:
         size = min(most, _FIRST_ROWS) if vary else most
         for batch in reader.iter_batches(size, groups, leaves, use_threads=False):
             if vary:
+                batch.validate(full=True)  # Or text that is not UTF-8 would make Polars panic in a later step.
                 size = max(1, min(most, size * _GROWTH, _FRAME_BYTES * len(batch) // max(1, batch.nbytes)))
                 reader.set_batch_size(size)
             if skip < len(batch):
@@ -143,7 +144,7 @@ class Reader:
         return None
 
     @contextmanager
-    def _failing(self) -> Iterator[None]:
+    def failing(self) -> Iterator[None]:
         try:
             yield
         except (

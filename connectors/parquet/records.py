@@ -3,6 +3,8 @@
 import re
 from collections.abc import Collection, Sequence
 from contextlib import suppress
+from datetime import datetime, timedelta
+from decimal import Decimal
 from typing import Any
 
 import msgspec
@@ -57,9 +59,13 @@ class Records:
     def _value(self, name: str, text: str | None) -> Any:
         """`month=01` is text to a field that takes text, and otherwise a number. If neither fits, the row will say."""
         if text is not None and name in self._hints:
-            for spelling, strict in ((text, True), (re.sub(r"^(-?)0+(?=\d)", r"\1", text), False)):
-                with suppress(msgspec.ValidationError):
-                    return msgspec.convert(spelling, self._hints[name], strict=strict)
+            with suppress(msgspec.ValidationError):
+                return msgspec.convert(text, self._hints[name])
+            with suppress(msgspec.ValidationError):
+                value = msgspec.convert(re.sub(r"^(-?)0+(?=\d)", r"\1", text), self._hints[name], strict=False)
+                # msgspec would take `year=2024` for so many seconds, and reads "7.0" through a float.
+                if not isinstance(value, datetime | timedelta) and (type(value) is not int or value == Decimal(text)):
+                    return value
         return text
 
 

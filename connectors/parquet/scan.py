@@ -83,8 +83,9 @@ class Scan:
     def _begin(self, name: str, split: Split) -> Begun:
         reader, partitions = Reader(split.file, split.position.fingerprint), partitions_of(self._location.root, name)
         try:
-            columns = self.table.admit(reader, partitions)
-            reader.start(split.position.rows, columns)
+            with reader.failing():
+                columns = self.table.admit(reader, partitions)
+                reader.start(split.position.rows, columns)
         except BaseException:
             reader.close()
             raise

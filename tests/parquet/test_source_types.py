@@ -1,15 +1,18 @@
 """ParquetSource with `type`."""
 
 from dataclasses import dataclass
-from datetime import date
+from datetime import date, datetime, timedelta
 from decimal import Decimal
 from typing import NamedTuple, TypedDict
 
 import msgspec
 import polars as pl
+import pyarrow as pa
 import pydantic
 import pytest
+from pyarrow.parquet import write_table
 
+from flowlet import ConnectorError
 from flowlet.connectors.parquet import ParquetSource
 from flowlet.testing import check_source
 from tests.parquet.sources import Context, chunks_of, rows_in, rows_of, write
@@ -66,3 +69,26 @@ async def test_it_keeps_the_contract(tmp_path):
 
     make = lambda: ParquetSource(tmp_path, type=Bid)  # noqa: E731
     await check_source(make, add=add, record=Bid, guarantee="exactly_once", bounded=True)
+
+
+@pytest.mark.parametrize(("text", "hint"), [("2024", datetime), ("05", timedelta), ("9007199254740993.0", int)])
+async def test_a_partition_is_not_made_into_another_value(tmp_path, text, hint):
+    write(tmp_path / f"part={text}" / "a.parquet", n=[1])
+    chunks = await chunks_of(ParquetSource(tmp_path, type=msgspec.defstruct("Row", [("part", hint)])))
+    assert not rows_in(chunks)
+    assert "$.part" in str(chunks[0].failures[0][1])
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        pa.array([Decimal(1)], pa.decimal256(50, 0)),
+        pa.array([0], pa.timestamp("us", "Mars/Olympus")),
+        pa.array([b"\xff"]).view(pa.string()),
+    ],
+)
+async def test_a_later_file_with_what_cannot_be_read_is_named(tmp_path, column):
+    write(tmp_path / "a.parquet", value=["text"])
+    write_table(pa.table({"value": column}), tmp_path / "b.parquet")
+    with pytest.raises(ConnectorError, match=r"b\.parquet is damaged, or holds what cannot be read"):
+        await rows_of(ParquetSource(tmp_path))
