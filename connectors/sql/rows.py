@@ -51,7 +51,7 @@ class RowEncoder:
 
     def _change(self, change: Change[Any, Any]) -> StoredRow:
         self._require_key("a Change")
-        parts = [change.key] if len(self._key) == 1 else list(_flattened(change.key))
+        parts = [change.key] if len(self._key) == 1 else list(_flattened(change.key, self._key))
         if len(parts) != len(self._key):
             raise ConnectorError(f"the key {reprlib.repr(change.key)} does not fit the columns ({listed(self._key)})")
         if change.new is None:
@@ -109,13 +109,15 @@ class RowEncoder:
         )
 
 
-def _flattened(key: Any) -> Iterator[object]:
+def _flattened(key: Any, columns: Names) -> Iterator[object]:
     """A window's table has keys such as `((shop, item), start_ms)`."""
     if isinstance(key, tuple):
         for part in key:
-            yield from _flattened(part)
+            yield from _flattened(part, columns)
     elif not isinstance(key, Enum) and (names := field_names(key.__class__)):
-        yield from _flattened(tuple(getattr(key, name) for name in names))
+        # A key's fields may be reordered between two runs, which must not swap its columns.
+        ordered = sorted(names, key=columns.index) if set(names) <= set(columns) else names
+        yield from _flattened(tuple(getattr(key, name) for name in ordered), columns)
     else:
         yield key
 

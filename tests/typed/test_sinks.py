@@ -6,15 +6,20 @@ import msgspec
 import pydantic
 import pytest
 
-from flowlet import Change, Flow, StepError
+from flowlet import Change, Flow, Job, StepError, agg, field
+from flowlet.connectors.app import Feed
 from flowlet.connectors.files import CsvSink, CsvSource, JsonLinesSink, JsonLinesSource
 from flowlet.connectors.json import dumps, loads
-from flowlet.connectors.memory import IterableSource
+from flowlet.connectors.memory import IterableSource, ListSink
 from flowlet.connectors.payloads import key_bytes
 from flowlet.connectors.socket import SocketSink
 from flowlet.connectors.sql import SqliteSink
+from flowlet.web import dashboard
 from tests.files.parts import read, run_sink
-from tests.typed.kinds import each_kind, order
+from tests.sql.targets import ON_ONE_SERVER, write_all
+from tests.typed.kinds import VALUES, each_kind, line, order
+from tests.typed.test_state import StructKey
+from tests.web.parts import client_of
 
 FORMATS = pytest.mark.parametrize(("sink", "source"), [(JsonLinesSink, JsonLinesSource), (CsvSink, CsvSource)])
 
@@ -95,3 +100,48 @@ async def test_encode_on_the_file_sinks(tmp_path):
     for bad in ("1\n2", None):
         with pytest.raises(StepError, match="must return one line"):
             await run_sink(JsonLinesSink(tmp_path / "c", encode=lambda text: text), [bad])
+
+
+async def test_a_record_as_a_key_fills_the_columns_of_its_fields_in_any_order(tmp_path):
+    rows_of(path := tmp_path / "db", "create table t (buyer, seller, n, unique (buyer, seller))")
+    trade = msgspec.defstruct("Trade", ["seller", "buyer"], frozen=True)
+    changes = [Change(trade("s", "b"), None, 1), Change(trade("t", "c"), None, 2), Change(trade("t", "c"), 2, None)]
+    await run_sink(SqliteSink(path, "t", key=["buyer", "seller"]), changes)
+    assert rows_of(path, "select * from t") == [("b", "s", 1)]
+
+
+@ON_ONE_SERVER
+@each_kind
+async def test_postgres_rows(postgres, kind):
+    await postgres.run(
+        "create table t (n int primary key, price numeric, at timestamptz, day date, id uuid, side text, rate float8)"
+    )
+    await write_all(postgres.sink(key="n"), [order(kind, 1, rate=0.5), order(kind, 2), order(kind, 1, rate=2.5)])
+    values = (VALUES | {"side": "buy"}).values()
+    assert await postgres.rows() == [(1, *values, 2.5), (2, *values, None)]
+
+
+@each_kind
+async def test_a_feed_gives_the_records_themselves(kind):
+    flow, feed, records = Flow("feed"), Feed(), [order(kind, 1), order(kind, 2)]
+    flow.source(IterableSource(records)).sink(feed)
+    async with feed.subscribe() as subscription:
+        await flow.run()
+        assert [(type(each), each) async for each in subscription] == [(type(each), each) for each in records]
+
+
+@each_kind
+async def test_the_dashboard_shows_a_typed_source_a_table_and_a_rejected_record(tmp_path, kind):
+    (path := tmp_path / "in").write_bytes(b"\n".join([line(1), line(0), line('"two"')]))
+    flow = Flow("shown")
+    orders = flow.source(JsonLinesSource(path, type=kind), name="in", on_error="skip")
+    orders.map(lambda each: 1 / field("n")(each), name="divide", on_error="skip").sink(ListSink())
+    orders.key_by(lambda _: StructKey("a")).aggregate(agg.Last(), name="table").changes().sink(ListSink())
+    job = Job(flow)
+    async with job, client_of(dashboard(job)) as client:
+        await job.wait()
+        for route in ("", "/config", "/steps/in", "/steps/table"):
+            assert (await client.get(f"/api/jobs/shown{route}")).status_code == 200
+        rejects = {each["step"]: each for each in (await client.get("/api/jobs/shown/errors")).json()["dead_letters"]}
+    assert f"does not fit {kind.__name__}" in rejects["in"]["error"]["message"]
+    assert "Decimal('1.50')" in rejects["divide"]["record"]
