@@ -1,7 +1,6 @@
 """The classes of typed records, and their fields."""
 
 import dataclasses
-import sys
 from difflib import get_close_matches
 from functools import lru_cache
 from types import NoneType, UnionType
@@ -18,8 +17,8 @@ def is_typed_dict(cls: object) -> bool:
 
 
 def is_pydantic(cls: object) -> bool:
-    pydantic = sys.modules.get("pydantic")
-    return pydantic is not None and isinstance(cls, type) and issubclass(cls, pydantic.BaseModel)
+    """A model of pydantic 2. Those of pydantic 1 are plain objects here."""
+    return isinstance(cls, type) and hasattr(cls, "__pydantic_fields_set__")
 
 
 @lru_cache(1024)

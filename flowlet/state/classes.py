@@ -216,11 +216,10 @@ def fill_model(value: Any, state: models.State) -> None:
 
 
 def struct(cls: Any, stored: Names, values: tuple[Any, ...]) -> Any:
-    names, make = models.struct_maker(cls)
-    if stored == names:
-        return make(*values)
+    if stored == models.positional_fields(cls):
+        return cls(*values)
     try:
-        return cls(**dict(zip(stored, values)))
+        return models.make_struct(cls, dict(zip(stored, values)))
     except TypeError:
         if set(stored) == set(_field_names(cls)):
             raise

@@ -5,10 +5,10 @@ import sys
 from collections import deque
 from collections.abc import Iterator
 from io import BytesIO
-from itertools import count
+from itertools import chain, count
 from operator import getitem
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import Any, NoReturn
 
 from flowlet.core.errors import StateError, StepError, type_name
 
@@ -21,6 +21,10 @@ _LEVELS_BETWEEN_LANDINGS = 16
 
 class UnloadableError(StateError):
     """The bytes are sound, but the program no longer has their classes."""
+
+
+class _MayBeShared(Exception):
+    pass
 
 
 class _Pickler(pickle.Pickler):
@@ -50,16 +54,35 @@ class _InnermostFirst:
 
 
 def dumps(value: object) -> bytes:
-    buffer, packed = BytesIO(), value
-    # A batch and a journal's chunk are tuples of lists.
-    if type(value) is tuple and list in map(type, value[:2]) and any(map(StructColumns.suit, value[:2])):
-        packed = tuple([StructColumns(part) if StructColumns.suit(part) else part for part in value])
+    buffer = BytesIO()
     try:
-        _Pickler(buffer, PROTOCOL).dump(packed)
+        # A batch and a journal's chunk are tuples of lists.
+        if type(value) is tuple and list in map(type, value[:2]) and (data := _in_columns(value)):
+            return data
+        _Pickler(buffer, PROTOCOL).dump(value)
     except RecursionError:  # One deep record would otherwise fail this checkpoint, and that of every later start.
         buffer = BytesIO()
         _Pickler(buffer, PROTOCOL).dump(_InnermostFirst(value))
     return buffer.getvalue()
+
+
+def _in_columns(parts: tuple[Any, ...]) -> bytes | None:
+    """None if there are no Structs for it, or if one may be held in two places, which columns would make two."""
+    lists = {id(part): part for part in parts[:2] if StructColumns.suit(part)}.values()
+    if not lists or len(set(map(id, chain(*lists)))) < sum(map(len, lists)):
+        return None
+    columns = {id(part): StructColumns(part) for part in lists}
+    pickler = pickle.Pickler(buffer := BytesIO(), PROTOCOL)
+    pickler.dispatch_table = Reducers(_Pickler.dispatch_table | {type(part[0]): _refuse_shared for part in lists})
+    try:
+        pickler.dump(tuple([columns.get(id(part), part) for part in parts]))
+    except _MayBeShared:
+        return None
+    return buffer.getvalue()
+
+
+def _refuse_shared(value: object) -> NoReturn:
+    raise _MayBeShared
 
 
 def encode(value: object, step: str, what: str) -> bytes:

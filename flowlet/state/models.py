@@ -43,21 +43,21 @@ def fields_of(cls: Any) -> dict[str, Default | None] | None:
 
 
 @lru_cache(maxsize=1024)
-def struct_maker(cls: Any) -> tuple[tuple[str, ...] | None, Callable[..., Any]]:
-    """A Struct's fields, and what makes one that has just the given values in them."""
-    names: Any = getattr(cls, "__struct_fields__", None)
-    if names is None or (cls.__match_args__ == names and not hasattr(cls, "__post_init__")):
-        return names, cls
-    from msgspec.structs import force_setattr
+def positional_fields(cls: Any) -> tuple[str, ...] | None:
+    """A Struct's fields, if a call with their values makes one that has just those."""
+    names = getattr(cls, "__struct_fields__", None)
+    return names if names and cls.__match_args__ == names and not hasattr(cls, "__post_init__") else None
 
-    def make(*values: Any) -> Any:
-        made = cls(**dict(zip(names, values)))
+
+def make_struct(cls: Any, fields: State) -> Any:
+    made = cls(**fields)
+    if hasattr(cls, "__post_init__") and hasattr(cls, "__struct_fields__"):
+        from msgspec.structs import force_setattr
+
         # No Struct can be made without its `__post_init__`, which must not convert a field a second time.
-        for name, value in zip(names, values):
+        for name, value in fields.items():
             force_setattr(made, name, value)
-        return made
-
-    return names, make
+    return made
 
 
 def _of_dataclass(field: dataclasses.Field[Any]) -> Default | None:

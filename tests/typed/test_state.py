@@ -1,5 +1,6 @@
 """Records as keys, in state and in flight."""
 
+import sys
 from dataclasses import dataclass, field, make_dataclass
 from decimal import Decimal
 
@@ -157,3 +158,35 @@ def test_the_size_of_a_struct_that_the_collector_does_not_know():
 def test_flowlet_state_shows_the_fields(kind):
     shown = plain([order(kind, 1)])[0]
     assert (shown["n"], shown["day"], shown["price"]) == (1, "2024-05-01", repr(Decimal("1.50")))
+
+
+def test_a_struct_that_is_held_twice_comes_back_as_one():
+    carts = [Cart(n, "x") for n in range(100)]
+    twice, _ = codec.decode(codec.dumps(([*carts, carts[0]], None)), "step")
+    assert twice[0] is twice[-1]
+    keys, values = codec.decode(codec.dumps((carts, carts[::-1])), "step")
+    assert keys[0] is values[-1]
+    values, by_name = codec.decode(codec.dumps((carts, {"first": carts[0]})), "step")
+    assert values[0] is by_name["first"]
+
+
+def test_a_struct_that_its_parts_point_to_comes_back_as_one():
+    roots = [Cart(n, []) for n in range(100)]
+    roots[7].b.append({"parent": roots[7]})
+    _, roots = codec.decode(codec.dumps((list(range(100)), roots)), "step")
+    assert roots[7].b[0]["parent"] is roots[7]
+
+
+@pytest.mark.parametrize("count", [1, 100])
+def test_post_init_does_not_convert_stored_values_again_when_the_class_has_changed(monkeypatch, count):
+    data = codec.dumps(([Cents(price=n + 1) for n in range(count)], None))
+    monkeypatch.setitem(globals(), "Cents", msgspec.defstruct("Cents", [("note", str, "new")], bases=(Cents,)))
+    loaded, _ = codec.decode(data, "step")
+    assert [(each.price, each.note) for each in loaded] == [(100 * n + 100, "new") for n in range(count)]
+
+
+def test_a_model_of_pydantic_1_is_no_record_class(monkeypatch):
+    from pydantic import v1
+
+    monkeypatch.setitem(sys.modules, "pydantic", v1)
+    assert plain(v1.create_model("Old", n=1)()) == "Old(n=1)"
