@@ -103,7 +103,7 @@ class ParquetSink(TransactionalSink[Any]):
         except RemoteFailure as failure:
             raise ConnectorError(str(failure)) from None
         self._target = Target(bucket, Health(partial(setattr, self, "problem")))
-        self._staging = self._staging_of(self._worker)
+        self._staging = Staging(self._target, f"{self._step}/{self._worker}")
         await self._staging.find_head()
         if self._marked:
             context.check_marker(self._staging.head.marker)
@@ -216,4 +216,4 @@ class ParquetSink(TransactionalSink[Any]):
         return sorted({each[2] for each in parts if each[3:4] in (["pieces"], ["rolls"])} - {self._worker})
 
     def _staging_of(self, worker: str) -> Staging:
-        return Staging(self._target, f"{self._step}/{worker}")
+        return self._staging if worker == self._worker else Staging(self._target, f"{self._step}/{worker}")

@@ -126,7 +126,7 @@ class Staging:
     ) -> None:
         """Has `write` make files of all pieces, in numbered loads of at most `max_bytes`, or of one item."""
         sizes = await self._pieces()
-        last = max(sizes, default=0)
+        last = max([self.head.number, *sizes])  # The listing alone would not show that the newest are lost.
         while (done := await self._done()).number < last:
             key = self._key("rolls", done.number + 1)
             if (stored := await self._target.get(key)) is None:

@@ -163,15 +163,20 @@ async def test_a_target_that_does_not_fit_the_state_is_refused(tmp_path, rolled,
 
 @pytest.mark.parametrize(
     ("harm", "words"),
-    [(lambda path: path.unlink(), "missing"), (lambda path: path.write_bytes(path.read_bytes()[:-1]), "damaged")],
+    [
+        (lambda first, last: first.unlink(), "1 is missing"),
+        (lambda first, last: last.unlink(), "2 is missing"),
+        (lambda first, last: shutil.rmtree(first.parents[3]), "1 is missing"),
+        (lambda first, last: first.write_bytes(first.read_bytes()[:-1]), "1 is damaged"),
+    ],
 )
 async def test_a_piece_that_is_lost_is_named(tmp_path, harm, words):
     out, source = tmp_path / "out", Batches(ended=False)
-    with pytest.raises(StepError, match=f"pieces/0+1 is {words}"):
+    with pytest.raises(StepError, match=f"pieces/0+{words}"):
         async with job_of(tmp_path, source) as job:
             await stage(job, source, out, rows(1))
             await stage(job, source, out, rows(1, 2))
-            harm(pieces(out)[0])
+            harm(*pieces(out))
     assert not files(out)
 
 
