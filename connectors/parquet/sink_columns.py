@@ -56,7 +56,7 @@ class Columns:
                 raise ValueError(f"{misfit}. The columns are those of {whence}: to choose them, give type=") from None
         if not self.fixed:
             self.schema = schema
-            self._wide.update(path for column in frame.get_columns() for path in _wide(column, column.name))
+            self._wide.update(path for name, column in _columns_of(frame).items() for path in _wide(column, name))
         return frame
 
     def fix(self, schema: Schema) -> None:
@@ -81,11 +81,11 @@ class Columns:
 
 def conform(frame: pl.DataFrame, schema: Schema, *, naive_is_utc: bool = False) -> pl.DataFrame:
     """With just these columns, of which those that it lacks are null. Raises a Misfit if that would change a value."""
-    columns = {column.name: column for column in frame.get_columns()}
+    columns = _columns_of(frame)
     try:
         for name, column in columns.items():
             _require_fit(column, schema.get(name), name, naive_is_utc)
-        return pl.DataFrame([_cast(columns.get(name), name, dtype, len(frame)) for name, dtype in schema.items()])
+        return pl.DataFrame({name: _cast(columns.get(name), dtype, len(frame)) for name, dtype in schema.items()})
     except (pl.exceptions.PolarsError, PanicException) as error:
         raise Misfit("", f"does not fit the columns: {error}") from None
 
@@ -102,9 +102,14 @@ def load_schema(data: bytes) -> Schema:
     return dict(pl.read_ipc_stream(data).schema)
 
 
-def _cast(column: pl.Series | None, name: str, dtype: Any, rows: int) -> pl.Series:
+def _columns_of(frame: pl.DataFrame) -> dict[str, pl.Series]:
+    """They lose their own names, since Polars takes `*` and `^a$` for patterns."""
+    return {column.name: column.alias("") for column in frame.get_columns()}
+
+
+def _cast(column: pl.Series | None, dtype: Any, rows: int) -> pl.Series:
     if column is None or column.null_count() == rows:
-        return pl.Series(name, dtype=dtype).clear(rows)
+        return pl.Series(dtype=dtype).clear(rows)
     # A strict cast would not match a struct's fields by name.
     return column if column.dtype == dtype else column.cast(dtype, strict=False)
 
@@ -117,8 +122,8 @@ def _require_fit(column: pl.Series, dtype: Any, path: str, naive_is_utc: bool) -
         raise Misfit(path, "has no column")
     if isinstance(own, pl.Struct) and isinstance(dtype, pl.Struct):
         fields = dtype.to_schema()
-        for name in column.struct.fields:
-            _require_fit(column.struct.field(name), fields.get(name), within(path, name), naive_is_utc)
+        for name, field in _columns_of(column.struct.unnest()).items():
+            _require_fit(field, fields.get(name), within(path, name), naive_is_utc)
     elif isinstance(own, pl.List | pl.Array) and isinstance(dtype, pl.List):
         _require_fit(column.explode(), dtype.inner, path, naive_is_utc)
     elif not _are_akin(own, dtype, naive_is_utc):
@@ -139,8 +144,8 @@ def _are_akin(own: Any, dtype: Any, naive_is_utc: bool) -> bool:
 
 def _wide(column: pl.Series, path: str) -> Iterator[str]:
     if column.dtype == pl.Struct:
-        for name in column.struct.fields:
-            yield from _wide(column.struct.field(name), within(path, name))
+        for name, field in _columns_of(column.struct.unnest()).items():
+            yield from _wide(field, within(path, name))
     elif column.dtype == pl.List:
         yield from _wide(column.explode(), path)
     elif column.dtype.is_integer():

@@ -50,12 +50,13 @@ def frame_of(records: list[Any], record_type: type | None) -> pl.DataFrame:
         raise Misfit("", f"has no fields: it is {brief(records[0])}")
     else:
         schema = {}
-    return pl.DataFrame(_fields(records, schema, ""))
+    return _fields(records, schema, "")
 
 
-def _fields(records: list[Any], schema: Any, path: str) -> list[pl.Series]:
-    columns = _values_by_field(records, tuple(schema), path)
-    return [_column(name, each, dtype, within(path, name)) for (name, dtype), each in zip(schema.items(), columns)]
+def _fields(records: list[Any], schema: Any, path: str) -> pl.DataFrame:
+    """The columns get their names last: Polars takes `*` and `^a$` for patterns, and renames `""` in a list."""
+    columns = zip(schema.items(), _values_by_field(records, tuple(schema), path))
+    return pl.DataFrame({name: _column(each, dtype, within(path, name)) for (name, dtype), each in columns})
 
 
 def _values_by_field(records: list[Any], names: tuple[str, ...], path: str) -> list[list[Any]]:
@@ -72,7 +73,7 @@ def _values_by_field(records: list[Any], names: tuple[str, ...], path: str) -> l
     return [[row.get(name) for row in rows] for name in names]
 
 
-def _column(name: str, values: list[Any], dtype: Any, path: str) -> pl.Series:
+def _column(values: list[Any], dtype: Any, path: str) -> pl.Series:
     classes, kind = set(map(type, values)), type(dtype)
     if not classes <= _AS_THEY_ARE.get(kind, {NoneType}):
         if any(map(is_wrapper, classes)):
@@ -82,14 +83,14 @@ def _column(name: str, values: list[Any], dtype: Any, path: str) -> pl.Series:
             if not _takes(dtype, cls):
                 raise _misfit(next(each for each in values if type(each) is cls), dtype, path)
         if dtype.is_nested():
-            return _nested(values, dtype, path).alias(name)
+            return _nested(values, dtype, path)
     try:
-        return _flat(name, values, dtype, classes)
+        return _flat(values, dtype, classes)
     except (TypeError, ValueError, OverflowError, DecimalException):
         if len(values) == 1:
             raise _misfit(values[0], dtype, path) from None
     middle = len(values) // 2  # To name the value.
-    return _column(name, values[:middle], dtype, path).append(_column(name, values[middle:], dtype, path))
+    return _column(values[:middle], dtype, path).append(_column(values[middle:], dtype, path))
 
 
 def _takes(dtype: Any, cls: type) -> bool:
@@ -101,12 +102,12 @@ def _takes(dtype: Any, cls: type) -> bool:
     return type(own) is type(dtype) or (own == INT and (dtype == FLOAT or dtype.is_decimal()))
 
 
-def _flat(name: str, values: list[Any], dtype: Any, classes: set[type]) -> pl.Series:
+def _flat(values: list[Any], dtype: Any, classes: set[type]) -> pl.Series:
     kind = type(dtype)
     if classes <= _AS_THEY_ARE.get(kind, {NoneType}) or kind not in _CONVERT:
-        return pl.Series(name, values, dtype)
+        return pl.Series(values, dtype=dtype)
     convert, carrier = _CONVERT[kind]
-    column = pl.Series(name, [None if each is None else convert(each, dtype) for each in values], carrier)
+    column = pl.Series([None if each is None else convert(each, dtype) for each in values], dtype=carrier)
     return column if carrier is kind else column.cast(dtype)
 
 
@@ -115,11 +116,11 @@ def _nested(values: list[Any], dtype: Any, path: str) -> pl.Series:
     present = [each for each in values if each is not None]
     if isinstance(dtype, pl.Struct):
         fields = _fields(present, dtype.to_schema(), path)
-        column = pl.DataFrame(fields).to_struct() if fields else pl.Series([{}] * len(present), dtype=dtype)
+        column = fields.to_struct() if fields.width else pl.Series([{}] * len(present), dtype=dtype)
     else:
-        items = _column("item", [item for each in present for item in each], dtype.inner, path)
-        rows = pl.Series("row", [row for row, each in enumerate(present) for _ in each], pl.Int64)
-        filled = pl.DataFrame([rows, items]).group_by("row", maintain_order=True).agg("item")["item"]
+        items = _column([item for each in present for item in each], dtype.inner, path)
+        rows = pl.Series([row for row, each in enumerate(present) for _ in each], dtype=INT)
+        filled = pl.DataFrame({"row": rows, "item": items}).group_by("row", maintain_order=True).agg("item")["item"]
         places = [place if each else 0 for each, place in zip(present, accumulate(map(bool, present)))]
         column = items.clear().implode().append(filled).gather(places)
     if len(present) == len(values):

@@ -170,3 +170,15 @@ async def test_the_engines_own_records(tmp_path, first, second, last_row):
 
 async def test_a_record_without_fields_is_refused(tmp_path):
     assert await write(tmp_path, [1, {}, None]) == [f"the record has no fields: it is {each}" for each in (1, {}, None)]
+
+
+@pytest.mark.parametrize("name", ["", "*", "^a$"])
+async def test_a_name_that_means_something_to_polars_is_kept(tmp_path, name):
+    def record(n, value):
+        return {"n": n, name: value, "it": [{"a": 1, name: {name: value}}, None]}
+
+    await write(tmp_path, [record(0, None), {"n": 1}], [record(2, 1)])
+    unfit = {"n": 4, "it": [{"a": 1, name: {name: 0.5}}]}
+    assert len(await write(tmp_path, [record(3, 2.0)], [unfit], [{"n": 5, name: 0.5}])) == 2
+    found = sorted((row for file in files(tmp_path) for row in pl.read_parquet(file).to_dicts()), key=str)
+    assert found == [record(0, None), {"n": 1, name: None, "it": None}, record(2, 1), record(3, 2)]
