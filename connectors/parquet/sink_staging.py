@@ -4,15 +4,16 @@ import json
 import math
 import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
-from functools import partial
+from functools import partial, reduce
 from itertools import accumulate
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
 from uuid import uuid4
+from zlib import crc32
 
 import anyio
 
-from flowlet import ConnectorError
+from flowlet import ConnectorError, run_blocking
 
 from ..objects import Bucket, RemoteFailure
 from ..outages import Health, Outage
@@ -21,6 +22,8 @@ from .sink_files import Item
 
 _REQUESTS_AT_ONCE = 16
 _BYTES_AT_ONCE = 16 << 20
+_BYTES_ON_LOOP = 256 << 10
+_CHECKSUM_BYTES = 4
 
 
 class Target:
@@ -103,10 +106,10 @@ class Staging:
                 return
 
     async def append(self, marker: str, items: list[Item], is_published: Callable[[str | None], bool]) -> None:
-        header = {"marker": marker, "items": [(len(item.data), item.size, item.partition_by) for item in items]}
+        piece = await _off_loop_if_large(sum(len(item.data) for item in items), _piece_of, marker, items)
         while not is_published(self.head.marker):
             number = self.head.number + 1
-            created = await self._target.create(self._key("pieces", number), _pack(header, [each[0] for each in items]))
+            created = await self._target.create(self._key("pieces", number), piece)
             if created and (await self._done()).number < number:
                 self.head = Head(number, marker)
                 return
@@ -131,7 +134,7 @@ class Staging:
             key = self._key("rolls", done.number + 1)
             if (stored := await self._target.get(key)) is None:
                 header = {"last": last, "token": uuid4().hex[:12], "max_bytes": max_bytes}
-                await self._target.create(key, _pack(header, [await schema()]))
+                await self._target.create(key, _line(header) + await schema())
                 stored = await self._target.get(key)
             if stored is None or await self._done() != done:
                 continue
@@ -192,16 +195,13 @@ class Staging:
     async def _read(self, number: int, size: int = 0) -> tuple[str, list[Item]] | None:
         if (data := await self._target.get(key := self._key("pieces", number), size)) is None:
             return None
-        try:
-            header, start = _header(data)
-            items = []
-            for length, item_size, partition_by in header["items"]:
-                items.append(Item(data[start : (start := start + length)], item_size, tuple(partition_by)))
-            if start == len(data):
-                return header["marker"], items
-        except ValueError:
-            pass
-        raise ConnectorError(f"{self._target.name}/{key} is damaged")
+        if await _off_loop_if_large(len(data), _checksum, [data[:-_CHECKSUM_BYTES]]) != data[-_CHECKSUM_BYTES:]:
+            raise ConnectorError(f"{self._target.name}/{key} is damaged")
+        header, start = _header(data)
+        items = []
+        for length, item_size, partition_by in header["items"]:
+            items.append(Item(data[start : (start := start + length)], item_size, tuple(partition_by)))
+        return header["marker"], items
 
     def _key(self, kind: str, number: int) -> str:
         return f"{self._folder}/{kind}/{number:020}"
@@ -227,8 +227,24 @@ def _number(key: str) -> int:
     return int(digits) if digits.isdecimal() else 0
 
 
-def _pack(header: dict[str, Any], parts: list[bytes | memoryview]) -> bytes:
-    return b"".join([json.dumps(header).encode(), b"\n", *parts])
+async def _off_loop_if_large(size: int, fn: Callable[..., R], *arguments: Any) -> R:
+    """A trickle's pieces are not worth a thread each."""
+    return await run_blocking(fn, *arguments) if size > _BYTES_ON_LOOP else fn(*arguments)
+
+
+def _piece_of(marker: str, items: list[Item]) -> bytes:
+    header = {"marker": marker, "items": [(len(item.data), item.size, item.partition_by) for item in items]}
+    parts = [_line(header), *(item.data for item in items)]
+    return b"".join([*parts, _checksum(parts)])
+
+
+def _checksum(parts: list[bytes | memoryview]) -> bytes:
+    """LZ4's own covers neither the columns' names and types nor the counts of rows."""
+    return reduce(lambda crc, part: crc32(part, crc), parts, 0).to_bytes(_CHECKSUM_BYTES)
+
+
+def _line(header: dict[str, Any]) -> bytes:
+    return json.dumps(header).encode() + b"\n"
 
 
 def _header(data: memoryview) -> tuple[Any, int]:

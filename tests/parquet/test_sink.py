@@ -168,6 +168,7 @@ async def test_a_target_that_does_not_fit_the_state_is_refused(tmp_path, rolled,
         (lambda first, last: last.unlink(), "2 is missing"),
         (lambda first, last: shutil.rmtree(first.parents[3]), "1 is missing"),
         (lambda first, last: first.write_bytes(first.read_bytes()[:-1]), "1 is damaged"),
+        (lambda first, last: last.write_bytes(last.read_bytes().replace(b"\1\0\0\0n", b"\1\0\0\0m")), "2 is damaged"),
     ],
 )
 async def test_a_piece_that_is_lost_is_named(tmp_path, harm, words):

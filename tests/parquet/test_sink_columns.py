@@ -177,7 +177,7 @@ async def test_a_name_that_means_something_to_polars_is_kept(tmp_path, name):
     def record(n, value):
         return {"n": n, name: value, "it": [{"a": 1, name: {name: value}}, None]}
 
-    await write(tmp_path, [record(0, None), {"n": 1}], [record(2, 1)])
+    await write(tmp_path, [record(0, None), {"n": 1}], [record(2, 1)], partition_by="n")
     unfit = {"n": 4, "it": [{"a": 1, name: {name: 0.5}}]}
     assert len(await write(tmp_path, [record(3, 2.0)], [unfit], [{"n": 5, name: 0.5}])) == 2
     found = sorted((row for file in files(tmp_path) for row in pl.read_parquet(file).to_dicts()), key=str)
