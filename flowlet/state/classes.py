@@ -192,10 +192,16 @@ def _misfit(cls: Any, stored: Names, values: tuple[Any, ...] = ()) -> Former:
     return changed(_other_fields(cls, stored, _field_names(cls)), **dict(zip(stored, values)))
 
 
+def _other_kind(cls: Any) -> Former:
+    return changed(f"{cls.__qualname__} was stored as another kind of class")
+
+
 def blank(cls: Any, stored: Names) -> Any:
     gained = _gained_fields(cls, stored)
-    if gained is None or not dataclasses.is_dataclass(cls):
+    if gained is None:
         return _misfit(cls, stored)
+    if not dataclasses.is_dataclass(cls):
+        return _other_kind(cls)
     value = object.__new__(cls)  # type: ignore[arg-type]
     for name, default in gained.items():
         object.__setattr__(value, name, default(value))
@@ -208,7 +214,9 @@ def fill(value: Any, attributes: dict[str, Any]) -> None:
 
 
 def blank_model(cls: Any, stored: Names) -> Any:
-    return _misfit(cls, stored) if _gained_fields(cls, stored) is None else object.__new__(cls)
+    if _gained_fields(cls, stored) is None:
+        return _misfit(cls, stored)
+    return _other_kind(cls) if hasattr(cls, "__struct_fields__") else object.__new__(cls)
 
 
 def fill_model(value: Any, state: models.State) -> None:
@@ -218,6 +226,10 @@ def fill_model(value: Any, state: models.State) -> None:
 def struct(cls: Any, stored: Names, values: tuple[Any, ...]) -> Any:
     if stored == models.positional_fields(cls):
         return cls(*values)
+    if not hasattr(cls, "__struct_fields__") and models.fields_of(cls) is not None:
+        # No longer a Struct. Its constructor could convert the values again, or ignore some.
+        fill_model(value := blank_model(cls, stored), dict(zip(stored, values)))
+        return value
     try:
         return models.make_struct(cls, dict(zip(stored, values)))
     except TypeError:

@@ -7,6 +7,7 @@ import dataclasses
 from collections.abc import Callable
 from copy import deepcopy
 from functools import lru_cache
+from traceback import walk_tb
 from typing import Any
 
 # Makes a field's default for an object.
@@ -50,14 +51,27 @@ def positional_fields(cls: Any) -> tuple[str, ...] | None:
 
 
 def make_struct(cls: Any, fields: State) -> Any:
-    made = cls(**fields)
-    if hasattr(cls, "__post_init__") and hasattr(cls, "__struct_fields__"):
-        from msgspec.structs import force_setattr
+    """No Struct can be made without its `__post_init__`, which must not convert a field a second time."""
+    if not hasattr(cls, "__post_init__"):
+        return cls(**fields)
+    from msgspec.structs import force_setattr
 
-        # No Struct can be made without its `__post_init__`, which must not convert a field a second time.
-        for name, value in fields.items():
-            force_setattr(made, name, value)
+    try:
+        made = cls(**fields)
+    except Exception as error:
+        # It may refuse its own results, as one that parses text does. With a `__dict__`, attributes could be missing.
+        if cls.__dictoffset__ or (made := _being_made(cls, error)) is None:
+            raise
+    for name, value in fields.items():
+        force_setattr(made, name, value)
     return made
+
+
+def _being_made(cls: type, error: Exception) -> Any:
+    """The `self` of the `__post_init__` that raised."""
+    frames = (frame for frame, _ in walk_tb(error.__traceback__) if frame.f_code.co_name == "__post_init__")
+    selves = (frame.f_locals.get(frame.f_code.co_varnames[0]) for frame in frames)
+    return next((each for each in selves if type(each) is cls), None)
 
 
 def _of_dataclass(field: dataclasses.Field[Any]) -> Default | None:
@@ -106,7 +120,11 @@ def set_state(value: Any, state: State) -> None:
 
 
 def _set_pydantic_state(model: Any, state: State) -> None:
-    model.__setstate__(state if _FIELDS_SET in state else {"__dict__": state, _FIELDS_SET: set(state)})
+    if _FIELDS_SET not in state:  # Stored as another kind of class. It must equal a model that is made anew.
+        no_extra: State | None = {} if model.model_config.get("extra") == "allow" else None
+        hidden = {"__pydantic_extra__": no_extra, "__pydantic_private__": None}
+        state = {"__dict__": state, _FIELDS_SET: set(state), **hidden}
+    model.__setstate__(state)
     fields, values = fields_of(model.__class__) or {}, model.__dict__
     if list(values) != list(fields):
         extra = model.__pydantic_extra__ or {}
