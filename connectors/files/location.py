@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 from flowlet import ConnectorError, run_blocking
 
 from ..typevars import R
-from .listing import Readable, own_names
+from .listing import Readable, look_at, own_names
 from .pattern import Pattern
 
 
@@ -39,6 +39,9 @@ class Location(Protocol):
 
     def data_files(self) -> dict[str, File]:
         """Blocks. Each once and in order, without those that the tools of a data lake take as hidden."""
+
+    def gone(self, unlisted: set[str]) -> set[str]:
+        """Blocks. Those that no longer exist, of names that `data_files` has left out."""
 
     def nothing_found(self) -> ConnectorError: ...
 
@@ -81,6 +84,12 @@ class Disk:
         found = {name: status for name, status in self._pattern.files().items() if not is_hidden(name, patterns)}
         names = own_names(root, found).values()
         return {name: File(root / name, found[name].st_size, version_of(found[name])) for name in names}
+
+    def gone(self, unlisted: set[str]) -> set[str]:
+        """A listing passes over a folder that it fails to open, and takes a missing one for a file."""
+        if self._pattern.is_literal and unlisted - {self._path.name} and not self._path.exists():
+            raise ConnectorError(f"the folder {self._path} does not exist")
+        return unlisted - look_at(self.root, unlisted).keys()
 
     def nothing_found(self) -> ConnectorError:
         return self._pattern.nothing_found()

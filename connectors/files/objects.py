@@ -116,6 +116,9 @@ class Objects:
         patterns = self._patterns()
         return {name: each for name, each in self.files().items() if not is_hidden(name, patterns)}
 
+    def gone(self, unlisted: set[str]) -> set[str]:
+        return unlisted
+
     def unmatched(self, names: Collection[str]) -> list[str]:
         """The alternatives in braces that none of the names matches."""
         paths = [name.split("/") for name in names]

@@ -24,8 +24,8 @@ class Pattern:
         if path.exists() and not path.is_file() and not path.is_dir():
             raise ConnectorError(f"{path} is a pipe or a device, where a job cannot resume: save its data to a file")
         has_braces = not path.exists() and len(alternatives(str(path))) > 1
-        self._is_literal = path.is_file() or not (path.is_dir() or has_braces or glob.has_magic(str(path)))
-        if self._is_literal:
+        self.is_literal = path.is_file() or not (path.is_dir() or has_braces or glob.has_magic(str(path)))
+        if self.is_literal:
             self.root, self.below_root = path.parent, [glob.escape(path.name)]
         elif path.is_dir():
             self.root, self.below_root = path, ["**/*"]
@@ -52,7 +52,7 @@ class Pattern:
         return [str(self.path) if len(self.below_root) == 1 else str(self.root / each) for each in empty]
 
     def nothing_found(self) -> ConnectorError:
-        if self._is_literal:
+        if self.is_literal:
             return ConnectorError(f"{self.path} does not exist")
         return ConnectorError(f"no file {'is in' if self.root == self.path else 'matches'} {self.path}")
 

@@ -51,13 +51,15 @@ class Scan:
                 position = changes[name] = position._replace(version=file.version)
             if not position.finished and self._is_whole(name, file):
                 self.due[name] = Split(file, position, max(1, file.size))
-        for name in filter(self._owns, files_in(positions).keys() - files.keys()):
+        unlisted = set(filter(self._owns, files_in(positions).keys() - files.keys()))
+        gone = self._location.gone(unlisted)
+        for name in unlisted:
             if not (position := Position(*positions[name])).finished:
                 raise ConnectorError(
                     f"{name} was read up to row {position.rows} and is no longer in {self._location.root}. "
                     "Put it back, or start over with drop_state for this source"
                 )
-            if self._follow:
+            if self._follow and name in gone:
                 changes[name] = None
         return changes
 

@@ -88,8 +88,7 @@ class ParquetSource(Source[Row]):
                     name = queue.first()
                 frame = await self._location.run(scan.take, name, rows_per_credit * context.limit)
                 split = scan.due[name]
-                if scan.table.stored not in (None, context.positions.get(_SCHEMA)):
-                    context.set_position(_SCHEMA, scan.table.stored)
+                _store_schema(scan, context)
                 position, finished = tuple(split.position), split.position.finished
                 if not len(frame):
                     yield Chunk([], position, split=name, finished=finished)
@@ -124,9 +123,16 @@ class ParquetSource(Source[Row]):
                 context.forget_split(name)
             else:
                 context.set_position(name, tuple(position))
+        # Also in a worker that reads no file, since a change in the number of workers may take this one's.
+        _store_schema(scan, context)
         for name in scan.due:
             context.add_split(name)
         context.report_backlog({name: split.backlog for name, split in scan.due.items()})
+
+
+def _store_schema(scan: "Scan", context: SourceContext) -> None:
+    if scan.table.stored not in (None, context.positions.get(_SCHEMA)):
+        context.set_position(_SCHEMA, scan.table.stored)
 
 
 def _chunks(
