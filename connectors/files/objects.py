@@ -57,8 +57,9 @@ class Objects:
         self.url, self.bucket_url = url, f"{scheme}://{bucket}"
         parts = self._key.split("/")
         fixed = list(takewhile(lambda part: not glob.has_magic(part) and "{" not in part, parts))
-        self._folder, self._pattern = "/".join(fixed), "/".join(parts[len(fixed) :])
-        self._is_literal = False
+        self._fixed, self._pattern = "/".join(fixed), "/".join(parts[len(fixed) :])
+        # Both are false while the URL means nothing yet.
+        self._is_literal = self._is_prefix = False
         self._pages = Pages()
         self._request: Future[Any] | None = None
         self._cancelled = False
@@ -69,15 +70,16 @@ class Objects:
     def root(self) -> str:
         return f"{self.bucket_url}/{self._folder}".rstrip("/")
 
+    @property
+    def _folder(self) -> str:
+        return posixpath.dirname(self._key) if self._is_literal else self._fixed
+
     async def open(self, report: Callable[[str | None], None]) -> None:
         self._loop, self._health = asyncio.get_running_loop(), Health(report)
         try:
             self._bucket = await run_blocking(open_bucket, self.bucket_url, writing=False)
         except RemoteFailure as error:
             raise ConnectorError(str(error)) from None
-        if self._key and await self._persist(partial(self._bucket.version, self._key)) is not None:
-            self._is_literal, self._folder = True, posixpath.dirname(self._key)
-            self._pattern = glob.escape(posixpath.basename(self._key))
 
     async def run(self, fn: Callable[..., R], *args: Any) -> R:
         """`run_blocking` waits for its thread when it is cancelled, so the thread must cease to wait for a request."""
@@ -95,17 +97,13 @@ class Objects:
 
     def files(self) -> dict[str, File]:
         """Blocks."""
-        if self._is_literal:
-            version = self._ask(partial(self._bucket.version, self._key))
-            listed = {} if version is None else {self._key: version}
-        else:
-            listed = self._ask(partial(self._bucket.versions, self._folder))
+        listed, folder = self._ask(self._list), self._folder
         self._patience = math.inf
         patterns = [each.split("/") for each in self._patterns()]
         folders = {key[:at] for key in listed for at, letter in enumerate(key) if letter == "/"}
         found = {}
         for key in in_order(listed):
-            name, (size, tag) = key.removeprefix(self._folder).lstrip("/"), listed[key]
+            name, (size, tag) = key.removeprefix(folder).lstrip("/"), listed[key]
             # Consoles and Hadoop mark a folder by an empty object, whose last slash a listing leaves out.
             is_mark = not size and (key in folders or not name or not posixpath.splitext(key)[1])
             if (self._is_literal or not is_mark) and any(_matches(name.split("/"), each) for each in patterns):
@@ -113,8 +111,8 @@ class Objects:
         return found
 
     def data_files(self) -> dict[str, File]:
-        patterns = self._patterns()
-        return {name: each for name, each in self.files().items() if not is_hidden(name, patterns)}
+        files, patterns = self.files(), self._patterns()
+        return {name: each for name, each in files.items() if not is_hidden(name, patterns)}
 
     def gone(self, unlisted: set[str]) -> set[str]:
         return unlisted
@@ -132,8 +130,18 @@ class Objects:
         """Blocks."""
         return self._pages.read(stored, stored.listed.size, partial(self._fetch, stored), start, end)
 
+    async def _list(self) -> dict[str, Version]:
+        """The URL means an object if there is one, unless that is an empty one that marks a folder."""
+        version = await self._bucket.version(self._key) if self._key and not self._is_prefix else None
+        listed = {}
+        if version is None or not (version.size or self._pattern):
+            listed = await self._bucket.versions(self._fixed)
+        self._is_prefix = self._is_prefix or bool(listed)
+        self._is_literal = version is not None and not listed
+        return listed if version is None or listed else {self._key: version}
+
     def _patterns(self) -> list[str]:
-        return [self._pattern] if self._is_literal else alternatives(self._pattern or "**")
+        return [glob.escape(posixpath.basename(self._key))] if self._is_literal else alternatives(self._pattern or "**")
 
     def _fetch(self, stored: StoredObject, start: int, end: int) -> memoryview:
         data = self._ask(partial(self._bucket.get_range, stored.key, stored.listed, start, end))

@@ -181,3 +181,29 @@ async def test_only_the_columns_in_use_are_fetched(s3, put, monkeypatch):
     monkeypatch.setattr(bucket.Bucket, "get_range", counting)
     assert len(await rows_of(ParquetSource(s3), Context(columns={"n"}))) == 2000
     assert 0 < sum(fetched) < len(data) / 8
+
+
+@pytest.fixture
+def memory(monkeypatch):
+    """Unlike MinIO, and like S3, it lists the objects under `day/` beside one called `day`."""
+    store = obstore.store.MemoryStore()
+    monkeypatch.setattr("flowlet.connectors.files.objects.open_bucket", lambda url, writing: bucket.Bucket(store, url))
+    return store
+
+
+@pytest.mark.parametrize("path", ["day", "day/"])
+async def test_an_empty_object_that_marks_a_folder_does_not_hide_it(memory, path):
+    memory.put("day", b"")
+    assert await read(LinesSource("s3://logs/day")) == []
+    memory.put("day/a", b"one")
+    assert await read(LinesSource(f"s3://logs/{path}")) == ["one"]
+
+
+async def test_a_followed_object_that_comes_after_the_start_is_read(memory, monkeypatch):
+    monkeypatch.setattr("flowlet.connectors.parquet.source._STORE_POLL_SECONDS", 0.001)
+    context = Context()
+    reading = asyncio.create_task(rows_of(ParquetSource("s3://lake/in/a.parquet", follow=True), context, most=1))
+    await until(lambda: context.backlogs)
+    memory.put("in/a.parquet", parquet(n=[1]))
+    await until(reading.done)
+    assert reading.result() == [{"n": 1}] and "a.parquet" in context.positions
