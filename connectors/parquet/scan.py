@@ -14,7 +14,7 @@ from ..files.location import File, Location
 from .reader import Incomplete, Reader
 from .records import Records
 from .splits import Begun, OpenFiles, Position, Split
-from .table import Table, partitions_of
+from .table import Columns, Partitions, Table, partitions_of
 
 _ABANDONED_SECONDS = 60
 
@@ -42,7 +42,7 @@ class Scan:
             # Also another worker's file, so that all take the same for the first.
             if not self.table.settled and self._is_whole(name, file):
                 with closing(Reader(file)) as reader:
-                    self.table.admit(reader, partitions_of(self._location.root, name))
+                    self._admit(reader, partitions_of(self._location.root, name))
             if not self._owns(name):
                 continue
             position = Position(*positions.get(name, ()))
@@ -86,13 +86,17 @@ class Scan:
         reader, partitions = Reader(split.file, split.position.fingerprint), partitions_of(self._location.root, name)
         try:
             with reader.failing():
-                columns = self.table.admit(reader, partitions)
+                columns = self._admit(reader, partitions)
                 reader.start(split.position.rows, columns)
         except BaseException:
             reader.close()
             raise
         self.files.add(name, begun := Begun(reader, columns, partitions, reader.skipped))
         return begun
+
+    def _admit(self, reader: Reader, partitions: Partitions) -> Columns:
+        """An empty DataFrame is written without columns, and says nothing of the schema."""
+        return self.table.admit(reader, partitions) if reader.rows or len(reader.schema) else {}
 
     def _is_whole(self, name: str, file: File) -> bool:
         """Without `follow`, one that is not fails when it is read."""

@@ -4,6 +4,8 @@ import asyncio
 import errno
 import os
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from flowlet import ConnectorError
@@ -56,3 +58,10 @@ async def test_a_worker_that_has_read_no_file_keeps_the_schema(tmp_path):
     write(tmp_path / "b", n=["two"])
     with pytest.raises(ConnectorError, match="b has 'n' as String"):
         await rows_of(ParquetSource(tmp_path), context)
+
+
+async def test_a_file_without_columns_and_rows_is_passed_over(tmp_path):
+    write(tmp_path / "b", n=[1])
+    for name in "ac":
+        pq.write_table(pa.table({}), tmp_path / name)
+    assert await rows_of(ParquetSource(tmp_path)) == [{"n": 1}]
