@@ -12,6 +12,7 @@ import polars as pl
 
 from examples.backfill import shop
 from flowlet import Checkpoints, EventTime, Flow, Job, agg, windows
+from flowlet.connectors.files import JsonLinesSink, JsonLinesSource
 from flowlet.connectors.memory import Concat, IterableSource, ListSink
 from flowlet.connectors.parquet import ParquetSource
 from tests.helpers import Scripted, crash, read_json_lines, until
@@ -54,6 +55,26 @@ async def test_rows_go_on_from_the_watermark_of_the_frames(tmp_path):
         live.end()
         await job.wait()
     assert (results.items, late.items) == ([5, 12, 52, 31], [{"at": 13}])
+
+
+async def test_frames_and_records_come_once_through_crashes(tmp_path):
+    write(tmp_path / "old" / "a", at=range(0, 2000, 2))
+    write(tmp_path / "old" / "b", at=range(1, 2000, 2))
+    write(tmp_path / "new", at=pl.Series(range(2000, 3000), dtype=pl.Int32))
+    pl.DataFrame({"at": range(3000, 3200)}).write_ndjson(tmp_path / "live")
+    ended = False
+    while not ended:
+        then = Concat(ParquetSource(tmp_path / "new"), JsonLinesSource(tmp_path / "live", type=Other))
+        flow, source = Flow("backfill"), Concat(ParquetSource(tmp_path / "old"), then)
+        stream = flow.source(source, time=EventTime("at", unit="s")).filter(pl.col("at") >= 0)
+        stream.window(windows.Tumbling(320)).aggregate(agg.Count()).map("value").sink(JsonLinesSink(tmp_path / "n"))
+        stream.map("at").sink(JsonLinesSink(tmp_path / "all"))
+        async with Job(flow, checkpoints=Checkpoints(tmp_path / "state", interval=0.002), capacity=32) as job:
+            before = len(read_json_lines(tmp_path / "all"))
+            await until(lambda before=before: len(read_json_lines(tmp_path / "all")) >= min(before + 500, 3000))
+            await (job.wait() if (ended := before >= 3000) else crash(job))
+    assert sorted(read_json_lines(tmp_path / "all")) == list(range(3200))
+    assert read_json_lines(tmp_path / "n") == [320] * 10
 
 
 @ON_ONE_BROKER

@@ -217,3 +217,34 @@ async def test_two_workers_and_then_one_read_each_file_once(tmp_path):
             add()
             await until(lambda: out.read_text().count("\n") >= 100 * len(files))
     assert sorted(read_json_lines(out)) == list(range(1200))
+
+
+SLOW_FLOW = """
+import asyncio
+from flowlet import Flow
+from flowlet.connectors.files import JsonLinesSink
+from flowlet.connectors.parquet import ParquetSource
+
+async def slowly(row):
+    await asyncio.sleep(0.001)
+    return row["n"]
+
+flow = Flow("lake")
+flow.source(ParquetSource({lake!r})).map_async(slowly, concurrency=2).sink(JsonLinesSink({out!r}))
+"""
+
+
+async def test_the_number_of_workers_changes_in_the_middle_of_files(tmp_path):
+    lake, out, job, count = tmp_path / "lake", tmp_path / "out.jsonl", tmp_path / "slow_job.py", 0
+    for number in range(3):
+        write(lake / f"{number}.parquet", n=range(number, 1800, 3))
+    for workers in (2, 3, 1):
+        job.write_text(SLOW_FLOW.format(lake=str(lake), out=str(out), concurrency=1000 if workers == 1 else 1))
+        checkpoints = Checkpoints(tmp_path / "state", interval=0.02)
+        narrow = {"capacity": 2, "batch_size": 2} if workers > 1 else {}
+        async with Cluster(f"{job}:flow", workers=workers, checkpoints=checkpoints, **narrow) as cluster:
+            await until(lambda count=count: out.exists() and out.read_text().count("\n") >= min(count + 1, 1800))
+            if workers == 1:
+                await cluster.wait()
+        count = out.read_text().count("\n")
+    assert sorted(read_json_lines(out)) == list(range(1800))
