@@ -39,7 +39,7 @@ def fold_inputs(
     batch: Batch,
     inputs: list[Any],
     guard: Guard,
-    mask: list[bool] | None = None,
+    mask: bytes | None = None,
 ) -> None:
     """With a `mask`, only some of the records, and without copying a column."""
     keys = keys_of(batch)

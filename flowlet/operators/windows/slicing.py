@@ -2,8 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from itertools import repeat
-from operator import ge, gt, not_
+from operator import gt
 
 from flowlet.agg.aggregation import Aggregation
 from flowlet.core.batch import Batch
@@ -16,6 +15,7 @@ from ..key_by import keys_of
 
 # Up to this many slices, a pass over the batch for each is quicker than sorting its records out one by one.
 _FEW_SLICES = 4
+_NOT = bytes.maketrans(b"\0\1", b"\1\0")
 # A smaller frame is quicker as rows.
 FEWEST_ROWS = 500
 
@@ -53,7 +53,7 @@ class Slicing:
             return behind
         batch, inputs = inputs_of(aggregator, batch, guard)
         for end, mask in self._masks(batch.timestamps or [], first_end, latest):
-            if any(mask) if mask is not None else inputs:
+            if 1 in mask if mask is not None else inputs:
                 fold_inputs(aggregator, at(end), batch, inputs, guard, mask)
         return behind
 
@@ -74,12 +74,12 @@ class Slicing:
                 fold(aggregator, table, rows.select([key in refused for key in keys_of(rows)]), guard)
         return None if behind is None else behind.rows()
 
-    def _masks(self, times: list[int], end: int, latest: int) -> Iterator[tuple[int, list[bool] | None]]:
+    def _masks(self, times: list[int], end: int, latest: int) -> Iterator[tuple[int, bytes | None]]:
         """Which records belong to each slice, from the one with this end on. None stands for all."""
-        not_yet: list[bool] | None = None
+        not_yet: bytes | None = None
         while end <= latest:
-            later = list(map(ge, times, repeat(end)))
-            yield end, list(map(not_, later) if not_yet is None else map(gt, not_yet, later))
+            later = bytes([time >= end for time in times])
+            yield end, later.translate(_NOT) if not_yet is None else bytes(map(gt, not_yet, later))
             not_yet, end = later, self.slice_of(end)[1]
         yield end, not_yet
 
