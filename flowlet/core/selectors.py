@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping, Sized
 from functools import lru_cache
 from inspect import getattr_static
 from itertools import islice
-from operator import attrgetter
-from types import MemberDescriptorType, NoneType
+from keyword import iskeyword
+from types import FunctionType, MemberDescriptorType, NoneType
 from typing import Any, cast, final
 
 from .errors import FlowError, brief, type_name
@@ -23,6 +23,7 @@ ANY_FUNCTION = "<function>"
 _INDEXED = (tuple, list, dict)
 # What a class has for a field whose reading runs no code: a slot, a named tuple's item, a simple default, or nothing.
 _PLAIN_ATTRIBUTES = (MemberDescriptorType, type(vars(namedtuple("_", "a"))["a"]), int, float, str, NoneType)
+_READS_ATTRIBUTE, _READS_ITEM = (lambda record: record.a).__code__, (lambda record: record["a"]).__code__
 _MOST_FIELDS_SHOWN = 30
 
 
@@ -66,6 +67,7 @@ class Selector:
         else:
             require_sync(choice, what)
             self.get = cast(Callable[[Any], Any], choice)
+        self._plain_read = _plain_read(choice)
 
     @property
     def definition(self) -> Field | list[Field]:
@@ -78,15 +80,16 @@ class Selector:
         Only for built-in containers and declared fields: a property is user code, which must not run again after a
         neighbour fails.
         """
-        if not self.path or not records:
+        path, by_attribute = self._plain_read or (self.path, None)
+        if not path or not records:
             return None
-        for part in self.path:
+        for part in path:
             kind: Any = type(records[0])
             try:
-                if issubclass(kind, _INDEXED if isinstance(part, int) else dict):
+                if not by_attribute and issubclass(kind, _INDEXED if isinstance(part, int) else dict):
                     records = [record[part] for record in records]
-                elif isinstance(part, str) and (read := _declared_field(kind, part)):
-                    records = list(map(read, records))
+                elif by_attribute is not False and isinstance(part, str) and (read := _declared_field(kind, part)):
+                    records = read(records)
                 else:
                     return None
             except Exception:
@@ -94,11 +97,29 @@ class Selector:
         return records
 
 
+def _plain_read(fn: Any) -> tuple[Path, bool] | None:
+    """The field of a lambda that only reads one, and whether as an attribute. Calling it costs more than the read."""
+    if type(fn) is not FunctionType or (code := fn.__code__).co_name != "<lambda>":
+        return None
+    if code.co_argcount != 1 or len(code.co_varnames) != 1:
+        return None
+    if code.co_code == _READS_ATTRIBUTE.co_code:
+        return code.co_names[:1], True
+    if code.co_code == _READS_ITEM.co_code and _is_field(part := code.co_consts[_READS_ITEM.co_consts.index("a")]):
+        return (part,), False
+    return None
+
+
 @lru_cache(1024)
-def _declared_field(kind: type, name: str) -> Callable[[Any], Any] | None:
-    """Not for a name such as `items`, which a dict among the records would seem to have."""
+def _declared_field(kind: type, name: str) -> Callable[[list[Any]], list[Any]] | None:
+    """Reads it of many records. Not for a name such as `items`, which a dict among them would seem to have."""
     is_plain = isinstance(getattr_static(kind, name, None), _PLAIN_ATTRIBUTES) and not issubclass(kind, Mapping)
-    return attrgetter(name) if is_plain and name in (field_names(kind) or ()) and not hasattr(dict, name) else None
+    if not is_plain or name not in (field_names(kind) or ()) or hasattr(dict, name):
+        return None
+    if not (name.isascii() and name.isidentifier()) or iskeyword(name):
+        return None
+    # Code that has the name in it takes half the time of `attrgetter`.
+    return cast("Callable[[list[Any]], list[Any]]", eval(f"lambda records: [record.{name} for record in records]"))
 
 
 def _is_field(choice: object) -> bool:

@@ -1,5 +1,6 @@
 """A dict of keyed state that knows what changed, and can outgrow memory."""
 
+from collections import deque
 from collections.abc import Collection, Iterable, Iterator
 from itertools import chain, compress, islice
 from operator import not_
@@ -18,6 +19,7 @@ ABSENT: Any = object()
 # An entry's share of a dict, and a small key with its share of a set.
 _SLOT_BYTES = 56
 _DELETION_BYTES = 130
+_FIT_CPU_CACHE = 20_000
 
 # The last place on disk that a scan has passed, and how many entries in memory.
 ScanPosition = tuple[bytes, int]
@@ -110,6 +112,9 @@ class StateTable:
             found = self.disk.read(wanted) if wanted else {}
             changed.update(found)
             self._missing = set(wanted).difference(found)
+        elif len(self.changed) + len(self.saved) > _FIT_CPU_CACHE:
+            # In so tight a loop the CPU waits for many entries at once, and in the caller's for each in turn.
+            deque(map(self.changed.get, keys), 0)
 
     def in_memory(self) -> Iterator[tuple[Any, Any]]:
         """Entries in the order they were first put, which checkpoints and recovery keep."""
