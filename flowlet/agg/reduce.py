@@ -4,6 +4,7 @@ from collections.abc import Callable
 from copy import deepcopy
 from typing import Any
 
+from flowlet.core.records import struct_reader
 from flowlet.core.typevars import T
 
 from .base import Aggregator
@@ -13,13 +14,15 @@ _IMMUTABLE = frozenset({type(None), bool, int, float, str, bytes})
 
 def private_copy(value: Any) -> Any:
     """A value that shares nothing mutable with this one. Flat ones, the usual case, skip the slow `deepcopy`."""
-    kind = type(value)
+    kind: Any = type(value)
     if kind in _IMMUTABLE:
         return value
     if kind is list or kind is tuple:
         return kind([private_copy(item) for item in value])
     if kind is dict:
         return {key: private_copy(item) for key, item in value.items()}
+    if (read := struct_reader(kind)) and _IMMUTABLE.issuperset(map(type, read(value))):
+        return value.__copy__()
     return deepcopy(value)
 
 

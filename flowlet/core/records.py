@@ -1,14 +1,18 @@
 """The classes of typed records, and their fields."""
 
+import copyreg
 import dataclasses
+from collections.abc import Callable
 from difflib import get_close_matches
 from functools import lru_cache
-from types import NoneType, UnionType
+from types import MethodDescriptorType, NoneType, UnionType
 from typing import Annotated, Any, NotRequired, Required, Union, get_args, get_origin, get_type_hints
 
 from .errors import FlowError, brief
 
 KINDS = "a msgspec.Struct, dataclass, NamedTuple, TypedDict or pydantic model"
+
+_COPYING_HOOKS = ("__copy__", "__deepcopy__", "__reduce__", "__reduce_ex__")
 
 
 def is_typed_dict(cls: object) -> bool:
@@ -19,6 +23,17 @@ def is_typed_dict(cls: object) -> bool:
 def is_pydantic(cls: object) -> bool:
     """A model of pydantic 2. Those of pydantic 1 are plain objects here."""
     return isinstance(cls, type) and hasattr(cls, "__pydantic_fields_set__")
+
+
+@lru_cache(1024)
+def struct_reader(cls: Any) -> Callable[[Any], tuple[Any, ...]] | None:
+    """Gives the values of a Struct that is no more than those, and leaves copying and pickling to its library."""
+    if not hasattr(cls, "__struct_fields__") or cls.__dictoffset__ or cls in copyreg.dispatch_table:
+        return None
+    from msgspec.structs import astuple
+
+    hooks = [getattr(cls, name) for name in _COPYING_HOOKS if hasattr(cls, name)]
+    return astuple if all(type(hook) is MethodDescriptorType for hook in hooks) else None
 
 
 @lru_cache(1024)

@@ -108,16 +108,18 @@ def encode(value: object, step: str, what: str) -> bytes:
 def decode(data: bytes, step: str) -> Any:
     try:
         return loads(data)
-    except ChangedClassError as error:
-        raise UnloadableError(
-            f"what is stored for step {step!r} cannot be loaded: {error}. Change the class back, convert old values "
-            f"with migrate=, or give the state up with drop_state=[{step!r}]"
-        ) from error
     except Exception as error:
-        raise UnloadableError(
-            f"what is stored for step {step!r} cannot be loaded: {type(error).__name__}: {error}. "
-            f"Bring back the class under its old name, or give the state up with drop_state=[{step!r}]"
-        ) from error
+        raise unloadable(error, step) from error
+
+
+def unloadable(error: Exception, step: str) -> UnloadableError:
+    if isinstance(error, ChangedClassError):
+        problem = f"{error}. Change the class back, convert old values with migrate="
+    else:
+        problem = f"{type(error).__name__}: {error}. Bring back the class under its old name"
+    return UnloadableError(
+        f"what is stored for step {step!r} cannot be loaded: {problem}, or give the state up with drop_state=[{step!r}]"
+    )
 
 
 def _path_to_unpicklable(value: object) -> Iterator[object]:

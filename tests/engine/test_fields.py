@@ -159,3 +159,33 @@ def test_a_connector_reads_and_explains_a_field_as_a_step_does():
     assert reader_of(field("user", "id"), "key")({"user": {"id": 1}}) == 1
     with pytest.raises(KeyError, match=r'use flowlet.field\("user", "id"\)'):
         reader_of("user.id", "key")({"user": {"id": 1}})
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda record: record.user,
+        lambda record: record["user"],
+        lambda record: record[0],
+        lambda record: record.ts.real,
+        lambda record, name="ts": record[name],
+        lambda *records: records[0],
+        lambda record, other=Click("other"): other.user,  # noqa: B008
+        lambda record: record["user", "ts"],
+    ],
+)
+@pytest.mark.parametrize("first", range(5))
+async def test_a_lambda_that_only_reads_a_field_gives_what_calling_it_would(fn, first):
+    def called(record):
+        return fn(record)
+
+    async def outcome(records, fn):
+        flow, stream = start(records)
+        results = collect(stream.map(fn, on_error="dead_letter"))
+        failures = collect(flow.dead_letters.map(lambda failure: (failure.record, failure.error.message)))
+        await flow.run()
+        return results, failures
+
+    kinds = [Click("a", 1), {"user": "b", "ts": 2}, Pair("c", 3), ["d"], {0: "e"}]
+    records = [kinds[first]] * 50 + kinds
+    assert await outcome(records, fn) == await outcome(records, called)

@@ -11,7 +11,7 @@ from flowlet.state.timers import TimerQueue
 from ..base import Context, Operator
 from ..key_by import keys_of
 from ..late import divert_late
-from .frozen import freeze
+from .frozen import Freezer
 
 # The other side is 1.
 LEFT = 0
@@ -29,7 +29,7 @@ class Join(Operator, ABC):
 
     def __init__(self, context: Context, queue: type[TimerQueue] = TimerQueue, lag_ms: int = 0) -> None:
         super().__init__(context)
-        self._step = context.step
+        self._freezer = Freezer(context.step)
         # An entry is a time, a frozen record, and whether it is still to be reported as unmatched.
         self._sides = Timelines(context.state.table, "left"), Timelines(context.state.table, "right")
         self._due = context.state.table("agenda", queue)
@@ -64,7 +64,7 @@ class Join(Operator, ABC):
         size = len(batch)
         watermarks = batch.watermarks or [self.watermark] * size
         self._room = _LEAST_ROOM + _ROOM_PER_RECORD * size
-        queue, is_late, take = self._due, self._is_late, self._take
+        queue, is_late, take, freeze = self._due, self._is_late, self._take, self._freezer.freeze
         late: list[int] = []
         taken = 0
         for record, key, time, watermark in zip(batch.values, keys_of(batch), batch.timestamps, watermarks):

@@ -6,7 +6,6 @@ from flowlet.state.timers import PairTimerQueue
 
 from ..base import Context
 from .base import LEFT, Join
-from .frozen import thaw
 
 # A job in the queue is to clear one side of a key, or else to emit the matches that did not fit in one call.
 _MORE_MATCHES = 2
@@ -57,11 +56,11 @@ class IntervalJoin(Join):
             key, time + start, time + stop, position, max(1, self._room), self._outer[other]
         )
         if matches:
-            step = self._step
+            thaw = self._freezer.thaw
             if side == LEFT:
-                pairs = [(thaw(frozen, step), thaw(match[1], step)) for match in matches]
+                pairs = [(thaw(frozen), thaw(match[1])) for match in matches]
             else:
-                pairs = [(thaw(match[1], step), thaw(frozen, step)) for match in matches]
+                pairs = [(thaw(match[1]), thaw(frozen)) for match in matches]
             self._emit(pairs, [max(time, match[0]) for match in matches], watermark)
         return len(matches), position
 
@@ -76,6 +75,6 @@ class IntervalJoin(Join):
         return not more
 
     def _emit_unmatched(self, side: int, entries: list[tuple[int, Any, bool]], watermark: int) -> None:
-        records = [thaw(entry[1], self._step) for entry in entries]
+        records = [self._freezer.thaw(entry[1]) for entry in entries]
         pairs = [(record, None) if side == LEFT else (None, record) for record in records]
         self._emit(pairs, [entry[0] for entry in entries], watermark)

@@ -5,7 +5,6 @@ from flowlet.windows import Session, Sliding, Tumbling, window_finder
 
 from ..base import Context
 from .base import Join
-from .frozen import thaw
 
 # A job's note: the window's start, and the positions that the pairing has reached on each side.
 Note = tuple[int, int, int]
@@ -31,8 +30,8 @@ class WindowJoin(Join):
             return _PAIRED, 0
         rows = 1 if right_at or rest_of_rights else self._room // len(rights)
         lefts, rest_of_lefts = left.read(key, start, end, left_at, rows)
-        step = self._step
-        pairs = [(thaw(one[1], step), thaw(other[1], step)) for one in lefts for other in rights]
+        thaw = self._freezer.thaw
+        pairs = [(thaw(one[1]), thaw(other[1])) for one in lefts for other in rights]
         # Later steps see the time just before the window's end, whichever watermark happened to close it.
         self._emit(pairs, [end - 1] * len(pairs), end - 1)
         return (left_at, rest_of_rights) if lefts and rest_of_rights else (rest_of_lefts or _PAIRED, 0)

@@ -70,7 +70,8 @@ class List(Handle):
         return self._chunk(position // _CHUNK)[position % _CHUNK]
 
     def __iter__(self) -> Iterator[Any]:
-        span = self._read_span()
+        if not (span := self._read_span()):
+            return iter(())
 
         def read(position: int, _: int) -> tuple[list[Any], int]:
             number, index = divmod(position, _CHUNK)
