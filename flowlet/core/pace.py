@@ -10,6 +10,7 @@ from .threads import share_gil
 QUANTUM_SECONDS = 0.001
 _FRAME_QUANTUM_SECONDS = 0.002
 _SURELY_SLOW_SECONDS = 0.02
+_FIXED_COST_FADES = 0.98
 
 
 class Pace:
@@ -35,17 +36,26 @@ class Pace:
 
 
 class FramePace(Pace):
-    """Work on a frame has a fixed cost, which can exceed a quantum. Smaller frames would then only be slower."""
+    """Work on a frame has a fixed cost, which can exceed a quantum. Smaller frames would then only be slower.
 
-    __slots__ = ("_quickest",)
+    On a busy machine it includes the wait for Polars' threads, and shows when a smaller frame takes as long.
+    """
+
+    __slots__ = ("_fixed", "_last", "_quickest")
 
     def __init__(self, most: int) -> None:
         super().__init__(most)
         self._quickest = math.inf
+        self._fixed = 0.0
+        self._last = (0, 0.0)
 
     def record(self, items: int, seconds: float) -> None:
         self._quickest = min(self._quickest, seconds)
-        self._quantum = max(_FRAME_QUANTUM_SECONDS, 2 * self._quickest)
+        (last_items, last_seconds), self._last = self._last, (items, seconds)
+        self._fixed *= _FIXED_COST_FADES
+        if self._overran and items <= 0.7 * last_items and seconds >= 0.85 * last_seconds:
+            self._fixed = max(self._fixed, min(seconds, last_seconds))
+        self._quantum = max(_FRAME_QUANTUM_SECONDS, 2 * self._quickest, 2 * self._fixed)
         super().record(items, seconds)
 
 
