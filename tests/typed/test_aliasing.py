@@ -39,7 +39,7 @@ async def emitted(state, output):
         (Sealed([1]), lambda sealed: sealed),
         ([1], Cart),
         ([1], Sealed),
-        pytest.param([1], Open, marks=pytest.mark.xfail(strict=True, reason="only its __dict__ is searched")),
+        ([1], Open),
     ],
 )
 async def test_a_struct_that_shares_with_the_state_is_refused(state, output_of):

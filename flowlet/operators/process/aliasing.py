@@ -57,9 +57,8 @@ def _parts(value: Any) -> Iterable[Any]:
         return islice(value.values(), _MOST_PARTS)
     if isinstance(value, list | tuple | deque):
         return islice(value, _MOST_PARTS)
-    if not hasattr(value, "__dict__") or is_dataclass(value):
-        return [getattr(value, name, None) for name in field_names(value.__class__) or ()]
-    return list(vars(value).values())
+    fields = {name: getattr(value, name, None) for name in field_names(value.__class__) or ()}
+    return (fields if is_dataclass(value) else {**fields, **getattr(value, "__dict__", {})}).values()
 
 
 def _walk(value: Any) -> Iterator[Any]:
