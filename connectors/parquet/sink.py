@@ -113,6 +113,12 @@ class ParquetSink(TransactionalSink[Any]):
         await self._restore_columns(context)
         self._target.wait_out_outages()
 
+    async def markers_of_other_workers(self) -> dict[int, str | None]:
+        stagings = {int(each): self._staging_of(each) for each in self._left_over if each.isdecimal()}
+        for staging in stagings.values():
+            await staging.find_head()
+        return {worker: staging.head.marker for worker, staging in stagings.items()}
+
     def encode_batch(self, records: "list[Any] | pl.DataFrame") -> Any:
         columns = self._columns
         frame = columns.frame(records)
@@ -213,7 +219,7 @@ class ParquetSink(TransactionalSink[Any]):
 
     async def _other_workers(self) -> list[str]:
         parts = (key.split("/") for key in await self._target.sizes(self._step))
-        return sorted({each[2] for each in parts if each[3:4] in (["pieces"], ["rolls"])} - {self._worker})
+        return sorted({each[2] for each in parts if each[3:4] in (["pieces"], ["rolls"], ["done"])} - {self._worker})
 
     def _staging_of(self, worker: str) -> Staging:
         return self._staging if worker == self._worker else Staging(self._target, f"{self._step}/{worker}")

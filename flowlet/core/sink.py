@@ -1,7 +1,7 @@
 """The contracts of a sink: at least once, and exactly once."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Generic, Protocol
 
 from .connector import Connector
@@ -118,6 +118,13 @@ class TransactionalSink(Connector, ABC, Generic[T_contra]):
 
         To know that part, compare `transaction.position` or a marker with the target.
         """
+
+    async def markers_of_other_workers(self) -> Mapping[int, str | None]:
+        """Those that the target has, by worker. It is called after `open` in worker 0 of a job with checkpoints.
+
+        A worker that the job does not have checks no marker, so only this shows that it has gone beyond the state.
+        """
+        return {}
 
     async def publish_staged(self) -> None:
         """Shows readers what `commit` has staged, in this run or an earlier one. It never overlaps a `commit`.

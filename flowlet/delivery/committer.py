@@ -15,6 +15,8 @@ from flowlet.core.sink import TransactionalSink
 from flowlet.plan.planner import Step
 from flowlet.runtime.execution import Execution
 from flowlet.state import codec
+from flowlet.store import addresses
+from flowlet.store.base import Store
 
 from .outbox import Outbox, PendingTransaction
 
@@ -62,6 +64,8 @@ class Committer:
 
     async def open(self) -> None:
         self.outbox.start_at(await self.sink.open(self))
+        if self._execution.store is not None and not self.worker:
+            await self._check_absent_workers(self._execution.store)
 
     def seal(self, checkpoint: int) -> None:
         # The last part tells apart two copies of one store that have each gone on alone.
@@ -113,8 +117,18 @@ class Committer:
         return (codec.decode(batch.data, self.step) for batch in batches)
 
     def check_marker(self, marker: str | None) -> None:
-        confirmed = self.outbox.confirmed_marker
-        if marker == confirmed or any(marker == each.marker for each in self.outbox.transactions):
+        if not any(marker == each.marker for each in self.outbox.transactions):
+            self._require_marker(marker, self.outbox.confirmed_marker)
+
+    async def _check_absent_workers(self, store: Store) -> None:
+        retired = addresses.step(self._execution.catalogs[self.step].step_id, addresses.RETIRED_SINK)
+        for worker, marker in (await self.sink.markers_of_other_workers()).items():
+            if worker >= self._execution.share.workers:
+                data = store.get(retired + bytes([worker]))
+                self._require_marker(marker, codec.decode(data, self.step)[0] if data else None)
+
+    def _require_marker(self, marker: str | None, confirmed: str | None) -> None:
+        if marker == confirmed:
             return
         if marker is None:
             problem = "the target has no marker, though this job has published to it: was the target wiped?"

@@ -50,7 +50,18 @@ def make_flow(target, source, **options):
     return flow
 
 
+class OneSplit(Numbers):
+    """Of two workers, the first has nothing to read."""
+
+    async def read(self, context):
+        if context.owns("1") and not context.positions.get("1"):
+            yield Chunk([{"n": 0, "c": "a"}], 1, split="1")
+        await asyncio.Event().wait()
+
+
 def __getattr__(name):
+    if name == "one_split":
+        return make_flow(os.environ["KILLED_TARGET"], OneSplit(1, False))
     if name != "flow":
         raise AttributeError(name)
     return make_flow(os.environ["KILLED_TARGET"], Numbers(3, False))

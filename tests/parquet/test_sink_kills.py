@@ -14,7 +14,7 @@ from tests.checkpoints.killing import live
 from tests.helpers import until
 from tests.remote.conftest import minio, s3  # noqa: F401
 
-from .killed import ROWS_IN_CHUNK, SPLITS, Numbers, make_flow
+from .killed import ROWS_IN_CHUNK, SPLITS, Numbers, OneSplit, make_flow
 from .lake import files, numbers
 from .test_sink import pieces
 
@@ -77,6 +77,29 @@ async def test_two_workers_agree_on_columns_and_one_goes_on(tmp_path, monkeypatc
         pass
     await finish(out, 5, checkpoints)
     assert set(pl.read_parquet(out).columns) == {"n", "c", "of_0", "of_1"}
+
+
+async def test_an_older_state_is_refused_though_only_a_worker_that_is_gone_has_moved_on(tmp_path, monkeypatch):
+    out, checkpoints = tmp_path / "out", Checkpoints(tmp_path / "state", interval=0.05)
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+    monkeypatch.setenv("KILLED_TARGET", str(out))
+    async with Job(make_flow(out, Numbers(0, False)), checkpoints=checkpoints) as job:
+        await job.savepoint(tmp_path / "before")
+    async with Cluster("tests.parquet.killed:one_split", workers=2, checkpoints=checkpoints) as cluster:
+        await until(lambda: pieces(out))
+        await cluster.savepoint(tmp_path / "after")
+    assert [file.name.split("-")[1] for file in files(out)] == ["1"]
+
+    async def start(savepoint):
+        flow, checkpoints = make_flow(out, OneSplit(1, False)), Checkpoints(tmp_path / f"from-{savepoint}")
+        async with Job(flow, checkpoints=checkpoints, from_savepoint=tmp_path / savepoint):
+            pass
+
+    with pytest.raises(StepError, match="ahead of"):
+        await start("before")
+    await start("after")
+    await start("after")
+    assert numbers(out) == [0]
 
 
 async def test_the_first_worker_rolls_what_one_that_is_gone_has_left(tmp_path):
