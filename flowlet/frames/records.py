@@ -146,6 +146,12 @@ def _instant(value: Any, dtype: Any) -> int:
     return (value - (_NAIVE_EPOCH if is_naive else _EPOCH)) // _MICROSECOND  # type: ignore[no-any-return]
 
 
+def _duration(value: Any, dtype: Any) -> int:
+    if getattr(value, "nanoseconds", None):
+        raise ValueError
+    return value // _MICROSECOND  # type: ignore[no-any-return]
+
+
 def _time(value: Any, dtype: Any) -> Any:
     if value.tzinfo is not None:
         raise ValueError
@@ -170,7 +176,7 @@ _CONVERT: dict[Any, tuple[Any, Any]] = {
     pl.String: (lambda value, _: value if isinstance(value, str) else str(value), pl.String),
     pl.Binary: (lambda value, _: bytes(value), pl.Binary),
     pl.Datetime: (_instant, pl.Int64),
-    pl.Duration: (lambda value, _: value // _MICROSECOND, pl.Int64),
+    pl.Duration: (_duration, pl.Int64),
     pl.Time: (_time, pl.Time),
     pl.Decimal: (_decimal, pl.String),
 }

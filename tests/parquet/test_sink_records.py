@@ -9,6 +9,7 @@ from uuid import UUID
 
 import msgspec
 import numpy as np
+import pandas as pd
 import polars as pl
 import pydantic
 import pytest
@@ -97,6 +98,8 @@ def test_a_value_comes_back_whatever_its_neighbours(annotation, value, back):
         (pydantic.NaiveDatetime, NOON.replace(tzinfo=UTC)),
         (time, time(1, tzinfo=UTC)),
         (timedelta, timedelta.max),
+        (timedelta, pd.Timedelta(1500, "ns")),
+        (datetime, pd.Timestamp(1500)),
         (list[int], [1, 1.5]),
         (list[str], "ab"),
         (Point, {"x": 1, "y": 2}),
