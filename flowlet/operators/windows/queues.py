@@ -13,7 +13,7 @@ from typing import Any
 from flowlet.agg.aggregation import Aggregation
 from flowlet.core.times import START_OF_TIME
 
-Queue = tuple[list[int], list[Any], Any, int]
+Queue = tuple[list[int], list[Any], Any, int] | list[Any]
 
 GONE = START_OF_TIME
 _MOST_MOVED_PER_SLICE = 64
@@ -47,7 +47,10 @@ class Queues:
 
 
 class RunningTotal(Queues):
-    """Takes each slice out of the total as it leaves."""
+    """Takes each slice out of the total as it leaves.
+
+    Its queue becomes a list. A new tuple for each key and window would bring on the collector's full passes.
+    """
 
     stored_name = "RunningTotal"
 
@@ -59,7 +62,7 @@ class RunningTotal(Queues):
         else:
             ends.append(end)
             parts.append(part)
-        return ends, parts, total, 0
+        return _with_total(queue, total)
 
     def total(self, queue: Queue) -> Any:
         return queue[2]
@@ -69,12 +72,12 @@ class RunningTotal(Queues):
         if count == 1 and len(ends) <= _MOST_MOVED_PER_SLICE:  # Nearly always.
             total = self._unmerge(total, parts[0])
             del ends[0], parts[0]
-            return ends, parts, total, 0
+            return _with_total(queue, total)
         gone = bisect_right(ends, GONE)
         for part in parts[gone:count]:
             total = self._unmerge(total, part)
         _drop(ends, parts, gone, count)
-        return ends, parts, total, 0
+        return _with_total(queue, total)
 
 
 class TwoStacks(Queues):
@@ -112,6 +115,12 @@ class TwoStacks(Queues):
         for index in range(len(parts) - 2, -1, -1):
             parts[index] = self._merge(parts[index], parts[index + 1])
         return ends, parts, self._create(), len(parts)
+
+
+def _with_total(queue: Queue, total: Any) -> Queue:
+    changed = list(queue) if isinstance(queue, tuple) else queue
+    changed[2] = total
+    return changed
 
 
 def _insert(queue: Queue, index: int, end: int, part: Any) -> None:
