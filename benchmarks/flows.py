@@ -3,6 +3,9 @@
 import asyncio
 import tempfile
 
+import lmdb  # noqa: F401
+
+import flowlet.job.supervisor  # noqa: F401 (a first start would import these, and imports are not timed)
 from benchmarks.bids import DELAY_MS
 from flowlet import Checkpoints, EventTime, Flow, Job, Sink, agg, windows
 from flowlet.connectors.files import JsonLinesSource

@@ -25,7 +25,7 @@ from ..arguments import (
 )
 from ..outages import Health
 
-with needs_extra("frames", "ParquetSink"):
+with needs_extra("frames", "Parquet"):
     import polars as pl
 
     from ..objects import RemoteFailure, open_bucket

@@ -8,14 +8,14 @@ import sys
 from collections.abc import Callable
 from functools import cache
 from math import inf
-from time import monotonic
+from time import monotonic, thread_time
 from typing import Any
 
 _STATM = "/proc/self/statm"
 _BETWEEN_READINGS_SECONDS = 0.01
 _MALLINFO_FIELDS = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
-# malloc walks its free chunks to add them up. This pause for each keeps that to about a hundredth of the time.
-_PAUSE_PER_CHUNK_SECONDS = 5e-6
+# malloc walks its free chunks to add them up, which may take a hundredth of the time.
+_PAUSE_PER_WALK = 100
 
 
 class Heap:
@@ -37,9 +37,9 @@ class Heap:
             self._size = self._in_use = _private_bytes()
             self._next_reading = now + _BETWEEN_READINGS_SECONDS
             if (mallinfo := _mallinfo()) is not None:
-                info = mallinfo()
-                self._in_use -= info.fordblks
-                self._next_walk = now + (info.ordblks + info.smblks) * _PAUSE_PER_CHUNK_SECONDS
+                started = thread_time()
+                self._in_use -= mallinfo().fordblks
+                self._next_walk = now + (thread_time() - started) * _PAUSE_PER_WALK
         return self._in_use
 
 
