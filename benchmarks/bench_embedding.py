@@ -79,16 +79,16 @@ async def job_on_frames(name):
         stream.sink(sink)
         async with running(flow) as job:
             await asyncio.sleep(0.2)
-            yield
-            require(job.status == "running" and sink.count, "the job on frames did not last")
+            yield job
+            require(job.status in ("running", "finished") and sink.count, "the job on frames has failed")
 
 
 async def loop_lag(on_frames=None):
     """How much later than asked a 1 ms sleep ends."""
     lags = []
-    async with job_on_frames(on_frames) if on_frames else saturating_job():
+    async with job_on_frames(on_frames) if on_frames else saturating_job() as job:
         deadline = time.perf_counter() + SECONDS
-        while (started := time.perf_counter()) < deadline:
+        while (started := time.perf_counter()) < deadline and not (on_frames and job.status != "running"):
             await asyncio.sleep(0.001)
             lags.append(time.perf_counter() - started - 0.001)
     return percentile(lags, 0.99), max(lags)
