@@ -8,9 +8,10 @@ from .clock import Clock
 from .threads import share_gil
 
 QUANTUM_SECONDS = 0.001
-_FRAME_QUANTUM_SECONDS = 0.002
+_FRAME_QUANTUM_SECONDS = 0.0015
 _SURELY_SLOW_SECONDS = 0.02
 _FIXED_COST_FADES = 0.98
+_SMALL_FRAME_ROWS = 4096
 
 
 class Pace:
@@ -38,7 +39,7 @@ class Pace:
 class FramePace(Pace):
     """Work on a frame has a fixed cost, which can exceed a quantum. Smaller frames would then only be slower.
 
-    On a busy machine it includes the wait for Polars' threads, and shows when a smaller frame takes as long.
+    On a busy machine it includes the wait for Polars' threads, and shows when shrinking a small frame saves nothing.
     """
 
     __slots__ = ("_fixed", "_last", "_quickest")
@@ -53,17 +54,28 @@ class FramePace(Pace):
         self._quickest = min(self._quickest, seconds)
         (last_items, last_seconds), self._last = self._last, (items, seconds)
         self._fixed *= _FIXED_COST_FADES
-        if self._overran and items <= 0.7 * last_items and seconds >= 0.85 * last_seconds:
+        if self._overran and items <= min(0.7 * last_items, _SMALL_FRAME_ROWS) and seconds >= 0.85 * last_seconds:
             self._fixed = max(self._fixed, min(seconds, last_seconds))
         self._quantum = max(_FRAME_QUANTUM_SECONDS, 2 * self._quickest, 2 * self._fixed)
         super().record(items, seconds)
+
+
+async def make_way(clock: Clock, since: float) -> None:
+    """Follows a full quantum, unless the host has had one of its own since.
+
+    Its coroutine wakes two rounds of the loop after its timer or socket, and each round could hold another turn.
+    """
+    for _ in range(2):
+        if clock.stopwatch() - since < QUANTUM_SECONDS:
+            await asyncio.sleep(0)
 
 
 async def run_paced(work: Iterable[object], clock: Clock) -> None:
     """Runs a generator to its end, and lets the event loop in where it yields."""
     deadline = clock.stopwatch() + QUANTUM_SECONDS
     for _ in work:
-        if clock.stopwatch() >= deadline:
+        if (now := clock.stopwatch()) >= deadline:
             await asyncio.sleep(0)
+            await make_way(clock, now)
             share_gil()
             deadline = clock.stopwatch() + QUANTUM_SECONDS

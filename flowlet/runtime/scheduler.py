@@ -3,6 +3,8 @@
 import asyncio
 from collections import deque
 
+from flowlet.core.clock import Clock
+from flowlet.core.pace import make_way
 from flowlet.core.threads import share_gil
 
 Ticket = asyncio.Future[None]
@@ -13,6 +15,8 @@ class Scheduler:
 
     def __init__(self) -> None:
         self.stopped = False
+        # The clock and the end of a turn that has filled its quantum, until the next begins.
+        self.full_turn: tuple[Clock, float] | None = None
         self._queue: deque[Ticket] = deque()
         # Whether a ticket has been called whose holder has not yet run.
         self._called = False
@@ -43,6 +47,9 @@ class Scheduler:
         while True:
             try:
                 await (asyncio.sleep(0) if ticket.done() else ticket)
+                if (full_turn := self.full_turn) is not None:
+                    self.full_turn = None
+                    await make_way(*full_turn)
             finally:
                 if ticket.done() and not ticket.cancelled():
                     self._called = False

@@ -40,6 +40,7 @@ class Task:
         self._after_turn: Callable[[], None] = lambda: None
         # How much of this turn the chained steps have taken.
         self.chained_seconds = 0.0
+        self._scheduler = scheduler
         self._waker = Waker(scheduler)
         self.wake = self._waker.wake
         self._clock = clock
@@ -200,6 +201,8 @@ class Task:
         while (more := self._step()) and (stopwatch() - started < QUANTUM_SECONDS / 2 or self._only_tidying()):
             pass
         now = stopwatch()
+        if now - started >= QUANTUM_SECONDS:
+            self._scheduler.full_turn = self._clock, now
         counters.hold(now - started - self.chained_seconds)
         if self.credit() <= 0 and not self.ended:
             counters.set_stalled(True, now)

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 from datetime import tzinfo
+from itertools import chain, starmap
 from typing import Any
 
 from flowlet.agg.aggregation import Aggregation
 from flowlet.core.batch import Batch
-from flowlet.core.results import WindowResult, on_time_results
+from flowlet.core.results import on_time_results
 from flowlet.state.timers import NEVER
 from flowlet.windows import Tumbling
 
@@ -22,8 +23,8 @@ class SlicedWindows(WindowOperator):
         super().__init__(context, aggregator)
         self._slicing = slicing
         self._slices = context.state.slices("windows")
-        # Many small windows leave as one batch.
-        self._fired: list[WindowResult[Any, Any]] = []
+        # Keys, values and bounds. Many small windows leave as one batch.
+        self._fired: list[tuple[list[Any], list[Any], int, int, tzinfo | None]] = []
 
     def _take_behind(self, behind: Batch) -> None:
         """Is given the records whose first window has closed."""
@@ -37,8 +38,9 @@ class SlicedWindows(WindowOperator):
         while (due := self.next_due() <= watermark) and limit > 0:
             limit -= self._fire_some(limit) + 1
         if self._fired:
-            self._emit_on_time(self._fired)
-            self._fired = []
+            # Making results starts the collector, which would keep the firing's own tuples for a full pass.
+            fired, self._fired = self._fired, []
+            self._emit_on_time(list(chain.from_iterable(starmap(on_time_results, fired))))
         return not due and super().advance(watermark, limit)
 
     def process(self, batch: Batch, port: int) -> None:
@@ -49,7 +51,7 @@ class SlicedWindows(WindowOperator):
         self, entries: list[tuple[Any, Any]], result: Callable[[Any], Any], start: int, end: int, tz: tzinfo | None
     ) -> None:
         shown, values = self.guard.apply(result, Batch(entries), [entry[1] for entry in entries])
-        self._fired += on_time_results([entry[0] for entry in shown.values], values, start, end, tz)
+        self._fired.append(([entry[0] for entry in shown.values], values, start, end, tz))
 
 
 class TumblingWindows(SlicedWindows):
