@@ -23,7 +23,8 @@ class Frame(Batch):
     __slots__ = ()
 
     # Each call of Polars costs as much as some thousand rows do, so frames must be far larger than batches.
-    ROWS_PER_CREDIT = 64
+    # With twice as many, a checkpoint of the frames in flight holds up the event loop for over 5 ms.
+    ROWS_PER_CREDIT = 32
 
     values: Any
     timestamps: Any

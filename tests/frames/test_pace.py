@@ -7,7 +7,7 @@ from flowlet.core.pace import FramePace
 
 
 def sizes(waits, seconds_per_row):
-    pace = FramePace(65_536)
+    pace = FramePace(32_768)
     found = []
     for wait in islice(cycle(waits), 500):
         pace.record(pace.size, wait + pace.size * seconds_per_row)
