@@ -30,7 +30,7 @@ class Chunk(Generic[T]):
     finished: bool = False
     """The split has ended, and no longer holds back the watermark."""
     frame: Any = None
-    """From a source with `uses_frames`, in place of `records`: a Polars DataFrame, with up to 64 times `limit` rows."""
+    """From a source with `uses_frames`, in place of `records`: a Polars DataFrame, with up to 32 times `limit` rows."""
 
 
 class SourceContext(Protocol):

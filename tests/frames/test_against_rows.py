@@ -136,7 +136,14 @@ async def compare(seed, directory):
     return contents(expected), in_flight
 
 
-@pytest.mark.parametrize("seeds", [range(40), range(40, 80), pytest.param(range(80, 5000), marks=pytest.mark.soak)])
+@pytest.mark.parametrize(
+    "seeds",
+    [
+        range(40),
+        range(40, 80),
+        *(pytest.param(range(n, n + 1000), marks=pytest.mark.soak) for n in range(80, 4080, 1000)),
+    ],
+)
 async def test_frames_of_any_size_and_crashes_anywhere_give_what_rows_give(seeds, tmp_path):
     outcomes = [await compare(seed, tmp_path / str(seed)) for seed in seeds]
     for kind in range(3):

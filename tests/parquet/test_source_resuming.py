@@ -74,7 +74,7 @@ async def test_it_resumes_after_any_chunk(tmp_path, seed):
 
 
 async def test_a_position_holds_only_in_the_same_content(tmp_path):
-    path, begun, ended = write(tmp_path / "in" / "a.parquet", n=range(200)), Context(limit=1), Context()
+    path, begun, ended = write(tmp_path / "in" / "a.parquet", n=range(200)), Context(limit=2), Context()
     await rows_of(ParquetSource(path.parent), begun, most=1)
     await rows_of(ParquetSource(path.parent), ended)
     shutil.copytree(path.parent, tmp_path / "copy", copy_function=shutil.copy)
@@ -101,7 +101,7 @@ async def test_a_file_that_is_overwritten_while_it_is_read_is_noticed(tmp_path):
 async def test_frames_are_full_and_in_one_piece_and_the_backlog_falls(tmp_path):
     table = pa.table({"n": range(150_000), "text": ["a", "b"] * 75_000})
     pq.write_table(table, path := tmp_path / "a.parquet", row_group_size=7000)
-    chunks = await chunks_of(ParquetSource(path), context := Context(limit=1000))
+    chunks = await chunks_of(ParquetSource(path), context := Context(limit=2000))
     assert [(len(each.frame), each.frame.n_chunks("all")) for each in chunks] == [(64_000, [1, 1])] * 2 + [
         (22_000, [1, 1])
     ]
@@ -136,7 +136,7 @@ async def test_memory_is_a_small_part_of_the_file(tmp_path, shape):
 async def test_the_file_that_is_furthest_behind_is_read_next(tmp_path):
     write(tmp_path / "dense", at=range(256))
     write(tmp_path / "sparse", at=range(0, 384, 3))
-    context = Context(limit=1)
+    context = Context(limit=2)
 
     def move(chunk):
         context.watermarks[chunk.split] = chunk.frame["at"][-1]
