@@ -85,6 +85,8 @@ class Selector:
             return None
         for part in path:
             kind: Any = type(records[0])
+            if by_attribute is False and kind not in _INDEXED:  # A subclass may run code for the lambda's read.
+                return None
             try:
                 if not by_attribute and issubclass(kind, _INDEXED if isinstance(part, int) else dict):
                     records = [record[part] for record in records]

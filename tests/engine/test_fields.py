@@ -189,3 +189,14 @@ async def test_a_lambda_that_only_reads_a_field_gives_what_calling_it_would(fn, 
     kinds = [Click("a", 1), {"user": "b", "ts": 2}, Pair("c", 3), ["d"], {0: "e"}]
     records = [kinds[first]] * 50 + kinds
     assert await outcome(records, fn) == await outcome(records, called)
+
+
+async def test_a_lambda_reads_a_dict_of_the_users_own_once_though_its_neighbour_fails():
+    reads = []
+
+    class Lazy(dict):
+        def __missing__(self, name):
+            return reads.append(name)
+
+    await through([Lazy()] * 99 + [{}], lambda stream: stream.map(lambda record: record["k"], on_error="skip"))
+    assert len(reads) == 99
