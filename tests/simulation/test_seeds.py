@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -19,21 +18,30 @@ _SOAK = [parse_seeds(text) for text in os.environ.get("SEEDS", "0-39999,1000000-
 _PIECES = [seeds[start : start + 500] for seeds in _SOAK for start in range(0, len(seeds), 500)]
 
 
+def yet_to_come(groups, seeds, least):
+    """Any change to the engine moves the faults, so further seeds run until an event of each group has come up."""
+    for count, seed in enumerate(seeds, 1):
+        seen = simulate(seed).seen
+        groups = [group for group in groups if not any(seen[event] for event in group)]
+        if not groups and count >= least:
+            break
+    return groups
+
+
 def test_output_is_the_models_through_every_kind_of_step_fault_and_crash():
-    seen = sum((simulate(seed).seen for seed in range(250)), Counter())
     steps = [step.__name__ for step in STEPS + STRAIGHT_STEPS]
     faults = [f"fault: {stage}" for stage in ("writing", "durable", "publishing", "published", "calling", *FAULTS)]
     crashes = [f"crash: {stage}" for stage in STAGES if not stage.startswith("evict")]
-    crashes += [f"crash: {stage}" for stage in REMOTE_STAGES if not seen[f"freeze: {stage}"]]
     others = ["evicted", "restored in flight", "restart", "stop", "back to a savepoint", "down", "confirmed"]
     others += [f"sends meet {time}" for time in ("a timer", "a processing-time window", "IngestionTime")]
     others += ["remote added", "empty directory", "older directory", "downloaded a base", "uploaded a part"]
     others += ["backlog full", "lands late", "fenced", "freeze: claiming", "back to a savepoint on a URL"]
-    assert [event for event in steps + faults + crashes + others if not seen[event]] == []
+    groups = [[event] for event in steps + faults + crashes + others]
+    groups += [[f"crash: {stage}", f"freeze: {stage}"] for stage in REMOTE_STAGES]
+    assert yet_to_come(groups, range(1000), least=250) == []
 
 
 def test_several_workers_give_the_models_output_through_crashes_faulty_calls_and_rescaling():
-    """Any change to the engine moves the faults, so further seeds run while something has yet to come up."""
     events = [f"{count} workers" for count in range(1, 6)] + [f"fault: {fault}" for fault in CALL_FAULTS]
     events += ["dividing", "merging", "killed", "frozen from outside", "replacing a worker", "no splits", "held back"]
     events += ["partials", "emitting partials", "stop", "drain", "savepoint of running workers", "back to a savepoint"]
@@ -41,12 +49,7 @@ def test_several_workers_give_the_models_output_through_crashes_faulty_calls_and
     groups = [[event] for event in events]
     for stages in (STAGES, EXCHANGE_STAGES, ORDER_STAGES, RESCALING_STAGES):
         groups.append([f"crash: {stage}" for stage in stages])
-    for seed in range(CLUSTERS, CLUSTERS + 300):
-        seen = simulate(seed).seen
-        groups = [group for group in groups if not any(seen[event] for event in group)]
-        if not groups and seed >= CLUSTERS + 69:
-            break
-    assert groups == []
+    assert yet_to_come(groups, range(CLUSTERS, CLUSTERS + 300), least=70) == []
 
 
 @pytest.mark.soak
