@@ -94,12 +94,16 @@ def _takes_none(hint: Any) -> bool:
     return type(None) in alternatives(hint, with_none=True)
 
 
+def _kinds(hint: Any) -> list[Any]:
+    return [kind for kind in alternatives(hint) if kind is not msgspec.UnsetType]
+
+
 def _is_int_or_float(hint: Any) -> bool:
-    return [kind for kind in alternatives(hint) if kind is not msgspec.UnsetType] in ([int, float], [float, int])
+    return _kinds(hint) in ([int, float], [float, int])
 
 
 def _parser(hint: Any) -> Parser:
-    kinds = [kind for kind in alternatives(hint) if kind is not msgspec.UnsetType]
+    kinds = _kinds(hint)
     if len(kinds) != 1:
         return Decimal if _is_int_or_float(hint) else str
     kind: Any = get_origin(kinds[0]) or kinds[0]

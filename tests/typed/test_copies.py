@@ -10,18 +10,12 @@ from flowlet import StateError, WindowResult
 from flowlet.agg.reduce import private_copy
 from flowlet.operators.joins.frozen import Freezer
 from flowlet.state import codec
+from tests.typed.test_state import Cents
 
 
 class Flat(msgspec.Struct):
     a: int
     b: object = "b"
-
-
-class Cents(msgspec.Struct, kw_only=True):
-    price: int
-
-    def __post_init__(self):
-        self.price *= 100
 
 
 class Counted(msgspec.Struct):

@@ -39,8 +39,8 @@ class SlicedWindows(WindowOperator):
             limit -= self._fire_some(limit) + 1
         if self._fired:
             # Making results starts the collector, which would keep the firing's own tuples for a full pass.
-            fired, self._fired = self._fired, []
-            self._emit_on_time(list(chain.from_iterable(starmap(on_time_results, fired))))
+            self._emit_on_time(list(chain.from_iterable(starmap(on_time_results, self._fired))))
+            self._fired = []
         return not due and super().advance(watermark, limit)
 
     def process(self, batch: Batch, port: int) -> None:
