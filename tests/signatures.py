@@ -28,6 +28,7 @@ from tests.test_exports import EXPORTS
 
 # Only the engine makes these, so their constructors are free to change.
 NOT_MADE_BY_USERS = {
+    *("Client", "ClientInbox", "ClientTable", "AsyncClient", "AsyncClientInbox"),
     *("Stream", "KeyedStream", "WindowedStream", "Table", "TableView", "Resource", "Subscription", "StepError"),
     *("Counter", "Gauge", "Histogram", "Meter", "JobMetrics", "Report", "Reading", "CheckpointInfo", "Finding"),
 }

@@ -1,7 +1,18 @@
-"""Connectors for the program that embeds a job."""
+"""Connectors for the program that embeds a job. They use its state and its checkpoints, and so live in the engine."""
 
-from .errors import FeedOverflow, InboxClosed, InboxFull, InboxUnconfirmed
-from .feed import Feed, Subscription
-from .inbox import Inbox
+from flowlet.embedding.errors import FeedOverflow, InboxClosed, InboxFull, InboxUnconfirmed, NoReply
+from flowlet.embedding.feed import Feed, Subscription
+from flowlet.embedding.inbox import Inbox
+from flowlet.embedding.replies import Replies
 
-__all__ = ["Feed", "FeedOverflow", "Inbox", "InboxClosed", "InboxFull", "InboxUnconfirmed", "Subscription"]
+__all__ = [
+    "Feed",
+    "FeedOverflow",
+    "Inbox",
+    "InboxClosed",
+    "InboxFull",
+    "InboxUnconfirmed",
+    "NoReply",
+    "Replies",
+    "Subscription",
+]

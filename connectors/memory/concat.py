@@ -41,7 +41,7 @@ class Concat(Source[T]):
         self.embedded = first.embedded or then.embedded
         self.uses_frames = first.uses_frames or then.uses_frames
         self.chunk_record_type = _record_type(first, then)
-        self._sources = first, then
+        self.inner_sources = first, then
         if len(set(map(id, self._leaves()))) < len(list(self._leaves())):
             raise FlowError("Concat was given the same source object twice: make one for each part")
         self._halves: tuple[Backfill[T], Half[T]] | None = None
@@ -52,11 +52,11 @@ class Concat(Source[T]):
         return "; ".join(filter(None, problems)) or None
 
     def describe(self) -> Mapping[str, object]:
-        halves = zip(("first", "then"), self._sources)
+        halves = zip(("first", "then"), self.inner_sources)
         return {name: {"source": type(source).__name__, **source.describe()} for name, source in halves}
 
     def on_status(self, status: JobStatus, failure: BaseException | None) -> None:
-        first, then = self._sources
+        first, then = self.inner_sources
         if status is not JobStatus.STARTING:
             try:
                 first.on_status(status, failure)
@@ -71,7 +71,7 @@ class Concat(Source[T]):
             raise
 
     async def open(self, context: SourceContext) -> None:
-        first, then = Backfill(self._sources[0], _FIRST, context), Half(self._sources[1], _THEN, context)
+        first, then = Backfill(self.inner_sources[0], _FIRST, context), Half(self.inner_sources[1], _THEN, context)
         self._halves = first, then
         then.current = _SEAM in context.positions
         first.current = not then.current
@@ -118,7 +118,7 @@ class Concat(Source[T]):
                 stack.push_async_callback(half.close)
 
     def _leaves(self) -> Iterator[Source[T]]:
-        for source in self._sources:
+        for source in self.inner_sources:
             yield from source._leaves() if isinstance(source, Concat) else [source]
 
 

@@ -27,13 +27,15 @@ class Flow:
     """Describes sources, steps and sinks. Nothing runs until a Job does.
 
     `on_error` is the default of its steps, apart from those that consume dead letters, whose default is "fail".
+    `log_records=False` keeps the records that steps fail on out of the log and the dashboard.
     """
 
-    def __init__(self, name: str, on_error: OnError = "fail") -> None:
+    def __init__(self, name: str, on_error: OnError = "fail", *, log_records: bool = True) -> None:
         if not isinstance(name, str) or not name:
             raise FlowError(f"a flow's name must be a string that is not empty, not {brief(name)}")
         require_choice(on_error, "a flow's on_error", ON_ERROR_CHOICES)
-        self._graph = Graph(name, on_error)
+        require_choice(log_records, "log_records", (False, True), kind=bool)
+        self._graph = Graph(name, on_error, log_records)
 
     @property
     def name(self) -> str:

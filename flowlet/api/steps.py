@@ -16,6 +16,7 @@ from flowlet.core.source import Source
 from flowlet.core.times import Duration, to_seconds
 from flowlet.delivery.outbox import Outbox
 from flowlet.delivery.stage import StageOutput
+from flowlet.embedding.replies import Replies, keep_answers
 from flowlet.operators.assign_time import stamp_operator
 from flowlet.operators.asynchronous.caller import Caller
 from flowlet.operators.asynchronous.map_async import Overlap
@@ -141,6 +142,10 @@ def attach_sink(node: Node, sink: Sink[Any] | TransactionalSink[Any]) -> None:
     if isinstance(sink, TransactionalSink):
         node.build, node.share = partial(StageOutput, sink=sink), Outbox
         node.definition = {"connector": type(sink).__name__}
+    elif isinstance(sink, Replies):
+        if node.parallelism not in (None, 1):
+            raise FlowError("Replies keeps all its answers in one subtask: remove parallelism")
+        node.build, node.definition = partial(keep_answers, replies=sink), {"connector": "Replies"}
     elif isinstance(sink, Sink):
         node.build = partial(WriteToSink, sink=sink, retry=node.retry)
     else:

@@ -14,7 +14,7 @@ from flowlet.core.results import WindowResult
 from flowlet.core.times import Duration, to_ms
 from flowlet.core.typevars import K, R, T
 from flowlet.operators.outputs import LATE, MAIN
-from flowlet.operators.tables.window_rows import ExpiringWindowRows, WindowRows, row_key, settle_merges
+from flowlet.operators.tables.window_rows import ExpiringWindowRows, Starts, WindowRows, row_key, settle_merges
 from flowlet.operators.windows.base import ACCUMULATION_CHOICES, Accumulation, Firing
 from flowlet.operators.windows.spec import WindowSpec
 from flowlet.plan.graph import Columnar, Combined, Node, Tap
@@ -94,7 +94,7 @@ class WindowedStream(Generic[K, T]):
             else:
                 keeps_a_table(node, ExpiringWindowRows, keep_ms=to_ms(keep, "keep"))
                 node.uses_watermarks = True
-            node.definition = {"expires": keep is not None}
+            node.definition, node.share = {"expires": keep is not None}, Starts
         return Table(results._graph, node, results._timed)
 
     @property

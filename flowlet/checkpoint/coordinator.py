@@ -56,15 +56,19 @@ class Coordinator:
         return unwritten or self._execution.changed or self._delivery.changed
 
     async def checkpoint(self, *, unaligned: bool = False) -> CheckpointInfo:
-        """Waits for a checkpoint whose cut comes after this call."""
-        if self.halted:
-            raise CheckpointError("the job is no longer running")
+        return await self.request(unaligned=unaligned)
+
+    def request(self, *, unaligned: bool = False) -> Waiter:
+        """For a checkpoint whose cut comes after this call."""
         waiter: Waiter = asyncio.get_running_loop().create_future()
+        if self.halted:
+            waiter.set_exception(CheckpointError("the job is no longer running"))
+            return waiter
         self._waiting.append(waiter)
         if unaligned:
             self._execution.demand.make()
         self._execution.conditions.notify()
-        return await waiter
+        return waiter
 
     def halt(self) -> None:
         """After a failure the tasks' state may be half changed, so nothing more is written."""

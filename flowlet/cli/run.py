@@ -27,7 +27,7 @@ from .target import load_flow
 from .worker import work
 
 # These flags go to Job as they are, and the others that `run` does not name go to Checkpoints.
-_JOB_OPTIONS = ("from_savepoint", "drop_state", "batch_size", "capacity", "capacity_bytes", "chaining")
+_JOB_OPTIONS = ("from_savepoint", "drop_state", "batch_size", "capacity", "capacity_bytes", "chaining", "shared")
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _TEMPORARY = "flowlet-cache-"
 
@@ -64,6 +64,7 @@ def count_of_workers(context: click.Context, option: click.Parameter, given: str
     help="Run on so many processes, or one for each core. State of another number is rescaled.",
 )
 @click.option("--ray", metavar="ADDRESS", help="Run the workers on this Ray cluster, such as auto.")
+@click.option("--shared", is_flag=True, help="Let other processes reach its inboxes and tables through DIR.")
 @click.option("--must-exist", is_flag=True, help="Refuse to start without a checkpoint or a savepoint.")
 @click.option("--interval", **_seconds(_default(Checkpoints, "interval")), help="Time between checkpoints.")
 @click.option(
@@ -136,6 +137,8 @@ def run(
 ) -> None:
     """Run a flow until its input ends or a signal stops it. NAME is `flow` unless given."""
     job_options = {name: options.pop(name) for name in _JOB_OPTIONS}
+    if state is None:
+        _refuse_without("--state DIR", {"shared"})
     if state is None and options["remote"] is not None:
         state = _temporary_state()
     if state is None:

@@ -37,6 +37,8 @@ class Cluster(Job):
             raise TypeError(f"Cluster has no option {min(unknown)!r}")
         given: dict[str, Any] = _DEFAULTS | options
         reporters, settings = given.pop("reporters"), JobSettings(**given)
+        if settings.shared:
+            raise FlowError("a shared job runs in one process at a time: leave out either shared or the workers")
         remote = settings.checkpoints and settings.checkpoints.remote
         if not isinstance(remote, str | None):
             raise FlowError("a Cluster's remote must be a URL, since each worker opens it by itself")

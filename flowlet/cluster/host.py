@@ -11,8 +11,9 @@ import sys
 from contextlib import suppress
 from typing import Any
 
+from flowlet.core.sockets import SocketPeer, listen, serve, serve_all
+
 from .launcher import Make
-from .sockets import SocketPeer, listen, serve, serve_all
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _PR_SET_PDEATHSIG = 1

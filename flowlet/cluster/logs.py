@@ -10,10 +10,9 @@ from contextlib import suppress
 from typing import TypeVar
 from uuid import uuid4
 
+from flowlet.core.calls import decode_error, encode_error
 from flowlet.core.log import worker_prefix
 from flowlet.core.rejects import shorten
-
-from .calls import decode_error, encode_error
 
 T = TypeVar("T")
 # A receipt, which the next call gives back, and pickled records.

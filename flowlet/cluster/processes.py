@@ -15,10 +15,10 @@ from typing import Any
 import anyio
 
 from flowlet.core.peer import Unreachable
+from flowlet.core.sockets import Caller, ConnectionLost
 
 from .host import STOP_SIGNALS
 from .launcher import Handle, Make
-from .sockets import Caller, ConnectionLost
 from .together import together
 
 # The path comes first, since flowlet itself may be found only through it.

@@ -18,11 +18,11 @@ from uuid import uuid4
 
 import anyio
 
+from flowlet.core.calls import answer, encode_call, outcome_of, result_of
 from flowlet.core.errors import FlowError, JobError, MissingExtra, brief, message_of
 from flowlet.core.peer import Unreachable
 from flowlet.core.threads import run_blocking
 
-from .calls import answer, encode_call, outcome_of, result_of
 from .launcher import Handle, Make
 from .scratch import take_folder
 from .together import together

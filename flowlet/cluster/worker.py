@@ -15,6 +15,7 @@ from flowlet.core.peer import Peer, Unreachable
 from flowlet.core.share import Share
 from flowlet.core.status import JobStatus
 from flowlet.job.options import JobSettings
+from flowlet.job.readers import Readers
 from flowlet.observe.dispatch import Dispatch
 from flowlet.plan.division import divide
 from flowlet.plan.graph import Graph
@@ -24,7 +25,6 @@ from flowlet.store.base import Store
 from .alignment import Standing
 from .logs import Delivery, LogBuffer, log_levels
 from .member import Member, Opening, Orders, Prepared, Rest
-from .readers import Readers
 
 
 @dataclass(frozen=True)

@@ -11,12 +11,14 @@ from .results import ErrorInfo
 
 
 class Origin(NamedTuple):
-    """The split that a batch was read from. The other fields are set only on a batch with no records."""
+    """The split that a batch was read from. The next three fields are set only on a batch with no records."""
 
     split: str
     watermark: int | None = None
     finished: bool = False
     failures: Sequence[tuple[Any, ErrorInfo]] = ()
+    # If its values are pairs of an id and a record: when they were accepted, and until when the ids are remembered.
+    ids_ms: tuple[int, int] | None = None
 
 
 class Batch:

@@ -70,14 +70,16 @@ class MissingExtra(FlowletError, ImportError):
 class StepError(FlowletError):
     """A step failed. `__cause__` is what it raised, and `record` is None if no one record is to blame."""
 
-    def __init__(self, step: str, problem: BaseException | str, record: Any = NO_RECORD) -> None:
+    def __init__(
+        self, step: str, problem: BaseException | str, record: Any = NO_RECORD, *, quoted: bool = True
+    ) -> None:
         self.step = step
         self.record = None if record is NO_RECORD else record
         if isinstance(problem, BaseException):
             self.__cause__ = problem
             prefix = "" if isinstance(problem, FlowletError) else f"{type(problem).__name__}: "
             problem = prefix + message_of(problem)
-        where = "" if record is NO_RECORD else f" on {brief(record)}"
+        where = "" if record is NO_RECORD or not quoted else f" on {brief(record)}"
         super().__init__(f"step {step!r} failed{where}: {problem}")
 
     def __reduce__(self) -> tuple[Any, ...]:

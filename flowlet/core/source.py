@@ -33,6 +33,14 @@ class Chunk(Generic[T]):
     """From a source with `uses_frames`, in place of `records`: a Polars DataFrame, with up to 32 times `limit` rows."""
 
 
+@dataclass(slots=True, kw_only=True)
+class IdentifiedChunk(Chunk[T]):
+    """An inbox's. The source's step drops each record whose id it has let through within `remember_ms`."""
+
+    ids: list[Any]
+    remember_ms: int
+
+
 class SourceContext(Protocol):
     """What a running job offers its source. No method waits."""
 
@@ -104,6 +112,9 @@ class Source(Connector, ABC, Generic[T]):
     own_watermarks: bool = False
     """True if only `Chunk.watermark_ms` moves the watermark, and timestamps do not."""
 
+    inner_sources: "Sequence[Source[Any]]" = ()
+    """For a source that is made of others. A shared job finds an Inbox among them."""
+
     async def open(self, context: SourceContext) -> None:
         """Connects, and adds the splits. An error here fails the job's start."""
 
@@ -127,3 +138,7 @@ class Source(Connector, ABC, Generic[T]):
     async def close_for_job(self) -> None:
         """The job calls `close` through this. Override it to keep `close` for the source's users, as Inbox does."""
         await self.close()
+
+
+def leaves_of(source: Source[Any]) -> list[Source[Any]]:
+    return [leaf for inner in source.inner_sources for leaf in leaves_of(inner)] or [source]

@@ -22,6 +22,9 @@ class JobStatus(StrEnum):
     FAILED = "failed"
 
 
+ENDED = (JobStatus.STOPPED, JobStatus.FINISHED, JobStatus.FAILED)
+
+
 @dataclass(frozen=True)
 class Finding:
     """One thing that is wrong with a job: where, what, how that is known, and what to do about it.

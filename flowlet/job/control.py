@@ -23,6 +23,9 @@ class JobControl(Protocol):
     @property
     def status(self) -> JobStatus: ...
 
+    async def refresh(self) -> None:
+        """Brings the next three up to date, if the job runs in another process."""
+
     def metrics(self, *, channels: bool = True) -> JobMetrics: ...
 
     def history(self) -> JobHistory: ...

@@ -1,7 +1,8 @@
 """Takes a job's state directory, and opens the store in it."""
 
+import signal
 from collections.abc import AsyncIterator
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,7 +20,7 @@ from flowlet.store.image import open_image
 from flowlet.store.link import Link, read_link
 from flowlet.store.lmdb_file import FILE_NAME
 from flowlet.store.lmdb_store import LmdbStore, check_pages_if_small
-from flowlet.store.lock import lock_directory
+from flowlet.store.lock import holder_of, lock_directory
 
 from . import savepoints
 from .options import JobSettings
@@ -34,11 +35,32 @@ async def open_store(flow: str, settings: JobSettings, counters: RemoteCounters,
     options = settings.checkpoints
     assert options is not None
     directory = require_path(options.directory, "Checkpoints")
-    async with lock_directory(directory, to_seconds(options.lock_timeout, "lock_timeout"), log):
+    timeout = to_seconds(options.lock_timeout, "lock_timeout")
+    # A shared job holds the lock around this.
+    async with nullcontext() if settings.shared else lock_directory(directory, timeout, _Standby(directory, log).wait):
         await run_blocking(remove_unfinished_copies, directory)
         with ExitStack() as stack:
             opening = _Opening(flow, settings, options, directory, stack, log)
             yield await (opening.alone() if options.remote is None else opening.with_remote(counters))
+
+
+@dataclass
+class _Standby:
+    directory: Path
+    log: Log
+    has_said_so: bool = False
+
+    def wait(self) -> None:
+        if not self.has_said_so:
+            self.has_said_so = True
+            # A warning, since a web server that has not come up shows nothing less.
+            self.log.warning(
+                "waits as a standby, because %s is in use by %s", self.directory, holder_of(self.directory)
+            )
+        # On a signal uvicorn only sets this flag, and looks at it once the lifespan has started.
+        server = getattr(signal.getsignal(signal.SIGTERM), "__self__", None)
+        if getattr(server, "should_exit", False) is True:
+            raise StateError(f"gave up waiting for {self.directory} as a standby, because the server was told to stop")
 
 
 @dataclass

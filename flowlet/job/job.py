@@ -36,6 +36,7 @@ class JobOptions(TypedDict, total=False):
     capacity_bytes: int
     chaining: bool
     reporters: "Sequence[Reporter]"
+    shared: bool
 
 
 class Job:
@@ -45,6 +46,7 @@ class Job:
     `capacity_bytes` of memory, whichever is less, and one record always fits.
     `from_savepoint`, a path or a URL, fills an empty state directory. `drop_state` names steps whose stored state
     is given up, once. `reporters`, from `flowlet.metrics`, send its metrics while it runs.
+    With `shared`, every process of this machine may enter it: one runs it, and the others' calls go there.
     """
 
     def __init__(
@@ -60,14 +62,19 @@ class Job:
         capacity_bytes: int = CAPACITY_BYTES,
         chaining: bool = True,
         reporters: "Sequence[Reporter]" = (),
+        shared: bool = False,
     ) -> None:
         # Not at the top: a program that only describes a flow need not wait for the metrics to load.
         from .supervisor import Supervisor
 
         settings = JobSettings(
-            batch_size, capacity, capacity_bytes, chaining, checkpoints, restart, from_savepoint, drop_state
+            batch_size, capacity, capacity_bytes, chaining, checkpoints, restart, from_savepoint, drop_state, shared
         )
         self._supervisor: Lifetime = Supervisor(graph_of(flow), settings, reporters)
+        if shared:
+            from .sharing.shared_job import SharedJob
+
+            self._supervisor = SharedJob(supervisor_of(self))
         self.name = self._supervisor.name
 
     @property

@@ -54,7 +54,7 @@ class StopRequest:
         self.made = False
         self.drain = False
         self.overdue = False
-        self._on_change: Callable[[], None] = lambda: None
+        self._on_change: Callable[[], object] = lambda: None
         self._timer: asyncio.Handle | None = None
         # Kept here, because uvloop's handle for a delay of zero has no `when`.
         self._deadline = math.inf
@@ -63,7 +63,7 @@ class StopRequest:
     def seconds_left(self) -> float:
         return math.inf if self._timer is None else self._deadline - asyncio.get_running_loop().time()
 
-    def call_on_change(self, callback: Callable[[], None]) -> None:
+    def call_on_change(self, callback: Callable[[], object]) -> None:
         self._on_change = callback
 
     def make(self, drain: bool, timeout: float) -> None:

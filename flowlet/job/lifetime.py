@@ -1,9 +1,11 @@
 """Starts and stops a job, whatever does its work."""
 
 import asyncio
+import decimal
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext, suppress
+from contextvars import Context
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +18,7 @@ from flowlet.core.conditions import Conditions
 from flowlet.core.connector import Connector, learn_settings
 from flowlet.core.errors import FlowletError, JobError, StepError
 from flowlet.core.log import Log
-from flowlet.core.status import Finding, JobStatus
+from flowlet.core.status import ENDED, Finding, JobStatus
 from flowlet.core.times import Duration, to_seconds
 from flowlet.observe.metrics import JobMetrics
 from flowlet.observe.observer import JobHistory, Observer
@@ -102,7 +104,7 @@ class Lifetime(ABC):
 
     @property
     def ended(self) -> bool:
-        return self._status in (JobStatus.STOPPED, JobStatus.FINISHED, JobStatus.FAILED)
+        return self._status in ENDED
 
     @property
     def status(self) -> JobStatus:
@@ -110,6 +112,9 @@ class Lifetime(ABC):
 
     def metrics(self, *, channels: bool = True) -> JobMetrics:
         return self.observer.metrics(channels=channels)
+
+    async def refresh(self) -> None:
+        return
 
     def history(self) -> JobHistory:
         return self.observer.history()
@@ -126,13 +131,18 @@ class Lifetime(ABC):
 
     async def stop(self, drain: bool = False, timeout: Duration = 10) -> None:
         seconds = to_seconds(timeout, "stop's timeout")
+        if self.ask_to_stop(drain, seconds):
+            await self.wait()
+
+    def ask_to_stop(self, drain: bool, seconds: float) -> bool:
+        """Says whether there is anything to stop."""
         if self.task is None or self.task.done():
-            return
+            return False
         if self._status in (JobStatus.STARTING, JobStatus.RESTARTING):
             self.abort()
         self._lifecycle.move_to(JobStatus.STOPPING)
         self.stop_request.make(drain, seconds)
-        await self.wait()
+        return True
 
     async def wait(self) -> None:
         if self.task is None:
@@ -156,7 +166,8 @@ class Lifetime(ABC):
         self._scope = anyio.CancelScope()
         started: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         # A task of its own, so that a failure never cancels the program around the job.
-        self.task = asyncio.create_task(self._supervise(self._scope, started), name=f"flowlet {self.name}")
+        supervising = self._supervise(self._scope, started)
+        self.task = asyncio.create_task(supervising, name=f"flowlet {self.name}", context=own_context())
         self.task.add_done_callback(self._end_if_cancelled)
         try:
             await asyncio.wait([started, self.task], return_when=asyncio.FIRST_COMPLETED)
@@ -246,6 +257,16 @@ class Lifetime(ABC):
         self._lifecycle.end(outcome, failure)
         self.on_end(failure)
         self.changes.notify()
+
+
+def own_context() -> Context:
+    """Steps serve every request, and must not carry the trace or the user of whichever started the job.
+
+    The precision of Decimals is a context variable too, and results depend on it.
+    """
+    context = Context()
+    context.run(decimal.setcontext, decimal.getcontext())
+    return context
 
 
 def _as_flowlet_error(error: Exception) -> FlowletError:

@@ -1,18 +1,21 @@
 """The tables of a job, across its runs, for those who read them from outside the flow."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from heapq import heappop, heappush
 from itertools import islice
 from typing import Any
 
 from flowlet.core.conditions import Conditions
-from flowlet.core.errors import JobError
+from flowlet.core.errors import FlowError, JobError
 from flowlet.core.keys import key_group, subtask_of_group
 from flowlet.operators.tables.base import TableOperator
 from flowlet.operators.tables.watchers import Watchers
+from flowlet.operators.tables.window_rows import WindowRows
 from flowlet.plan.planner import Plan
 from flowlet.runtime.execution import Execution
+from flowlet.runtime.passage import passage, tasks_from_inboxes
+from flowlet.runtime.task import Task
 from flowlet.state.table import ABSENT, StateTable
 from flowlet.store.addresses import group_and_key
 
@@ -21,29 +24,68 @@ _PAGE = 64
 _SPILL_POLL_SECONDS = 0.005
 
 
-class LiveTables:
+Ready = Callable[[], Awaitable[None]]
+
+
+class Tables:
+    """Whether a job's tables can be read, wherever they are."""
+
+    def __init__(self, job: str) -> None:
+        self.job = job
+        self.changes = Conditions()
+        self.opened = self.closed = False
+        self.failure: BaseException | None = None
+        self._loop: asyncio.AbstractEventLoop | None = None
+
+    def open(self) -> None:
+        self.opened, self.closed, self.failure, self._loop = True, False, None, asyncio.get_running_loop()
+
+    def close(self, failure: BaseException | None) -> None:
+        self.closed, self.failure, self._loop = True, failure, None
+        self.changes.notify()
+
+    @property
+    def on_own_loop(self) -> bool:
+        """Once the job has ended, any will do."""
+        return self._loop is None or self._loop is asyncio.get_running_loop()
+
+    def require_readable(self) -> None:
+        if not self.opened:
+            raise JobError(f"the job {self.job!r} has not been started: read its tables inside `async with job`")
+        self.require_own_loop()
+
+    def require_own_loop(self) -> None:
+        """Elsewhere a reader could meet a value that is half changed, or wait for ever."""
+        if not self.on_own_loop:
+            raise JobError(
+                f"the tables of {self.job!r} can be read only on the job's event loop: from a thread, "
+                "use anyio.from_thread.run or asyncio.run_coroutine_threadsafe"
+            )
+
+
+class LiveTables(Tables):
     """Owns the watchers of a job's tables, which outlast its restarts. It reads entries, and changes none.
 
     The supervisor says when the job opens and closes, and when each run in between is at work.
     """
 
     def __init__(self, plan: Plan) -> None:
-        self.job = plan.graph.name
+        super().__init__(plan.graph.name)
         self.watchers = {name: Watchers() for name in table_names(plan)}
-        self.changes = Conditions()
-        self.opened = self.closed = False
-        self.failure: BaseException | None = None
         # Of the last run that came to work, and whether it still does.
         self.execution: Execution | None = None
         self.working = False
         self._listing = asyncio.Lock()
+        # By table, the tasks of that run through which a record comes to it from an inbox.
+        self._ways: dict[str, list[Task]] = {}
 
     def open(self) -> None:
-        self.opened, self.closed, self.failure, self.execution = True, False, None, None
+        super().open()
+        self.execution = None
         self._listing = asyncio.Lock()  # A lock belongs to one event loop.
 
     def attach(self, execution: Execution) -> None:
-        self.execution, self.working = execution, True
+        self.execution, self.working, self._ways = execution, True, {}
         for name, watchers in self.watchers.items():
             for operator in self.operators(name):
                 operator.report_to(watchers)
@@ -53,16 +95,37 @@ class LiveTables:
         self.working = False
 
     def close(self, failure: BaseException | None) -> None:
-        self.closed, self.failure = True, failure
+        super().close(failure)
         self._announce()
 
     async def ready(self) -> None:
         """Waits while the job starts or restarts, and raises if there is nothing to read."""
-        if not self.opened:
-            raise not_started(self.job)
+        self.require_readable()
+        if self.working:
+            return
         await self.changes.until(lambda: self.working or self.closed)
         if self.failure is not None or self.execution is None:
             raise unreadable(self.job, self.failure) from self.failure
+
+    def readiness(self, name: str, fresh: bool) -> Ready:
+        """`ready` for one read. A fresh one first lets the records in flight reach the table, in each run."""
+        passed: Execution | None = None
+
+        async def ready_and_fresh() -> None:
+            nonlocal passed
+            await self.ready()
+            while self.working and self.execution is not None and passed is not self.execution:
+                if name not in self._ways:
+                    self._ways[name] = tasks_from_inboxes(self.execution, name)
+                if await passage(execution := self.execution, self._ways[name]):
+                    passed = execution
+                else:
+                    await self.changes.until(lambda: self.execution is not execution or self.closed)
+                await self.ready()
+            if passed is not self.execution and self.execution is not None and not self.execution.settled:
+                raise JobError(f"the job {self.job!r} has stopped with records in flight, so no read can be fresh")
+
+        return ready_and_fresh if fresh else self.ready
 
     def operators(self, name: str) -> list[TableOperator]:
         assert self.execution is not None
@@ -76,9 +139,9 @@ class LiveTables:
             self._require_the_disk(name)
         return table.peek(key, ABSENT)
 
-    async def keys(self, name: str) -> AsyncGenerator[Any, None]:
+    async def keys(self, name: str, ready: Ready) -> AsyncGenerator[Any, None]:
         """Once, each key that the table has from the first call to the last, and perhaps others."""
-        pieces, spilled = await self._keys_in_memory(name)
+        pieces, spilled = await self._keys_in_memory(name, ready)
         passed: set[Any] = set()
         while pieces:
             piece = pieces.pop()
@@ -92,9 +155,9 @@ class LiveTables:
                 if key not in passed:
                     yield key
 
-    async def keys_after(self, name: str, place: bytes) -> AsyncGenerator[Any, None]:
+    async def keys_after(self, name: str, place: bytes, ready: Ready) -> AsyncGenerator[Any, None]:
         """As `keys`, but in the order of their addresses, so that another process can take up the listing."""
-        pieces, spilled = await self._keys_in_memory(name)
+        pieces, spilled = await self._keys_in_memory(name, ready)
         heap: list[tuple[bytes, Any]] = []
         while pieces:
             for key in pieces.pop():
@@ -112,11 +175,36 @@ class LiveTables:
         while heap:
             yield heappop(heap)[1]
 
-    async def _keys_in_memory(self, name: str) -> tuple[list[list[Any]], bool]:
+    async def starts(self, name: str, key: Any, ready: Ready) -> set[int]:
+        """Those of the key's rows in a table of windows, and perhaps others."""
+        while True:
+            await ready()
+            operators = [operator for operator in self.operators(name) if isinstance(operator, WindowRows)]
+            if not operators:
+                raise FlowError(f"the table {name!r} has no windows: it is not made by window(...).table(...)")
+            if (index := operators[0].starts).complete:
+                break
+            # The operators note each row that they store from here on, so the listing may take its time.
+            began = index.begin()
+            for piece in (await self._keys_in_memory(name, ready))[0]:
+                index.add(piece)
+                await asyncio.sleep(0)
+            index.end(began)
+        starts = set(index.of(key))
+        for operator in operators:
+            if operator.entries.on_disk:
+                self._require_the_disk(name)
+                starts.update(operator.starts_on_disk(key))
+        return starts
+
+    async def _keys_in_memory(self, name: str, ready: Ready) -> tuple[list[list[Any]], bool]:
         """A dict cannot be walked while it changes, so the job's tasks pause, as they do for a checkpoint."""
-        async with self._listing:  # Readers whose pauses overlap could stop the job for good.
-            while True:
-                await self.ready()
+        while True:
+            await ready()
+            seen = self.execution
+            async with self._listing:  # Readers whose pauses overlap could stop the job for good.
+                if seen is not self.execution or not (self.working or self.closed):
+                    continue
                 execution, tables = self.execution, [operator.entries for operator in self.operators(name)]
                 assert execution is not None
                 execution.scheduler.pause()
@@ -156,10 +244,6 @@ class LiveTables:
 
 def table_names(plan: Plan) -> list[str]:
     return [name for name, step in plan.steps.items() if _keeps_a_table(step.node.build)]
-
-
-def not_started(job: str) -> JobError:
-    return JobError(f"the job {job!r} has not been started: read its tables inside `async with job`")
 
 
 def unreadable(job: str, failure: BaseException | None) -> JobError:

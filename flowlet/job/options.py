@@ -6,7 +6,7 @@ from pathlib import Path
 
 from flowlet.checkpoint.options import Checkpoints, require_place
 from flowlet.core.errors import FlowError, brief
-from flowlet.core.options import require_count
+from flowlet.core.options import require_choice, require_count
 
 from .restart import Restart, policy_of
 
@@ -23,6 +23,7 @@ class JobSettings:
     restart: Restart | None
     from_savepoint: str | Path | None
     drop_state: Collection[str]
+    shared: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.checkpoints, Checkpoints | None):
@@ -32,6 +33,9 @@ class JobSettings:
         if self.checkpoints is None and (self.restart is not None or self.from_savepoint is not None):
             option = "restart" if self.restart is not None else "from_savepoint"
             raise FlowError(f"{option} needs somewhere to keep state: add checkpoints=Checkpoints(directory)")
+        require_choice(self.shared, "shared", (False, True), kind=bool)
+        if self.shared and self.checkpoints is None:
+            raise FlowError("processes share a job through its state directory: add checkpoints=Checkpoints(directory)")
         if isinstance(self.drop_state, str):
             raise FlowError(f"drop_state is a list of step names: write drop_state=[{self.drop_state!r}]")
         if self.from_savepoint is not None:

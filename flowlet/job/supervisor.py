@@ -14,6 +14,7 @@ from flowlet.core.errors import CheckpointError, JobError, StateError
 from flowlet.core.status import JobStatus
 from flowlet.core.threads import run_blocking
 from flowlet.observe.reporter import Reporter
+from flowlet.operators.answers import KeepAnswers
 from flowlet.plan.graph import Graph
 from flowlet.plan.planner import make_plan
 from flowlet.store.base import RemoteFailure, Store
@@ -95,6 +96,9 @@ class Supervisor(Lifetime):
             nonlocal started
             started = True
             self.tables.attach(run.execution)
+            for task in run.execution.tasks:
+                if isinstance(task.head, KeepAnswers):
+                    task.head.report_to(run.coordinator)
             on_started()
 
         while True:

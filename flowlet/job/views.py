@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator, Collection, Iterable
 from contextlib import aclosing
+from datetime import datetime
 from time import perf_counter
 from typing import Any, Generic, Protocol, overload
 
@@ -10,13 +11,14 @@ from flowlet.agg.reduce import private_copy
 from flowlet.core.errors import FlowError, JobError, StepError, brief
 from flowlet.core.keys import checked_key
 from flowlet.core.pace import QUANTUM_SECONDS
-from flowlet.core.typevars import K, V
+from flowlet.core.times import END_OF_TIME, START_OF_TIME, epoch_ms
+from flowlet.core.typevars import G, K, V
 from flowlet.operators.tables.base import same
 from flowlet.operators.tables.watchers import Watcher
 from flowlet.plan.graph import Node
 from flowlet.state.table import ABSENT
 
-from .live_tables import LiveTables
+from .live_tables import LiveTables, Ready
 
 # In place of an unread key's entry, when that is to be looked up.
 _NOT_READ: Any = object()
@@ -42,9 +44,11 @@ class Rows(Protocol):
 
     name: str
 
-    async def get(self, key: Any) -> Any: ...
+    async def get(self, key: Any, fresh: bool = False) -> Any: ...
 
-    def items(self) -> AsyncGenerator[tuple[Any, Any], None]: ...
+    async def windows(self, key: Any, starts: range, fresh: bool = False) -> list[tuple[int, Any]]: ...
+
+    def items(self, fresh: bool = False) -> AsyncGenerator[tuple[Any, Any], None]: ...
 
     def news(self, watched: Any) -> AsyncGenerator[tuple[Any, Any], None]:
         """Of one key, or for None of all. A value may be repeated."""
@@ -54,20 +58,35 @@ class TableView(Generic[K, V]):
     """A table's live values, which a crash may take back. Each value is a copy that the caller may change.
 
     Use it on the job's event loop. It waits while the job starts or restarts, and keeps the last values when the
-    job has stopped or finished.
+    job has stopped or finished. A read with `fresh` first waits for every record whose `send` has returned.
     """
 
     def __init__(self, rows: Rows) -> None:
         self._rows = rows
 
-    async def get(self, key: K) -> V | None:
+    async def get(self, key: K, *, fresh: bool = False) -> V | None:
         """The key's value, or None if it has no row."""
-        value: V | None = await self._rows.get(self._checked(key))
+        value: V | None = await self._rows.get(self._checked(key), fresh)
         return value
 
-    def items(self) -> AsyncGenerator[tuple[K, V], None]:
+    def items(self, *, fresh: bool = False) -> AsyncGenerator[tuple[K, V], None]:
         """Each `(key, value)`, in no set order. A row that comes or goes meanwhile may be left out."""
-        return self._rows.items()
+        return self._rows.items(fresh)
+
+    async def windows(
+        self: "TableView[tuple[G, int], V]",
+        key: G,
+        start: datetime | int | None = None,
+        end: datetime | int | None = None,
+        *,
+        fresh: bool = False,
+    ) -> list[tuple[int, V]]:
+        """`(start_ms, value)` for one key's rows of a window's table, in time order.
+
+        It has the windows that start at or after `start` and before `end`, which are aware datetimes or epoch ms.
+        """
+        starts = range(_ms(start, "start", START_OF_TIME), _ms(end, "end", END_OF_TIME + 1))
+        return await self._rows.windows(self._checked(key), starts, fresh)
 
     @overload
     def watch(self, key: None = None) -> AsyncGenerator[tuple[K, V | None], None]: ...
@@ -88,11 +107,19 @@ class TableView(Generic[K, V]):
                     last = private_copy(value)
                     yield value
 
-    def _checked(self, key: K) -> Any:
+    def _checked(self, key: object) -> Any:
         try:
             return checked_key(key)
         except (TypeError, ValueError) as error:
             raise FlowError(f"the table {self._rows.name!r} can have no such key: {error}") from None
+
+
+def _ms(time: datetime | int | None, what: str, default: int) -> int:
+    if isinstance(time, datetime) and time.utcoffset() is not None:
+        return epoch_ms(time)
+    if time is not None and type(time) is not int:
+        raise FlowError(f"{what} must be a datetime with a tzinfo, or an int of epoch milliseconds, not {brief(time)}")
+    return default if time is None else time
 
 
 class LiveRows:
@@ -102,23 +129,38 @@ class LiveRows:
         self.name = name
         self._tables = tables
 
-    async def get(self, key: Any) -> Any:
-        if not self._tables.working:
-            await self._tables.ready()
+    async def get(self, key: Any, fresh: bool = False) -> Any:
+        await self._tables.readiness(self.name, fresh)()
         return self._value_of(key, self._tables.entry(self.name, key))
 
-    async def items(self, after: bytes | None = None) -> AsyncGenerator[tuple[Any, Any], None]:
+    async def windows(self, key: Any, starts: range, fresh: bool = False) -> list[tuple[int, Any]]:
+        ready = self._tables.readiness(self.name, fresh)
+
+        async def keys() -> AsyncGenerator[Any, None]:
+            for start in sorted(filter(starts.__contains__, await self._tables.starts(self.name, key, ready))):
+                yield key, start
+
+        return [(start, value) async for (_, start), value in self._rows(keys(), ready)]
+
+    def items(self, fresh: bool = False, after: bytes | None = None) -> AsyncGenerator[tuple[Any, Any], None]:
         """With `after`, those that follow this place, in order."""
-        tables, breaks = self._tables, Breaks()
-        async with aclosing(tables.keys(self.name) if after is None else tables.keys_after(self.name, after)) as keys:
+        tables, ready = self._tables, self._tables.readiness(self.name, fresh)
+        keys = tables.keys(self.name, ready) if after is None else tables.keys_after(self.name, after, ready)
+        return self._rows(keys, ready)
+
+    async def _rows(self, keys: AsyncGenerator[Any, None], ready: Ready) -> AsyncGenerator[tuple[Any, Any], None]:
+        breaks = Breaks()
+        async with aclosing(keys):
             async for key in keys:
-                if (value := await self.get(key)) is not None:
+                await ready()
+                if (value := self._value_of(key, self._tables.entry(self.name, key))) is not None:
                     yield key, value
                 await breaks.take()
 
     async def news(self, watched: Any, shown: Iterable[Any] = ()) -> AsyncGenerator[tuple[Any, Any], None]:
         """`shown` are the keys that the reader already takes to have a row."""
         tables, followed, breaks = self._tables, None, Breaks()
+        tables.require_own_loop()
         with tables.watchers[self.name].watching(watched) as watcher:
             watcher.shown.update(shown)
             while True:
@@ -153,7 +195,7 @@ class LiveRows:
         for key in watcher.shown:
             watcher.unread.setdefault(key, _NOT_READ)
             await breaks.take()
-        async with aclosing(self._tables.keys(self.name)) as keys:
+        async with aclosing(self._tables.keys(self.name, self._tables.ready)) as keys:
             async for key in keys:
                 watcher.unread.setdefault(key, _NOT_READ)
                 await breaks.take()

@@ -10,7 +10,8 @@ from flowlet.core.source import Source
 from flowlet.core.times import END_OF_TIME, START_OF_TIME
 from flowlet.state.timers import NEVER
 
-from .base import Context, Operator, Ticking
+from .base import Context, Operator, OperatorSnapshot, Ticking
+from .repeats import Repeats
 from .splits import Moment, Splits
 from .stats import OperatorStats
 from .timestamps import TimestampReader
@@ -46,12 +47,29 @@ def share_of_memos(memos: list[Memo], owns: Callable[[str], bool]) -> Memo:
 class Stamp(Operator):
     """A source, or `assign_time`. Its input's watermarks mean nothing to it, except for the last."""
 
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self.repeats = Repeats(self)
+
+    def restore(self, snapshot: OperatorSnapshot) -> None:
+        super().restore(snapshot)
+        self.repeats.recover()
+
+    async def run(self) -> None:
+        await self.repeats.run()
+
+    def work(self, limit: int) -> None:
+        self.repeats.forget() if self.has_work else self._tick()
+
+    def _tick(self) -> None:
+        """Its alarm has rung."""
+
     def process(self, batch: Batch, port: int) -> None:
         origin = batch.origin or _WHOLE_STREAM
         # Undecodable input travels in order with the records, so that a checkpoint counts it once.
         for record, error in origin.failures:
             self.guard.set_aside(record, error)
-        self._stamp(batch, origin)
+        self._stamp(batch if origin.ids_ms is None else self.repeats.drop(batch, *origin.ids_ms), origin)
 
     def _stamp(self, batch: Batch, origin: Origin) -> None:
         self.outputs.emit(type(batch)(batch.values, None, batch.keys))
@@ -87,7 +105,7 @@ class StampIngestionTime(Stamp):
             # The watermark, since the wall clock can be set back.
             self.outputs.emit(all_at(batch, self.outputs.watermark).with_watermarks(None))
 
-    def work(self, limit: int) -> None:
+    def _tick(self) -> None:
         self.outputs.advance(self._time_of(next(filter(None, self.context.host.waiting()), None)))
         self.alarm_ms = self.context.clock.now_ms() + TICK_MS
 
@@ -197,7 +215,7 @@ class StampEventTime(Stamp):
         column.pop()
         return column
 
-    def work(self, limit: int) -> None:
+    def _tick(self) -> None:
         assert self._idle_after_ms is not None
         now = self.now()
         self.alarm_ms = now.wall_ms + self._tick_ms

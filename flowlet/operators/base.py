@@ -9,6 +9,7 @@ from flowlet.core.clock import Clock
 from flowlet.core.counters import Counters
 from flowlet.core.log import Log
 from flowlet.core.sizer import Sizer
+from flowlet.core.source import Source
 from flowlet.core.times import START_OF_TIME
 from flowlet.state.keyed import KeyedState
 from flowlet.state.timers import NEVER
@@ -44,6 +45,9 @@ class Sources(Protocol):
 
     def silence_ms(self) -> int | None:
         """How long all have been asked in vain since the start. 0 while something is on its way, None once one gave."""
+
+    def remembered_until(self, request: Any, inbox: Source[Any] | None = None) -> int | None:
+        """Until when this inbox, or any, remembers the id. That may have passed."""
 
 
 @dataclass
@@ -172,6 +176,10 @@ class Operator:
     def unfinished(self) -> list[Batch]:
         """Unfinished work, stored as records in flight. The same Batch object is not encoded twice."""
         return []
+
+    def passing(self) -> Callable[[], bool]:
+        """A test of whether it has emitted what comes of all that it has taken so far."""
+        return lambda: not self.busy
 
     def recover(self, memo: Any, unfinished: list[Batch]) -> None:
         """Is called at every start, once state and watermarks are in place and before anything else."""

@@ -26,6 +26,14 @@ class Misuse(FlowError):
     """A mistake in the program, not in a record. It fails the job whatever `on_error` says."""
 
 
+class _Hidden:
+    def __repr__(self) -> str:
+        return "a record"
+
+
+_HIDDEN = _Hidden()
+
+
 def last_index(column: Sized, remaining: Iterator[Any]) -> int:
     """Where a loop over a list was when it failed, so that the loop need not count."""
     return len(column) - length_hint(remaining) - 1
@@ -39,16 +47,17 @@ class Guard:
     _counters: Counters
     _rejects: Rejects
     _log: Log
+    _log_records: bool = True
 
     def reject(self, record: Any, error: Exception) -> None:
         """Fails the job, or returns when the record has been skipped or sent to the dead letters."""
         if isinstance(error, StateError):  # The store is at fault, and the record must not be given up.
             raise error
         if isinstance(error, Misuse):
-            raise StepError(self.step, error, record) from error
+            raise StepError(self.step, error, record, quoted=self._log_records) from error
         if self.on_error == "fail":
             self._counters.failed += 1
-            raise StepError(self.step, error, record) from error
+            raise StepError(self.step, error, record, quoted=self._log_records) from error
         if self.on_error == "dead_letter" or not self._counters.failed or self._rejects.wanted:
             self.set_aside(record, describe_error(error))
         else:
@@ -63,13 +72,15 @@ class Guard:
             self.set_aside(record, described)
 
     def set_aside(self, record: Any, error: ErrorInfo) -> None:
+        # An error's message often quotes the record, and its traceback repeats the message.
+        shown, told = (record, error) if self._log_records else (_HIDDEN, ErrorInfo(error.type, "(not shown)", ""))
         if not self._counters.failed:
             fate = "skipped" if self.on_error == "skip" else "sent to the dead letters"
             message = "%s was %s: %s: %s. Further failures are counted, not logged"
-            self._log.warning(message, brief(record), fate, error.type, error.message)
+            self._log.warning(message, brief(shown), fate, told.type, told.message)
         self._counters.failed += 1
         if self._rejects.wanted:
-            self._rejects.add(self.step, record, error, self.on_error == "dead_letter")
+            self._rejects.add(self.step, shown, told, self.on_error == "dead_letter")
         if self.on_error == "dead_letter":
             self._counters.dead_lettered += 1
             self._outputs.emit(Batch([Failure(self.step, record, error)]), DEAD_LETTERS)

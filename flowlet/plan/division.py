@@ -20,7 +20,7 @@ def divide(whole: Graph, share: Share) -> Graph:
     """Every worker gets the same steps. Those that need one instance run in worker 0."""
     if share.workers == 1:
         return whole
-    plan, graph = make_plan(whole), Graph(whole.name)
+    plan, graph = make_plan(whole), Graph(whole.name, log_records=whole.log_records)
     graph.share, graph.resources, graph.instruments = share, whole.resources, whole.instruments
     nodes: dict[Step, Node] = {}
     for step in plan.steps.values():

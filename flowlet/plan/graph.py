@@ -132,10 +132,11 @@ class Node:
 
 
 class Graph:
-    def __init__(self, name: str, on_error: OnError = "fail") -> None:
+    def __init__(self, name: str, on_error: OnError = "fail", log_records: bool = True) -> None:
         self.name = name
         # For the steps that are given none.
         self.on_error = on_error
+        self.log_records = log_records
         self.nodes: list[Node] = []
         self._by_name: dict[str, Node] = {}
         self._kinds: Counter[str] = Counter()
@@ -149,7 +150,7 @@ class Graph:
 
     def copy(self) -> "Graph":
         """A graph whose nodes can be changed without changing these."""
-        graph = Graph(self.name)
+        graph = Graph(self.name, log_records=self.log_records)
         copies = {node: replace(node) for node in self.nodes}
         for node in copies.values():
             node.inputs = [tap._replace(node=copies.get(tap.node, tap.node)) for tap in node.inputs]

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable
 from enum import Enum
+from itertools import takewhile
 from typing import NamedTuple
 
 from flowlet.core.batch import Batch
@@ -43,6 +44,7 @@ class Channel:
         self.capacity = capacity
         self.credit = capacity
         self.queued = self.queued_bytes = 0
+        self._consumed = 0
         self._sizer = sizer or Sizer(capacity)
         self.capacity_bytes = self._sizer.capacity_bytes
         # The bytes of one record of each queued batch, and of the batch that was put last.
@@ -111,10 +113,18 @@ class Channel:
             rest = self.elements[0] = batch.part(records)
             records = batch.weight - rest.weight
         had_credit = self.credit
+        self._consumed += records
         self._count(-records, record_bytes)
         if self.credit and not had_credit:
             for wake in self.wake_senders:
                 wake()
+
+    def passing(self) -> Callable[[], bool]:
+        """A test of whether the receiver has taken all that is here now."""
+        consumed = self._consumed + self.queued
+        last = takewhile(lambda element: not isinstance(element, Batch), reversed(self.elements))
+        watermark = max((each for each in last if type(each) is int), default=START_OF_TIME)
+        return lambda: self._consumed >= consumed and self.watermark >= watermark
 
     def withdraw_barrier(self) -> None:
         if Signal.BARRIER in self.elements:

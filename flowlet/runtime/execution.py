@@ -203,7 +203,7 @@ class Execution:
             step=step.name,
             subtask=subtask,
             outputs=outputs,
-            guard=Guard(step.name, step.node.on_error, outputs, counters, rejects, log),
+            guard=Guard(step.name, step.node.on_error, outputs, counters, rejects, log, self.plan.graph.log_records),
             state=KeyedState(StateScope(self.catalogs[step.name], groups, environment.clock, self.store)),
             counters=counters,
             clock=task.processing_clock,

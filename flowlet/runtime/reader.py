@@ -13,7 +13,7 @@ from flowlet.core.frame import Frame
 from flowlet.core.pace import QUANTUM_SECONDS, Pace
 from flowlet.core.results import describe_error
 from flowlet.core.share import Share
-from flowlet.core.source import Chunk, Source
+from flowlet.core.source import Chunk, IdentifiedChunk, Source
 from flowlet.core.times import END_OF_TIME, START_OF_TIME
 from flowlet.operators.assign_time import StampEventTime, StampIngestionTime, all_at
 from flowlet.plan.planner import Step
@@ -294,5 +294,10 @@ class Reader:
         values: Any = list(chunk.records) if chunk.frame is None else chunk.frame
         timestamps: Any = None if chunk.timestamps is None else list(chunk.timestamps)
         keys = [chunk.split] * len(values) if self._deals_by_split else None
-        batch = (Batch if chunk.frame is None else Frame)(values, timestamps, keys, None, Origin(chunk.split))
+        origin = Origin(chunk.split)
+        if isinstance(chunk, IdentifiedChunk):
+            now_ms = self._context.clock.now_ms()
+            values = list(zip(chunk.ids, values))
+            origin = Origin(chunk.split, ids_ms=(now_ms, now_ms + chunk.remember_ms))
+        batch = (Batch if chunk.frame is None else Frame)(values, timestamps, keys, None, origin)
         return all_at(batch, self._context.clock.now_ms()) if self._stamps else batch

@@ -40,6 +40,8 @@ class Task:
         self._after_turn: Callable[[], None] = lambda: None
         # How much of this turn the chained steps have taken.
         self.chained_seconds = 0.0
+        # How many wait for its progress, and hear of every turn.
+        self.watchers = 0
         self._scheduler = scheduler
         self._waker = Waker(scheduler)
         self.wake = self._waker.wake
@@ -186,6 +188,7 @@ class Task:
                     more = True
                 if not more:
                     self._set_alarm(self.head.alarm_ms)
+                if not more or self.watchers:
                     self._on_rest()
         finally:
             self._set_alarm(None)

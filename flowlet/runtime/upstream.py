@@ -2,6 +2,11 @@
 
 from collections.abc import Mapping
 from functools import cached_property
+from typing import Any
+
+from flowlet.core.source import Source, leaves_of
+from flowlet.operators.assign_time import Stamp
+from flowlet.operators.repeats import Repeats
 
 from .reader import Reader
 from .task import Task
@@ -33,6 +38,18 @@ class Upstream:
     @property
     def unreachable(self) -> bool:
         return any(reader.source.problem is not None for reader in self.readers)
+
+    def remembered_until(self, request: Any, inbox: Source[Any] | None = None) -> int | None:
+        latest = None
+        for repeats, sources in self._repeats:
+            if (inbox is None or inbox in sources) and (until_ms := repeats.until_ms(request)) is not None:
+                latest = until_ms if latest is None else max(latest, until_ms)
+        return latest
+
+    @cached_property
+    def _repeats(self) -> list[tuple[Repeats, list[Source[Any]]]]:
+        heads = [(reader.task.head, leaves_of(reader.source)) for reader in self.readers]
+        return [(head.repeats, sources) for head, sources in heads if isinstance(head, Stamp)]
 
     def silence_ms(self) -> int | None:
         if any(reader.heard for reader in self.readers):

@@ -103,3 +103,9 @@ def fit(encoded_key: bytes) -> bytes:
     if len(encoded_key) <= _LONGEST_KEY:
         return encoded_key
     return b"#" + blake2b(encoded_key, digest_size=32).digest()
+
+
+def prefixes_of_keys(start: bytes, more_bytes: int) -> list[bytes]:
+    """How `fit` makes a key begin whose encoding has this start, and up to so many bytes after it."""
+    short = [start] if len(start) < _LONGEST_KEY else []
+    return short + ([b"#"] if len(start) + more_bytes > _LONGEST_KEY else [])

@@ -4,35 +4,35 @@ import asyncio
 import os
 import shutil
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 import filelock
 
 from flowlet.core.errors import StateError
-from flowlet.core.log import Log
 
 LOCK_NAME = "lock"
 
+# A file of its own, because a try for the lock may empty the lock's file.
+_HOLDER = "pid"
 _POLL_SECONDS = 0.05
 
 
 @asynccontextmanager
-async def lock_directory(directory: Path, timeout: float, log: Log | None = None) -> AsyncIterator[None]:
-    """The system releases the lock when its holder dies, however that happens."""
+async def lock_directory(
+    directory: Path, timeout: float, on_wait: Callable[[], None] = lambda: None
+) -> AsyncIterator[None]:
+    """The system releases the lock when its holder dies, however that happens. `on_wait` precedes each pause."""
     lock = filelock.FileLock(directory / LOCK_NAME, thread_local=False)
-    # A file of its own, because a try for the lock may empty the lock's file.
-    holder = directory / "pid"
     deadline = time.monotonic() + timeout
     try:
         directory.mkdir(parents=True, exist_ok=True)
         found = directory.stat()
-        if timeout and log is not None and not _try(lock):
-            log.info("waits as a standby, because %s is in use", directory)
-        while not lock.is_locked and not _try(lock):
+        while not _try(lock):
             if time.monotonic() >= deadline:
-                raise StateError(_in_use(directory, holder))
+                raise StateError(_in_use(directory))
+            on_wait()
             await asyncio.sleep(_POLL_SECONDS)
             if not in_place(directory, found):  # The next try would make it anew, and the job would start afresh.
                 raise StateError(f"{directory} was moved or deleted while this job waited for it as a standby")
@@ -40,7 +40,7 @@ async def lock_directory(directory: Path, timeout: float, log: Log | None = None
         raise StateError(f"cannot use {directory} as a state directory: {error}") from error
     try:
         with suppress(OSError):  # It only serves a message, and must not stop a start on a full disk.
-            holder.write_text(str(os.getpid()))
+            (directory / _HOLDER).write_text(str(os.getpid()))
         yield
     finally:
         lock.release()
@@ -51,7 +51,7 @@ def remove_if_abandoned(directory: Path) -> None:
     lock = filelock.FileLock(directory / LOCK_NAME, thread_local=False)
     # Without a pid, its job has yet to take the lock.
     with suppress(OSError):
-        if directory.lstat().st_uid == os.getuid() and (directory / "pid").exists() and _try(lock):
+        if directory.lstat().st_uid == os.getuid() and (directory / _HOLDER).exists() and _try(lock):
             shutil.rmtree(directory, ignore_errors=True)
             lock.release()
 
@@ -72,12 +72,27 @@ def _try(lock: filelock.BaseFileLock) -> bool:
     return True
 
 
-def _in_use(directory: Path, holder: Path) -> str:
-    pid = holder.read_text() if holder.exists() else ""
-    who = f"process {pid}" if pid else "another process"
+def is_locked(directory: Path) -> bool:
+    lock = filelock.FileLock(directory / LOCK_NAME, thread_local=False)
+    with suppress(OSError):
+        if not directory.is_dir() or _try(lock):
+            lock.release()
+            return False
+    return True
+
+
+def holder_of(directory: Path) -> str:
+    pid = ""
+    with suppress(OSError):
+        pid = (directory / _HOLDER).read_text()
     if pid == str(os.getpid()):
-        who = f"another job in this process ({pid})"
+        return f"another job in this process ({pid})"
+    return f"process {pid}" if pid else "another process"
+
+
+def _in_use(directory: Path) -> str:
     return (
-        f"the state directory {directory} is in use by {who}. Give each job a directory of its own and run it "
-        "in one process (for uvicorn or gunicorn, --workers 1), or set lock_timeout to wait as a standby"
+        f"the state directory {directory} is in use by {holder_of(directory)}. For several processes of one service, "
+        "as with --workers 4 for uvicorn or gunicorn, give the Job shared=True (for a worker, --shared). Otherwise "
+        "give each job a directory of its own, or set lock_timeout to wait as a standby"
     )

@@ -20,6 +20,7 @@ from flowlet.core.source import Chunk
 from flowlet.core.status import JobStatus
 from flowlet.core.times import Duration, epoch_ms, to_ms
 from flowlet.core.typevars import T
+from flowlet.embedding.inbox import Inbox, intake_of
 from flowlet.job.job import Job, supervisor_of
 from flowlet.job.run import Run
 from flowlet.plan.graph import Graph, Node, graph_of
@@ -63,6 +64,7 @@ class Harness:
             _find(connectors, name, "source or sink")
         self._manual = watermarks == "manual"
         self._keep = keep
+        self._replaced = {name: node.connector for name, node in connectors.items() if name not in keep}
         self._cache_bytes = cache_bytes
         self._options = options
         self._sources: dict[str, ScriptedSource] = {}
@@ -89,7 +91,9 @@ class Harness:
     async def send(self, source: str, *records: Any, timestamp_ms: int | None = None, split: str = "") -> None:
         """`timestamp_ms` stands in for the source's own timestamps."""
         timestamps = None if timestamp_ms is None else [timestamp_ms] * len(records)
-        await self._feed(source, Chunk(list(records), split=split, timestamps=timestamps))
+        chunk = Chunk(list(records), split=split, timestamps=timestamps)
+        inbox = self._replaced.get(source)
+        await self._feed(source, intake_of(inbox).identified(chunk) if isinstance(inbox, Inbox) else chunk)
 
     async def watermark(self, source: str, at: int | datetime, *, split: str = "") -> None:
         """`at` is epoch milliseconds, or an aware datetime."""

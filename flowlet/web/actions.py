@@ -65,6 +65,8 @@ class Actions:
             return "the dashboard has no folder for savepoints: give it savepoints=, or --http-savepoints"
         if action == "start" and not self._may_start:
             return "a worker ends with its job: run the command again"
+        if action in ("stop", "start") and job.settings.shared and self._may_start:
+            return f"the job {job.name!r} is shared, and a {action} would reach only one of its processes"
         fits = {
             "checkpoint": job.status in (JobStatus.RUNNING, JobStatus.UNHEALTHY),
             "savepoint": job.status not in (JobStatus.STARTING, JobStatus.RESTARTING, JobStatus.STOPPING),

@@ -111,9 +111,14 @@ class _Api:
     def _reading(self, path: str, read: Callable[[Request], Awaitable[Json]]) -> Route:
         async def endpoint(request: Request) -> Response:
             self._guard.allow_reading(request)
+            await self._refresh()
             return json_response(await read(request))
 
         return Route(path, endpoint)
+
+    async def _refresh(self) -> None:
+        for job in self._jobs.values():
+            await job.refresh()
 
     def _of_a_job(self, path: str, view: Callable[[JobControl], Json]) -> Route:
         async def read(request: Request) -> Json:
@@ -138,6 +143,7 @@ class _Api:
 
     async def _metrics(self, request: Request) -> Response:
         self._guard.allow_reading(request)
+        await self._refresh()
         # As a media type, older versions of Starlette would give it a second charset.
         return Response(generate_latest(self._collector), headers={"Content-Type": _METRICS_TYPE})
 

@@ -10,8 +10,9 @@ import orjson
 import pytest
 
 from flowlet import Checkpoints, FlowError, JobError, Restart, StepError
-from flowlet.cluster import Cluster, readers, tables
+from flowlet.cluster import Cluster, tables
 from flowlet.core.keys import key_group, worker_of_group
+from flowlet.job import readers
 
 JOB = """
 import gc, os

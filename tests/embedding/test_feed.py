@@ -134,3 +134,23 @@ def test_bad_options_are_refused(options):
     for make in Feed, Feed().subscribe:
         with pytest.raises(FlowError, match=next(iter(options))):
             make(**options)
+
+
+async def test_a_keyed_subscriber_gets_only_its_key_and_a_record_without_one_fails_nothing(caplog):
+    feed = Feed(key="user")
+    ann, bob, everyone = feed.subscribe(key="ann"), feed.subscribe(key="bob", buffer=1), feed.subscribe()
+    records = [{"user": "ann"}, {"user": "bob", "n": 1}, {}, {"user": []}, {"user": None}, {"user": "bob", "n": 2}]
+    await feed.write(records)
+    assert [await anext(ann), await anext(bob), bob.dropped] == [records[0], records[5], 1]
+    assert [await anext(everyone) for _ in records] == records
+    assert (len(ann._records), len(everyone._records), caplog.text.count("has no key")) == (0, 0, 1)
+    ann.close()
+    del bob, everyone
+    assert (feed.subscribers, len(feed._audiences)) == (0, 0)
+
+
+def test_a_key_needs_a_keyed_feed():
+    with pytest.raises(FlowError, match=r"use Feed\(key=\)"):
+        Feed().subscribe(key="ann")
+    with pytest.raises(FlowError, match="no such key"):
+        Feed(key="user").subscribe(key=[])

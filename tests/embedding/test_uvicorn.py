@@ -87,7 +87,7 @@ async def test_sigterm_with_a_stream_open_stops_the_job_after_uvicorns_graceful_
 @needs_clicks
 def test_two_workers_on_one_directory_get_an_error_that_says_what_to_do(tmp_path):
     with serving(tmp_path, "--workers", "2") as server:
-        assert "--workers 1" in server.wait_for(r"the state directory .* is in use by .*\n")[0]
+        assert "shared=True" in server.wait_for(r"the state directory .* is in use by .*\n")[0]
 
 
 def test_a_source_that_cannot_open_fails_the_servers_start(tmp_path):

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from flowlet.cluster.calls import answer, encode_call, result_of
+from flowlet.core.calls import answer, encode_call, result_of
 from flowlet.core.peer import Unreachable
 
 CALL_FAULTS = ("call lost", "answer lost", "call repeated", "call overtaken", "call outlives its caller")

@@ -3,6 +3,7 @@
 import asyncio
 from collections import defaultdict
 from contextlib import ExitStack, contextmanager
+from contextvars import copy_context
 from random import Random
 from unittest.mock import patch
 from uuid import UUID
@@ -13,7 +14,7 @@ from anyio._backends._asyncio import CancelScope
 from flowlet.checkpoint import budget, manifest, pending
 from flowlet.core.heap import SteadyHeap
 from flowlet.delivery import committer, outbox
-from flowlet.job import directory, savepoints, saver, supervisor
+from flowlet.job import directory, lifetime, savepoints, saver, supervisor
 from flowlet.operators.process import lists, maps
 from flowlet.operators.windows import queues, sessions, spec
 from flowlet.remote import backlog, bucket, contents, copies, download, layout, log, requests, start, store
@@ -88,6 +89,7 @@ def simulated(world):
 
 @contextmanager
 def replaced(world, replacements, small_limits):
+    replacements += [(lifetime, "own_context", copy_context)]  # It tells the simulated processes apart.
     for limits in small_limits:
         if world.random.random() < 0.5:
             replacements += limits

@@ -1,6 +1,7 @@
 """Awaits a function for each record, many at once. A checkpoint stores the calls and never waits for them."""
 
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import repeat
 from typing import Any, Generic
@@ -131,6 +132,10 @@ class MapAsync(Operator):
             whole, size = self._batch(calls, rows, [call.watermark for call in calls]), self.context.batch_size
             self._unfinished = [whole.part(start, start + size) for start in range(0, len(calls), size)]
         return self._unfinished
+
+    def passing(self) -> Callable[[], bool]:
+        held = set(self._backlog)
+        return lambda: self._backlog.oldest not in held
 
     def recover(self, memo: Any, unfinished: list[Batch]) -> None:
         for batch in unfinished:

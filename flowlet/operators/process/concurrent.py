@@ -5,6 +5,7 @@ keys' lanes before any later record does, and the watermark passes on when the r
 """
 
 from collections import deque
+from collections.abc import Callable
 from copy import deepcopy
 from itertools import repeat
 from typing import Any, NamedTuple
@@ -127,6 +128,16 @@ class AsyncProcess(ProcessOperator):
             size = self.context.batch_size
             self._unfinished = [Batch(rows[start : start + size]) for start in range(0, len(rows), size)]
         return self._unfinished
+
+    def passing(self) -> Callable[[], bool]:
+        held, horizon_ms = [*self._requests, *self._broadcasts], self._horizon_ms
+
+        def passed() -> bool:
+            while held and held[-1] not in self._requests and held[-1] not in self._broadcasts:
+                held.pop()
+            return not held and self.outputs.watermark >= horizon_ms  # The timers up to there have fired.
+
+        return passed
 
     def recover(self, memo: Any, unfinished: list[Batch]) -> None:
         self._horizon_ms = self.watermark

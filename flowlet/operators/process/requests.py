@@ -42,6 +42,9 @@ class Requests:
     def __iter__(self) -> Iterator[Request]:
         return (request for lane in self._lanes.values() for request in lane)
 
+    def __contains__(self, request: Request) -> bool:
+        return request in self._lanes.get(request.key, ())
+
     @property
     def least_position_ms(self) -> int:
         return min(self._positions, default=END_OF_TIME)

@@ -1,18 +1,25 @@
 """The table of a window's results."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from flowlet.core.batch import Batch
+from flowlet.core.keys import encode_key
 from flowlet.core.results import WindowResult
 from flowlet.core.times import END_OF_TIME
 from flowlet.state.table import StateTable
 from flowlet.state.timers import NEVER, TimerQueue
+from flowlet.store import addresses
 
 from ..base import Context
 from ..key_by import keys_of
 from .base import TableOperator, store_rows
 
 Result = WindowResult[Any, Any]
+
+_TOLERATED_STALE = 4096
+# The most that a start and the end of its tuple add to an encoded key.
+_START_BYTES = 12
 
 
 def settle_merges(retracted: tuple[int, ...] | None, result: Result) -> tuple[tuple[int, ...] | None, list[Result]]:
@@ -27,13 +34,65 @@ def row_key(result: Result) -> tuple[Any, int]:
     return result.key, result.start_ms
 
 
+class Starts:
+    """The starts of each key's rows in memory, and perhaps of others. A step's subtasks share it.
+
+    It is kept only once a reader has asked for it, and is given up when most of its rows have left memory.
+    """
+
+    def __init__(self) -> None:
+        self.complete = False
+        self.tables: list[StateTable] = []
+        self._by_key: dict[Any, set[int]] | None = None
+        self._size = 0
+
+    def of(self, key: Any) -> Iterable[int]:
+        return (self._by_key or {}).get(key, ())
+
+    def begin(self) -> object:
+        """The caller adds the rows that are in memory now, and then calls `end` with what this returns."""
+        if self._by_key is None:
+            self._by_key, self._size = {}, 0
+        return self._by_key
+
+    def end(self, began: object) -> None:
+        self.complete |= began is self._by_key
+
+    def add(self, rows: list[tuple[Any, int]]) -> None:
+        if (by_key := self._by_key) is None:
+            return
+        for key, start in rows:
+            if start not in (starts := by_key.setdefault(key, set())):
+                starts.add(start)
+                self._size += 1
+        if self.complete and self._size > 2 * sum(each.resident_entries for each in self.tables) + _TOLERATED_STALE:
+            self._by_key, self.complete = None, False
+
+
 class WindowRows(TableOperator):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self.starts: Starts = context.shared
+        self.starts.tables.append(self.entries)
+
+    def starts_on_disk(self, key: Any) -> set[int]:
+        """A row's key group depends on its start too, so it takes a look in each."""
+        disk, scope, encoded = self.entries.disk, self.context.state.scope, b"(" + encode_key(key)
+        found: list[tuple[bytes, bytes]] = []
+        for prefix in addresses.prefixes_of_keys(encoded, _START_BYTES):
+            for group in scope.groups:
+                found += scope.disk.scan(addresses.span_of(disk.prefix + bytes([group]) + prefix))
+            spilling = disk.unwritten.values.items()
+            found += [(at, data) for at, data in spilling if data and at.startswith(disk.prefix) and prefix in at]
+        return {start for (own, start), _ in disk.decode(found) if own == key}
+
     def process(self, batch: Batch, port: int) -> int | None:
         self._store(batch.with_values([result.value for result in batch.values]))
         return None
 
     def _store(self, rows: Batch) -> None:
         self._publish(rows, store_rows(self.entries, keys_of(rows), rows.values), rows.values)
+        self.starts.add(keys_of(rows))
 
 
 class ExpiringWindowRows(WindowRows):

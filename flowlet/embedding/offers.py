@@ -8,21 +8,28 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from .errors import InboxClosed, InboxFull, InboxUnconfirmed
+from flowlet.core.errors import ConnectorError, message_of
+from flowlet.state import codec
+from flowlet.state.unpickling import loads
+
+from .errors import InboxClosed, InboxFull, InboxUnconfirmed, not_accepted, unconfirmed
 
 # The job needs some rounds of the loop to show that it has credit, however short a timeout is.
 _ROUNDS_OF_GRACE = 16
-_UNKNOWN = "it is unknown whether the record will count: the job took it, but "
 
 
 @dataclass(eq=False, slots=True)
 class Offer:
-    """One call of `send`. A sender that is cancelled cancels `outcome`."""
+    """One call of `send`, `send_many` or `ask`. A sender that is cancelled cancels `outcome`."""
 
-    record: Any
-    # A durable record as it was sent, since steps may change it before a restart asks for it again.
+    records: list[Any]
+    ids: list[Any] | None
+    # Durable records as they were sent, since steps may change them before a restart asks for them again.
     pickled: bytes | None
     outcome: asyncio.Future[None]
+    # False while a question hopes to share a checkpoint with its answer.
+    urgent: bool = True
+    taken: bool = False
     expiry: asyncio.Handle | None = None
 
     def stop_timer(self) -> None:
@@ -30,8 +37,40 @@ class Offer:
             self.expiry.cancel()
 
 
-def not_accepted(reason: str, failure: BaseException | None = None) -> str:
-    return f"the record was not accepted: {reason}" + (f": {failure}" if failure else "")
+def pack(records: list[Any], *, with_names: bool) -> bytes:
+    """`with_names` is for another process, whose classes may have other fields."""
+    try:
+        return codec.dumps(records) if with_names else pickle.dumps(records, pickle.HIGHEST_PROTOCOL)
+    except Exception as error:
+        raise _does_not_pickle(records, error) from error
+
+
+def through_pickle(records: list[Any]) -> tuple[list[Any], bytes]:
+    """A record that did not make the trip would fail the next checkpoint, or worse, the recovery from it."""
+    pickled = pack(records, with_names=False)
+    try:
+        return pickle.loads(pickled), pickled
+    except Exception as error:
+        raise _does_not_pickle(records, error) from error
+
+
+def unpack(pickled: bytes) -> list[Any]:
+    """It is no fault of the record if the two processes run different code, so it may be sent again later."""
+    try:
+        return loads(pickled)  # type: ignore[no-any-return]
+    except Exception as error:
+        problem = f"the process that runs the job cannot load it ({type(error).__name__}: {message_of(error)})"
+        raise InboxClosed(not_accepted(f"{problem}. Send plain data, or a class that both import")) from None
+
+
+def _does_not_pickle(records: list[Any], error: Exception) -> ConnectorError:
+    kinds = " or ".join(sorted({type(record).__name__ for record in records}))
+    return ConnectorError(
+        not_accepted(
+            f"a checkpoint could not store this {kinds}, because it does not pickle ({error}). "
+            "Use plain data, or classes defined at the top of a module"
+        )
+    )
 
 
 def _fail(offers: Iterable[Offer], kind: type[Exception], message: str, cause: BaseException | None = None) -> None:
@@ -65,17 +104,19 @@ class Line:
         self._offers.pop(offer, None)
         offer.stop_timer()
 
-    def take(self, most: int) -> list[Offer]:
+    def take(self, most: float) -> list[Offer]:
+        """Whole offers, until they have so many records."""
         taken: list[Offer] = []
-        while self._offers and len(taken) < most:
+        while self._offers and most > 0:
             offer, _ = self._offers.popitem(last=False)
             offer.stop_timer()
             if not offer.outcome.done():
                 taken.append(offer)
+                most -= len(offer.records)
         return taken
 
     def refuse(self, reason: str, failure: BaseException | None = None) -> None:
-        _fail(self.take(len(self)), InboxClosed, not_accepted(reason, failure), failure)
+        _fail(self.take(math.inf), InboxClosed, not_accepted(reason, failure), failure)
 
     def _expire(self, offer: Offer, timeout: float, rounds: int) -> None:
         if rounds:
@@ -109,20 +150,20 @@ class Receipts:
             offer.outcome.set_result(None)
 
     def recall(self) -> list[Offer]:
-        """Gives back the offers that a restart has rolled back, each with its record as it was sent."""
+        """Gives back the offers that a restart has rolled back, each with its records as they were sent."""
         offers = self._pop_up_to(math.inf)
         for offer in offers:
             assert offer.pickled is not None
-            offer.record = pickle.loads(offer.pickled)
+            offer.records, offer.urgent, offer.taken = loads(offer.pickled), True, False
         return offers
 
     def give_up(self, failure: BaseException | None) -> None:
         reason = f"then it failed: {failure}" if failure else "it ended before a checkpoint confirmed it"
-        _fail(self._pop_up_to(math.inf), InboxUnconfirmed, _UNKNOWN + reason, failure)
+        _fail(self._pop_up_to(math.inf), InboxUnconfirmed, unconfirmed(f"the job took it, but {reason}"), failure)
 
     def _expire(self, position: int) -> None:
         self.trouble = f"no checkpoint has succeeded within {self._patience:g} s (the job's log says why)"
-        _fail(self._pop_up_to(position), InboxUnconfirmed, _UNKNOWN + self.trouble)
+        _fail(self._pop_up_to(position), InboxUnconfirmed, unconfirmed(f"the job took it, but {self.trouble}"))
 
     def _pop_up_to(self, position: float) -> list[Offer]:
         """Leaves out those whose senders have gone."""

@@ -1,15 +1,16 @@
-"""A worker's side of reading a table. Values leave pickled, so that a page can be bounded in bytes."""
+"""Reading a table for another process. Values leave pickled, so that a page can be bounded in bytes."""
 
 import asyncio
-import pickle
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from typing import Any, NamedTuple
 
 from flowlet.core.conditions import Conditions
 from flowlet.core.errors import StepError, message_of
-from flowlet.job.live_tables import LiveTables
-from flowlet.job.views import LiveRows
+from flowlet.state import codec
+
+from .live_tables import LiveTables
+from .views import LiveRows
 
 _PAGE_BYTES = 256 << 10
 # Rows are read for a quantum in each round of the loop, and a call to a busy worker takes many rounds.
@@ -31,7 +32,7 @@ def size_of(row: Row) -> int:
 
 
 class Readers:
-    """Owns the cursors of those who read from the supervisor's process. Its async methods are calls.
+    """Owns the cursors of those who read from another process. Its async methods are calls.
 
     A cursor lasts as long as the call that has opened it, so one that is cancelled or cut off leaves nothing behind.
     """
@@ -41,11 +42,15 @@ class Readers:
         self._tables = tables
         self._changes = Conditions()
 
-    async def get(self, name: str, key: Any) -> bytes | None:
-        return _pickled(name, key, await LiveRows(self._tables(), name).get(key))
+    async def get(self, name: str, key: Any, fresh: bool) -> bytes | None:
+        return _pickled(name, key, await LiveRows(self._tables(), name).get(key, fresh))
 
-    async def listing(self, number: int, name: str, after: bytes) -> None:
-        await self._hold(number, _Cursor(name, _PAGE_BYTES), LiveRows(self._tables(), name).items(after))
+    async def windows(self, name: str, key: Any, starts: range, fresh: bool) -> list[tuple[int, bytes | None]]:
+        rows = await LiveRows(self._tables(), name).windows(key, starts, fresh)
+        return [(start, _pickled(name, (key, start), value)) for start, value in rows]
+
+    async def listing(self, number: int, name: str, after: bytes, fresh: bool) -> None:
+        await self._hold(number, _Cursor(name, _PAGE_BYTES), LiveRows(self._tables(), name).items(fresh, after))
 
     async def watch(self, number: int, name: str, key: Any, shown: set[Any]) -> None:
         # One key's next value is not read ahead, since it could be outdated before it is asked for.
@@ -108,7 +113,7 @@ class _Cursor:
 
 def _pickled(name: str, key: Any, value: Any) -> bytes | None:
     try:
-        return None if value is None else pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+        return None if value is None else codec.dumps(value)
     except Exception as error:
-        problem = f"a value cannot leave its worker, because it does not pickle ({message_of(error)})"
+        problem = f"a value cannot leave its process, because it does not pickle ({message_of(error)})"
         raise StepError(name, problem, key) from error

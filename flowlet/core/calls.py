@@ -11,7 +11,7 @@ from itertools import pairwise
 from types import SimpleNamespace, TracebackType
 from typing import Any
 
-from flowlet.core.errors import FlowletError, brief, message_of, type_name
+from .errors import FlowletError, brief, message_of, type_name
 
 Pieces = list[bytes]
 # Module, file, function and line.
@@ -39,7 +39,7 @@ async def outcome_of(method: str, work: Awaitable[object]) -> Pieces:
     except asyncio.CancelledError:
         if (task := asyncio.current_task()) and task.cancelling():
             raise
-        return _failure(FlowletError(f"{method}() was cancelled inside the worker"))
+        return _failure(FlowletError(f"{method}() was cancelled inside the other process"))
     except (Exception, BaseExceptionGroup) as error:
         return _failure(error)
 

@@ -1,0 +1,114 @@
+"""A source that the surrounding program sends records to."""
+
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from datetime import timedelta
+from typing import Any
+
+from flowlet.core.errors import FlowError, brief, type_name
+from flowlet.core.records import field_names
+from flowlet.core.selectors import Field, Selector
+from flowlet.core.source import Chunk, Source, SourceContext
+from flowlet.core.status import JobStatus
+from flowlet.core.times import Duration, to_ms, to_seconds
+from flowlet.core.typevars import R, T
+from flowlet.state.unpickling import loads
+
+from .intake import Intake
+from .offers import pack
+from .replies import Replies
+
+
+class Inbox(Source[T]):
+    """Takes records from tasks on the job's event loop. Its position is the number that it has accepted.
+
+    With `id`, a field or a function, a record whose id was accepted within `remember` does not count again.
+    A durable send that no checkpoint confirms within `confirm_timeout` raises InboxUnconfirmed.
+    """
+
+    embedded = True
+
+    def __init__(
+        self,
+        *,
+        id: Callable[[T], Any] | Field | None = None,
+        remember: Duration = timedelta(days=1),
+        confirm_timeout: Duration = 10,
+    ) -> None:
+        if (remember_ms := to_ms(remember, "remember")) < 1:
+            raise FlowError(f"remember must be at least a millisecond, not {remember}")
+        selector = None if id is None else Selector(id, "an inbox's id")
+        self._intake = Intake(self, selector, remember_ms, to_seconds(confirm_timeout, "confirm_timeout"))
+
+    async def send(self, record: T, timeout: Duration | None = None, durable: bool = True) -> None:
+        """Waits for credit, and then, if `durable`, until the record would survive a crash.
+
+        `timeout` covers only the wait for credit, or for a process to run a shared job. A sender that is cancelled
+        cannot know whether its record counts, but it counts at most once.
+        """
+        await self._send([record], timeout, durable)
+
+    async def send_many(self, records: Iterable[T], timeout: Duration | None = None, durable: bool = True) -> None:
+        """As `send`, for all of the records or none, with one checkpoint."""
+        await self._send(listed(records), timeout, durable)
+
+    async def ask(self, record: T, replies: Replies[R], timeout: Duration = 10) -> R:
+        """Sends, and returns the first record with the same id to reach `replies`, once it would survive a crash.
+
+        `timeout` covers the waits for credit and for the answer. NoReply says that the record counts all the same.
+        """
+        seconds = to_seconds(timeout, "ask's timeout")
+        if not isinstance(replies, Replies):
+            raise FlowError(f"ask needs the Replies into which the flow sinks its answers, not {brief(replies)}")
+        if (forwarder := self._intake.forwarder) is not None and forwarder.needed:
+            answer = await forwarder.ask(pack([record], with_names=True), replies, seconds)
+        else:
+            answer = await self._intake.ask([record], replies, seconds)
+        return loads(answer)  # type: ignore[no-any-return]
+
+    async def close(self) -> None:
+        """Ends the stream after the sends that have begun. A job whose sources have all ended is finished for good.
+
+        Once the job is stopping this does nothing, so tidying up cannot end a stream that the next start needs.
+        """
+        if (forwarder := self._intake.forwarder) is not None and forwarder.needed:
+            await forwarder.close()
+        else:
+            self._intake.close()
+
+    def describe(self) -> Mapping[str, object]:
+        intake = self._intake
+        ids = {} if intake.id is None else {"id": intake.id.definition, "remember": intake.remember_ms / 1000}
+        return {"confirm_timeout": intake.confirm_timeout, **ids}
+
+    def on_status(self, status: JobStatus, failure: BaseException | None) -> None:
+        self._intake.follow(status, failure)
+
+    async def open(self, context: SourceContext) -> None:
+        self._intake.open(context)
+
+    def read(self, context: SourceContext) -> AsyncIterator[Chunk[T]]:
+        return self._intake.read(context)
+
+    async def commit(self, positions: Mapping[str, Any]) -> None:
+        self._intake.confirm(positions)
+
+    async def close_for_job(self) -> None:
+        self._intake.disconnect()
+
+    async def _send(self, records: list[T], timeout: Duration | None, durable: bool) -> None:
+        seconds = None if timeout is None else to_seconds(timeout, "send's timeout")
+        if (forwarder := self._intake.forwarder) is not None and forwarder.needed:
+            await forwarder.send(pack(records, with_names=True), seconds, durable)
+        else:
+            await self._intake.send(records, seconds, durable)
+
+
+def intake_of(inbox: Inbox[Any]) -> Intake:
+    """For flowlet's own packages. A method of Inbox would be a promise to users."""
+    return inbox._intake
+
+
+def listed(records: Iterable[T]) -> list[T]:
+    if isinstance(records, str | bytes | Mapping) or not isinstance(records, Iterable) or field_names(type(records)):
+        raise FlowError(f"send_many needs a list of records, not a {type_name(records)}: for one record, use send")
+    return list(records)
