@@ -1,5 +1,6 @@
 """The flow: a count for each page, the ten largest, and a feed of the clicks themselves."""
 
+import logging
 import os
 from collections import Counter
 
@@ -17,7 +18,8 @@ def ten_largest(leaders: dict[str, int], changed: dict[str, int]) -> dict[str, i
 inbox: Inbox[str] = Inbox()
 feed: Feed[str] = Feed(buffer=100)
 
-flow = Flow("clicks")
+flow = Flow("clicks", on_error="dead_letter")  # Or a click that fails a step would fail every start.
+flow.dead_letters.for_each(logging.getLogger("clicks").error, name="dead letters")
 pages = flow.source(inbox, name="inbox")
 pages.sink(feed, name="feed")
 per_page = pages.key_by(lambda page: page).aggregate(agg.Count(), name="counts")
