@@ -20,9 +20,12 @@ class Remembered:
         self.entries = state.table(name, StateTable)
         self._expiries = state.table("expiries", TimerQueue)
 
+    def recover(self) -> None:
+        self._expiries.look()
+
     def alarm_ms(self) -> int | None:
-        """When to call `forget`. It may read timers back from disk, so it belongs in the task's turn."""
-        due_ms = self._expiries.look()
+        """When to call `forget`. Timers that have spilled stay on disk until then, or they would spill again."""
+        due_ms = self._expiries.next_ms
         return None if due_ms == NEVER else due_ms + -due_ms % _GRAIN_MS
 
     def expire(self, ids: list[Any], until_ms: int) -> None:
@@ -32,7 +35,7 @@ class Remembered:
 
     def forget(self, now_ms: int, limit: int = _FORGOTTEN_AT_ONCE) -> None:
         entries, expiries = self.entries, self._expiries
-        while limit > 0 and (due := expiries.due_by(now_ms)) is not None:
+        while limit > 0 and expiries.next_ms <= now_ms and (due := expiries.due_by(now_ms)) is not None:
             until_ms, first = due
             ids = [first, *(expiries.peek(due) or ())]
             expiries.delete(due)

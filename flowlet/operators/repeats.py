@@ -35,6 +35,7 @@ class Repeats:
         """Ids outlast the `id` that gave them."""
         if any(name == _IDS for name, _ in self._context.state.scope.catalog.tables):
             self._seen = Remembered(self._context.state, _IDS)
+            self._seen.recover()
             self._alarm_ms = self._seen.alarm_ms()
 
     def drop(self, batch: Batch, accepted_ms: int, until_ms: int) -> Batch:

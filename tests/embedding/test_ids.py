@@ -8,6 +8,7 @@ from flowlet import ConnectorError, Flow, FlowError, Job, Restart
 from flowlet.connectors.app import Inbox, InboxFull
 from flowlet.connectors.memory import Concat, IterableSource, ListSink
 from flowlet.job.job import supervisor_of
+from flowlet.state.timers import TimerQueue, TimerTable
 from flowlet.testing import Harness
 from flowlet.testing.clock import VirtualClock
 from tests.checkpoints.parts import at_rest
@@ -180,3 +181,20 @@ async def test_send_many_refuses_one_record(records):
 def test_remember_must_be_a_time():
     with pytest.raises(FlowError, match="remember must be at least a millisecond"):
         Inbox(id="id", remember=0)
+
+
+async def test_spilled_timers_stay_on_disk_until_one_is_due(tmp_path, monkeypatch):
+    shop, clock = Shop(tmp_path, inbox=Inbox(id="id", remember=10), keeping={"cache_bytes": 20_000}), VirtualClock()
+    supervisor_of(shop.job).environment.put_under_test(clock)
+    async with shop.job:
+        await shop.inbox.send_many(order(f"{number:0100}") for number in range(3000))
+        await shop.total()
+        await shop.job.checkpoint()
+        operators = supervisor_of(shop.job).run.execution.operators
+        queues = [operators[step][0].context.state.table("expiries", TimerQueue) for step in ("orders", "replies")]
+        await until(lambda: all(each.on_disk and not each.resident_entries for each in queues))
+        with monkeypatch.context() as patch:
+            patch.delattr(TimerTable, "_page_in")
+            await shop.ask("a")
+        await clock.advance(11_000, rounds)
+        await until(lambda: shop.keys("orders") == shop.keys("replies") == 0)
