@@ -112,7 +112,7 @@ class Intake:
             if confirmed is None:  # A restart may take the answer back.
                 question.ask_again()
                 continue
-            if offered and not (confirmed and self.id is not None):
+            if offered and not (confirmed and self.id is not None and question.known):
                 await offer.outcome
             if confirmed and question.answer is not None:
                 return question.answer

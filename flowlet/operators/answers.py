@@ -13,7 +13,7 @@ from flowlet.core.selectors import Selector
 from flowlet.core.source import Source
 from flowlet.state import codec
 
-from .base import Context, Operator
+from .base import Context, Operator, Sources
 from .remembered import Remembered
 
 
@@ -36,15 +36,17 @@ class Question:
 
     def ask_again(self) -> None:
         self.answer: bytes | None = None
+        # Whether its inbox had the id when the answer came. Otherwise that may be to another source's record.
+        self.known = False
         self.arrival: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._checkpointer: Checkpointer | None = None
         self._checkpoint: asyncio.Future[Any] | None = None
         self._questions.recall(self)
 
-    def settle(self, answer: bytes | None, checkpointer: Checkpointer | None = None) -> None:
+    def settle(self, answer: bytes | None, checkpointer: Checkpointer | None = None, known: bool = True) -> None:
         """It asks for the checkpoint at once, so that even the last one of a run serves."""
         if not self.arrival.done():
-            self.answer, self._checkpointer = answer, checkpointer
+            self.answer, self._checkpointer, self.known = answer, checkpointer, known
             self.arrival.set_result(None)
             self._request_checkpoint()
 
@@ -97,9 +99,9 @@ class Questions:
         self._closed, self._operator, self._checkpointer = True, None, None
         self._recall_all()
 
-    def answer(self, request: Any, pickled: bytes) -> None:
+    def answer(self, request: Any, pickled: bytes, sources: Sources) -> None:
         for question in self.waiting.get(request, ()):
-            question.settle(pickled, self._checkpointer)
+            question.settle(pickled, self._checkpointer, sources.remembered_until(request, question.inbox) is not None)
 
     def recall(self, question: Question) -> None:
         if self._closed:
@@ -157,7 +159,7 @@ class KeepAnswers(Operator):
                 if until_ms is not None:
                     entries.put(request, (until_ms, pickled))
                     new[until_ms].append(request)
-            self._questions.answer(request, pickled)
+            self._questions.answer(request, pickled, sources)
         for until_ms, requests in new.items():
             self._answers.expire(requests, until_ms)
         self.context.counters.records_out += len(ids)
@@ -168,6 +170,7 @@ class KeepAnswers(Operator):
         self.alarm_ms = self._answers.alarm_ms()
 
     def recover(self, memo: Any, unfinished: list[Batch]) -> None:
+        self._answers.recover()
         self.alarm_ms = self._answers.alarm_ms()
 
     def follows_clock(self) -> bool:

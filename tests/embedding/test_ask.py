@@ -2,8 +2,8 @@ import asyncio
 
 import pytest
 
-from flowlet import CheckpointError, ConnectorError, Flow, FlowError, Restart
-from flowlet.connectors.app import Inbox, InboxFull, InboxUnconfirmed, NoReply, Replies
+from flowlet import CheckpointError, Checkpoints, ConnectorError, Flow, FlowError, Job, Restart
+from flowlet.connectors.app import Inbox, InboxClosed, InboxFull, InboxUnconfirmed, NoReply, Replies
 from flowlet.embedding import intake
 from flowlet.job.job import supervisor_of
 from flowlet.testing.clock import VirtualClock
@@ -151,3 +151,21 @@ async def test_mistakes_with_replies_are_named(tmp_path):
         assert await shop.total() is None
     with pytest.raises(FlowError, match="remove parallelism"):
         Flow("x").source(Inbox()).sink(Replies("id"), parallelism=2)
+
+
+async def test_an_answer_from_elsewhere_does_not_confirm_a_question_that_the_job_has_not_taken(tmp_path):
+    flow, asked, other, replies, gate = Flow("two"), Inbox(id="id"), Inbox(), Replies("id"), Gate()
+    gate(flow.source(asked)).union(flow.source(other)).sink(replies)
+    async with Job(flow, checkpoints=Checkpoints(tmp_path), capacity=8, batch_size=4) as job:
+        await fill(job, asked, map(order, range(10**6)))
+        asking = asyncio.create_task(asked.ask(order("a"), replies, timeout=60))
+        await rounds()
+        await other.send(order("a"))
+        await at_rest(job)
+        await job.checkpoint()
+        stopping = asyncio.create_task(job.stop())
+        await rounds()
+        gate.open.set()
+        with pytest.raises(InboxClosed, match="not accepted"):
+            await asking
+        await stopping
