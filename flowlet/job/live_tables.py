@@ -14,7 +14,7 @@ from flowlet.operators.tables.watchers import Watchers
 from flowlet.operators.tables.window_rows import WindowRows
 from flowlet.plan.planner import Plan
 from flowlet.runtime.execution import Execution
-from flowlet.runtime.passage import passage, tasks_from_inboxes
+from flowlet.runtime.passage import has_passed, passage, tasks_from_inboxes
 from flowlet.runtime.task import Task
 from flowlet.state.table import ABSENT, StateTable
 from flowlet.store.addresses import group_and_key
@@ -115,14 +115,12 @@ class LiveTables(Tables):
             nonlocal passed
             await self.ready()
             while self.working and self.execution is not None and passed is not self.execution:
-                if name not in self._ways:
-                    self._ways[name] = tasks_from_inboxes(self.execution, name)
-                if await passage(execution := self.execution, self._ways[name]):
+                if await passage(execution := self.execution, self._way_to(name)):
                     passed = execution
                 else:
                     await self.changes.until(lambda: self.execution is not execution or self.closed)
                 await self.ready()
-            if passed is not self.execution and self.execution is not None and not self.execution.settled:
+            if passed is not self.execution and not has_passed(self._way_to(name)):
                 raise JobError(f"the job {self.job!r} has stopped with records in flight, so no read can be fresh")
 
         return ready_and_fresh if fresh else self.ready
@@ -196,6 +194,12 @@ class LiveTables(Tables):
                 self._require_the_disk(name)
                 starts.update(operator.starts_on_disk(key))
         return starts
+
+    def _way_to(self, name: str) -> list[Task]:
+        assert self.execution is not None
+        if name not in self._ways:
+            self._ways[name] = tasks_from_inboxes(self.execution, name)
+        return self._ways[name]
 
     async def _keys_in_memory(self, name: str, ready: Ready) -> tuple[list[list[Any]], bool]:
         """A dict cannot be walked while it changes, so the job's tasks pause, as they do for a checkpoint."""

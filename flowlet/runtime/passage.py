@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
+from flowlet.core.times import END_OF_TIME
+
 from .execution import Execution
 from .task import Task
 from .upstream import Upstream
@@ -38,6 +40,12 @@ async def passage(execution: Execution, tasks: Sequence[Task]) -> bool:
             for task in tasks:
                 task.watchers -= 1
     return not execution.scheduler.stopped  # A task that has failed may look as if it were through.
+
+
+def has_passed(tasks: Sequence[Task]) -> bool:
+    """For a run that has ended. That of a job which had finished before leaves its last watermarks unread."""
+    unfinished = [task for task in tasks if task.head.watermark < END_OF_TIME or task.head.busy or any(task.waiting())]
+    return all(stage() for stage in _stages(unfinished))
 
 
 def _stages(tasks: Sequence[Task]) -> Iterator[Callable[[], bool]]:

@@ -135,3 +135,25 @@ async def test_windows_agree_with_items_while_rows_spill_and_expire(tmp_path, se
             for key in keys:
                 assert await view.windows(key) == sorted((at, value) for (own, at), value in rows if own == key) != []
         assert any(each.entries.on_disk for each in supervisor_of(job).tables.operators("rows"))
+
+
+async def test_a_fresh_read_of_a_job_that_has_ended_fails_only_with_records_on_their_way(tmp_path):
+    gate = Gate()
+    shop = Shop(tmp_path, gate)
+    async with shop.job:
+        await shop.inbox.send(order(1))
+        await shop.job.stop(timeout=0)
+    with pytest.raises(JobError, match="records in flight"):
+        await shop.total()
+    gate.open.set()
+    for _ in range(2):  # The second start finds that the job has finished.
+        async with shop.job:
+            await shop.job.stop(drain=True)
+        assert (shop.job.status, await shop.total()) == ("finished", 1)
+
+
+def test_an_index_of_starts_whose_reader_has_gone_does_not_grow_for_ever():
+    index = window_rows.Starts()
+    index.begin()
+    index.add([("ann", start) for start in range(5000)])
+    assert not index.of("ann")

@@ -65,7 +65,7 @@ class Starts:
             if start not in (starts := by_key.setdefault(key, set())):
                 starts.add(start)
                 self._size += 1
-        if self.complete and self._size > 2 * sum(each.resident_entries for each in self.tables) + _TOLERATED_STALE:
+        if self._size > 2 * sum(each.resident_entries for each in self.tables) + _TOLERATED_STALE:
             self._by_key, self.complete = None, False
 
 
