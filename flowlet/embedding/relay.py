@@ -10,8 +10,6 @@ from flowlet.state.unpickling import loads
 
 from .feed import Feed, Subscription
 
-MOVED = "the job has moved to another process"
-
 _BUFFER = 8192
 _RECORDS_AT_ONCE = 1024
 
@@ -76,10 +74,8 @@ class RelayReceiver:
             await self._feed.write(records)
         self._update([])
 
-    def close(self, *, moved: bool) -> None:
+    def close(self) -> None:
         self._feed._on_subscribe = lambda key: None
-        if moved:
-            note_gap(self._feed, MOVED)
 
     def _update(self, keys: list[Any]) -> None:
         """A subscriber that is dropped tells no one, so keys are given up when they are found to have gone."""

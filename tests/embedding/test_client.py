@@ -142,3 +142,12 @@ async def test_another_user_cannot_use_the_socket_even_in_a_directory_that_is_op
             await asyncio.to_thread(as_its_user, directory)
             assert await asyncio.to_thread(as_nobody, directory) == 0
             assert await shop.total() == 1
+
+
+async def test_a_job_whose_directory_was_moved_leaves_the_socket_of_the_next_one_alone(tmp_path):
+    async with sharing(tmp_path / "state", 1) as (old,):
+        (tmp_path / "state").rename(tmp_path / "moved")
+        async with sharing(tmp_path / "state", 1):
+            await old.job.stop()
+            async with connect_async(tmp_path / "state") as client:
+                await client.inbox("orders").send(order(1))

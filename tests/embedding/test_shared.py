@@ -72,20 +72,20 @@ async def test_senders_go_through_one_hand_over_after_another_without_an_error(t
         await senders
 
 
-@pytest.mark.parametrize("has_ids", [True, False])
-async def test_a_lost_reply_is_made_good_only_with_ids(tmp_path, monkeypatch, has_ids):
+@pytest.mark.parametrize(("id", "remember", "safe"), [("id", 60, True), (None, 60, False), ("id", 0.01, False)])
+async def test_a_lost_reply_is_made_good_only_while_its_id_is_remembered(tmp_path, monkeypatch, id, remember, safe):
     async def cut_the_connection(write):
         await write()
         control_of(second.job).link.connection.caller._wire.reading.cancel()
 
     def make(directory, **options):
-        return Shop(directory, inbox=Inbox(id="id" if has_ids else None), **options)
+        return Shop(directory, inbox=Inbox(id=id, remember=remember), **options)
 
     async with sharing(tmp_path, 2, make) as (first, second):
         with around_writes(monkeypatch, cut_the_connection):
             sending = asyncio.create_task(second.inbox.send(order(1)))
             await until(lambda: first.checkpoints == 1)
-        with nullcontext() if has_ids else pytest.raises(InboxUnconfirmed, match="has gone"):
+        with nullcontext() if safe else pytest.raises(InboxUnconfirmed, match=r"has gone|reply was lost"):
             await sending
         assert await second.total() == 1
 
@@ -275,3 +275,31 @@ def test_shared_needs_a_directory_and_one_process(tmp_path):
         Shop(None, shared=True)
     with pytest.raises(FlowError, match="either shared or the workers"):
         Cluster("job.py", checkpoints=Checkpoints(tmp_path), shared=True)
+
+
+async def test_a_lost_reply_is_not_made_good_at_a_flow_that_has_no_ids(tmp_path, monkeypatch):
+    async def crash_after(write):
+        await write()
+        control_of(new.job).link.connection.caller._wire.reading.cancel()
+        control_of(old.job).abort()
+
+    old, new = Shop(tmp_path, shared=True), Shop(tmp_path, inbox=Inbox(), shared=True)
+    async with old.job, new.job:
+        with around_writes(monkeypatch, crash_after):
+            sending = asyncio.create_task(new.inbox.send(order(1)))
+            await old.job.wait()
+        with pytest.raises(InboxUnconfirmed):
+            await sending
+        assert await new.total() == 1
+
+
+async def test_a_subscriber_that_came_between_two_connections_is_told_of_the_gap(tmp_path):
+    async with sharing(tmp_path) as (first, second):
+        way = control_of(second.job).link
+        way.connection.caller._wire.reading.cancel()
+        await way.changes.until(lambda: way.connection is None)
+        lossless = second.feed.subscribe(when_full="block")
+        await first.inbox.send(order(1), durable=False)
+        await second.inbox.send(order(2))
+        with pytest.raises(FeedOverflow, match="subscribe again"):
+            await anext(lossless)

@@ -1,6 +1,7 @@
 """The way from any process to the one that runs a shared job, whichever that is by now."""
 
 import asyncio
+import math
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from pathlib import Path
@@ -33,8 +34,8 @@ class Absent(JobError):
 class Connection:
     """A Peer: one process that runs the job, for as long as it does. With `session` it is this one."""
 
-    def __init__(self, with_ids: set[str], caller: Caller | None = None, session: object = None) -> None:
-        self.with_ids = with_ids
+    def __init__(self, remembers: dict[str, float], caller: Caller | None = None, session: object = None) -> None:
+        self.remembers = remembers
         self.caller = caller
         self.status = JobStatus.RUNNING
         self.has_moved = False
@@ -130,7 +131,7 @@ class Link(PeerTables):
         self._absence = f"the process that runs it on {self.directory} does not answer"
         async with asyncio.timeout(PATIENCE_SECONDS):
             if (version := await caller.call("hello")) == VERSION:
-                connection = Connection(await caller.call("inboxes_with_ids"), caller)
+                connection = Connection(await caller.call("remembers"), caller)
         if version == VERSION:
             await attend(connection)
         else:
@@ -165,22 +166,28 @@ class Link(PeerTables):
 
     async def offer(self, method: str, inbox: str, *arguments: Any, timeout: float | None) -> Any:
         """A `send` or an `ask`. Each try gets what is left of the timeout."""
-        loop, may_count = asyncio.get_running_loop(), False
-        deadline = loop.time() + (timeout or 0)
-        left = timeout
+        loop, left, may_count = asyncio.get_running_loop(), timeout, False
+        began, safe_until = loop.time(), math.inf
+        deadline = math.inf if timeout is None else began + timeout
         self.calls += 1
         try:
             while True:
                 try:
                     connection = await self.connected(left)
-                    if timeout is not None:
-                        left = max(0.0, round(deadline - loop.time(), 3))
-                    return await connection.call(method, inbox, *arguments, left)
+                    until = deadline
+                    if may_count:  # The record must be accepted before its id is forgotten.
+                        safe_until = min(safe_until, began + connection.remembers.get(inbox, 0))
+                        if loop.time() >= safe_until:
+                            raise InboxClosed("the inbox may no longer have known its id")
+                        until = min(deadline, safe_until)
+                    seconds = None if until == math.inf else max(0.0, round(until - loop.time(), 3))
+                    return await connection.call(method, inbox, *arguments, seconds)
                 except Moved:
                     pass
                 except Unreachable as error:
                     connection.has_moved = may_count = True
-                    if inbox not in connection.with_ids:
+                    safe_until = min(safe_until, began + connection.remembers.get(inbox, 0))
+                    if loop.time() >= safe_until:
                         raise InboxUnconfirmed(unconfirmed(str(error))) from None
                 except (Absent, InboxFull, InboxClosed) as error:
                     if may_count and not isinstance(error, InboxUnconfirmed):

@@ -25,6 +25,7 @@ from flowlet.embedding.relay import RelaySender
 from flowlet.embedding.replies import Replies
 from flowlet.observe.observer import JobHistory
 from flowlet.plan.planner import Plan
+from flowlet.store.lock import in_place
 
 from ..readers import Readers
 from ..supervisor import Supervisor
@@ -44,8 +45,8 @@ class Steps:
         for name, leaves in sources:
             for number, inbox in enumerate([each for each in leaves if isinstance(each, Inbox)], 1):
                 self.inboxes[name if number == 1 else f"{name}#{number}"] = intake_of(inbox)
-        # A record can safely be sent to these again.
-        self.with_ids = {name for name, intake in self.inboxes.items() if intake.id is not None}
+        # For so many seconds a record can safely be sent to these again.
+        self.remembers = {name: each.remember_ms / 1000 for name, each in self.inboxes.items() if each.id is not None}
         self.feeds = {name: each for name, each in connectors.items() if isinstance(each, Feed)}
         self.replies = {name: each for name, each in connectors.items() if isinstance(each, Replies)}
 
@@ -77,6 +78,7 @@ class Service:
                 task.add_done_callback(tasks.discard)
 
         with _listen(directory) as listener:
+            own = (path := directory / FOLDER / SOCKET).stat()
             admitting = asyncio.create_task(admit())
             try:
                 yield
@@ -84,7 +86,8 @@ class Service:
                 admitting.cancel()
                 closing.set_result(None)
                 with suppress(OSError):  # A tool that copies the directory may stumble over a socket.
-                    (directory / FOLDER / SOCKET).unlink()
+                    if in_place(path, own):  # The directory may have been moved, and another job started there.
+                        path.unlink()
                 with anyio.CancelScope(shield=True):
                     await asyncio.wait([admitting, *tasks])
 
@@ -120,8 +123,8 @@ class Session:
     async def hello(self) -> int:
         return VERSION
 
-    async def inboxes_with_ids(self) -> set[str]:
-        return self._steps.with_ids
+    async def remembers(self) -> dict[str, float]:
+        return self._steps.remembers
 
     async def pulse(self, status: JobStatus | None, with_figures: bool) -> tuple[JobStatus, Figures | None]:
         return await self._service.publisher.pulse(status, with_figures)

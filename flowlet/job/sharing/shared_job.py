@@ -16,7 +16,7 @@ from flowlet.checkpoint.options import require_path
 from flowlet.core.peer import Unreachable
 from flowlet.core.status import Finding, JobStatus
 from flowlet.core.times import Duration, to_seconds
-from flowlet.embedding.relay import MOVED, RelayReceiver, note_gap
+from flowlet.embedding.relay import RelayReceiver, note_gap
 from flowlet.observe.metrics import JobMetrics
 from flowlet.observe.observer import JobHistory, Observer
 from flowlet.store.base import Store
@@ -79,30 +79,22 @@ class SharedJob(Lifetime):
 
     @property
     def problems(self) -> dict[str, str]:
-        return (
-            self.runner.problems
-            if self.link.ends_here
-            else self._mirror.figures.problems
-            if self._mirror.figures
-            else {}
-        )
+        if self.link.ends_here:
+            return self.runner.problems
+        return self._mirror.figures.problems if self._mirror.figures else {}
 
     def metrics(self, *, channels: bool = True) -> JobMetrics:
-        if self.link.ends_here or (figures := self._mirror.figures) is None:
-            return (self.runner.observer if self.link.ends_here else self.observer).metrics(channels=channels)
-        return figures.metrics
+        if self.link.ends_here:
+            return self.runner.metrics(channels=channels)
+        return self._mirror.figures.metrics if self._mirror.figures else self.observer.metrics(channels=channels)
 
     def history(self) -> JobHistory:
         return self.runner.history() if self.link.ends_here else self._mirror.history or self.observer.history()
 
     def diagnose(self) -> list[Finding]:
-        return (
-            self.runner.diagnose()
-            if self.link.ends_here
-            else self._mirror.figures.findings
-            if self._mirror.figures
-            else []
-        )
+        if self.link.ends_here:
+            return self.runner.diagnose()
+        return self._mirror.figures.findings if self._mirror.figures else []
 
     async def refresh(self) -> None:
         if not self.link.ends_here and (connection := self.link.connection) is not None:
@@ -173,8 +165,7 @@ class SharedJob(Lifetime):
             self.log_failure(failure)
             self._logged = failure
         self.link.ends_here = False
-        for feed in self._steps.feeds.values():
-            note_gap(feed, MOVED)
+        self._note_gaps()
         if not await self._follow(self._until_abandoned, on_started):
             return False
         self.link.ends_here = True  # For its figures.
@@ -190,7 +181,7 @@ class SharedJob(Lifetime):
             async with service.listening(self.link.directory):
                 try:
                     self.link.ends_here = self._has_followed = True
-                    self.link.use(Connection(self._steps.with_ids, session=Session(service)))
+                    self.link.use(Connection(self._steps.remembers, session=Session(service)))
                     on_started()
                     await runner.wait()
                 except Exception as error:
@@ -254,6 +245,8 @@ class SharedJob(Lifetime):
                 while True:
                     await receiver.deliver(*await connection.call("take", name))
 
+        if self._has_followed:  # A subscriber may have come while there was no connection.
+            self._note_gaps()
         receivers = {
             name: RelayReceiver(feed, partial(connection.caller.post, "want", name), self.log.for_step(name))
             for name, feed in self._steps.feeds.items()
@@ -266,4 +259,10 @@ class SharedJob(Lifetime):
             for task in relays:
                 task.cancel()
             for receiver in receivers.values():
-                receiver.close(moved=not self.stop_request.made)
+                receiver.close()
+            if not self.stop_request.made:
+                self._note_gaps()
+
+    def _note_gaps(self) -> None:
+        for feed in self._steps.feeds.values():
+            note_gap(feed, "the job has moved to another process")
