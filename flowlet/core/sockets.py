@@ -258,9 +258,18 @@ def listen(path: str) -> socket.socket:
 
 
 async def accept(listener: socket.socket) -> socket.socket:
+    """The loop's own would drop a connection that comes together with a cancellation."""
+    loop = asyncio.get_running_loop()
     while True:
         try:
-            return (await asyncio.get_running_loop().sock_accept(listener))[0]
+            return listener.accept()[0]
+        except BlockingIOError:
+            knock = asyncio.Event()
+            loop.add_reader(number := listener.fileno(), knock.set)
+            try:
+                await knock.wait()
+            finally:
+                loop.remove_reader(number)
         except OSError:  # Such as a lack of file descriptors, which may pass.
             await asyncio.sleep(0.1)
 

@@ -3,6 +3,7 @@
 import asyncio
 import re
 import shutil
+import socket
 import stat
 from contextlib import nullcontext
 
@@ -13,12 +14,13 @@ from flowlet import Checkpoints, ConnectorError, Flow, FlowError, Job, JobError,
 from flowlet.cluster import Cluster
 from flowlet.connectors.app import FeedOverflow, Inbox, InboxClosed, InboxFull, InboxUnconfirmed
 from flowlet.connectors.memory import Concat, IterableSource, ListSink
+from flowlet.core import sockets
 from flowlet.job.job import control_of
 from flowlet.job.sharing import link, service, shared_job
 from flowlet.web import dashboard
 from tests.embedding.parts import around_writes, leaving_nothing
 from tests.embedding.shop import Gate, Shop, order, sharing
-from tests.helpers import crash, until
+from tests.helpers import crash, rounds, until
 
 
 def runs(shop):
@@ -303,3 +305,15 @@ async def test_a_subscriber_that_came_between_two_connections_is_told_of_the_gap
         await second.inbox.send(order(2))
         with pytest.raises(FeedOverflow, match="subscribe again"):
             await anext(lossless)
+
+
+@pytest.mark.parametrize("delay", range(4))
+async def test_a_connection_that_comes_as_the_job_leaves_is_not_dropped_unclosed(tmp_path, delay):
+    with sockets.listen(path := str(tmp_path / "s")) as listener, socket.socket(socket.AF_UNIX) as caller:
+        accepting = asyncio.create_task(sockets.accept(listener))
+        await rounds(1)
+        caller.connect(path)
+        await rounds(delay)
+        accepting.cancel()
+        await asyncio.wait([accepting])
+        (listener.accept()[0] if accepting.cancelled() else accepting.result()).close()
