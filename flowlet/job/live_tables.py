@@ -179,7 +179,7 @@ class LiveTables(Tables):
             await ready()
             operators = [operator for operator in self.operators(name) if isinstance(operator, WindowRows)]
             if not operators:
-                raise FlowError(f"the table {name!r} has no windows: it is not made by window(...).table(...)")
+                raise no_windows(name)
             if (index := operators[0].starts).complete:
                 break
             # The operators note each row that they store from here on, so the listing may take its time.
@@ -253,6 +253,10 @@ def table_names(plan: Plan) -> list[str]:
 def unreadable(job: str, failure: BaseException | None) -> JobError:
     problem = "has failed" if failure else "was stopped before it ran"
     return JobError(f"the job {job!r} {problem}, so its tables cannot be read")
+
+
+def no_windows(table: str) -> FlowError:
+    return FlowError(f"the table {table!r} has no windows: it is not made by window(...).table(...)")
 
 
 def _keeps_a_table(build: object) -> bool:

@@ -15,7 +15,7 @@ from flowlet.state.table import ABSENT
 from flowlet.state.unpickling import loads
 from flowlet.store.addresses import group_and_key
 
-from .live_tables import Tables
+from .live_tables import Tables, no_windows
 from .readers import Row
 from .views import Breaks
 
@@ -71,6 +71,9 @@ class PeerRows:
 
     async def windows(self, key: Any, starts: range, fresh: bool = False) -> list[tuple[int, Any]]:
         def among(rows: dict[Any, bytes | None]) -> list[tuple[int, bytes | None]]:
+            # A range is searched number by number for anything but an int.
+            if not all(type(each) is tuple and len(each) == 2 and type(each[1]) is int for each in rows):
+                raise no_windows(self.name)
             return [(start, data) for (own, start), data in rows.items() if own == key and start in starts]
 
         parts = [await self._ask(index, among, "windows", key, starts, fresh) for index in range(self._workers)]

@@ -9,6 +9,7 @@ from flowlet import Checkpoints, EventTime, Flow, FlowError, Job, JobError, Rest
 from flowlet.connectors.app import Inbox
 from flowlet.connectors.memory import IterableSource
 from flowlet.job.job import supervisor_of
+from flowlet.job.peer_tables import PeerRows, PeerTables
 from flowlet.operators.tables import window_rows
 from tests.embedding.shop import Gate, Shop, order
 from tests.helpers import crash, rounds
@@ -157,3 +158,19 @@ def test_an_index_of_starts_whose_reader_has_gone_does_not_grow_for_ever():
     index.begin()
     index.add([("ann", start) for start in range(5000)])
     assert not index.of("ann")
+
+
+@pytest.mark.parametrize("key", ["ann", ("ann", "tea")])
+async def test_the_last_rows_of_workers_have_no_windows_unless_their_keys_say_so(key):
+    class Ended(PeerTables):
+        has_last_values = True
+
+        async def reach(self, index):
+            return None
+
+        def last_rows(self, name, index):
+            return {key: None}
+
+    (tables := Ended("job")).open()
+    with pytest.raises(FlowError, match="'totals' has no windows"):
+        await PeerRows(tables, "totals", 1).windows("ann", range(10))
