@@ -13,11 +13,15 @@ _ERA_MS = ERA_SECONDS * 1000
 
 
 class Sender:
-    """Sends its records once each, going on from what the job has kept. Each carries the era in which it is sent."""
+    """Sends its records once each, going on from what the job has kept. Each carries the era in which it is sent.
+
+    With ids it knows only what was confirmed, and sends all the rest again, and a few more.
+    """
 
     def __init__(self, world, records):
         self._world = world
         self._records = records
+        self._ids = {"id": 3, "remember": 10_000 * ERA_SECONDS} if world.random.random() < 0.5 else {}
         self._confirmed = Promises(world, "send")
         # By process.
         self._inboxes, self._kept = {}, {}
@@ -31,18 +35,21 @@ class Sender:
                 sender._kept.setdefault(process, context.positions.get("", 0))
                 await super().open(context)
 
-        self._inboxes[process] = Watched()
+        self._inboxes[process] = Watched(**self._ids)
         return self._inboxes[process]
 
     async def run(self):
         world, process = self._world, self._world.process
         inbox, sent = self._inboxes[process], self._kept.get(process, len(self._records))
+        if self._ids and sent and process in self._kept:
+            sent = max(0, self._confirmed.reached("") - world.random.randrange(3))
+            world.note("sends again with ids")
         last = min(len(self._records), sent + process.ration)
         with suppress(InboxClosed):
             while sent < last:
                 group = self._records[sent : sent + world.random.randint(1, 6)]
                 era = int(world.loop.now // ERA_SECONDS)
-                sends = (inbox.send((key, era, value)) for key, _, value in group)
+                sends = (inbox.send((key, era, value, id)) for id, (key, _, value) in enumerate(group, sent))
                 for refusal in filter(None, await asyncio.gather(*sends, return_exceptions=True)):
                     raise refusal
                 if world.dead:
@@ -56,7 +63,7 @@ class Sender:
 
 
 def _eras_late(records, at_ms):
-    return [(key, at_ms // _ERA_MS - era, value) for key, era, value in records]
+    return [(key, at_ms // _ERA_MS - era, value) for key, era, value, _ in records]
 
 
 class _AtTheEndOfTheEra:
