@@ -12,6 +12,7 @@ from flowlet.runtime.task import Task
 from flowlet.store.base import RemoteFailure
 
 from .budget import Budget, retry_pause
+from .extension import Extender
 from .history import Attempt, CheckpointHistory, CheckpointInfo
 from .manifest import Manifest, in_flight
 from .pending import PendingCheckpoint
@@ -36,6 +37,7 @@ class Coordinator:
         self._delivery = delivery
         self._writer = writer
         self.options = writer.options
+        self._extender = Extender(execution, writer)
         self._history = history
         self._clock = execution.environment.clock
         self._log = execution.environment.log
@@ -84,8 +86,8 @@ class Coordinator:
         while not self.halted:
             await execution.conditions.until(lambda: self._due or self._waiting or execution.demand.made)
             started_ms = self._clock.now_ms()
-            if self._waiting or execution.demand.made or self.needed:
-                await self._attempt()
+            if (self._waiting or execution.demand.made or self.needed) and not await self._attempt():
+                continue  # State is still to be stored in its time.
             self._schedule(started_ms)
 
     def _schedule(self, last_start_ms: int) -> None:
@@ -103,34 +105,54 @@ class Coordinator:
         self._due = True
         self._execution.conditions.notify()
 
-    async def _attempt(self) -> None:
+    async def _attempt(self) -> bool:
+        """Says whether it has cut the tasks, or tried to."""
         execution = self._execution
         attempt = self._history.attempt = Attempt(self._writer.manifest["checkpoint"] + 1, self._clock)
         # An aligned checkpoint may wait for long, and state must go on leaving memory.
         demanded = execution.demand.made or self.budget.evicting
         self._timed_out = False
         deadline = self._clock.call_at(self._clock.now_ms() + to_ms(self.options.timeout, "timeout"), self._time_out)
+        pending = None
         try:
             async with self.budget.turn_at_store:
-                pending = None
                 # Tasks that have been stopped would pass no barrier on.
                 if self.options.mode != "unaligned" and not demanded and not execution.scheduler.stopped:
                     pending = await self._cut_behind_barriers(attempt)
                 if pending is None:
                     demanded |= execution.demand.made
                     attempt.enter("encode")
-                    pending = await self._cut_at_once()
-                manifest = await self._write(pending, attempt)
+                    pending = None if self._can_extend() else await self._cut_at_once()
+                if pending is None:
+                    manifest, sizes = await self._extend(attempt)
+                else:
+                    manifest = await self._write(pending, attempt)
+                    sizes = pending.state_bytes, pending.in_flight_bytes
             if manifest is not None:
                 attempt.enter("upload")
                 await self._writer.store.upload()  # Evictions go on meanwhile.
-                self._complete(pending, attempt, manifest)
+                self._complete(attempt, manifest, *sizes)
         except CheckpointError as error:
             deadline.cancel()
             self._history.note_failed(attempt, str(error))
             await self._failed(error, demanded)
         finally:
             deadline.cancel()
+        return pending is not None or self._failures_in_a_row > 0
+
+    def _can_extend(self) -> bool:
+        """Whether only senders wait."""
+        others_wait = self._waiting or self._due or self._failures_in_a_row or self.halted
+        return not others_wait and self._extender.can_serve(self._execution.demand.makers)
+
+    async def _extend(self, attempt: Attempt) -> tuple[Manifest | None, tuple[int, int]]:
+        sources = {name for name in self._execution.demand.makers if name is not None}
+        self._execution.demand.meet()
+        manifest, size = self._extender.extend(sources), self._writer.changes.bytes_pending
+        self._delivery.seal_positions(manifest["checkpoint"], sources)
+        attempt.enter("write")
+        await self._writer.write(manifest)
+        return manifest, (0, size)
 
     def _begin(self) -> PendingCheckpoint:
         self._served += self._waiting
@@ -145,6 +167,7 @@ class Coordinator:
         execution.scheduler.pause()
         self._uncut = []
         pending = self._begin()
+        self._extender.note_cut()
         await run_paced(pending.cut_all(self.budget.tables_to_spill()), self._clock)
         execution.scheduler.resume()
         return pending
@@ -188,12 +211,12 @@ class Coordinator:
         self._execution.conditions.notify()
         return manifest
 
-    def _complete(self, pending: PendingCheckpoint, attempt: Attempt, manifest: Manifest) -> None:
+    def _complete(self, attempt: Attempt, manifest: Manifest, state_bytes: int, in_flight_bytes: int) -> None:
         history = self._history
-        self._delivery.release(up_to=pending.id)
+        self._delivery.release(up_to=manifest["checkpoint"])
         records = sum(batch["records"] for batch in in_flight(manifest))
         attempt.enter()
-        info = CheckpointInfo(pending.id, attempt.duration, pending.state_bytes, records, pending.in_flight_bytes)
+        info = CheckpointInfo(manifest["checkpoint"], attempt.duration, state_bytes, records, in_flight_bytes)
         history.note_completed(attempt, info)
         history.problem = self.budget.problem
         self._failures_in_a_row = 0

@@ -1,7 +1,8 @@
 """Turns the snapshots of a run's parts into changes to the store, and a manifest. recovery.py does the reverse."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import asdict
+from typing import Any
 
 from flowlet.core.batch import Batch
 from flowlet.delivery.delivery import Delivery
@@ -30,6 +31,15 @@ from .manifest import (
 from .writer import CheckpointWriter
 
 
+def encode_source(writer: CheckpointWriter, step: str, positions: Mapping[str, Any], moved: Collection[str]) -> None:
+    for split in moved:
+        address = addresses.position(writer.catalogs[step].step_id, split)
+        if split in positions:
+            writer.changes.put(address, codec.encode((split, positions[split]), step, "position"))
+        else:
+            writer.changes.delete(address)
+
+
 class PendingCheckpoint:
     """One attempt at a checkpoint. Making it cuts the sources. Then each task is cut once, and it is completed.
 
@@ -48,7 +58,7 @@ class PendingCheckpoint:
         self._channels: list[StoredChannel] = []
         self.sources = {name: reader.snapshot() for name, reader in execution.readers.items()}
         for name, source in self.sources.items():
-            self._encode_source(name, source)
+            encode_source(writer, name, source.positions, source.moved)
         self.taken = {end: incoming.snapshot() for end, incoming in execution.exchanges.incoming.items()}
 
     def cut_all(self, spill: Collection[StateTable]) -> Iterator[None]:
@@ -102,14 +112,6 @@ class PendingCheckpoint:
             "steps": steps,
             "channels": self._channels,
         }
-
-    def _encode_source(self, step: str, source: SourceSnapshot) -> None:
-        for split in source.moved:
-            address = addresses.position(self._writer.catalogs[step].step_id, split)
-            if split in source.positions:
-                self._writer.changes.put(address, codec.encode((split, source.positions[split]), step, "position"))
-            else:
-                self._writer.changes.delete(address)
 
     def _encode_operator(self, operator: Operator, snapshot: OperatorSnapshot) -> None:
         context = operator.context

@@ -1,6 +1,6 @@
 """The one door between checkpoints and the outside world."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from flowlet.core.conditions import Conditions
@@ -81,6 +81,12 @@ class Delivery:
             outgoing.seal(checkpoint)
         for end, incoming in self._exchanges.incoming.items():
             incoming.seal(checkpoint, taken[end].packet)
+
+    def seal_positions(self, checkpoint: int, sources: Collection[str]) -> None:
+        """For a checkpoint that has these sources' records so far, and cuts nothing else."""
+        for name in sources:
+            acknowledger = self.acknowledgers[name]
+            acknowledger.seal(checkpoint, dict(acknowledger.reader.progress.positions))
 
     def release(self, up_to: int) -> None:
         """The checkpoints up to this one are durable."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from operator import attrgetter
 from random import Random
 from typing import Any
@@ -49,16 +50,19 @@ class Demand:
 
     def __init__(self, conditions: Conditions) -> None:
         self.made = False
+        # The sources that have made it, and None for all others, which need state to be stored.
+        self.makers: set[str | None] = set()
         self._conditions = conditions
 
-    def make(self) -> None:
+    def make(self, source: str | None = None) -> None:
+        self.makers.add(source)
         if not self.made:
             self.made = True
             self._conditions.notify()
 
     def meet(self) -> None:
         """A checkpoint is being cut, and serves all who have asked so far."""
-        self.made = False
+        self.made, self.makers = False, set()
 
 
 @dataclass
@@ -285,5 +289,6 @@ class Execution:
         task = self._task_of[self.operators[step.name][0]]
         share = self.share if step.node.workers > 1 else Share()
         checkpointing, columns = self.store is not None, step.frames.columns
-        progress = SourceProgress(task, share, columns, checkpointing, self.demand.make, self.conditions.notify)
+        demand = partial(self.demand.make, step.name)
+        progress = SourceProgress(task, share, columns, checkpointing, demand, self.conditions.notify)
         self.readers[step.name] = Reader(step, task, self.scheduler, progress, self.conditions)

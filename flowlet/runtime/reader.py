@@ -19,6 +19,7 @@ from flowlet.operators.assign_time import StampEventTime, StampIngestionTime, al
 from flowlet.plan.planner import Step
 
 from .channel import Channel, Signal
+from .input_log import InputLog
 from .outgoing import Outgoing
 from .scheduler import Scheduler, Waker
 from .task import Task
@@ -38,7 +39,8 @@ class SourceProgress:
     ) -> None:
         self.columns = columns
         self.checkpointing = checkpointing
-        self.request_checkpoint = request_checkpoint
+        self.input_log = InputLog()
+        self._request_checkpoint = request_checkpoint
         self.positions: dict[str, Any] = {}
         self.moved_splits: set[str] = set()
         self.backlog: dict[str, int] = {}
@@ -97,6 +99,10 @@ class SourceProgress:
         self.unfinished.add(split)
         self._announce_idleness()
 
+    def request_checkpoint(self) -> None:
+        self.input_log.note_request()
+        self._request_checkpoint()
+
     def watermark_ms(self, split: str) -> int | None:
         known = None if self._stamp is None else self._stamp.splits.unfinished.get(split)
         return None if known is None or known.watermark == START_OF_TIME else known.watermark
@@ -136,6 +142,7 @@ class Reader:
         self.source: Source[Any] = step.node.connector
         self.preload = step.node.preload
         self.progress = progress
+        self.input_log = progress.input_log
         self.opened = self.ended = self.exited = False
         # Whether the source has given a record in this run.
         self.heard = False
@@ -275,13 +282,15 @@ class Reader:
         if chunk.failures and self._context.guard.on_error == "fail":
             # Before the position moves, so that input which has been repaired is read again.
             self._context.guard.reject(*chunk.failures[0])
+        is_plain = not (chunk.failures or chunk.finished or chunk.watermark_ms is not None)
+        self.input_log.add(records if is_plain else None)
         if records:
             if split not in self.progress.unfinished:
                 self._require_owned(split)
                 self.progress.hear(split)
             self.heard = True
             self.channel.put(records)
-        if chunk.failures or chunk.finished or chunk.watermark_ms is not None:
+        if not is_plain:
             failures = [(record, describe_error(error)) for record, error in chunk.failures]
             self.channel.put(Batch([], origin=Origin(split, chunk.watermark_ms, chunk.finished, failures)))
         if chunk.position is not None and (records or chunk.position != self.progress.positions.get(split)):
