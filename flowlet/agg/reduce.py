@@ -4,25 +4,28 @@ from collections.abc import Callable
 from copy import deepcopy
 from typing import Any
 
-from flowlet.core.records import struct_reader
+from flowlet.core.flat import IMMUTABLE, flat_copier
+from flowlet.core.results import Row
 from flowlet.core.typevars import T
 
 from .base import Aggregator
-
-_IMMUTABLE = frozenset({type(None), bool, int, float, str, bytes})
 
 
 def private_copy(value: Any) -> Any:
     """A value that shares nothing mutable with this one. Flat ones, the usual case, skip the slow `deepcopy`."""
     kind: Any = type(value)
-    if kind in _IMMUTABLE:
+    if kind in IMMUTABLE:
         return value
     if kind is list or kind is tuple:
         return kind([private_copy(item) for item in value])
     if kind is dict:
+        if IMMUTABLE.issuperset(map(type, value.values())):
+            return value.copy()
         return {key: private_copy(item) for key, item in value.items()}
-    if (read := struct_reader(kind)) and _IMMUTABLE.issuperset(map(type, read(value))):
-        return value.__copy__()
+    if kind is Row:
+        return Row(value.key, private_copy(value.value))
+    if (copier := flat_copier(kind)) and (copy := copier(value)) is not None:
+        return copy
     return deepcopy(value)
 
 

@@ -4,11 +4,14 @@ import asyncio
 import math
 import pickle
 from collections import OrderedDict, deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import lru_cache
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from flowlet.core.errors import ConnectorError, message_of
+from flowlet.core.flat import flat_copier
 from flowlet.state import codec
 from flowlet.state.unpickling import loads
 
@@ -45,13 +48,32 @@ def pack(records: list[Any], *, with_names: bool) -> bytes:
         raise _does_not_pickle(records, error) from error
 
 
-def through_pickle(records: list[Any]) -> tuple[list[Any], bytes]:
+def through_pickle(records: list[Any]) -> tuple[list[Any], Any]:
     """A record that did not make the trip would fail the next checkpoint, or worse, the recovery from it."""
+    if (copies := _flat_copies(records)) is not None:
+        return copies, _flat_copies(copies)
     pickled = pack(records, with_names=False)
     try:
         return pickle.loads(pickled), pickled
     except Exception as error:
         raise _does_not_pickle(records, error) from error
+
+
+def _flat_copies(records: list[Any]) -> list[Any] | None:
+    copies = []
+    for record in records:
+        if (copier := _copier(type(record))) is None or (copy := copier(record)) is None:
+            return None
+        copies.append(copy)
+    return copies
+
+
+@lru_cache(1024)
+def _copier(cls: Any) -> Callable[[Any], Any] | None:
+    """A flat record pickles if its class does."""
+    with suppress(Exception):
+        return flat_copier(cls) if pickle.loads(pickle.dumps(cls)) is cls else None
+    return None
 
 
 def unpack(pickled: bytes) -> list[Any]:
@@ -154,7 +176,7 @@ class Receipts:
         offers = self._pop_up_to(math.inf)
         for offer in offers:
             assert offer.pickled is not None
-            offer.records, offer.urgent, offer.taken = loads(offer.pickled), True, False
+            offer.records, offer.urgent, offer.taken = (loads(offer.pickled) if isinstance(offer.pickled, bytes) else _flat_copies(offer.pickled)), True, False
         return offers
 
     def give_up(self, failure: BaseException | None) -> None:
