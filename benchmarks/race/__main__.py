@@ -16,9 +16,10 @@ from benchmarks.race.first_output import seconds_to_first_output
 from benchmarks.race.runner import ROOT, JobFailed
 from benchmarks.race.tables import show_tables
 from benchmarks.race.track import Track, input_file, sizes
+from benchmarks.service import race as service
 from flowlet.core.heap import tune_collector
 
-PARTS = ("prepare", "check", "workloads", "nexmark", "start")
+PARTS = ("prepare", "check", "workloads", "nexmark", "start", "service")
 RUN = {"run": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()), "machine": machine().strip()}
 STARTS_PER_ROUND = 3
 
@@ -77,7 +78,7 @@ def main(context):
     """Races flowlet against its peers, and prints the tables. These variables choose what runs; lists have commas.
 
     \b
-    PARTS        prepare (installs, inputs), check (whole rows), workloads, nexmark, start (first output)
+    PARTS        prepare (installs, inputs), check (whole rows), workloads, nexmark, start (first output), service
     CONTESTANTS  flowlet, typed, plain, tenth (flowlet on a tenth of the input), bytewax, flink-sql, pyflink,
                  workers, flink-sql-1, flink-sql-2, bytewax-2, flowlet-kafka, quix. A peer brings flowlet with it
     WORKLOADS    etl, keyed, tumbling, sliding, session, q0 to q8, q11
@@ -90,8 +91,10 @@ def main(context):
         names = [name for name in CONTESTANTS if any(name in (each, *CONTESTANTS[each].baselines) for each in wanted)]
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         tune_collector()  # Every contestant's process takes over these thresholds.
-        race(chosen("PARTS", PARTS), names, chosen("WORKLOADS", (*WORKLOADS, *NEXMARK)))
+        race(parts := chosen("PARTS", PARTS), names, chosen("WORKLOADS", (*WORKLOADS, *NEXMARK)))
         show_tables(results.Results())
+        if "service" in parts:
+            service.race()
 
 
 @main.command()

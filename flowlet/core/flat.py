@@ -19,7 +19,7 @@ _set = object.__setattr__
 def is_flat(values: Collection[Any]) -> bool:
     """Whether none can change, and all pickle."""
     for value in values:
-        if type(value) not in IMMUTABLE and not (type(value) is datetime and _is_offset(type(value.tzinfo))):
+        if type(value) not in IMMUTABLE and not (type(value) is datetime and _is_offset(value.tzinfo)):
             return False
     return True
 
@@ -40,10 +40,9 @@ def _users_classes(cls: type) -> list[type]:
     return [base for base in cls.__mro__[:-1] if base.__module__ != "pydantic.main" or base.__name__ != "BaseModel"]
 
 
-@lru_cache(64)
-def _is_offset(zone: type) -> bool:
-    """Other zones may not pickle."""
-    return zone in (NoneType, timezone) or (zone.__name__ == "TzInfo" and zone.__module__.startswith("pydantic_core"))
+def _is_offset(zone: object) -> bool:
+    """Python's or pydantic's. Other zones may not pickle."""
+    return zone is None or type(zone) is timezone or type(zone).__module__ == "pydantic_core._pydantic_core"
 
 
 def _copy_model(model: Any) -> Any:

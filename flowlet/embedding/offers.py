@@ -6,8 +6,8 @@ import pickle
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from functools import lru_cache
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from flowlet.core.errors import ConnectorError, message_of
@@ -62,7 +62,8 @@ def through_pickle(records: list[Any]) -> tuple[list[Any], Any]:
 def _flat_copies(records: list[Any]) -> list[Any] | None:
     copies = []
     for record in records:
-        if (copier := _copier(type(record))) is None or (copy := copier(record)) is None:
+        kind: Any = type(record)
+        if (copier := _copier(kind)) is None or (copy := copier(record)) is None:
             return None
         copies.append(copy)
     return copies
@@ -176,7 +177,11 @@ class Receipts:
         offers = self._pop_up_to(math.inf)
         for offer in offers:
             assert offer.pickled is not None
-            offer.records, offer.urgent, offer.taken = (loads(offer.pickled) if isinstance(offer.pickled, bytes) else _flat_copies(offer.pickled)), True, False
+            offer.records, offer.urgent, offer.taken = (
+                (loads(offer.pickled) if isinstance(offer.pickled, bytes) else _flat_copies(offer.pickled)),
+                True,
+                False,
+            )
         return offers
 
     def give_up(self, failure: BaseException | None) -> None:

@@ -25,8 +25,10 @@ def find_programs():
 
 
 class Server:
-    def __init__(self, programs):
+    def __init__(self, programs, fsync=False):
         self._programs = programs
+        # Without fsync it still survives its own crash, if not the machine's.
+        self._options = [] if fsync else ["-F"]
         # It refuses to run as root, and another user cannot enter pytest's folders.
         self._folder = Path(tempfile.mkdtemp(prefix="flowlet-postgres-"))
         self._as_owner = {"cwd": self._folder, "stdin": subprocess.DEVNULL}
@@ -54,8 +56,18 @@ class Server:
 
     def start(self):
         log = self._folder / "log"
-        # Without fsync it still survives its own crash, if not the machine's.
-        command = [self._programs / "postgres", "-D", "data", "-h", HOST, "-p", str(self.port), "-k", "", "-F"]
+        command = [
+            self._programs / "postgres",
+            "-D",
+            "data",
+            "-h",
+            HOST,
+            "-p",
+            str(self.port),
+            "-k",
+            "",
+            *self._options,
+        ]
         with log.open("wb") as output:
             self._process = subprocess.Popen(command, stdout=output, stderr=output, **self._as_owner)
         wait_until_logged(self._process, log, b"ready to accept connections")
