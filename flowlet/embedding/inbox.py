@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from datetime import timedelta
 from typing import Any
 
-from flowlet.core.errors import FlowError, brief, type_name
+from flowlet.core.errors import FlowError, brief, message_of, type_name
 from flowlet.core.records import field_names
 from flowlet.core.selectors import Field, Selector
 from flowlet.core.source import Chunk, Source, SourceContext
@@ -13,6 +13,7 @@ from flowlet.core.times import Duration, to_ms, to_seconds
 from flowlet.core.typevars import R, T
 from flowlet.state.unpickling import loads
 
+from .errors import NoReply
 from .intake import Intake
 from .offers import pack
 from .replies import Replies
@@ -63,7 +64,10 @@ class Inbox(Source[T]):
             answer = await forwarder.ask(pack([record], with_names=True), replies, seconds)
         else:
             answer = await self._intake.ask([record], replies, seconds)
-        return loads(answer)  # type: ignore[no-any-return]
+        try:
+            return loads(answer)  # type: ignore[no-any-return]
+        except Exception as error:  # As during a deploy.
+            raise NoReply(f"the record counts, but this process cannot load its answer: {message_of(error)}") from error
 
     async def close(self) -> None:
         """Ends the stream after the sends that have begun. A job whose sources have all ended is finished for good.

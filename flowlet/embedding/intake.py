@@ -6,14 +6,14 @@ from collections.abc import AsyncIterator, Callable, Mapping
 from typing import Any, Protocol
 
 from flowlet.core.errors import ConnectorError, message_of
-from flowlet.core.keys import checked_key, plainly_valid
+from flowlet.core.keys import checked_key
 from flowlet.core.selectors import Selector
 from flowlet.core.source import Chunk, IdentifiedChunk, Source, SourceContext
 from flowlet.core.status import ENDED, JobStatus
 from flowlet.operators.answers import Question
 
 from .errors import InboxClosed, InboxUnconfirmed, NoReply, not_accepted, unconfirmed
-from .offers import Line, Offer, Receipts, through_pickle, unpack
+from .offers import Line, Offer, Original, Receipts, copied, unpack
 from .replies import Replies
 
 _CLOSED = "the inbox has been closed"
@@ -127,19 +127,18 @@ class Intake:
             raise InboxClosed(not_accepted(refusal, self._failure)) from self._failure
         if (loop := asyncio.get_running_loop()) is not self._loop:
             raise other_loop()
-        pickled: bytes | None = None
+        original: Original = records
         if isinstance(records, bytes):
-            pickled = records
-            records = unpack(pickled)
+            records = unpack(records)
         elif self._checkpointing:
-            records, pickled = through_pickle(records)
+            records, original = copied(records)
         elif durable:
             raise ConnectorError(
                 "a job without checkpoints cannot make a record durable: "
                 "send it with durable=False, or give the job checkpoints=Checkpoints(directory)"
             )
         ids = None if self.id is None else _ids(self.id, records)
-        return Offer(records, ids, pickled if durable else None, loop.create_future())
+        return Offer(records, ids, original if durable else None, loop.create_future())
 
     def _join(self, offer: Offer, timeout: float | None) -> None:
         self._line.join(offer, timeout)
@@ -223,7 +222,7 @@ class Intake:
         durable = []
         for offer in offers:
             offer.taken = True
-            if offer.pickled is None:
+            if offer.original is None:
                 offer.outcome.set_result(None)
             else:
                 durable.append(offer)
@@ -251,8 +250,7 @@ def _in_use() -> ConnectorError:
 def _ids(selector: Selector, records: list[Any]) -> list[Any]:
     """Read here, so that a record without one is its sender's failure and not the job's."""
     try:
-        ids = [selector.get(record) for record in records]
-        ids = ids if plainly_valid(ids) else list(map(checked_key, ids))
+        ids = [checked_key(selector.get(record)) for record in records]
     except Exception as error:
         problem = f"its id cannot be used: {type(error).__name__}: {message_of(error)}"
         raise ConnectorError(not_accepted(problem)) from error

@@ -20,6 +20,9 @@ from .errors import InboxClosed, InboxFull, InboxUnconfirmed, not_accepted, unco
 # The job needs some rounds of the loop to show that it has credit, however short a timeout is.
 _ROUNDS_OF_GRACE = 16
 
+# A pickle, or copies that nothing else has.
+Original = bytes | list[Any]
+
 
 @dataclass(eq=False, slots=True)
 class Offer:
@@ -28,7 +31,7 @@ class Offer:
     records: list[Any]
     ids: list[Any] | None
     # Durable records as they were sent, since steps may change them before a restart asks for them again.
-    pickled: bytes | None
+    original: Original | None
     outcome: asyncio.Future[None]
     # False while a question hopes to share a checkpoint with its answer.
     urgent: bool = True
@@ -48,10 +51,10 @@ def pack(records: list[Any], *, with_names: bool) -> bytes:
         raise _does_not_pickle(records, error) from error
 
 
-def through_pickle(records: list[Any]) -> tuple[list[Any], Any]:
-    """A record that did not make the trip would fail the next checkpoint, or worse, the recovery from it."""
+def copied(records: list[Any]) -> tuple[list[Any], Original]:
+    """Through pickle, unless they are flat. One that did not make the trip would fail a checkpoint, or its recovery."""
     if (copies := _flat_copies(records)) is not None:
-        return copies, _flat_copies(copies)
+        return copies, _flat_copies(copies) or []
     pickled = pack(records, with_names=False)
     try:
         return pickle.loads(pickled), pickled
@@ -176,12 +179,9 @@ class Receipts:
         """Gives back the offers that a restart has rolled back, each with its records as they were sent."""
         offers = self._pop_up_to(math.inf)
         for offer in offers:
-            assert offer.pickled is not None
-            offer.records, offer.urgent, offer.taken = (
-                (loads(offer.pickled) if isinstance(offer.pickled, bytes) else _flat_copies(offer.pickled)),
-                True,
-                False,
-            )
+            assert offer.original is not None
+            offer.records = loads(offer.original) if isinstance(offer.original, bytes) else copied(offer.original)[0]
+            offer.urgent, offer.taken = True, False
         return offers
 
     def give_up(self, failure: BaseException | None) -> None:

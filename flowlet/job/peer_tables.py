@@ -8,6 +8,7 @@ from itertools import count
 from typing import Any
 
 from flowlet.core.conditions import Conditions
+from flowlet.core.errors import JobError, message_of
 from flowlet.core.keys import key_group, worker_of_group
 from flowlet.core.peer import Peer, Unreachable
 from flowlet.operators.tables.watchers import Watcher
@@ -199,4 +200,7 @@ def _give_up(tasks: Iterable[asyncio.Task[Any]]) -> None:
 
 
 def _value(data: bytes | None) -> Any:
-    return None if data is None else loads(data)
+    try:
+        return None if data is None else loads(data)
+    except Exception as error:  # As during a deploy.
+        raise JobError(f"this process cannot load a value of the job's table: {message_of(error)}") from error

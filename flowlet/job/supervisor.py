@@ -10,9 +10,11 @@ from flowlet.checkpoint.history import CheckpointInfo
 from flowlet.checkpoint.migration import migrate
 from flowlet.checkpoint.savepoints import write_savepoint
 from flowlet.checkpoint.writer import CheckpointWriter
-from flowlet.core.errors import CheckpointError, JobError, StateError
+from flowlet.core.errors import CheckpointError, JobError, StateError, StepError
+from flowlet.core.source import Source, leaves_of
 from flowlet.core.status import JobStatus
 from flowlet.core.threads import run_blocking
+from flowlet.embedding.inbox import Inbox
 from flowlet.observe.reporter import Reporter
 from flowlet.operators.answers import KeepAnswers
 from flowlet.plan.graph import Graph
@@ -57,6 +59,17 @@ class Supervisor(Lifetime):
 
     def on_end(self, failure: BaseException | None) -> None:
         self.tables.close(failure)
+
+    def log_failure(self, failure: Exception) -> None:
+        super().log_failure(failure)
+        sources = [step.node.connector for step in self.plan.steps.values()]
+        inboxes = (leaf for each in sources if isinstance(each, Source) for leaf in leaves_of(each))
+        blames_a_record = isinstance(failure, StepError) and failure.record is not None
+        if self.settings.checkpoints and blames_a_record and any(isinstance(each, Inbox) for each in inboxes):
+            self.log.error(
+                "an Inbox stores a record before the steps see it, so this one may fail every start. To set it aside, "
+                'use Flow(..., on_error="dead_letter") and add flow.dead_letters.sink(...)'
+            )
 
     async def checkpoint(self) -> CheckpointInfo:
         self.require_checkpoints()

@@ -1,5 +1,6 @@
 """Hands batches to an at-least-once sink, one call at a time."""
 
+from collections.abc import Callable
 from typing import Any
 
 from flowlet.core.batch import Batch
@@ -27,6 +28,10 @@ class WriteToSink(Operator):
 
     def unfinished(self) -> list[Batch]:
         return [] if self._unwritten is None else [self._unwritten]
+
+    def passing(self) -> Callable[[], bool]:
+        held = self._unwritten
+        return lambda: held is None or self._unwritten is not held
 
     def recover(self, memo: Any, unfinished: list[Batch]) -> None:
         if unfinished:

@@ -184,7 +184,7 @@ def test_remember_must_be_a_time():
 
 
 async def test_spilled_timers_stay_on_disk_until_one_is_due(tmp_path, monkeypatch):
-    shop, clock = Shop(tmp_path, inbox=Inbox(id="id", remember=10), keeping={"cache_bytes": 20_000}), VirtualClock()
+    shop, clock = Shop(tmp_path, inbox=Inbox(id="id", remember=10), keeping={"cache_bytes": 1}), VirtualClock()
     supervisor_of(shop.job).environment.put_under_test(clock)
     async with shop.job:
         await shop.inbox.send_many(order(f"{number:0100}") for number in range(3000))

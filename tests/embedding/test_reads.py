@@ -5,7 +5,7 @@ from random import Random
 
 import pytest
 
-from flowlet import Checkpoints, EventTime, Flow, FlowError, Job, JobError, Restart, agg, windows
+from flowlet import Checkpoints, EventTime, Flow, FlowError, Job, JobError, Restart, Sink, agg, windows
 from flowlet.connectors.app import Inbox
 from flowlet.connectors.memory import IterableSource
 from flowlet.job.job import supervisor_of
@@ -133,6 +133,7 @@ async def test_windows_agree_with_items_while_rows_spill_and_expire(tmp_path, se
         for start in range(0, 16_000, 2000):
             await inbox.send_many((random.choice(keys), ts) for ts in range(start, start + 2000, 7))
             rows = [row async for row in view.items(fresh=True)]
+            await job.checkpoint()  # It spills.
             for key in keys:
                 assert await view.windows(key) == sorted((at, value) for (own, at), value in rows if own == key) != []
         assert any(each.entries.on_disk for each in supervisor_of(job).tables.operators("rows"))
@@ -174,3 +175,25 @@ async def test_the_last_rows_of_workers_have_no_windows_unless_their_keys_say_so
     (tables := Ended("job")).open()
     with pytest.raises(FlowError, match="'totals' has no windows"):
         await PeerRows(tables, "totals", 1).windows("ann", range(10))
+
+
+async def test_a_fresh_read_gets_past_a_sink_that_is_always_writing():
+    class Picky(Sink):
+        async def write(self, records):
+            await rounds(20)
+            if "bad" in records:
+                raise OSError
+
+    flow, inbox = Flow("picky"), Inbox()
+    flow.source(inbox).sink(Picky(), on_error="dead_letter")
+    letters = flow.dead_letters.key_by("record").aggregate(agg.Count())
+
+    async def flood():
+        while True:
+            await inbox.send("good", durable=False)
+
+    async with Job(flow, capacity=16, batch_size=4) as job:
+        flooding = asyncio.gather(*(flood() for _ in range(10)), return_exceptions=True)
+        await inbox.send("bad", durable=False)
+        assert await job.table(letters).get("bad", fresh=True) == 1
+    await flooding

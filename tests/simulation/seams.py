@@ -11,7 +11,7 @@ from uuid import UUID
 import anyio
 from anyio._backends._asyncio import CancelScope
 
-from flowlet.checkpoint import budget, manifest, pending
+from flowlet.checkpoint import budget, extension, manifest, pending
 from flowlet.core.heap import SteadyHeap
 from flowlet.delivery import committer, outbox
 from flowlet.job import directory, lifetime, savepoints, saver, supervisor
@@ -34,6 +34,7 @@ _SMALL_LIMITS = [
     [(budget, "_BETWEEN_DEMANDS_SECONDS", 0.005)],
     [(outbox, "_MOST_SMALL_BATCHES", 2)],
     [(outbox, "FORCES_CHECKPOINT_BYTES", 200), (outbox, "LIMIT_BYTES", 400)],
+    [(extension, "_MOST_BATCHES", 2)],
     [(timers, "_PAGE", 2), (timers, "_TOLERATED_STALE", 2)],
     [(timelines, "_PAGE_SIZE", 4)],
     [(lists, "_CHUNK", 2), (maps, "_LARGEST_MAP_SORTED", 1)],
@@ -68,6 +69,7 @@ _WATCHED = {
     "encoded": (pending.PendingCheckpoint, "complete"),
     "reported": (budget.Budget, "after_checkpoint"),
     "recovering": (journal.Journal, "replay"),
+    "extending": (extension.Extender, "extend"),
     "downloading": (download._Download, "_report"),
 }
 
