@@ -1,4 +1,4 @@
-"""Runs an app under real uvicorn, on loopback."""
+"""Runs an app under real uvicorn or gunicorn, on loopback."""
 
 import os
 import re
@@ -19,6 +19,10 @@ _TIMEOUT = 60
 
 CLICKS_CAN_RUN = find_spec("fastapi.sse") is not None
 needs_clicks = pytest.mark.skipif(not CLICKS_CAN_RUN, reason="the clicks example needs FastAPI 0.135")
+needs_metering = pytest.mark.skipif(not CLICKS_CAN_RUN, reason="the metering example needs FastAPI 0.135")
+needs_gunicorn = pytest.mark.skipif(
+    not (find_spec("gunicorn") and find_spec("uvicorn_worker")), reason="needs gunicorn and uvicorn-worker"
+)
 
 
 class Server:
@@ -32,7 +36,7 @@ class Server:
 
     @property
     def url(self):
-        return self.wait_for(r"running on (http://\S+)")[1]
+        return self.wait_for(r"(?:running on|Listening at:) (http://\S+)")[1]
 
     def wait_for(self, pattern):
         deadline = time.monotonic() + _TIMEOUT
@@ -47,11 +51,23 @@ class Server:
         return self.process.wait(_TIMEOUT)
 
 
+def serving(directory, *options, app=CLICKS, environment=None):
+    command = ["uvicorn", app, "--host=127.0.0.1", "--port=0", "--no-access-log", *options]
+    return _running(command, directory, {"CLICKS_STATE": str(directory / "state")} | (environment or {}))
+
+
+def serving_with_gunicorn(directory, *options, app, environment):
+    command = ["gunicorn", app, "--bind=127.0.0.1:0", "--worker-class=uvicorn_worker.UvicornWorker", *options]
+    # Otherwise it makes files in the home directory and in /tmp.
+    command += [f"--control-socket={directory / 'ctl'}", f"--worker-tmp-dir={directory}"]
+    return _running(command, directory, environment)
+
+
 @contextmanager
-def serving(directory, *options, app=CLICKS):
-    command = [sys.executable, "-m", "uvicorn", app, "--host=127.0.0.1", "--port=0", "--no-access-log", *options]
-    environment = os.environ | {"CLICKS_STATE": str(directory / "state")}
-    log_file = directory / "uvicorn.log"
+def _running(command, directory, environment):
+    directory.mkdir(exist_ok=True)
+    log_file = directory / f"{command[0]}.log"
+    command, environment = [sys.executable, "-m", *command], os.environ | environment
     with (
         log_file.open("w") as log,
         subprocess.Popen(command, cwd=_ROOT, env=environment, stderr=log, start_new_session=True) as process,

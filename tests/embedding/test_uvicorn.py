@@ -1,7 +1,9 @@
 """The clicks example, and others, in a real server process."""
 
 import asyncio
+import os
 import random
+import signal
 from collections import Counter
 from itertools import count
 
@@ -10,6 +12,7 @@ import orjson
 import pytest
 
 from tests.embedding.server import needs_clicks, serving
+from tests.embedding.shop import Shop
 from tests.helpers import until
 
 CLIENTS = 30
@@ -95,3 +98,17 @@ def test_a_source_that_cannot_open_fails_the_servers_start(tmp_path):
         assert server.wait() != 0
     assert "the source is unreachable" in server.log
     assert "Application startup failed" in server.log
+
+
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT], ids=lambda stop: stop.name)
+async def test_a_standby_says_why_it_waits_and_ends_on_a_signal(tmp_path, stop):
+    state = tmp_path / "state"
+    async with Shop(state).job:
+        with serving(tmp_path, app="tests.embedding.standby:app", environment={"STANDBY_STATE": str(state)}) as server:
+            server.wait_for("waits as a standby.*\n")
+            assert f"because {state} is in use by process {os.getpid()}\n" in server.log
+            server.process.send_signal(stop)
+            server.wait()
+    assert server.log.count("waits as a standby") == 1
+    assert "because the server was told to stop" in server.log
+    assert "Application startup complete" not in server.log
