@@ -16,6 +16,7 @@ from tests.embedding.server import serving, serving_with_gunicorn
 from tests.helpers import until
 
 PRICES = {"tokens": Decimal("0.002"), "gigabytes": Decimal("0.09")}
+_SIGNED = "tests.embedding.signed:app"
 # Otherwise each client loads the system's certificates, which takes longer than many requests.
 _NO_CERTIFICATES = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
@@ -103,13 +104,13 @@ class Service:
 
 
 @contextmanager
-def metering(directory, kind="uvicorn", *, workers=4, name="server", period=None, app="tests.embedding.signed:app"):
-    """The long timeouts keep a server from closing an idle connection, or giving up on a worker on a busy machine."""
+def metering(directory, kind="uvicorn", *more, workers=4, name="server", period=None, app=_SIGNED):
+    """The server keeps idle connections open, for the sake of `clients`."""
     home = directory / "home"
     environment = {"METERING_HOME": str(home)} | ({"METERING_PERIOD_SECONDS": str(period)} if period else {})
     if kind == "uvicorn":
-        serve, options = serving, ["--timeout-keep-alive=600", "--timeout-worker-healthcheck=60"]
+        serve, options = serving, ["--timeout-keep-alive=600"]
     else:
         serve, options = serving_with_gunicorn, ["--keep-alive=600", *kind.split()[1:]]
-    with serve(directory / name, f"--workers={workers}", *options, app=app, environment=environment) as server:
+    with serve(directory / name, f"--workers={workers}", *options, *more, app=app, environment=environment) as server:
         yield Service(server, home, workers)

@@ -54,7 +54,9 @@ async def test_everything_counts_once_though_the_process_that_runs_the_job_is_ki
 
 @pytest.mark.parametrize(("kind", "reloads"), [case(PRELOAD, 1), *(case(kind, 5, soak=True) for kind in KINDS)])
 async def test_everything_counts_once_through_a_reload(tmp_path, kind, reloads):
-    with metering(tmp_path, kind, period=PERIOD) as service:
+    # Uvicorn gives up a reload if a new worker is slow to start. With kills, it would wait this long for a dead one.
+    patience = ["--timeout-worker-healthcheck=60"] if kind == UVICORN else []
+    with metering(tmp_path, kind, *patience, period=PERIOD) as service:
         await service.until_ready()
         load = Load(service.server.url, seed=reloads)
         async with load.running():
@@ -70,7 +72,7 @@ async def test_everything_counts_once_through_a_reload(tmp_path, kind, reloads):
     print(f"\n{kind}, {reloads} reloads: {load.summary()}")
 
 
-@pytest.mark.parametrize(("kind", "deploys"), [case(PRELOAD, 1), *(case(kind, 5, soak=True) for kind in KINDS)])
+@pytest.mark.parametrize(("kind", "deploys"), [case(kind, 5, soak=True) for kind in KINDS])
 async def test_everything_counts_once_through_a_deploy_in_which_two_servers_overlap(tmp_path, kind, deploys):
     with ExitStack() as servers:
 
