@@ -50,6 +50,7 @@ class Coordinator:
         self._uncut: list[Task] = []
         self._failures_in_a_row = 0
         self._next_periodic: Alarm | None = None
+        self._next_periodic_ms = 0
 
     @property
     def needed(self) -> bool:
@@ -87,19 +88,24 @@ class Coordinator:
             await execution.conditions.until(lambda: self._due or self._waiting or execution.demand.made)
             started_ms = self._clock.now_ms()
             if (self._waiting or execution.demand.made or self.needed) and not await self._attempt():
-                continue  # State is still to be stored in its time.
-            self._schedule(started_ms)
+                # State and output are still to be stored, even if no sender comes again.
+                self._due_at(min(self._next_periodic_ms, self._clock.now_ms() + self._extender.ms_left))
+            else:
+                self._schedule(started_ms)
 
     def _schedule(self, last_start_ms: int) -> None:
         self._due = False
-        if self._next_periodic is not None:
-            self._next_periodic.cancel()
-        if self.options.interval is not None and not self.halted:
+        if self.options.interval is not None:
             interval_ms, now_ms = to_ms(self.options.interval, "interval"), self._clock.now_ms()
             # The last start is in the future if the wall clock has been set back.
             by_interval = min(last_start_ms, now_ms) + interval_ms
-            at_ms = max(by_interval, now_ms + to_ms(self.options.min_pause, "min_pause"))
-            self._next_periodic = self._clock.call_at(at_ms, self._become_due)
+            self._due_at(max(by_interval, now_ms + to_ms(self.options.min_pause, "min_pause")))
+
+    def _due_at(self, at_ms: int) -> None:
+        if self._next_periodic is not None:
+            self._next_periodic.cancel()
+        if not self.halted:
+            self._next_periodic, self._next_periodic_ms = self._clock.call_at(at_ms, self._become_due), at_ms
 
     def _become_due(self) -> None:
         self._due = True

@@ -40,6 +40,11 @@ class Extender:
         self._cut_at = 0.0
         self._batches = self._records = self._bytes = 0
 
+    @property
+    def ms_left(self) -> int:
+        """Until the tasks must be cut again, if the last cut has been extended."""
+        return round(1000 * (self._cut_at + _LONGEST_SECONDS - self._stopwatch()))
+
     def note_cut(self) -> None:
         """All tasks are being cut at once."""
         self._cut_at = self._stopwatch()
@@ -52,7 +57,7 @@ class Extender:
         within = self._batches < _MOST_BATCHES and self._records < _MOST_RECORDS and self._bytes < _MOST_BYTES
         return (
             within
-            and self._stopwatch() - self._cut_at < _LONGEST_SECONDS
+            and self.ms_left > 0
             and not self._writer.changes
             and bool(makers)
             and all(name is not None and self._has_all_of(self._execution.readers[name]) for name in makers)

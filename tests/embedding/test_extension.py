@@ -86,6 +86,18 @@ async def test_sends_do_not_put_off_the_periodic_checkpoint(tmp_path, monkeypatc
             await inbox.send(1)
 
 
+async def test_a_whole_checkpoint_follows_the_last_send_long_before_the_interval(tmp_path, monkeypatch):
+    monkeypatch.setattr(extension, "_LONGEST_SECONDS", 0.3)
+    flow, inbox, out = Flow("output"), Inbox(), tmp_path / "out.jsonl"
+    flow.source(inbox).sink(JsonLinesSink(out))
+    async with Job(flow, checkpoints=Checkpoints(tmp_path / "state", **RARELY)) as job:
+        await job.checkpoint()
+        await inbox.send(1)
+        await at_rest(job)
+        await inbox.send(2)
+        await until(lambda: 1 in read_json_lines(out))
+
+
 async def test_a_record_that_was_not_kept_and_a_failed_write_each_take_a_whole_checkpoint(tmp_path, monkeypatch):
     failures = [CheckpointError("the disk is full")]
 
