@@ -6,6 +6,7 @@ from typing import Any
 
 from flowlet.core.errors import StateError
 from flowlet.core.selectors import ANY_FUNCTION
+from flowlet.embedding.inbox import Inbox
 from flowlet.plan.planner import ChannelId, Plan, StepLayout, make_plan
 from flowlet.store import addresses
 from flowlet.store.base import Changes
@@ -30,11 +31,14 @@ def fit_to_plan(manifest: Manifest, plan: Plan, drop_state: Collection[str], cha
     stored_names = list(manifest["steps"])
     with_records = {name for channel in manifest["channels"] for name in _ends(channel)}
     layout = {name: StepLayout(len(step["subtasks"]), step["heads_chain"]) for name, step in manifest["steps"].items()}
-    given_up = set()
+    given_up, read_again = set(), set()
     for name, stored in list(manifest["steps"].items()):
         problem = _misfit(name, stored, plan, stored_names)
         if name in drop_state and (problem or name not in manifest["dropped"]):
             given_up.add(name)
+            # A source that starts afresh will read its queued records again. An inbox's exist nowhere else.
+            if problem or not isinstance(plan.steps[name].node.connector, Inbox):
+                read_again.add(name)
         elif problem is None:
             continue
         elif _has_data(stored) or name in with_records:
@@ -48,8 +52,7 @@ def fit_to_plan(manifest: Manifest, plan: Plan, drop_state: Collection[str], cha
     kept = []
     for channel in manifest["channels"]:
         channel_id = ChannelId(*channel["id"])
-        # A source that starts afresh will read its queued records again.
-        if channel_id in places and not (channel_id.sender is None and channel_id.receiver in given_up):
+        if channel_id in places and not (channel_id.sender is None and channel_id.receiver in read_again):
             kept.append(channel)
         elif given_up.isdisjoint(_ends(channel)):
             raise StateError(_no_place(channel))

@@ -118,6 +118,17 @@ async def test_a_record_that_was_not_kept_and_a_failed_write_each_take_a_whole_c
         assert await shop.total() == 6
 
 
+async def test_forgetting_the_ids_after_a_crash_keeps_the_confirmed_records(tmp_path):
+    shop = Shop(tmp_path, keeping=RARELY)
+    async with shop.job:
+        await shop.ask(0)
+        assert await was_extended(shop, 1, 2) == [True, True]
+        await crash(shop.job)
+    shop = Shop(tmp_path, keeping=RARELY, drop_state=["orders"])
+    async with shop.job:
+        assert (await shop.total(), await shop.ask(0)) == (3, 4)
+
+
 def on_the_clock(stream):
     stream.key_by("user").window(windows.Tumbling(60), time="processing").table(agg.Count())
     return stream
