@@ -57,7 +57,7 @@ class Life:
 
 
 class Graph:
-    _sizes, _steps, _straight_steps, _share_with_sends = _SIZES, STEPS, STRAIGHT_STEPS, 0.2
+    _sizes, _steps, _straight_steps, _share_with_sends = _SIZES, STEPS, STRAIGHT_STEPS, 0.35
 
     def __init__(self, world, *, exact):
         self._world, self._exact, random = world, exact, world.random

@@ -125,6 +125,8 @@ class Lives:
             "timeout": timeout,
             "cache_bytes": random.choice([1, 1, 3000, 1 << 28]) if self._small_cache else 1 << 28,
         }
+        if self._graph.senders and random.random() < 0.6:  # Only then can a checkpoint be extended.
+            checkpoints |= {"mode": "unaligned", "interval": random.choice([0.05, 0.5])}
         options = {
             "batch_size": random.choice([1, 3, 8, 64, 64]),
             "capacity": random.choice([1, 4, 16, 256]),
@@ -220,6 +222,8 @@ class Lives:
     async def _meddle(self, job):
         world, random = self._world, self._random
         saving = 0.25 if world.remote else 0.1  # With a remote most savepoints meet a fault.
+        if self._graph.senders:  # Each send takes a checkpoint, and the first is never an extension.
+            await asyncio.sleep(0.05 * random.random())
         for _ in range(random.randint(1, 3)):
             await self._bide_time()
             with suppress(CheckpointError, JobError):  # If the job has failed, leaving its block says so.

@@ -1,4 +1,4 @@
-"""Confirmed sends that meet processing time. Each must count in the era of its send, however long the job is down."""
+"""Confirmed sends. Each must count once, and in the era of its send, however long the job is down."""
 
 import asyncio
 from contextlib import suppress
@@ -6,6 +6,7 @@ from contextlib import suppress
 from flowlet import IngestionTime, agg, windows
 from flowlet.connectors.app import Inbox, InboxClosed
 
+from .keyed_steps import digest
 from .line import Line
 from .world import ERA_SECONDS, Promises
 
@@ -20,6 +21,7 @@ class Sender:
 
     def __init__(self, world, records):
         self._world = world
+        self._most_at_once = world.random.choice([1, 2, 6])
         self._records = records
         self._ids = {"id": 3, "remember": 10_000 * ERA_SECONDS} if world.random.random() < 0.5 else {}
         self._confirmed = Promises(world, "send")
@@ -47,9 +49,9 @@ class Sender:
         last = min(len(self._records), sent + process.ration)
         with suppress(InboxClosed):
             while sent < last:
-                group = self._records[sent : sent + world.random.randint(1, 6)]
+                group = self._records[sent : sent + world.random.randint(1, self._most_at_once)]
                 era = int(world.loop.now // ERA_SECONDS)
-                sends = (inbox.send((key, era, value, id)) for id, (key, _, value) in enumerate(group, sent))
+                sends = (inbox.send((key, era, [value], id)) for id, (key, _, value) in enumerate(group, sent))
                 for refusal in filter(None, await asyncio.gather(*sends, return_exceptions=True)):
                     raise refusal
                 if world.dead:
@@ -58,12 +60,14 @@ class Sender:
                 self._confirmed.make({"": sent})
                 world.note("confirmed", sent)
                 process.just_read.set()
+                if process.doomed_stage and world.random.random() < 0.15:
+                    world.crash("confirmed")
             if sent == len(self._records):
                 await inbox.close()
 
 
 def _eras_late(records, at_ms):
-    return [(key, at_ms // _ERA_MS - era, value) for key, era, value, _ in records]
+    return [(key, at_ms // _ERA_MS - era, value) for key, era, [value], _ in records]
 
 
 class _AtTheEndOfTheEra:
@@ -78,10 +82,29 @@ class _AtTheEndOfTheEra:
         records.clear()
 
 
+def _spend(record):
+    """Changes its input, so a record that is stored too late shows."""
+    key, _, values, _ = record
+    return key, 0, values.pop()
+
+
+def _into_state(world, sender, records):
+    """No step follows the clock, so most confirmations extend a checkpoint."""
+
+    def build(life):
+        return life.flow.source(sender.new_inbox()).map(_spend)
+
+    world.note("sends meet state")
+    state = digest(world.random, Line("sends", records, build, ordered=True))
+    return Line("sends that meet state", state.records, lambda life: state.build(life, build(life)), ordered=True)
+
+
 def confirmed_sends(world, count):
     random = world.random
     records = [(random.randrange(3), 0, random.randint(1, 9999)) for _ in range(count)]
     sender, slow = Sender(world, records), random.random() < 0.5
+    if random.random() < 0.5:
+        return sender, _into_state(world, sender, records)
     meets = random.choice(["a timer", "a processing-time window", "IngestionTime", "IngestionTime in mid-stream"])
 
     async def linger(record):

@@ -34,7 +34,7 @@ def test_output_is_the_models_through_every_kind_of_step_fault_and_crash():
     crashes = [f"crash: {stage}" for stage in STAGES if not stage.startswith("evict")]
     others = ["evicted", "restored in flight", "restart", "stop", "back to a savepoint", "down", "confirmed"]
     others += [f"sends meet {time}" for time in ("a timer", "a processing-time window", "IngestionTime")]
-    others += ["sends again with ids", "extending"]
+    others += ["sends again with ids", "sends meet state", "extending", "crash: confirmed"]
     others += ["remote added", "empty directory", "older directory", "downloaded a base", "uploaded a part"]
     others += ["backlog full", "lands late", "fenced", "freeze: claiming", "back to a savepoint on a URL"]
     groups = [[event] for event in steps + faults + crashes + others]

@@ -16,6 +16,7 @@ from flowlet.remote.log import RemoteLog
 from flowlet.remote.store import RemoteStore
 from flowlet.runtime.barriers import BarrierAligner
 from flowlet.runtime.channel import Channel
+from flowlet.runtime.input_log import InputLog
 from flowlet.runtime.reader import Reader
 from flowlet.runtime.task import Task
 from flowlet.state.journal import Journal
@@ -100,6 +101,10 @@ def stamped_at_the_restart(time_of, stamp, batch):
     return time_of(stamp, None)
 
 
+def extension_lacks_a_batch(take, log):
+    return take(log)[1:]
+
+
 async def release_before_upload(write, coordinator, pending, attempt):
     manifest = await write(coordinator, pending, attempt)
     if manifest is not None:
@@ -157,6 +162,7 @@ def deletions_not_uploaded(encode, cleared, values):
 
 CAUGHT_SOON = [
     (Task, "hold_clock", downtime_overtakes_recovered_records),
+    (InputLog, "take", extension_lacks_a_batch),
     (PendingCheckpoint, "_encode_channel", dropped_in_flight_batch),
     (Journal, "append_deletions", lost_deletion),
     (Committer, "seal", early_commit),
