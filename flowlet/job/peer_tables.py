@@ -151,14 +151,16 @@ class PeerRows:
             changes.notify()
             await changes.until(lambda: not watcher.unread or tables.ending)
 
+        resumed = False
         while (worker := await tables.reach(index)) is not None:
             known = {*watcher.shown, *watcher.unread}
             try:
-                async with aclosing(_pages(worker, "watch", self.name, watched, known)) as pages:
+                async with aclosing(_pages(worker, "watch", self.name, watched, known, resumed)) as pages:
                     async for rows in pages:
                         await note(rows)
                 return
             except Unreachable:
+                resumed = True
                 await asyncio.sleep(_PAUSE_SECONDS)
         if tables.has_last_values:
             last = tables.last_rows(self.name, index)

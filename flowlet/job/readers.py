@@ -52,10 +52,10 @@ class Readers:
     async def listing(self, number: int, name: str, after: bytes, fresh: bool) -> None:
         await self._hold(number, _Cursor(name, _PAGE_BYTES), LiveRows(self._tables(), name).items(fresh, after))
 
-    async def watch(self, number: int, name: str, key: Any, shown: set[Any]) -> None:
+    async def watch(self, number: int, name: str, key: Any, shown: set[Any], resumed: bool) -> None:
         # One key's next value is not read ahead, since it could be outdated before it is asked for.
         cursor = _Cursor(name, _PAGE_BYTES if key is None else 1)
-        await self._hold(number, cursor, LiveRows(self._tables(), name).news(key, shown))
+        await self._hold(number, cursor, LiveRows(self._tables(), name).news(key, shown, resumed))
 
     async def page(self, number: int) -> Page:
         await self._changes.until(lambda: number in self._cursors)  # Calls may pass each other.

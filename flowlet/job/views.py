@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Collection, Iterable
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from datetime import datetime
 from time import perf_counter
 from typing import Any, Generic, Protocol, overload
@@ -157,8 +157,10 @@ class LiveRows:
                     yield key, value
                 await breaks.take()
 
-    async def news(self, watched: Any, shown: Iterable[Any] = ()) -> AsyncGenerator[tuple[Any, Any], None]:
-        """`shown` are the keys that the reader already takes to have a row."""
+    async def news(
+        self, watched: Any, shown: Iterable[Any] = (), resumed: bool = False
+    ) -> AsyncGenerator[tuple[Any, Any], None]:
+        """`shown` are the keys that the reader already takes to have a row. If `resumed`, it has seen another run."""
         tables, followed, breaks = self._tables, None, Breaks()
         tables.require_own_loop()
         with tables.watchers[self.name].watching(watched) as watcher:
@@ -168,7 +170,10 @@ class LiveRows:
                 if tables.failure is not None or tables.execution is None:
                     return
                 if followed is not tables.execution:  # A new run may have gone back to a checkpoint.
-                    followed = tables.execution
+                    if resumed:  # Confirmed records may be in flight again, and the reader may have seen them count.
+                        with suppress(JobError):
+                            await tables.readiness(self.name, fresh=True)()
+                    followed, resumed = tables.execution, True
                     try:
                         await self._read_afresh(watcher, watched, breaks)
                     except JobError:

@@ -120,8 +120,7 @@ async def test_live_usage_comes_from_workers_that_do_not_run_the_job_and_goes_on
         for stream in streams:
             await stream.aclose()
     assert len(streams) == 2
-    if any(shown != sorted(shown) for shown in streams.values()):
-        pytest.xfail("after a move, a watch shows the checkpoint's value before the records in flight have counted")
+    assert all(shown == sorted(shown) for shown in streams.values())
 
 
 async def test_bad_requests_never_take_the_service_down_and_an_unknown_meter_is_set_aside_once(tmp_path):
