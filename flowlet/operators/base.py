@@ -112,6 +112,7 @@ class Operator:
     has_work = False
     # The processing time at which `work` should be called.
     alarm_ms: int | None = None
+    _had_alarm = False
     # Whether it has gone quiet, and later steps should not wait for its watermark.
     idle = False
     # How many records it wants at once, joined from several batches, whatever they cost. 0 is by time.
@@ -148,7 +149,11 @@ class Operator:
 
     def follows_clock(self) -> bool:
         """Whether it matters to it if a record comes before or after some processing time."""
-        return self.alarm_ms is not None
+        return self.alarm_ms is not None or self._had_alarm
+
+    def before_work(self) -> None:
+        """An alarm that has rung leaves no trace, and yet it has parted the records before it from those after."""
+        self._had_alarm |= self.alarm_ms is not None
 
     def ticking(self) -> Ticking | None:
         """Says so if its alarm does no more than move its watermark with the clock."""

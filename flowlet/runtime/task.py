@@ -287,6 +287,7 @@ class Task:
         if not self._has_work():
             return False
         limit, started = min(credit, self._work_pace.size), self._clock.stopwatch()
+        self.head.before_work()
         self.head.work(limit)
         if self._has_work():
             self._work_pace.record(limit, self._clock.stopwatch() - started)

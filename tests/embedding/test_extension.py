@@ -142,6 +142,18 @@ async def test_a_flow_in_which_timing_matters_gets_whole_checkpoints(tmp_path, t
         assert await was_extended(shop, 1, 2) == [False, False]
 
 
+async def test_a_step_whose_state_has_expired_still_gets_whole_checkpoints(tmp_path):
+    def expiring(stream):
+        return stream.key_by("user").stateful_map(lambda _, record: (True, record), ttl=0.01, name="seen")
+
+    shop = Shop(tmp_path, expiring, keeping=RARELY)
+    async with shop.job:
+        await shop.ask(0)
+        await until(lambda: shop.keys("seen") == 0)
+        await shop.job.checkpoint()
+        assert await was_extended(shop, 1) == [False]
+
+
 async def test_a_restart_keeps_confirmed_records_and_gets_the_waiting_ones_as_they_were_sent(tmp_path):
     failures = [OSError()]
 
