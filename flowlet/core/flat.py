@@ -1,5 +1,6 @@
 """Copies a record whose fields cannot change, which takes a tenth of the time of `deepcopy` or a pickle."""
 
+import copyreg
 from collections.abc import Callable, Collection
 from datetime import date, datetime, timedelta, timezone
 from decimal import Decimal
@@ -31,7 +32,11 @@ def flat_copier(cls: Any) -> Callable[[Any], Any] | None:
         return lambda record: record.copy() if is_flat(record.values()) and is_flat(record) else None
     if read := struct_reader(cls):
         return lambda record: record.__copy__() if is_flat(read(record)) else None
-    if is_pydantic(cls) and not any(base.__dict__.get("__slots__") for base in _users_classes(cls)):
+    if (
+        is_pydantic(cls)
+        and cls not in copyreg.dispatch_table
+        and not any(base.__dict__.get("__slots__") for base in _users_classes(cls))
+    ):
         return None if any(hook in vars(base) for base in _users_classes(cls) for hook in _HOOKS) else _copy_model
     return None
 

@@ -3,11 +3,10 @@
 import asyncio
 import math
 import pickle
+import sys
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 from flowlet.core.errors import ConnectorError, message_of
@@ -63,21 +62,17 @@ def copied(records: list[Any]) -> tuple[list[Any], Original]:
 
 
 def _flat_copies(records: list[Any]) -> list[Any] | None:
-    copies = []
+    copies, kind, copier = [], None, None
     for record in records:
-        kind: Any = type(record)
-        if (copier := _copier(kind)) is None or (copy := copier(record)) is None:
+        if type(record) is not kind:
+            kind = type(record)
+            # A flat record pickles if its class can be found by its name, which a reload can change.
+            is_found = getattr(sys.modules.get(kind.__module__), kind.__qualname__, None) is kind
+            copier = flat_copier(kind) if is_found else None  # type: ignore[arg-type]
+        if copier is None or (copy := copier(record)) is None:
             return None
         copies.append(copy)
     return copies
-
-
-@lru_cache(1024)
-def _copier(cls: Any) -> Callable[[Any], Any] | None:
-    """A flat record pickles if its class does."""
-    with suppress(Exception):
-        return flat_copier(cls) if pickle.loads(pickle.dumps(cls)) is cls else None
-    return None
 
 
 def unpack(pickled: bytes) -> list[Any]:

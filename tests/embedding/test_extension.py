@@ -204,7 +204,7 @@ class WithSecret(Event):
     _seen: list = PrivateAttr(default_factory=list)
 
 
-async def test_a_model_is_copied_whole_and_one_of_a_local_class_is_refused(tmp_path):
+async def test_a_model_is_copied_whole_and_one_of_a_local_class_is_refused(tmp_path, monkeypatch):
     class Local(BaseModel):
         amount: int
 
@@ -217,6 +217,9 @@ async def test_a_model_is_copied_whole_and_one_of_a_local_class_is_refused(tmp_p
             await inbox.send(event)
         with pytest.raises(ConnectorError, match="does not pickle"):
             await inbox.send(Local(amount=1))
+        with monkeypatch.context() as patch, pytest.raises(ConnectorError, match="does not pickle"):
+            patch.setitem(globals(), "Event", Local)  # As after a reload.
+            await inbox.send(sent[0])
     flat, nested, secret = sink.items
     assert (sink.items, flat.model_fields_set) == (sent, {"amount", "at"})
     flat.tags = ["changed"]
