@@ -17,9 +17,9 @@ from flowlet.core.errors import JobError
 from flowlet.core.times import Duration, to_seconds
 from flowlet.core.typevars import R
 from flowlet.embedding.inbox import listed
-from flowlet.embedding.intake import other_loop
 from flowlet.embedding.offers import pack
 from flowlet.job.peer_tables import PeerRows
+from flowlet.job.sharing.forwarder import InboxForwarder
 from flowlet.job.sharing.link import Link
 from flowlet.job.views import TableView
 
@@ -62,10 +62,11 @@ class AsyncClient:
 
     def __init__(self, link: Link) -> None:
         self._link = link
+        self._inboxes: dict[str, AsyncClientInbox] = {}
 
     def inbox(self, step: str) -> "AsyncClientInbox":
         """The Inbox that is the source with this name."""
-        return AsyncClientInbox(self._link, step)
+        return self._inboxes.setdefault(step, AsyncClientInbox(self._link, step))
 
     def table(self, step: str) -> TableView[Any, Any]:
         """A view of the table with this name."""
@@ -76,17 +77,14 @@ class AsyncClientInbox:
     """Its calls and their errors are those of `flowlet.connectors.app.Inbox`."""
 
     def __init__(self, link: Link, step: str) -> None:
-        self._link = link
-        self._step = step
+        self._forwarder = InboxForwarder(link, step, {})
 
     async def send(self, record: Any, timeout: Duration | None = None, durable: bool = True) -> None:
         await self.send_many([record], timeout, durable)
 
     async def send_many(self, records: Iterable[Any], timeout: Duration | None = None, durable: bool = True) -> None:
         seconds = None if timeout is None else to_seconds(timeout, "send's timeout")
-        if not self._link.on_own_loop:
-            raise other_loop()
-        await self._link.offer("send", self._step, pack(listed(records), with_names=True), durable, timeout=seconds)
+        await self._forwarder.send(pack(listed(records), with_names=True), seconds, durable)
 
 
 class Client:

@@ -15,6 +15,10 @@ class InboxUnconfirmed(InboxClosed):
     """The job may have the record, but no checkpoint confirmed it. Without `Inbox(id=)` a resend may double it."""
 
 
+class Unloadable(InboxClosed):
+    """The process that runs a shared job has other classes. A later one may take the record."""
+
+
 class NoReply(ConnectorError):
     """The question counts, but its answer did not come in time."""
 

@@ -13,7 +13,7 @@ from flowlet.core.status import ENDED, JobStatus
 from flowlet.operators.answers import Question
 
 from .errors import InboxClosed, InboxUnconfirmed, NoReply, not_accepted, unconfirmed
-from .offers import Line, Offer, Original, Receipts, copied, unpack
+from .offers import Line, Offer, Original, Pickles, Receipts, copied, unpack
 from .replies import Replies
 
 _CLOSED = "the inbox has been closed"
@@ -44,7 +44,7 @@ class Forwarder(Protocol):
 
 
 class Intake:
-    """Owns an inbox's offers, across its job's restarts. Records are a list, or bytes from another process."""
+    """Owns an inbox's offers, across its job's restarts. Records are a list, or pickles from another process."""
 
     def __init__(self, source: Source[Any], id: Selector | None, remember_ms: int, confirm_timeout: float) -> None:
         self.id = id
@@ -65,7 +65,7 @@ class Intake:
 
     # The senders' side
 
-    async def send(self, records: list[Any] | bytes, timeout: float | None, durable: bool) -> None:
+    async def send(self, records: list[Any] | Pickles, timeout: float | None, durable: bool) -> None:
         offer = self._offer(records, durable)
         if offer.records:
             self._join(offer, timeout)
@@ -74,7 +74,7 @@ class Intake:
             finally:
                 self._line.leave(offer)
 
-    async def ask(self, record: list[Any] | bytes, replies: Replies[Any], timeout: float) -> bytes:
+    async def ask(self, record: list[Any] | Pickles, replies: Replies[Any], timeout: float) -> bytes:
         offer, loop = self._offer(record, self._checkpointing), asyncio.get_running_loop()
         if replies._loop is not loop:
             raise no_such_replies()
@@ -121,14 +121,14 @@ class Intake:
             why = "before the job ended" if self._status in REFUSALS else f"within {timeout:g} s"
             raise NoReply(f"the record counts, but no answer to it was durable {why}")
 
-    def _offer(self, records: list[Any] | bytes, durable: bool) -> Offer:
+    def _offer(self, records: list[Any] | Pickles, durable: bool) -> Offer:
         refusal = _CLOSED if self._closed else REFUSALS.get(self._status)
         if refusal := refusal or (self._receipts.trouble if durable else None):
             raise InboxClosed(not_accepted(refusal, self._failure)) from self._failure
         if (loop := asyncio.get_running_loop()) is not self._loop:
             raise other_loop()
         original: Original = records
-        if isinstance(records, bytes):
+        if isinstance(records, tuple):
             records = unpack(records)
         elif self._checkpointing:
             records, original = copied(records)

@@ -14,13 +14,15 @@ from flowlet.core.flat import flat_copier
 from flowlet.state import codec
 from flowlet.state.unpickling import loads
 
-from .errors import InboxClosed, InboxFull, InboxUnconfirmed, not_accepted, unconfirmed
+from .errors import InboxClosed, InboxFull, InboxUnconfirmed, Unloadable, not_accepted, unconfirmed
 
 # The job needs some rounds of the loop to show that it has credit, however short a timeout is.
 _ROUNDS_OF_GRACE = 16
 
-# A pickle, or copies that nothing else has.
-Original = bytes | list[Any]
+# Each of a list of records.
+Pickles = tuple[bytes, ...]
+# Those, or copies that nothing else has.
+Original = Pickles | list[Any]
 
 
 @dataclass(eq=False, slots=True)
@@ -56,7 +58,7 @@ def copied(records: list[Any]) -> tuple[list[Any], Original]:
         return copies, _flat_copies(copies) or []
     pickled = pack(records, with_names=False)
     try:
-        return pickle.loads(pickled), pickled
+        return pickle.loads(pickled), (pickled,)
     except Exception as error:
         raise _does_not_pickle(records, error) from error
 
@@ -75,13 +77,12 @@ def _flat_copies(records: list[Any]) -> list[Any] | None:
     return copies
 
 
-def unpack(pickled: bytes) -> list[Any]:
-    """It is no fault of the record if the two processes run different code, so it may be sent again later."""
+def unpack(pickles: Pickles) -> list[Any]:
     try:
-        return loads(pickled)  # type: ignore[no-any-return]
+        return [record for pickled in pickles for record in loads(pickled)]
     except Exception as error:
         problem = f"the process that runs the job cannot load it ({type(error).__name__}: {message_of(error)})"
-        raise InboxClosed(not_accepted(f"{problem}. Send plain data, or a class that both import")) from None
+        raise Unloadable(not_accepted(f"{problem}. Send plain data, or a class that both import")) from None
 
 
 def _does_not_pickle(records: list[Any], error: Exception) -> ConnectorError:
@@ -175,7 +176,7 @@ class Receipts:
         offers = self._pop_up_to(math.inf)
         for offer in offers:
             assert offer.original is not None
-            offer.records = loads(offer.original) if isinstance(offer.original, bytes) else copied(offer.original)[0]
+            offer.records = unpack(offer.original) if isinstance(offer.original, tuple) else copied(offer.original)[0]
             offer.urgent, offer.taken = True, False
         return offers
 

@@ -106,6 +106,21 @@ async def test_a_busy_job_is_full_and_a_cancelled_sender_leaves_its_line(tmp_pat
         assert await second.total() == 500
 
 
+async def test_sends_that_travel_together_fail_and_are_cancelled_one_by_one(tmp_path):
+    async with sharing(tmp_path) as (_, second):
+        users = ["ann", "cancelled", "bad", "bob"]
+        sends = [asyncio.create_task(second.inbox.send(order(None if user == "bad" else user, user))) for user in users]
+        await asyncio.sleep(0)
+        sends[1].cancel()
+        outcomes = await asyncio.gather(*sends, return_exceptions=True)
+        assert list(map(type, outcomes)) == [type(None), asyncio.CancelledError, ConnectorError, type(None)]
+        sending = asyncio.create_task(second.inbox.send(order("last")))
+        await asyncio.sleep(0)
+        await second.inbox.close()
+        await sending
+        assert (await second.total("ann"), await second.total("bob"), await second.total("bad")) == (2, 1, None)
+
+
 async def test_a_job_that_is_not_shared_is_waited_for_and_calls_are_refused_meanwhile(tmp_path, monkeypatch):
     old, new = Shop(tmp_path), Shop(tmp_path, shared=True)
     async with old.job, new.job:
@@ -190,7 +205,8 @@ async def test_a_follower_can_finish_the_job_for_all(tmp_path, ending):
 async def test_a_follower_that_stops_waits_for_its_sends_and_leaves_the_job_running(tmp_path):
     async with sharing(tmp_path) as (first, second):
         sending = asyncio.create_task(second.inbox.send(order(1)))
-        await asyncio.sleep(0)
+        while not control_of(second.job).link.calls:
+            await asyncio.sleep(0)
         await second.job.stop()
         await sending
         with pytest.raises(InboxClosed, match="has stopped"):

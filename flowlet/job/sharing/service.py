@@ -135,15 +135,15 @@ class Session:
     async def history(self, known: Collection[float]) -> tuple[list[float], JobHistory]:
         return self._service.publisher.history(known)
 
-    async def send(self, inbox: str, pickled: bytes, durable: bool, timeout: float | None) -> None:
-        await self._offering(self._intake(inbox).send(pickled, timeout, durable))
+    async def send(self, inbox: str, pickles: list[bytes], durable: bool, timeout: float | None) -> None:
+        await self._offering(self._intake(inbox).send(tuple(pickles), timeout, durable))
 
     async def ask(self, inbox: str, pickled: bytes, replies: str, timeout: float) -> bytes:
         if replies not in self._steps.replies:
             raise InboxClosed(not_accepted(f"the flow that is running has no Replies named {replies!r}"))
         intake = self._intake(inbox)
         try:
-            return await self._offering(intake.ask(pickled, self._steps.replies[replies], timeout))
+            return await self._offering(intake.ask((pickled,), self._steps.replies[replies], timeout))
         except NoReply:
             if self._leaving and intake.id is not None:
                 raise Unreachable("the job has ended before it could answer") from None

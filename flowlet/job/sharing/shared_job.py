@@ -133,7 +133,7 @@ class SharedJob(Lifetime):
         self.link.directory = require_path(self.require_checkpoints().directory, "Checkpoints")
         self.link.open()
         for name, intake in self._steps.inboxes.items():
-            intake.forward(InboxForwarder(self.link, name, self._steps))
+            intake.forward(InboxForwarder(self.link, name, self._steps.replies))
 
     def on_end(self, failure: BaseException | None) -> None:
         for intake in self._steps.inboxes.values():
