@@ -22,6 +22,8 @@ class Aggregation:
         self.can_merge, self.can_unmerge, self.can_retract = own._can_merge(), own._can_unmerge(), own._can_retract()
         self.orders_by_time, self.shows_records = own._orders_by_time, own._shows_records
         self.grows_with_records, self.is_outdated = own._grows_with_records, own._is_outdated
+        # Whether nothing that it does later can change a result, because its accumulators are never changed in place.
+        self.leaves_results_alone = own._as_reduction() is not None
         self.merges_either_way = own._merges_either_way
         self.input = own._input if isinstance(own, OfValues) else None
         self.paths, self.reduction, self.fold_partials = own._selector_paths(), own._as_reduction(), own._fold_partials

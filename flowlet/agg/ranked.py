@@ -15,8 +15,6 @@ from .nan import is_below, without_nan
 # Entries of `(score, minus the time, item)`, with the best last. Of equal scores the earlier record is the better.
 Ranking = list[tuple[Any, int, Any]]
 
-_PLAIN = (int, float, str, Decimal)
-
 
 def _score(entry: tuple[Any, int, Any]) -> Any:
     return without_nan(entry[0])
@@ -26,13 +24,13 @@ def _rank(entry: tuple[Any, int, Any]) -> tuple[Any, int]:
     return without_nan(entry[0]), entry[1]
 
 
-def _is_nan(score: Any) -> Any:
-    return score.is_nan() if type(score) is Decimal else score != score  # A signalling NaN refuses to be compared.
-
-
 def _index_of(ranking: Ranking, score: Any, time: int) -> int:
     highest = ranking[-1][0] if ranking else score
-    if type(score) is type(highest) in _PLAIN and not (_is_nan(score) or _is_nan(highest)):
+    if type(score) is type(highest) is Decimal:
+        is_plain = not (score.is_nan() or highest.is_nan())  # A signalling NaN refuses to be compared.
+    else:
+        is_plain = type(score) is type(highest) in (int, float, str) and score == score and highest == highest
+    if is_plain:
         return bisect_left(ranking, (score, -time))  # Shorter than an entry, so no item is compared.
     return bisect_left(ranking, (without_nan(score), -time), key=_rank)
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from copy import deepcopy
 from typing import Any
 
-from flowlet.core.flat import IMMUTABLE, flat_copier
+from flowlet.core.flat import IMMUTABLE, copier_of
 from flowlet.core.results import Row
 from flowlet.core.typevars import T
 
@@ -24,8 +24,8 @@ def private_copy(value: Any) -> Any:
         return {key: private_copy(item) for key, item in value.items()}
     if kind is Row:
         return Row(value.key, private_copy(value.value))
-    if (copier := flat_copier(kind)) and (copy := copier(value)) is not None:
-        return copy
+    if (copier := copier_of(kind)) and copier.is_flat(value):
+        return copier.copy(value)
     return deepcopy(value)
 
 

@@ -109,8 +109,10 @@ class Budget:
             work += [self._eviction.evict(table) for table in largest if table.saved]
             self._evicting = chain.from_iterable(work) if work else None
         self._unseen.restart(self._records(), sum(task.state.ledger.missed_bytes for task in self._stateful()))
+        fits = self._surely_fits and self._patience == 1
         self._next_demand = self._clock.stopwatch() + self._patience * _BETWEEN_DEMANDS_SECONDS
-        self._look()
+        if not fits:
+            self._look()
 
     async def run(self) -> None:
         while True:
@@ -153,11 +155,15 @@ class Budget:
         self._evicting = None
         self._execution.demand.make()
 
+    @property
+    def _surely_fits(self) -> bool:
+        """While the whole heap fits, so does the state in it. The first look notes where things started."""
+        return bool(self._next_demand) and not self._throttling and 0 < self._heap.size() < self._cache_bytes
+
     def _look_if_due(self) -> None:
         if (now := self._clock.stopwatch()) < self._next_look:
             return
-        # While the whole heap fits, so does the state in it. The first look notes where things started.
-        if self._next_demand and not self._throttling and 0 < self._heap.size() < self._cache_bytes:
+        if self._surely_fits:
             self._next_look = now + _BETWEEN_LOOKS_SECONDS
         else:
             self._look()
@@ -219,7 +225,7 @@ class Budget:
 
     def _largest_tables(self) -> list[StateTable]:
         """None if state fits, and otherwise enough to free half the budget. One in a scan must keep its order."""
-        resident, allowance = self._measure()
+        resident, allowance = (0, 0) if self._surely_fits else self._measure()
         chosen: list[StateTable] = []
         if resident > allowance:
             sizes = self._resident()

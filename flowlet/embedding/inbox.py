@@ -1,6 +1,6 @@
 """A source that the surrounding program sends records to."""
 
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from datetime import timedelta
 from typing import Any
 
@@ -46,11 +46,11 @@ class Inbox(Source[T]):
         `timeout` covers only the wait for credit, or for a process to run a shared job. A sender that is cancelled
         cannot know whether its record counts, but it counts at most once.
         """
-        await self._send([record], timeout, durable)
+        await self._sending([record], timeout, durable)
 
     async def send_many(self, records: Iterable[T], timeout: Duration | None = None, durable: bool = True) -> None:
         """As `send`, for all of the records or none, with one checkpoint."""
-        await self._send(listed(records), timeout, durable)
+        await self._sending(listed(records), timeout, durable)
 
     async def ask(self, record: T, replies: Replies[R], timeout: Duration = 10) -> R:
         """Sends, and returns the first record with the same id to reach `replies`, once it would survive a crash.
@@ -99,12 +99,11 @@ class Inbox(Source[T]):
     async def close_for_job(self) -> None:
         self._intake.disconnect()
 
-    async def _send(self, records: list[T], timeout: Duration | None, durable: bool) -> None:
+    def _sending(self, records: list[T], timeout: Duration | None, durable: bool) -> Awaitable[None]:
         seconds = None if timeout is None else to_seconds(timeout, "send's timeout")
         if (forwarder := self._intake.forwarder) is not None and forwarder.needed:
-            await forwarder.send(pack(records, with_names=True), seconds, durable)
-        else:
-            await self._intake.send(records, seconds, durable)
+            return forwarder.send(pack(records, with_names=True), seconds, durable)
+        return self._intake.send(records, seconds, durable)
 
 
 def intake_of(inbox: Inbox[Any]) -> Intake:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from flowlet.core.errors import ConnectorError, message_of
-from flowlet.core.flat import flat_copier
+from flowlet.core.flat import copier_of
 from flowlet.state import codec
 from flowlet.state.unpickling import loads
 
@@ -55,7 +55,7 @@ def pack(records: list[Any], *, with_names: bool) -> bytes:
 def copied(records: list[Any]) -> tuple[list[Any], Original]:
     """Through pickle, unless they are flat. One that did not make the trip would fail a checkpoint, or its recovery."""
     if (copies := _flat_copies(records)) is not None:
-        return copies, _flat_copies(copies) or []
+        return copies
     pickled = pack(records, with_names=False)
     try:
         return pickle.loads(pickled), (pickled,)
@@ -63,18 +63,20 @@ def copied(records: list[Any]) -> tuple[list[Any], Original]:
         raise _does_not_pickle(records, error) from error
 
 
-def _flat_copies(records: list[Any]) -> list[Any] | None:
-    copies, kind, copier = [], None, None
+def _flat_copies(records: list[Any]) -> tuple[list[Any], Original] | None:
+    first, second, copier = [], [], None
+    kind: Any = None
     for record in records:
         if type(record) is not kind:
             kind = type(record)
             # A flat record pickles if its class can be found by its name, which a reload can change.
             is_found = getattr(sys.modules.get(kind.__module__), kind.__qualname__, None) is kind
-            copier = flat_copier(kind) if is_found else None  # type: ignore[arg-type]
-        if copier is None or (copy := copier(record)) is None:
+            copier = copier_of(kind) if is_found else None
+        if copier is None or not copier.is_flat(record):
             return None
-        copies.append(copy)
-    return copies
+        first.append(copier.copy(record))
+        second.append(copier.copy(record))
+    return first, second
 
 
 def unpack(pickles: Pickles) -> list[Any]:

@@ -60,7 +60,7 @@ class TimestampReader:
             unit = self._unit
             times = column if unit == _MILLISECOND else [number * unit // _MILLISECOND for number in column]
         else:
-            times = self._plain_iso(column)
+            times = self._instants(column)
         if times:
             earliest = min(times)
             # A bool passes for an int in `all_ints`, but is no later than one second.
@@ -78,8 +78,11 @@ class TimestampReader:
         kept = self.read(frame.numbered_rows())
         return with_times_of(frame.pick(kept.keys), kept)
 
-    def _plain_iso(self, column: list[Any]) -> list[int]:
-        """Empty unless that is what all of them are."""
+    def _instants(self, column: list[Any]) -> list[int]:
+        """Of plain ISO texts, or of aware datetimes. Empty unless that is what all of them are."""
+        if column and type(column[0]) is datetime and set(map(type, column)) == {datetime}:
+            with suppress(TypeError, ValueError):
+                return [(moment - EPOCH) // MILLISECOND for moment in column]
         if column and type(column[0]) is str and self._time.format is None:
             with suppress(TypeError, ValueError):
                 if all(map(PLAIN_INSTANT.fullmatch, column)):

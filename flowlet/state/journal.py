@@ -15,6 +15,7 @@ from .sizes import footprints
 # What a chunk costs to keep and to load, however small, counted as bytes.
 _CHUNK_OVERHEAD = 128
 _SAMPLE = 4
+_SMALL_BYTES, _USES_OF_A_SAMPLE = 4096, 15
 # Objects are larger than their pickle, but a sample that says by more than this was unlucky.
 _MOST_EXPANSION = 16
 
@@ -35,6 +36,8 @@ class Journal:
         self._live_entries = 0
         # By how much values were larger than the average of those that they replaced.
         self._grown_bytes = 0.0
+        # Its pickled bytes per entry, by how much its objects were larger, and for how many more chunks it may stand.
+        self._last_sample = 0.0, 0.0, 0
 
     @property
     def bytes_per_entry(self) -> float:
@@ -101,10 +104,20 @@ class Journal:
         self._next += 1
         return len(data)
 
-    def _count(self, pickled: int, keys: list[Any], values: list[Any], merged: dict[Any, Any] | None) -> None:
+    def _size_of(self, pickled: int, keys: list[Any], values: list[Any]) -> float:
+        """Frequent checkpoints make many small chunks, whose samples would cost more than they do."""
+        per_entry, (last_per_entry, expansion, uses) = pickled / len(keys), self._last_sample
+        if uses and pickled < _SMALL_BYTES and 0.8 < per_entry / last_per_entry < 1.25:
+            self._last_sample = last_per_entry, expansion, uses - 1
+            return expansion * pickled
         stride = -(-len(keys) // _SAMPLE)
         sampled = extrapolate(footprints(zip(keys[::stride], values[::stride])), len(keys))
         size = min(max(sampled, pickled), _MOST_EXPANSION * pickled)
+        self._last_sample = per_entry, size / pickled, _USES_OF_A_SAMPLE
+        return size
+
+    def _count(self, pickled: int, keys: list[Any], values: list[Any], merged: dict[Any, Any] | None) -> None:
+        size = self._size_of(pickled, keys, values)
         added = len(keys)
         if merged is not None:
             before = len(merged)

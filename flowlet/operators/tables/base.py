@@ -21,10 +21,14 @@ from .watchers import Watchers
 
 CHANGES = "changes"
 
+_NEVER_NAN = frozenset({int, str, dict, list, tuple})
+
 
 def same(old: Any, new: Any) -> bool:
     try:
-        return type(old) is type(new) and bool(old == new or (type(old) is not int and is_nan(new) and is_nan(old)))
+        return type(old) is type(new) and bool(
+            old == new or (type(old) not in _NEVER_NAN and is_nan(new) and is_nan(old))
+        )
     except Exception:  # Such as arrays, whose comparison is neither true nor false.
         return False
 
