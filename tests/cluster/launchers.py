@@ -65,7 +65,7 @@ class Calls:
         ("call", "message"),
         [
             (("fail", "local"), "Local: only here"),
-            (("fail", "cancelled"), r"fail\(\) was cancelled inside the worker"),
+            (("fail", "cancelled"), r"fail\(\) was cancelled inside the other process"),
             (("fail", "unpicklable"), r"the result of fail\(\) cannot be pickled"),
             (("fail", "unloadable"), r"the result of fail\(\) cannot be unpickled"),
             (("echo", threading.Lock()), r"the arguments of echo\(\) cannot be pickled"),
