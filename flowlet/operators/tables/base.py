@@ -52,6 +52,8 @@ class TableOperator(Operator):
 
     def _publish(self, batch: Batch, olds: list[Any], news: list[Any]) -> None:
         """`olds` and `news` are the values of each record's key before it and after it."""
+        if not (self._followed or self._watchers):
+            return
         changed = [not same(old, new) for old, new in zip(olds, news)]
         rows = batch.with_values(news).select(changed)
         self._tell_watchers(rows)

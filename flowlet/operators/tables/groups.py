@@ -86,7 +86,12 @@ class AggregateGroups(TableOperator):
                 latest[group] = entry and shown_by(self.value_of, entry)
             if entry is not None and self._aggregator.is_outdated(entry[2]):
                 entry = entry[0], entry[1], self._accumulate_anew(group)
-            entry = self._add(self._retract(entry, group, key), group, key, value)
+            if (member := self._members.peek((group, key))) is not None and entry is not None:
+                entry = self._retract(entry, key, member)
+            if value is not None and (grown := self._add(entry, group, key, value)) is not None:
+                entry = grown
+            elif member is not None:
+                self._members.delete((group, key))
             if entry is None:
                 table.delete(group)
             else:
@@ -111,11 +116,7 @@ class AggregateGroups(TableOperator):
                 raise StepError(self.context.step, error, row) from error
         return accumulator
 
-    def _retract(self, entry: Group | None, group: Any, key: Any) -> Group | None:
-        member = self._members.peek((group, key))
-        if member is None or entry is None:
-            return entry
-        self._members.delete((group, key))
+    def _retract(self, entry: Group, key: Any, member: tuple[Any, int]) -> Group | None:
         size, given, accumulator = entry
         if size == 1:
             return None
@@ -126,14 +127,13 @@ class AggregateGroups(TableOperator):
             raise StepError(self.context.step, error, row) from error
 
     def _add(self, entry: Group | None, group: Any, key: Any, value: Any) -> Group | None:
-        if value is None:
-            return entry
+        """None if the row is given up."""
         row = Row(key, private_copy(value))
         try:
             size, given, accumulator = entry or (0, 0, self._aggregator.create())
             accumulator = self._aggregator.add_at(accumulator, row, given)
         except Exception as error:
             self.guard.reject(row, error)
-            return entry
+            return None
         self._members.put((group, key), (value, given))
         return size + 1, given + 1, accumulator
