@@ -16,7 +16,7 @@ from functools import partial
 from itertools import count
 from pathlib import Path
 
-from benchmarks.harness import CACHE, ROUNDS, measure, show, verdict
+from benchmarks.harness import CACHE, in_turns, measure, show, verdict
 from benchmarks.service.race import race
 from flowlet import Checkpoints, Flow, Job
 from flowlet.connectors.app import Feed, Inbox, Replies
@@ -28,15 +28,6 @@ EVENTS = 60_000
 SENDERS = 200
 SECONDS = 2
 FEED_RECORDS = 1_000_000
-
-
-def in_rounds(calls):
-    """`{name: call}` gives `{name: [its result in each round]}`."""
-    results = {name: [] for name in calls}
-    for number in range(ROUNDS):
-        for name in list(calls)[:: -1 if number % 2 else 1]:
-            results[name].append(calls[name]())
-    return results
 
 
 def ratio(ours, theirs):
@@ -61,12 +52,12 @@ def flow_speed(form, *before):
 
 def flow_rows():
     forms = {
-        "release 0.1, with ids in a stateful_map": partial(flow_speed, "by-hand", release()),
-        "the same program now": partial(flow_speed, "by-hand"),
-        "Inbox(id=)": partial(flow_speed, "ids"),
-        "Inbox(id=) and send_many": partial(flow_speed, "bulk"),
+        "release 0.1, with ids in a stateful_map": ("by-hand", release()),
+        "the same program now": ("by-hand",),
+        "Inbox(id=)": ("ids",),
+        "Inbox(id=) and send_many": ("bulk",),
     }
-    speeds = in_rounds(forms)
+    speeds = in_turns(forms, run=flow_speed)
     for name, own in speeds.items():
         times = ratio(own, next(iter(speeds.values())))
         target = f"3: {verdict(times >= 3)}" if name == "Inbox(id=)" else ""
@@ -122,7 +113,7 @@ def forwarding_rows():
         with tempfile.TemporaryDirectory() as directory:
             return measure(calls, directory, from_elsewhere).answer
 
-    measured = in_rounds({"in the job's process": partial(run, False), "from another": partial(run, True)})
+    measured = in_turns({"in the job's process": (False,), "from another": (True,)}, run=run)
     local_rates = [rate for rate, _, _ in measured["in the job's process"]]
     for place, runs in measured.items():
         rates, sends, asks = zip(*runs)
@@ -157,7 +148,7 @@ def feeding(subscribers, keys):
 
 def feed_rows():
     cases = {"10 subscribers": (10, 10), "the same and 990 of other keys": (1000, 10), "1,000, evenly": (1000, 1000)}
-    seconds = in_rounds({name: lambda case=case: measure(feeding, *case).answer for name, case in cases.items()})
+    seconds = in_turns(cases, run=lambda *case: measure(feeding, *case).answer)
     for name, own in seconds.items():
         times = ratio(own, seconds["10 subscribers"])
         target = f"1.2: {verdict(times <= 1.2)}" * ("other keys" in name)

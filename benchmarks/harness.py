@@ -60,12 +60,12 @@ def measure(fn, *args):
         return pool.submit(_timed, fn, args).result()
 
 
-def in_turns(contestants, rounds=ROUNDS):
-    """`{name: (fn, *args)}` gives `{name: [one Measurement for each round]}`."""
+def in_turns(contestants, rounds=ROUNDS, run=measure):
+    """`{name: arguments}` gives `{name: [what `run` makes of them in each round]}`, by default a Measurement."""
     measured = {name: [] for name in contestants}
     for number in range(rounds):
         for name in list(contestants)[:: -1 if number % 2 else 1]:
-            measured[name].append(measure(*contestants[name]))
+            measured[name].append(run(*contestants[name]))
     return measured
 
 

@@ -84,7 +84,7 @@ class AsyncClientInbox:
 
     async def send_many(self, records: Iterable[Any], timeout: Duration | None = None, durable: bool = True) -> None:
         seconds = None if timeout is None else to_seconds(timeout, "send's timeout")
-        await self._forwarder.send(pack(listed(records), with_names=True), seconds, durable)
+        await self._forwarder.send(pack(listed(records)), seconds, durable)
 
 
 class Client:

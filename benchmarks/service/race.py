@@ -17,7 +17,7 @@ import asyncpg
 import orjson
 import uvloop
 
-from benchmarks.harness import ROUNDS, percentile, show
+from benchmarks.harness import in_turns, percentile, show
 from benchmarks.service.events import events, expected
 from benchmarks.service.on_postgres import SCHEMA
 from tests.java import HOST, free_ports
@@ -122,10 +122,8 @@ def race():
         dsn = f"postgresql://admin@{HOST}:{database.port}/postgres?sslmode=disable"
         for size, count in MIXES.items():
             sent = events(round(count * float(os.environ.get("SCALE", "1"))))
-            requests, answer, measured = requests_of(sent, size), expected(sent), {each: [] for each in settings}
-            for number in range(ROUNDS):
-                for each in settings[:: -1 if number % 2 else 1]:
-                    measured[each].append(run(dsn, *each, requests, answer))
+            requests, answer = requests_of(sent, size), expected(sent)
+            measured = in_turns({each: (dsn, *each, requests, answer) for each in settings}, run=run)
             medians = {each: [*map(statistics.median, zip(*runs))] for each, runs in measured.items()}
             best = measured[max((each for each in settings if each[1]), key=medians.get)]
             for (workers, pool), (rate, p99) in medians.items():

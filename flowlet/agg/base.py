@@ -162,7 +162,7 @@ class OfValues(Selecting[T, A, R]):
         return Reduction(self._reduces_by, path) if self._reduces_by and path else None
 
     def add(self, accumulator: A, record: T, /) -> A:
-        return self._add_value(accumulator, record if self._input is None else self._input.get(record))
+        return self._add_value(accumulator, self._value_of(record))
 
     @abstractmethod
     def _add_value(self, accumulator: A, value: Any) -> A: ...

@@ -7,7 +7,7 @@ from typing import Any
 from flowlet.core.errors import FlowError, brief, message_of, type_name
 from flowlet.core.records import field_names
 from flowlet.core.selectors import Field, Selector
-from flowlet.core.source import Chunk, Source, SourceContext
+from flowlet.core.source import Chunk, Source, SourceContext, leaves_of
 from flowlet.core.status import JobStatus
 from flowlet.core.times import Duration, to_ms, to_seconds
 from flowlet.core.typevars import R, T
@@ -61,7 +61,7 @@ class Inbox(Source[T]):
         if not isinstance(replies, Replies):
             raise FlowError(f"ask needs the Replies into which the flow sinks its answers, not {brief(replies)}")
         if (forwarder := self._intake.forwarder) is not None and forwarder.needed:
-            answer = await forwarder.ask(pack([record], with_names=True), replies, seconds)
+            answer = await forwarder.ask(pack([record]), replies, seconds)
         else:
             answer = await self._intake.ask([record], replies, seconds)
         try:
@@ -102,13 +102,18 @@ class Inbox(Source[T]):
     def _sending(self, records: list[T], timeout: Duration | None, durable: bool) -> Awaitable[None]:
         seconds = None if timeout is None else to_seconds(timeout, "send's timeout")
         if (forwarder := self._intake.forwarder) is not None and forwarder.needed:
-            return forwarder.send(pack(records, with_names=True), seconds, durable)
+            return forwarder.send(pack(records), seconds, durable)
         return self._intake.send(records, seconds, durable)
 
 
 def intake_of(inbox: Inbox[Any]) -> Intake:
     """For flowlet's own packages. A method of Inbox would be a promise to users."""
     return inbox._intake
+
+
+def inboxes_in(connector: object) -> list[Inbox[Any]]:
+    """Itself, or those that it is made of."""
+    return [leaf for leaf in leaves_of(connector) if isinstance(leaf, Inbox)] if isinstance(connector, Source) else []
 
 
 def listed(records: Iterable[T]) -> list[T]:

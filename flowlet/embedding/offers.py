@@ -44,10 +44,10 @@ class Offer:
             self.expiry.cancel()
 
 
-def pack(records: list[Any], *, with_names: bool) -> bytes:
-    """`with_names` is for another process, whose classes may have other fields."""
+def pack(records: list[Any]) -> bytes:
+    """For another process, whose classes may have other fields."""
     try:
-        return codec.dumps(records) if with_names else pickle.dumps(records, pickle.HIGHEST_PROTOCOL)
+        return codec.dumps(records)
     except Exception as error:
         raise _does_not_pickle(records, error) from error
 
@@ -56,8 +56,8 @@ def copied(records: list[Any]) -> tuple[list[Any], Original]:
     """Through pickle, unless they are flat. One that did not make the trip would fail a checkpoint, or its recovery."""
     if (copies := _flat_copies(records)) is not None:
         return copies
-    pickled = pack(records, with_names=False)
     try:
+        pickled = pickle.dumps(records, pickle.HIGHEST_PROTOCOL)
         return pickle.loads(pickled), (pickled,)
     except Exception as error:
         raise _does_not_pickle(records, error) from error

@@ -109,6 +109,8 @@ class LiveTables(Tables):
 
     def readiness(self, name: str, fresh: bool) -> Ready:
         """`ready` for one read. A fresh one first lets the records in flight reach the table, in each run."""
+        if not fresh:
+            return self.ready
         passed: Execution | None = None
 
         async def ready_and_fresh() -> None:
@@ -123,7 +125,7 @@ class LiveTables(Tables):
             if passed is not self.execution and not has_passed(self._way_to(name)):
                 raise JobError(f"the job {self.job!r} has stopped with records in flight, so no read can be fresh")
 
-        return ready_and_fresh if fresh else self.ready
+        return ready_and_fresh
 
     def operators(self, name: str) -> list[TableOperator]:
         assert self.execution is not None

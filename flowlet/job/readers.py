@@ -6,7 +6,7 @@ from contextlib import aclosing
 from typing import Any, NamedTuple
 
 from flowlet.core.conditions import Conditions
-from flowlet.core.errors import StepError, message_of
+from flowlet.core.errors import JobError, StepError, message_of
 from flowlet.state import codec
 
 from .live_tables import LiveTables
@@ -43,23 +43,29 @@ class Readers:
         self._changes = Conditions()
 
     async def get(self, name: str, key: Any, fresh: bool) -> bytes | None:
-        return _pickled(name, key, await LiveRows(self._tables(), name).get(key, fresh))
+        return _pickled(name, key, await self._rows(name).get(key, fresh))
 
     async def windows(self, name: str, key: Any, starts: range, fresh: bool) -> list[tuple[int, bytes | None]]:
-        rows = await LiveRows(self._tables(), name).windows(key, starts, fresh)
+        rows = await self._rows(name).windows(key, starts, fresh)
         return [(start, _pickled(name, (key, start), value)) for start, value in rows]
 
     async def listing(self, number: int, name: str, after: bytes, fresh: bool) -> None:
-        await self._hold(number, _Cursor(name, _PAGE_BYTES), LiveRows(self._tables(), name).items(fresh, after))
+        await self._hold(number, _Cursor(name, _PAGE_BYTES), self._rows(name).items(fresh, after))
 
     async def watch(self, number: int, name: str, key: Any, shown: set[Any], resumed: bool) -> None:
         # One key's next value is not read ahead, since it could be outdated before it is asked for.
         cursor = _Cursor(name, _PAGE_BYTES if key is None else 1)
-        await self._hold(number, cursor, LiveRows(self._tables(), name).news(key, shown, resumed))
+        await self._hold(number, cursor, self._rows(name).news(key, shown, resumed))
 
     async def page(self, number: int) -> Page:
         await self._changes.until(lambda: number in self._cursors)  # Calls may pass each other.
         return await self._cursors[number].take()
+
+    def _rows(self, name: str) -> LiveRows:
+        """The caller may have another flow, or none."""
+        if name not in (tables := self._tables()).watchers:
+            raise JobError(f"the flow that is running has no table {name!r}, only {list(tables.watchers)}")
+        return LiveRows(tables, name)
 
     async def _hold(self, number: int, cursor: "_Cursor", rows: AsyncGenerator[tuple[Any, Any], None]) -> None:
         self._cursors[number] = cursor

@@ -11,10 +11,9 @@ from flowlet.checkpoint.migration import migrate
 from flowlet.checkpoint.savepoints import write_savepoint
 from flowlet.checkpoint.writer import CheckpointWriter
 from flowlet.core.errors import CheckpointError, JobError, StateError, StepError
-from flowlet.core.source import Source, leaves_of
 from flowlet.core.status import JobStatus
 from flowlet.core.threads import run_blocking
-from flowlet.embedding.inbox import Inbox
+from flowlet.embedding.inbox import inboxes_in
 from flowlet.observe.reporter import Reporter
 from flowlet.operators.answers import KeepAnswers
 from flowlet.plan.graph import Graph
@@ -62,10 +61,9 @@ class Supervisor(Lifetime):
 
     def log_failure(self, failure: Exception) -> None:
         super().log_failure(failure)
-        sources = [step.node.connector for step in self.plan.steps.values()]
-        inboxes = (leaf for each in sources if isinstance(each, Source) for leaf in leaves_of(each))
+        has_inbox = any(inboxes_in(step.node.connector) for step in self.plan.steps.values())
         blames_a_record = isinstance(failure, StepError) and failure.record is not None
-        if self.settings.checkpoints and blames_a_record and any(isinstance(each, Inbox) for each in inboxes):
+        if self.settings.checkpoints and blames_a_record and has_inbox:
             self.log.error(
                 "an Inbox stores a record before the steps see it, so this one may fail every start. To set it aside, "
                 'use Flow(..., on_error="dead_letter") and add flow.dead_letters.sink(...)'

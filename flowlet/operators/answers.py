@@ -8,7 +8,6 @@ from typing import Any, Protocol
 
 from flowlet.core.batch import Batch
 from flowlet.core.errors import CheckpointError
-from flowlet.core.keys import checked_key, plainly_valid
 from flowlet.core.selectors import Selector
 from flowlet.core.source import Source
 from flowlet.state import codec
@@ -139,9 +138,7 @@ class KeepAnswers(Operator):
         return self._stored(request, until_ms)
 
     def process(self, batch: Batch, port: int) -> None:
-        batch, ids = self.guard.select(self._selector, batch)
-        if not plainly_valid(ids):
-            batch, ids = self.guard.apply(checked_key, batch, ids)
+        batch, ids = self.guard.select_keys(self._selector, batch)
         entries, waiting, sources = self._answers.entries, self._questions.waiting, self.context.sources
         new: defaultdict[int, list[Any]] = defaultdict(list)
         self._answers.forget(self.context.clock.now_ms(), 2 * len(ids))

@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeVar, get_args
 from flowlet.core.batch import Batch
 from flowlet.core.counters import Counters
 from flowlet.core.errors import FlowError, StateError, StepError, brief
+from flowlet.core.keys import checked_key, plainly_valid
 from flowlet.core.log import Log
 from flowlet.core.rejects import Rejects
 from flowlet.core.results import ErrorInfo, Failure, describe_error
@@ -120,3 +121,8 @@ class Guard:
     def select(self, selector: Selector, batch: Batch) -> tuple[Batch, list[Any]]:
         column = selector.whole_column(batch.values)
         return self.apply(selector.get, batch) if column is None else (batch, column)
+
+    def select_keys(self, selector: Selector, batch: Batch) -> tuple[Batch, list[Any]]:
+        """As `select`, and it also gives up a record whose value cannot be a key."""
+        batch, keys = self.select(selector, batch)
+        return (batch, keys) if plainly_valid(keys) else self.apply(checked_key, batch, keys)

@@ -4,7 +4,6 @@ from typing import Any
 
 from flowlet.core.batch import Batch
 from flowlet.core.frame import Frame
-from flowlet.core.keys import checked_key, plainly_valid
 from flowlet.core.selectors import Selector
 
 from .base import Context
@@ -23,8 +22,7 @@ class KeyBy(Selecting):
         self.outputs.emit(batch.with_keys(keys))
 
     def _keys_of_rows(self, batch: Batch) -> tuple[Batch, Any]:
-        batch, keys = self.guard.select(self._selector, batch)
-        return (batch, keys) if plainly_valid(keys) else self.guard.apply(checked_key, batch, keys)
+        return self.guard.select_keys(self._selector, batch)
 
     def _keys_of_frame(self, frame: Frame) -> tuple[Batch, Any]:
         from flowlet.frames.keys import all_valid

@@ -11,19 +11,19 @@ from typing import Any
 import anyio
 
 from flowlet.checkpoint.history import CheckpointInfo
-from flowlet.core.errors import JobError, StateError
+from flowlet.core.errors import StateError
 from flowlet.core.peer import Unreachable
 from flowlet.core.sockets import accept, listen, serve
-from flowlet.core.source import Source, leaves_of
 from flowlet.core.status import JobStatus
 from flowlet.core.typevars import R
 from flowlet.embedding.errors import InboxClosed, InboxUnconfirmed, NoReply, not_accepted
 from flowlet.embedding.feed import Feed
-from flowlet.embedding.inbox import Inbox, intake_of
+from flowlet.embedding.inbox import inboxes_in, intake_of
 from flowlet.embedding.intake import Intake
 from flowlet.embedding.relay import RelaySender
 from flowlet.embedding.replies import Replies
 from flowlet.observe.observer import JobHistory
+from flowlet.operators.asynchronous.caller import being_cancelled
 from flowlet.plan.planner import Plan
 from flowlet.store.lock import in_place
 
@@ -40,10 +40,9 @@ class Steps:
 
     def __init__(self, plan: Plan) -> None:
         connectors = {name: step.node.connector for name, step in plan.steps.items()}
-        sources = [(name, leaves_of(each)) for name, each in connectors.items() if isinstance(each, Source)]
         self.inboxes: dict[str, Intake] = {}
-        for name, leaves in sources:
-            for number, inbox in enumerate([each for each in leaves if isinstance(each, Inbox)], 1):
+        for name, connector in connectors.items():
+            for number, inbox in enumerate(inboxes_in(connector), 1):
                 self.inboxes[name if number == 1 else f"{name}#{number}"] = intake_of(inbox)
         # For so many seconds a record can safely be sent to these again.
         self.remembers = {name: each.remember_ms / 1000 for name, each in self.inboxes.items() if each.id is not None}
@@ -155,13 +154,10 @@ class Session:
 
     async def table(self, method: str, *arguments: Any) -> Any:
         """To a reader a job that ends here has only moved."""
-        name = arguments[0] if method in ("get", "windows") else arguments[1] if method != "page" else None
-        if name is not None and name not in self._runner.tables.watchers:
-            raise JobError(f"the flow that is running has no table {name!r}, only {list(self._runner.tables.watchers)}")
         try:
             return await getattr(self._readers, method)(*arguments)
         finally:
-            if self._runner.ended and not ((task := asyncio.current_task()) and task.cancelling()):
+            if self._runner.ended and not being_cancelled():
                 self._require_staying()
 
     async def want(self, feed: str, more: list[Any], fewer: list[Any], blocking: bool) -> None:

@@ -144,6 +144,7 @@ class SharedJob(Lifetime):
 
     def log_failure(self, failure: Exception) -> None:
         if failure is not self._logged:
+            self._logged = failure
             super().log_failure(failure)
 
     async def work(self, store: Store | None, restarts: Restarts, on_started: Callable[[], None]) -> bool:
@@ -161,9 +162,7 @@ class SharedJob(Lifetime):
                 if self._status is not JobStatus.RUNNING:
                     raise
                 failure = error
-        if failure is not self._logged:
-            self.log_failure(failure)
-            self._logged = failure
+        self.log_failure(failure)
         self.link.ends_here = False
         self._note_gaps()
         if not await self._follow(self._until_abandoned, on_started):

@@ -35,19 +35,15 @@ class Aggregate(TableOperator):
         value_of = self._aggregator.result if self._aggregator.leaves_results_alone else self.value_of
         create, add = self._aggregator.create, self._aggregator.add_input
         table.load(keys)
-        changed, older = table.changed, table.saved.get
         latest: dict[Any, Any] = {}
         olds, news = [], []
         for key, item, record in zip(keys, inputs, batch.values):
-            if (accumulator := changed.get(key, ABSENT)) is ABSENT and (
-                accumulator := older(key, ABSENT)
-            ) is not ABSENT:
-                changed[key] = accumulator  # A failing `add` may still change it.
+            accumulator = table.get(key, ABSENT)
             if key not in latest:
                 latest[key] = None if accumulator is ABSENT else shown_by(value_of, accumulator)
             olds.append(latest[key])
             try:
-                accumulator = changed[key] = add(create() if accumulator is ABSENT else accumulator, item)
+                accumulator = table.changed[key] = add(create() if accumulator is ABSENT else accumulator, item)
             except Exception as error:
                 guard.reject(record, error)
             else:
