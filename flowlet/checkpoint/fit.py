@@ -2,15 +2,14 @@
 
 import re
 from collections.abc import Collection, Iterable
-from typing import Any
 
 from flowlet.core.errors import StateError
-from flowlet.core.selectors import ANY_FUNCTION
 from flowlet.embedding.inbox import Inbox
 from flowlet.plan.planner import ChannelId, Plan, StepLayout, make_plan
 from flowlet.store import addresses
 from flowlet.store.base import Changes
 
+from .definitions import changed_definition
 from .manifest import (
     Manifest,
     StoredChannel,
@@ -91,9 +90,8 @@ def _misfit(name: str, stored: StoredStep, plan: Plan, stored_names: Iterable[st
     if step is None:
         return f"the flow has no step of that name. If it is still there, give it name={name!r}"
     node = step.node
-    before, now = {"kind": stored["kind"], **stored["definition"]}, {"kind": node.kind, **node.definition}
-    if not _same_meaning(before, now):
-        return f"its definition has changed from {before} to {now}. Change it back"
+    if problem := changed_definition(stored, node):
+        return problem
     if not node.named and _ranked(node.kind, stored_names) != _ranked(node.kind, plan.steps):
         return (
             f"unnamed {node.kind} steps have come or gone, so the name may now mean another step. "
@@ -104,12 +102,6 @@ def _misfit(name: str, stored: StoredStep, plan: Plan, stored_names: Iterable[st
 
 def _ranked(kind: str, names: Iterable[str]) -> set[str]:
     return {name for name in names if re.fullmatch(rf"{re.escape(kind)}-\d+", name)}
-
-
-def _same_meaning(before: Any, now: Any) -> bool:
-    if isinstance(before, dict) and isinstance(now, dict):
-        return before.keys() == now.keys() and all(_same_meaning(before[key], now[key]) for key in before)
-    return bool(before == now) or ANY_FUNCTION in (before, now)
 
 
 def _refusal(name: str, stored: StoredStep, problem: str, in_channels: bool) -> str:
