@@ -3,7 +3,8 @@
 import asyncio
 import inspect
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
+from datetime import datetime
 from pathlib import Path
 from tempfile import TemporaryDirectory, gettempdir
 from typing import Any, Literal, get_args
@@ -27,7 +28,8 @@ from .target import load_flow
 from .worker import work
 
 # These flags go to Job as they are, and the others that `run` does not name go to Checkpoints.
-_JOB_OPTIONS = ("from_savepoint", "drop_state", "batch_size", "capacity", "capacity_bytes", "chaining", "shared")
+_ON_STATE = ("from_savepoint", "drop_state", "rewind_to")
+_JOB_OPTIONS = (*_ON_STATE, "batch_size", "capacity", "capacity_bytes", "chaining", "shared")
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _TEMPORARY = "flowlet-cache-"
 
@@ -46,6 +48,15 @@ def _count(default: int) -> dict[str, Any]:
 
 def count_of_workers(context: click.Context, option: click.Parameter, given: str | None) -> int | str | None:
     return given if given in (None, "auto") else click.IntRange(1, KEY_GROUPS)(given, option, context)
+
+
+def moment_of(context: click.Context, option: click.Parameter, given: str | None) -> datetime | None:
+    if given is None:
+        return None
+    with suppress(ValueError):
+        if (moment := datetime.fromisoformat(given)).tzinfo is not None:
+            return moment
+    raise click.BadParameter(f"{given!r} is not a time with its offset, such as 2026-03-01T00:00Z")
 
 
 @click.command()
@@ -83,6 +94,7 @@ def count_of_workers(context: click.Context, option: click.Parameter, given: str
 @click.option("--restarts", type=click.IntRange(min=0), metavar="N", default=0, help="Failures in a row to ride out.")
 @click.option("--restart-backoff", **_seconds(_default(Restart, "backoff")), help="The first pause before a restart.")
 @click.option("--drop-state", multiple=True, metavar="STEP", help="Give up this step's stored state. Repeatable.")
+@click.option("--rewind-to", metavar="TIME", callback=moment_of, help="Forget state, and read again from then. Once.")
 @click.option("--batch-size", **_count(_default(Job, "batch_size")), help="Most records that move together.")
 @click.option("--capacity", **_count(_default(Job, "capacity")), help="A channel's credit, in records.")
 @click.option("--capacity-bytes", **_count(_default(Job, "capacity_bytes")), help="A channel's credit, in bytes.")
@@ -142,7 +154,7 @@ def run(
     if state is None and options["remote"] is not None:
         state = _temporary_state()
     if state is None:
-        _refuse_without("--state DIR", {*options, "drop_state", "from_savepoint", "savepoints", "restarts"})
+        _refuse_without("--state DIR", {*options, *_ON_STATE, "savepoints", "restarts"})
         _refuse_without("--state DIR", {"http_savepoints"})
     if workers is None:
         _refuse_without("--workers N", {"ray"})

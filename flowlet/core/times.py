@@ -32,6 +32,13 @@ def to_ms(duration: Duration, what: str, *, signed: bool = False) -> int:
     return round(seconds * 1000)
 
 
+def require_moment(moment: datetime, what: str) -> None:
+    if not isinstance(moment, datetime):
+        raise FlowError(f"{what} must be a datetime, such as datetime(2026, 3, 1, tzinfo=UTC), not {brief(moment)}")
+    if moment.utcoffset() is None:
+        raise FlowError(f"{what} needs a time zone, and {moment.isoformat()} has none: add tzinfo=UTC, or another")
+
+
 def epoch_ms(moment: datetime) -> int:
     return (moment - EPOCH) // MILLISECOND
 

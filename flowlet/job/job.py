@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import asynccontextmanager
+from datetime import datetime
 from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self, TypedDict, cast, overload
@@ -37,6 +38,7 @@ class JobOptions(TypedDict, total=False):
     chaining: bool
     reporters: "Sequence[Reporter]"
     shared: bool
+    rewind_to: datetime | None
 
 
 class Job:
@@ -47,6 +49,7 @@ class Job:
     `from_savepoint`, a path or a URL, fills an empty state directory. `drop_state` names steps whose stored state
     is given up, once. `reporters`, from `flowlet.metrics`, send its metrics while it runs.
     With `shared`, every process of this machine may enter it: one runs it, and the others' calls go there.
+    `rewind_to` forgets state and watermarks and reads again from that time, once for each value. Sinks go on.
     """
 
     def __init__(
@@ -63,12 +66,22 @@ class Job:
         chaining: bool = True,
         reporters: "Sequence[Reporter]" = (),
         shared: bool = False,
+        rewind_to: datetime | None = None,
     ) -> None:
         # Not at the top: a program that only describes a flow need not wait for the metrics to load.
         from .supervisor import Supervisor
 
         settings = JobSettings(
-            batch_size, capacity, capacity_bytes, chaining, checkpoints, restart, from_savepoint, drop_state, shared
+            batch_size,
+            capacity,
+            capacity_bytes,
+            chaining,
+            checkpoints,
+            restart,
+            from_savepoint,
+            drop_state,
+            shared,
+            rewind_to,
         )
         self._supervisor: Lifetime = Supervisor(graph_of(flow), settings, reporters)
         if shared:

@@ -2,11 +2,13 @@
 
 from collections.abc import Collection
 from dataclasses import asdict, dataclass
+from datetime import datetime
 from pathlib import Path
 
 from flowlet.checkpoint.options import Checkpoints, require_place
 from flowlet.core.errors import FlowError, brief
 from flowlet.core.options import require_choice, require_count
+from flowlet.core.times import require_moment
 
 from .restart import Restart, policy_of
 
@@ -24,15 +26,18 @@ class JobSettings:
     from_savepoint: str | Path | None
     drop_state: Collection[str]
     shared: bool = False
+    rewind_to: datetime | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.checkpoints, Checkpoints | None):
             raise FlowError(f"checkpoints must be Checkpoints(directory), not {brief(self.checkpoints)}")
         if not isinstance(self.restart, Restart | None):
             raise FlowError(f"restart must be Restart(attempts), not {brief(self.restart)}")
-        if self.checkpoints is None and (self.restart is not None or self.from_savepoint is not None):
-            option = "restart" if self.restart is not None else "from_savepoint"
-            raise FlowError(f"{option} needs somewhere to keep state: add checkpoints=Checkpoints(directory)")
+        for option in ("restart", "from_savepoint", "rewind_to"):
+            if self.checkpoints is None and getattr(self, option) is not None:
+                raise FlowError(f"{option} needs somewhere to keep state: add checkpoints=Checkpoints(directory)")
+        if self.rewind_to is not None:
+            require_moment(self.rewind_to, "rewind_to")
         require_choice(self.shared, "shared", (False, True), kind=bool)
         if self.shared and self.checkpoints is None:
             raise FlowError("processes share a job through its state directory: add checkpoints=Checkpoints(directory)")
@@ -50,4 +55,5 @@ class JobSettings:
         options = self.checkpoints
         # Not `asdict` of the whole, which would copy a remote that is an obstore store.
         checkpoints = options and vars(options) | {"savepoints": options.savepoints and asdict(options.savepoints)}
-        return vars(self) | {"checkpoints": checkpoints, "restart": policy}
+        rewind_to = self.rewind_to and self.rewind_to.isoformat()
+        return vars(self) | {"checkpoints": checkpoints, "restart": policy, "rewind_to": rewind_to}
