@@ -98,6 +98,7 @@ class KeyedStream(JoinSteps[K, T]):
     def _aggregate_in(self, node: Node, aggregator: Aggregation) -> None:
         refuse_retractions(self._tap)
         keeps_a_table(node, Aggregate, aggregator=aggregator)
+        node.aggregator = aggregator
         node.definition, node.columnar = aggregator.definition, Columnar(paths=aggregator.paths)
 
     def _following(self, node: Node, port: str = MAIN) -> Self:

@@ -126,7 +126,7 @@ class GroupedTable(Generic[G, K, V]):
                     "retract(accumulator, row): add that method, or use agg.Collect() and map_values"
                 )
             keeps_a_table(node, AggregateGroups, aggregator=retractable)
-            node.definition = retractable.definition
+            node.definition, node.aggregator = retractable.definition, retractable
         return Table(self._moves._graph, node, self._moves._timed)
 
 

@@ -119,7 +119,7 @@ class WindowedStream(Generic[K, T]):
                 if (node.parallelism or 1) > 1:
                     raise FlowError("a window over a whole stream cannot be parallel: call key_by first")
                 node.parallelism = 1
-            node.build = partial(spec.build, aggregator=aggregator)
+            node.build, node.aggregator = partial(spec.build, aggregator=aggregator), aggregator
             if spec.combines(aggregator):
                 node.combined = Combined(
                     lambda context: spec.build_partials(context, aggregator, node.name),

@@ -7,8 +7,10 @@ from flowlet.plan.graph import Node
 
 from .manifest import StoredStep
 
+Done = list[list[str | None]]
 
-def changed_definition(stored: StoredStep, node: Node) -> str | None:
+
+def changed_definition(stored: StoredStep, node: Node, done: Done) -> str | None:
     """Why the stored state cannot serve this step, if it cannot."""
     before, now = {"kind": stored["kind"], **stored["definition"]}, {"kind": node.kind, **node.definition}
     return None if _same_meaning(before, now) else f"its definition has changed from {before} to {now}. Change it back"

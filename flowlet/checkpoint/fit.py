@@ -9,7 +9,7 @@ from flowlet.plan.planner import ChannelId, Plan, StepLayout, make_plan
 from flowlet.store import addresses
 from flowlet.store.base import Changes
 
-from .definitions import changed_definition
+from .definitions import Done, changed_definition
 from .manifest import (
     Manifest,
     StoredChannel,
@@ -32,7 +32,7 @@ def fit_to_plan(manifest: Manifest, plan: Plan, drop_state: Collection[str], cha
     layout = {name: StepLayout(len(step["subtasks"]), step["heads_chain"]) for name, step in manifest["steps"].items()}
     given_up, read_again = set(), set()
     for name, stored in list(manifest["steps"].items()):
-        problem = _misfit(name, stored, plan, stored_names)
+        problem = _misfit(name, stored, plan, stored_names, manifest["migrations"].get(name, []))
         if name in drop_state and (problem or name not in manifest["dropped"]):
             given_up.add(name)
             # A source that starts afresh will read its queued records again. An inbox's exist nowhere else.
@@ -85,12 +85,12 @@ def _has_data(stored: StoredStep) -> bool:
     return has_state or has_marker or has_records or stored["has_position"] or stored["ended"]
 
 
-def _misfit(name: str, stored: StoredStep, plan: Plan, stored_names: Iterable[str]) -> str | None:
+def _misfit(name: str, stored: StoredStep, plan: Plan, stored_names: Iterable[str], done: Done) -> str | None:
     step = plan.steps.get(name)
     if step is None:
         return f"the flow has no step of that name. If it is still there, give it name={name!r}"
     node = step.node
-    if problem := changed_definition(stored, node):
+    if problem := changed_definition(stored, node, done):
         return problem
     if not node.named and _ranked(node.kind, stored_names) != _ranked(node.kind, plan.steps):
         return (

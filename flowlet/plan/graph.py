@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Any, Literal, NamedTuple, Protocol, get_args
 
+from flowlet.agg.aggregation import Aggregation
 from flowlet.core.errors import FlowError
 from flowlet.core.event_time import EventTime, IngestionTime
 from flowlet.core.retry import Retry
@@ -113,6 +114,8 @@ class Node:
     terminal: bool = False
     # JSON that must stay the same for the step's stored state to keep its meaning.
     definition: dict[str, Any] = field(default_factory=dict)
+    # For a step that stores accumulators, so that they can be converted when it changes.
+    aggregator: Aggregation | None = None
     # Makes the object that all subtasks of one run find as `Context.shared`.
     share: Callable[[], Any] = lambda: None
     connector: Source[Any] | Sink[Any] | TransactionalSink[Any] | None = None
