@@ -3,7 +3,7 @@
 import asyncio
 import os
 import threading
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -72,6 +72,10 @@ class AsyncClient:
         """A view of the table with this name."""
         return TableView(PeerRows(self._link, step, 1))
 
+    async def erase(self, key: object, steps: Collection[str] | None = None) -> list[str]:
+        """As `Job.erase`."""
+        return await self._link.erase(key, steps)
+
 
 class AsyncClientInbox:
     """Its calls and their errors are those of `flowlet.connectors.app.Inbox`."""
@@ -104,6 +108,10 @@ class Client:
     def table(self, step: str) -> "ClientTable":
         """The table with this name."""
         return ClientTable(self, step)
+
+    def erase(self, key: object, steps: Collection[str] | None = None) -> list[str]:
+        """As `Job.erase`."""
+        return self._call(lambda client: client.erase(key, steps))
 
     def _call(self, call: Callable[[AsyncClient], Awaitable[R]]) -> R:
         with self._locks.setdefault(pid := os.getpid(), threading.Lock()):

@@ -101,7 +101,7 @@ def deals_out(node: Node) -> None:
 
 def keeps_keyed_state(node: Node) -> None:
     """State is divided by key group, so the step's keyed inputs are always routed by key."""
-    node.heads_chain = True
+    node.heads_chain, node.keyed_state = True, any(tap.keyed for tap in node.inputs)
     node.inputs = [tap._replace(routing="key") if tap.routing == "keep keys" else tap for tap in node.inputs]
 
 

@@ -41,7 +41,7 @@ class Table(NamedTable[K, V]):
         super().__init__(graph.name, node)
         self._graph = graph
         self._tap = Tap(node, MAIN, "key")
-        self._timed = timed
+        self._timed = node.timed = timed
 
     def changes(self) -> "KeyedStream[K, Change[K, V]]":
         """Each change of a row, with the key of the row and the time of the record that caused it."""

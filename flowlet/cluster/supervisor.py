@@ -27,6 +27,7 @@ from flowlet.observe.cluster import ClusterObserver
 from flowlet.observe.merging import merge_infos
 from flowlet.observe.reporter import Reporter
 from flowlet.plan.division import divide, refuse_embedded
+from flowlet.plan.erasure import Stages
 from flowlet.plan.graph import RECEIVE, SEND, Graph
 from flowlet.plan.planner import Plan, make_plan
 from flowlet.runtime import catch_up
@@ -115,6 +116,9 @@ class ClusterSupervisor(Lifetime):
             raise JobError(f"the job {self.name!r} cannot take a checkpoint: its status is {self.status}")
         await self._refresh()
         return merge_infos(infos)
+
+    async def erase_in_stages(self, key: Any, stages: Stages) -> set[str] | None:
+        return await self._while_at_work(lambda workers: workers.erase(key, stages))  # type: ignore[no-any-return]
 
     def view(self, table: NamedTable[Any, Any] | str) -> TableView[Any, Any]:
         return self._tables.view(table)

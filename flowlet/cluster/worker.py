@@ -116,6 +116,11 @@ class Worker:
     async def checkpoint(self) -> CheckpointInfo:
         return await self.member.checkpoint()
 
+    async def erase(self, key: Any, steps: list[str]) -> set[str]:
+        if (held := await self.member.erase_in_stages(key, [steps])) is None:
+            raise Unreachable(f"the worker has {self.member.status}")
+        return held
+
     async def table(self, method: str, *arguments: Any) -> Any:
         return await getattr(self._readers, method)(*arguments)
 

@@ -15,6 +15,7 @@ from flowlet.core.log import Log
 from flowlet.core.peer import Unreachable
 from flowlet.core.status import JobStatus
 from flowlet.job.restart import Restart, Restarts
+from flowlet.plan.erasure import Stages
 from flowlet.runtime.exchanges import all_empty
 from flowlet.store.base import RemoteFailure
 
@@ -140,6 +141,16 @@ class Workers:
             async with self.paused():
                 if not any(rest.preloading for rest in await self.settle()):
                     return
+
+    async def erase(self, key: Any, stages: Stages) -> set[str]:
+        """A worker answers once its part is durable, so one that dies afterwards brings nothing back."""
+        held: set[str] = set()
+        async with self.paused():
+            for stage in stages:
+                await self.settle()
+                held.update(*await self.ask_all("erase", key, stage))
+            await self.settle(published=True)
+        return held
 
     async def align(self, index: int) -> None:
         """A worker that is down or frozen stays where it last was, so the others do not run away from it."""

@@ -63,6 +63,8 @@ class Outbox:
         self.limit_bytes = LIMIT_BYTES
         self.position: Any = None
         self.confirmed_marker: str | None = None
+        # How many transactions have been confirmed in this run.
+        self.confirmed = 0
         # Whether the position or the confirmation is newer than the last snapshot.
         self.changed = False
         self.on_staged: Callable[[], None] = lambda: None
@@ -132,6 +134,7 @@ class Outbox:
         """The target has the transaction that was due."""
         transaction = self.transactions.popleft()
         self.position, self.confirmed_marker, self.changed = position, transaction.marker, True
+        self.confirmed += 1
         self._resize(-_size(transaction.batches))
 
     def snapshot(self) -> OutboxSnapshot:

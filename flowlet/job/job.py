@@ -127,6 +127,14 @@ class Job:
         """
         await self._supervisor.savepoint(path)
 
+    async def erase(self, key: object, steps: Collection[str] | None = None) -> list[str]:
+        """Removes what all steps, or those named, keep for a key: state, windows, timers, rows and waiting records.
+
+        Tables emit the deletion. Reading pauses until the channels are empty. Returns the steps that had the key,
+        once that is durable. After an error, call it again.
+        """
+        return await self._supervisor.erase(key, steps)
+
     async def stop(self, drain: bool = False, timeout: Duration = 10) -> None:
         """Stops reading, empties the channels, checkpoints and commits. Open windows stay open for the next start.
 

@@ -3,7 +3,7 @@
 import asyncio
 import decimal
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from contextvars import Context
 from pathlib import Path
@@ -24,6 +24,7 @@ from flowlet.observe.metrics import JobMetrics
 from flowlet.observe.observer import JobHistory, Observer
 from flowlet.observe.reporter import Reporter
 from flowlet.observe.reporting import Reporting
+from flowlet.plan.erasure import Stages, erasable_key, stages_of_erasure
 from flowlet.plan.planner import Plan
 from flowlet.runtime.execution import Environment
 from flowlet.store.base import Store
@@ -84,6 +85,10 @@ class Lifetime(ABC):
     async def write_savepoint(self, path: Path) -> set[str]:
         """Returns the steps that could not be compacted."""
 
+    async def erase_in_stages(self, key: Any, stages: Stages) -> set[str] | None:
+        """Returns the steps that had the key, or None if the job is not at work to the end of it."""
+        raise NotImplementedError
+
     @abstractmethod
     def view(self, table: NamedTable[Any, Any] | str) -> TableView[Any, Any]: ...
 
@@ -128,6 +133,21 @@ class Lifetime(ABC):
         directory = require_path(self.require_checkpoints().directory, "Checkpoints")
         place = require_place(path, "savepoint")
         report_savepoint(self.log, place, await savepoints.save(place, self.write_savepoint, directory, self.log))
+
+    async def erase(self, key: Any, steps: Collection[str] | None) -> list[str]:
+        key, stages, options = erasable_key(key), stages_of_erasure(self.plan, steps), self.settings.checkpoints
+        seconds = to_seconds(options.timeout if options else Checkpoints.timeout, "timeout")
+        with anyio.move_on_after(seconds) as waiting:
+            held = await self.erase_in_stages(key, stages)
+        if waiting.cancelled_caught:
+            raise JobError(f"erase timed out after {seconds:g} s with records in flight or unpublished: call it again")
+        if held is None:
+            raise JobError(
+                f"the job {self.name!r} cannot erase a key: its status is {self.status}. Call it again when it runs"
+            ) from self._failure
+        names = [name for name in self.plan.steps if name in held]
+        self.log.info("erased a key, which %d of its steps had", len(names))  # The key must not live on in the log.
+        return names
 
     async def stop(self, drain: bool = False, timeout: Duration = 10) -> None:
         seconds = to_seconds(timeout, "stop's timeout")

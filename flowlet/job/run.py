@@ -26,6 +26,7 @@ from flowlet.state.scope import Catalog
 from flowlet.store.base import Displaced, RemoteFailure
 
 from .connectors import LONGEST_CLOSE_SECONDS, Connectors, blaming, really_cancelled
+from .eraser import Eraser
 from .lifecycle import StopRequest
 from .saver import Saver
 
@@ -60,6 +61,7 @@ class Run:
         self.delivery = Delivery(execution, writer.manifest["store_id"] if writer else "")
         self.coordinator = Coordinator(execution, self.delivery, writer, history) if writer else None
         self.saver = Saver(execution, self.coordinator, self._start) if self.coordinator else None
+        self.eraser = Eraser(execution, self.delivery, self.coordinator, self._start)
         self.finished = False
         # Its children have been started, and have been told to end.
         self._begun = self.over = False

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import anyio
@@ -81,10 +81,7 @@ class Saver:
         """Ordinary checkpoints go on while the channels empty."""
         execution = self._execution
         assert execution.store is not None
-        with ExitStack() as pauses:
-            for reader in execution.readers.values():
-                reader.pause()
-                pauses.callback(reader.resume)
+        with execution.resting():
             while True:
                 await execution.conditions.until(lambda: execution.settled)
                 execution.scheduler.pause()

@@ -16,6 +16,7 @@ from flowlet.core.threads import run_blocking
 from flowlet.embedding.inbox import inboxes_in
 from flowlet.observe.reporter import Reporter
 from flowlet.operators.answers import KeepAnswers
+from flowlet.plan.erasure import Stages
 from flowlet.plan.graph import Graph
 from flowlet.plan.planner import make_plan
 from flowlet.store.base import RemoteFailure, Store
@@ -97,6 +98,22 @@ class Supervisor(Lifetime):
             savepoints.last_checkpoint(self.require_checkpoints(), self.store_id, self.log) as image,
         ):
             return await run_blocking(write_savepoint, image, path)
+
+    async def erase_in_stages(self, key: Any, stages: Stages) -> set[str] | None:
+        """A restart goes back to the last checkpoint, so it begins again in each run."""
+        held: set[str] = set()
+        ended: Run | None = None
+
+        def next_run() -> Run | None:
+            run = self.run
+            return run if run is not None and run is not ended and run.at_work and not run.temporary else None
+
+        while True:
+            await self.changes.until(lambda: not self.active or next_run() is not None)
+            if not self.active or (ended := next_run()) is None:
+                return None
+            if await ended.eraser.erase(key, stages, held):
+                return held
 
     async def work(self, store: Store | None, restarts: Restarts, on_started: Callable[[], None]) -> bool:
         """Makes one run after another: with the stored layout, with the flow's own, and after each failure."""

@@ -107,6 +107,9 @@ class Node:
     on_error: OnError = "fail"
     # Operators with state, alarms or child tasks are driven by the task loop, so they come first in a chain.
     heads_chain: bool = False
+    # Whether it keeps state under its records' keys, and for a table whether its changes have an event time.
+    keyed_state: bool = False
+    timed: bool = False
     # Whether it acts on its input's watermarks, and whether it ignores them to make its own.
     uses_watermarks: bool = False
     makes_watermarks: bool = False

@@ -1,6 +1,7 @@
 """Builds the tasks, channels and readers of one run of a plan."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from operator import attrgetter
@@ -117,6 +118,7 @@ class Execution:
         self.may_finish = self.share.workers == 1
         # The whole job has started, and records from before may still be on their way from other workers.
         self.awaits_peers = False
+        self._reasons_to_rest: set[object] = set()
         self.tasks: list[Task] = []
         self.channels: dict[ChannelId, Channel] = {}
         self.readers: dict[str, Reader] = {}
@@ -178,11 +180,28 @@ class Execution:
     def come_to_rest(self, wanted: bool, *, recovering: bool) -> None:
         """For a worker whose peers wait for the exchanges to be empty."""
         self.awaits_peers = recovering and self.share.workers > 1
-        for task in self.tasks:
-            task.come_to_rest(wanted)
+        self._hold_alarms("orders", wanted)
         for end in self.exchanges.incoming.values():
             end.hurried = wanted
         self.conditions.notify()
+
+    @contextmanager
+    def resting(self) -> Iterator[None]:
+        """Meanwhile no source is asked for more and no alarm rings, so it becomes settled."""
+        for reader in self.readers.values():
+            reader.pause()
+        self._hold_alarms(reason := object(), True)
+        try:
+            yield
+        finally:
+            self._hold_alarms(reason, False)
+            for reader in self.readers.values():
+                reader.resume()
+
+    def _hold_alarms(self, reason: object, wanted: bool) -> None:
+        self._reasons_to_rest.add(reason) if wanted else self._reasons_to_rest.discard(reason)
+        for task in self.tasks:
+            task.come_to_rest(bool(self._reasons_to_rest))
 
     def allow_finishing(self) -> None:
         self.may_finish = True

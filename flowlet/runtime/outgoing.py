@@ -94,6 +94,10 @@ class Outgoing:
     def empty(self) -> bool:
         return not (self._packets or self.unsealed)
 
+    @property
+    def ended(self) -> bool:
+        return self._status.ended
+
     # For its task
 
     def put(self, batch: Batch) -> None:

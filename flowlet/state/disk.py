@@ -36,8 +36,13 @@ class DiskEntries:
         self.unwritten = Changes()
 
     @staticmethod
-    def group_of(key: Any) -> int:
-        return key_group(key)
+    def owner_of(key: Any) -> Any:
+        """The key of the records that an entry belongs to."""
+        return key
+
+    @classmethod
+    def group_of(cls, key: Any) -> int:
+        return key_group(cls.owner_of(key))
 
     def address(self, key: Any) -> bytes:
         return self.prefix + addresses.group_and_key(key)
@@ -45,6 +50,10 @@ class DiskEntries:
     def span(self) -> Span:
         groups = self.scope.groups
         return Span(self.prefix + bytes([groups.start]), self.prefix + bytes([groups.stop]))
+
+    def span_around(self, owner: Any) -> Span:
+        """It has all of this owner's entries."""
+        return addresses.span_of(self.prefix + addresses.group_and_key(owner))
 
     def read(self, keys: Iterable[Any]) -> dict[Any, Any]:
         started, wanted = perf_counter(), list(map(self.address, keys))
@@ -98,8 +107,8 @@ class PairsOnDisk(DiskEntries):
     """For `(key, subkey)`, in the key's group."""
 
     @staticmethod
-    def group_of(key: Any) -> int:
-        return key_group(key[0])
+    def owner_of(key: Any) -> Any:
+        return key[0]
 
     def address(self, key: Any) -> bytes:
         return self.prefix + addresses.group_and_key(key[0]) + addresses.fit(encode_key(key[1]))
@@ -111,8 +120,8 @@ class TimersOnDisk(DiskEntries):
     nearby_bytes = addresses.GROUP_AT - 2  # About a minute.
 
     @staticmethod
-    def group_of(key: Any) -> int:
-        return key_group(key[1])
+    def owner_of(key: Any) -> Any:
+        return key[1]
 
     def address(self, key: Any) -> bytes:
         return self.table_prefix + addresses.time(key[0]) + addresses.group_and_key(key[1])
@@ -120,13 +129,16 @@ class TimersOnDisk(DiskEntries):
     def span(self) -> Span:
         return addresses.span_of(self.table_prefix)
 
+    def span_around(self, owner: Any) -> Span:
+        return self.span()
+
 
 class PairTimersOnDisk(TimersOnDisk):
     """For `(time, (key, subkey))`, in time order and in the key's group."""
 
     @staticmethod
-    def group_of(key: Any) -> int:
-        return key_group(key[1][0])
+    def owner_of(key: Any) -> Any:
+        return key[1][0]
 
     def address(self, key: Any) -> bytes:
         return super().address((key[0], key[1][0])) + addresses.fit(encode_key(key[1][1]))

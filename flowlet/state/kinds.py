@@ -41,7 +41,7 @@ class NestedTable(IndexedTable, PairTable):
             stored: dict[bytes, bytes | None] = dict(self._scope.disk.scan(addresses.span_of(prefix)))
             stored.update(entry for entry in self.disk.unwritten.values.items() if entry[0].startswith(prefix))
             present = [(address, data) for address, data in stored.items() if data is not None]
-            entries.update((pair[1], value) for pair, value in self._visible(present))
+            entries.update((pair[1], value) for pair, value in self.visible(present))
         return entries
 
     def get(self, key: Pair, default: Any = None) -> Any:

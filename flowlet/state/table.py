@@ -139,7 +139,7 @@ class StateTable:
             place, page = self.disk.page_after(place, limit)
             if page:
                 self.scan_position = (place, 0)
-                return self._visible(page), False
+                return self.visible(page), False
         if self._scanning is None:
             self._scanning = islice(self.in_memory(), passed, None)
         entries = list(islice(self._scanning, limit))
@@ -289,7 +289,7 @@ class StateTable:
         """For a table that keeps an index of its entries in memory."""
         return iter(())
 
-    def _visible(self, page: Page) -> list[tuple[Any, Any]]:
+    def visible(self, page: Page) -> list[tuple[Any, Any]]:
         """The entries read from disk that nothing in memory has replaced or deleted."""
         changed, saved, tombstones = self.changed, self.saved, self.tombstones
         return [e for e in self.disk.decode(page) if not (e[0] in changed or e[0] in saved or e[0] in tombstones)]

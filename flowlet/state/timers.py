@@ -63,7 +63,7 @@ class TimerTable(IndexedTable):
             page += [(at, data) for at, data in self.disk.unwritten.values.items() if data and start <= at < stop]
             if len(page) > limit:
                 return None
-            due += [key for key, _ in self._visible(page) if self.disk.group_of(key) in self._scope.groups]
+            due += [key for key, _ in self.visible(page) if self.disk.group_of(key) in self._scope.groups]
         return due
 
     def get(self, key: Due, default: Any = None) -> Any:
@@ -126,7 +126,7 @@ class TimerTable(IndexedTable):
         self._unpaged = Span(addresses.after(last), self._unpaged.stop)
         self._paged_until = addresses.table_and_time(last)[1]
         groups = self._scope.groups
-        for key, value in self._visible([entry for entry in page if entry[0][addresses.GROUP_AT] in groups]):
+        for key, value in self.visible([entry for entry in page if entry[0][addresses.GROUP_AT] in groups]):
             self.put(key, value)
 
 

@@ -41,5 +41,5 @@ def stored_entries(job, step="join"):
         for table in operator.context.state.tables.values():
             total += sum(1 for _ in table.in_memory())
             if table.on_disk:
-                total += len(table._visible(table._scope.disk.page(table.disk.span(), 10**6)))
+                total += len(table.visible(table._scope.disk.page(table.disk.span(), 10**6)))
     return total

@@ -251,7 +251,7 @@ class ClusterLives(Lives):
                 self._thaw_later(host.process)
             else:
                 with suppress(CheckpointError, JobError):  # If the job has failed, leaving its block says so.
-                    await (self._save(job) if chance < 0.45 else self._checkpoint(job))
+                    await (self._save(job) if chance < 0.45 else self._checkpoint_or_erase(job))
         await self._bide_time()
 
     async def _meddle(self, job):

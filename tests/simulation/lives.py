@@ -185,6 +185,14 @@ class Lives:
     async def _checkpoint(self, job):
         self._confirmed.make({"": (await job.checkpoint()).id})
 
+    async def _checkpoint_or_erase(self, job):
+        """No record has that key. So the job comes to rest, and its output must stay as it is."""
+        if self._random.random() < 0.9:
+            await self._checkpoint(job)
+        else:
+            self._world.note("erase")
+            assert await job.erase("nobody") == []
+
     async def _save(self, job):
         world, place = self._world, self._homes.new_savepoint()
         world.note("savepoint")
@@ -227,7 +235,7 @@ class Lives:
         for _ in range(random.randint(1, 3)):
             await self._bide_time()
             with suppress(CheckpointError, JobError):  # If the job has failed, leaving its block says so.
-                await (self._save(job) if random.random() < saving else self._checkpoint(job))
+                await (self._save(job) if random.random() < saving else self._checkpoint_or_erase(job))
         await self._bide_time()
         if random.random() < 0.6:
             world.crash("working")

@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,6 +14,7 @@ from flowlet.core.peer import Unreachable
 from flowlet.core.sockets import Caller, ConnectionLost, connect
 from flowlet.core.status import JobStatus
 from flowlet.embedding.errors import InboxClosed, InboxFull, InboxUnconfirmed, not_accepted, unconfirmed
+from flowlet.plan.erasure import erasable_key
 
 from ..peer_tables import PeerTables
 from .protocol import FOLDER, VERSION, Moved, socket_path
@@ -163,6 +164,10 @@ class Link(PeerTables):
         while True:
             with suppress(Unreachable):
                 return await (await self.connected()).call(method, *arguments)
+
+    async def erase(self, key: object, steps: Collection[str] | None) -> list[str]:
+        names = steps if steps is None or isinstance(steps, str) else list(steps)  # Not every collection pickles.
+        return await self.call("erase", erasable_key(key), names)  # type: ignore[no-any-return]
 
     async def offer(self, method: str, inbox: str, *arguments: Any, timeout: float | None) -> Any:
         """A `send` or an `ask`. Each try gets what is left of the timeout."""

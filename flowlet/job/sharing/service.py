@@ -11,7 +11,7 @@ from typing import Any
 import anyio
 
 from flowlet.checkpoint.history import CheckpointInfo
-from flowlet.core.errors import StateError
+from flowlet.core.errors import JobError, StateError
 from flowlet.core.peer import Unreachable
 from flowlet.core.sockets import accept, listen, serve
 from flowlet.core.status import JobStatus
@@ -177,6 +177,13 @@ class Session:
     async def write_savepoint(self, path: Path) -> set[str]:
         self._require_staying()
         return await self._runner.write_savepoint(path)
+
+    async def erase(self, key: Any, steps: Collection[str] | None) -> list[str]:
+        try:
+            return await self._runner.erase(key, steps)
+        except JobError:
+            self._require_staying()
+            raise
 
     async def drain(self, timeout: float) -> None:
         self._require_staying()

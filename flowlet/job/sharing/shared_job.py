@@ -3,7 +3,7 @@
 import asyncio
 import math
 import os
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, nullcontext, suppress
 from functools import partial
 from pathlib import Path
@@ -114,6 +114,10 @@ class SharedJob(Lifetime):
         if self.link.ends_here or not self.active:
             return await self.runner.write_savepoint(path)
         return await (await self.link.connected()).call("write_savepoint", path)  # type: ignore[no-any-return]
+
+    async def erase(self, key: Any, steps: Collection[str] | None) -> list[str]:
+        """The flow that runs decides which steps there are."""
+        return await (self.runner.erase(key, steps) if self.link.ends_here else self.link.erase(key, steps))
 
     async def stop(self, drain: bool = False, timeout: Duration = 10) -> None:
         """Only a drain concerns the other processes."""

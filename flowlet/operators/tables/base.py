@@ -46,6 +46,11 @@ class TableOperator(Operator):
         """The value that a state entry stands for, or None if it makes no row."""
         return entry
 
+    def delete_rows(self, rows: Batch) -> None:
+        """`rows` has None for each key, and all of them have an entry."""
+        olds = [shown_by(self.value_of, entry) for _, entry in self.entries.take_out(keys_of(rows))]
+        self._publish(rows, olds, rows.values)
+
     @property
     def _followed(self) -> bool:
         return self.outputs.consumed(MAIN) or self.outputs.consumed(CHANGES)

@@ -120,9 +120,7 @@ class ExpiringWindowRows(WindowRows):
         for result, time, key, watermark in zip(batch.values, batch.timestamps, keys_of(batch), watermarks):
             if not self._expire(watermark, rows, 2 * len(watermarks)):
                 break
-            if (former := self._expiries.peek(key)) is not None:
-                self._due.delete((former, key))
-                self._expiries.delete(key)
+            self._cancel_expiry(key)
             expiry = result.end_ms + self._keep_ms
             kept = result.value is not None and expiry > watermark
             if kept:
@@ -138,6 +136,16 @@ class ExpiringWindowRows(WindowRows):
         done = self._expire(watermark, rows, limit)
         self._store_all(rows)
         return done and super().advance(watermark, limit)
+
+    def delete_rows(self, rows: Batch) -> None:
+        for key in keys_of(rows):
+            self._cancel_expiry(key)
+        super().delete_rows(rows)
+
+    def _cancel_expiry(self, key: Any) -> None:
+        if (former := self._expiries.peek(key)) is not None:
+            self._due.delete((former, key))
+            self._expiries.delete(key)
 
     def _expire(self, watermark: int, rows: list[tuple[Any, int, Any, int]], most: int) -> bool:
         queue = self._due
