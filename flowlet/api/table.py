@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 def keeps_a_table(node: Node, operator: type[TableOperator], **arguments: Any) -> None:
     node.build = partial(operator, **arguments)
-    node.terminal = True
+    node.terminal = node.keeps_table = True
     divide_by_key(node)
 
 

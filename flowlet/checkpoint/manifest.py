@@ -1,12 +1,13 @@
 """The JSON document that describes a checkpoint. Everything else in the store is found through it."""
 
 from collections.abc import Iterator
-from typing import Any, NotRequired, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 from uuid import uuid4
 
 import orjson
 
 from flowlet.core.errors import StateError
+from flowlet.plan.fills import PASSED
 from flowlet.plan.graph import Divided
 from flowlet.store import addresses
 from flowlet.store.base import Store
@@ -78,6 +79,11 @@ class StoredStep(TypedDict):
     incoming: NotRequired[list[StoredEnd]]
     # Its journals were written by the subtasks of another number of workers.
     rescaled: NotRequired[bool]
+    # The steps whose state its own is made from, and the input, kind and place (in hex) of each fill from them.
+    follows: NotRequired[list[str]]
+    fills: NotRequired[list[tuple[int, Literal["stale", "rows"], str]]]
+    # This start has converted its state.
+    converted: NotRequired[bool]
 
 
 class Layout(TypedDict):
@@ -194,6 +200,8 @@ def blobs_of(manifest: Manifest) -> set[int]:
 
 
 def at_rest(manifest: Manifest) -> bool:
-    """Whether nothing is on its way: no record, and no watermark with windows left to fire."""
+    """Whether nothing is on its way: no record, no row of a fill, and no watermark with windows left to fire."""
+    if any(place != PASSED.hex() for step in manifest["steps"].values() for _, _, place in step.get("fills", ())):
+        return False
     subtasks = (subtask for step in manifest["steps"].values() for subtask in step["subtasks"])
     return not any(in_flight(manifest)) and all(s["input_watermark"] <= s["watermark"] for s in subtasks)

@@ -1,13 +1,14 @@
 """Turns the snapshots of a run's parts into changes to the store, and a manifest. recovery.py does the reverse."""
 
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from flowlet.core.batch import Batch
 from flowlet.delivery.delivery import Delivery
 from flowlet.delivery.outbox import OutboxSnapshot
 from flowlet.operators.base import Operator, OperatorSnapshot
+from flowlet.plan.fills import followed_by
 from flowlet.plan.planner import ChannelId, Step
 from flowlet.runtime.channel import ChannelSnapshot
 from flowlet.runtime.execution import Execution
@@ -59,6 +60,7 @@ class PendingCheckpoint:
         self.sources = {name: reader.snapshot() for name, reader in execution.readers.items()}
         for name, source in self.sources.items():
             encode_source(writer, name, source.positions, source.moved)
+        self._fills = [replace(fill) for fill in execution.fills]
         self.taken = {end: incoming.snapshot() for end, incoming in execution.exchanges.incoming.items()}
 
     def cut_all(self, spill: Collection[StateTable]) -> Iterator[None]:
@@ -156,6 +158,10 @@ class PendingCheckpoint:
             ended=source.ended,
             outbox=None if outbox is None else self._encode_outbox(step.name, outbox.snapshot()),
         )
+        if follows := followed_by(step):
+            stored["follows"] = follows
+        if fills := [(fill.side, fill.what, fill.place.hex()) for fill in self._fills if fill.step == step.name]:
+            stored["fills"] = fills
         if step.divided:
             stored["divided"] = step.divided
         if (columns := self._columns_in_flight(step)) is not None:

@@ -35,7 +35,7 @@ def settled(manifests: Sequence[Manifest]) -> bool:
     """Whether the workers' checkpoints are of one flow, and nothing is on its way in or between them."""
 
     def meaning(manifest: Manifest) -> Any:
-        steps = {name: (step["kind"], step["definition"]) for name, step in manifest["steps"].items()}
+        steps = {name: (s["kind"], s["definition"], s.get("follows")) for name, s in manifest["steps"].items()}
         return manifest["store_id"], manifest["dropped"], manifest["migrations"], steps
 
     same = all(meaning(manifest) == meaning(manifests[0]) for manifest in manifests)
@@ -110,6 +110,8 @@ class Redistribution:
                 ended=False,
                 outbox=None,
             )
+            if "follows" in first:
+                step["follows"] = first["follows"]
             if divided:
                 step["divided"] = divided
             if divided or not worker:

@@ -42,6 +42,8 @@ class Prepared(NamedTuple):
     follows_clock: bool
     # Of each source that it reads.
     ended: dict[str, bool]
+    # The steps that wait for a table's rows.
+    unfilled: set[str]
 
 
 class Rest(NamedTuple):
@@ -167,7 +169,7 @@ class Member(Supervisor):
         if not self.prepared.done():
             follows_clock = any(task.head.follows_clock() for task in run.execution.tasks)
             ended = {name: reader.ended for name, reader in run.execution.readers.items()}
-            self.prepared.set_result(Prepared(run.migrations, follows_clock, ended))
+            self.prepared.set_result(Prepared(run.migrations, follows_clock, ended, run.execution.unfilled))
         await self.changes.until(lambda: self._orders.number >= 0)
 
     async def _in_a_run(self, condition: Callable[[Run], bool]) -> Run:
@@ -211,5 +213,7 @@ class Member(Supervisor):
         for name, stamp in drifting_stamps(execution):
             stamp.hear_of(self._quiet.get(name, Quiet()))
         execution.come_to_rest(reading in ("recovering", "paused", "stopped"), recovering=reading == "recovering")
+        if reading == "all" and not execution.unfilled:
+            execution.forget_fills()
         if self._orders.finish:
             execution.allow_finishing()

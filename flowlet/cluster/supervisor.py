@@ -224,9 +224,13 @@ class ClusterSupervisor(Lifetime):
             await self._stores.remove_others(and_caches=not self._local)
         await self._refresh()
         self._at_work = True
+        self._tables.note_unfilled(unfilled := {name for each in workers.prepared.values() for name in each.unfilled})
         on_started()
         stop.call_on_change(workers.changes.notify)
-        chores = [partial(self._begin_reading, workers), *[partial(workers.remind, index) for index in indices]]
+        chores = [
+            partial(self._begin_reading, workers, bool(unfilled)),
+            *[partial(workers.remind, index) for index in indices],
+        ]
         if any(
             step.node.makes_watermarks and step.divided and step.watermarks_wanted for step in self.plan.steps.values()
         ):
@@ -237,16 +241,19 @@ class ClusterSupervisor(Lifetime):
             if layout is not None:
                 chores.append(partial(self._stores.root.maintain, self.environment.clock))
         await first_of(workers.finish, partial(workers.changes.until, lambda: stop.made), partial(_for_ever, chores))
+        if all(outcome is JobStatus.FINISHED for outcome in workers.outcomes):
+            self._tables.note_unfilled(set())
         if not all(workers.outcomes):
             await self._stop(workers)
 
-    async def _begin_reading(self, workers: Workers) -> None:
+    async def _begin_reading(self, workers: Workers, fills: bool) -> None:
         if len(workers.handles) > 1 and any(each.follows_clock for each in workers.prepared.values()):
             with anyio.move_on_after(catch_up.LONGEST_SECONDS):  # Their clocks wait for what was in the exchanges.
                 await workers.settle()
         await workers.read("preload")
-        preloads = any(step.node.preload for step in self.plan.steps.values())
+        preloads = fills or any(step.node.preload for step in self.plan.steps.values())
         await (workers.preload() if preloads else workers.ask_all("preloaded"))
+        self._tables.note_unfilled(set())
         await workers.read("all")
 
     async def _stop(self, workers: Workers) -> None:
@@ -258,6 +265,7 @@ class ClusterSupervisor(Lifetime):
             if not workers.finishing:
                 await workers.read("drained" if stop.drain else "stopped")
             await (workers.finish() if stop.drain or workers.finishing else workers.settle(published=True))
+            self._tables.note_unfilled(set())
 
         workers.give_up_restarting()
         if await first_of(empty, partial(workers.changes.until, lambda: stop.overdue)):

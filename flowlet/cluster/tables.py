@@ -8,7 +8,7 @@ import anyio
 
 from flowlet.core.errors import FlowletError, JobError
 from flowlet.core.peer import Peer
-from flowlet.job.live_tables import table_names, unreadable
+from flowlet.job.live_tables import table_names, unfilled, unreadable
 from flowlet.job.peer_tables import PeerRows, PeerTables
 from flowlet.job.readers import size_of
 from flowlet.job.views import Breaks, NamedTable, TableView, name_of
@@ -30,6 +30,8 @@ class ClusterTables(PeerTables):
         self._viewed: dict[str, PeerRows] = {}
         self._workers: Workers | None = None
         self._ran = False
+        # The tables whose rows may still be on their way between workers. None until the workers have said.
+        self._unfilled: set[str] | None = None
         # By table, the last rows of each worker, or why they are not known.
         self._kept: dict[str, list[dict[Any, bytes | None]] | str] = {}
 
@@ -39,7 +41,7 @@ class ClusterTables(PeerTables):
 
     def open(self) -> None:
         super().open()
-        self._ran, self._kept = False, {}
+        self._ran, self._kept, self._unfilled = False, {}, None
 
     @asynccontextmanager
     async def reading(self, workers: Workers) -> AsyncIterator[None]:
@@ -57,6 +59,15 @@ class ClusterTables(PeerTables):
     @property
     def has_last_values(self) -> bool:
         return self._ran and self.failure is None
+
+    def note_unfilled(self, names: set[str]) -> None:
+        self._unfilled = names
+        self.changes.notify()
+
+    async def filled(self, name: str) -> None:
+        await self.changes.until(lambda: self.closed or (self._unfilled is not None and name not in self._unfilled))
+        if self.failure is None and name in (self._unfilled or ()):
+            raise unfilled(self.job, name)
 
     async def reach(self, index: int) -> Peer | None:
         await self.changes.until(lambda: self._workers or self.closed)

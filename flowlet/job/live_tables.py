@@ -1,9 +1,9 @@
 """The tables of a job, across its runs, for those who read them from outside the flow."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
-from heapq import heappop, heappush
-from itertools import islice
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import aclosing
+from functools import partial
 from typing import Any
 
 from flowlet.core.conditions import Conditions
@@ -14,13 +14,11 @@ from flowlet.operators.tables.watchers import Watchers
 from flowlet.operators.tables.window_rows import WindowRows
 from flowlet.plan.planner import Plan
 from flowlet.runtime.execution import Execution
+from flowlet.runtime.listing import KeyPage, in_address_order, keys_in_memory, keys_on_disk
 from flowlet.runtime.passage import has_passed, passage, tasks_from_inboxes
 from flowlet.runtime.task import Task
-from flowlet.state.table import ABSENT, StateTable
-from flowlet.store.addresses import group_and_key
+from flowlet.state.table import ABSENT
 
-_KEYS_AT_ONCE = 4096
-_PAGE = 64
 _SPILL_POLL_SECONDS = 0.005
 
 
@@ -107,21 +105,32 @@ class LiveTables(Tables):
         if self.failure is not None or self.execution is None:
             raise unreadable(self.job, self.failure) from self.failure
 
+    async def filled(self, name: str) -> None:
+        """As `ready`, and waits while the table is filled from another."""
+        await self.ready()
+        while (execution := self.execution) is not None and name in execution.unfilled:
+            if self.closed:
+                raise unfilled(self.job, name)
+            await execution.conditions.until(lambda: name not in execution.unfilled or execution.scheduler.stopped)
+            if name in execution.unfilled:
+                await self.changes.until(lambda: self.execution is not execution or self.closed)
+            await self.ready()
+
     def readiness(self, name: str, fresh: bool) -> Ready:
         """`ready` for one read. A fresh one first lets the records in flight reach the table, in each run."""
         if not fresh:
-            return self.ready
+            return partial(self.filled, name)
         passed: Execution | None = None
 
         async def ready_and_fresh() -> None:
             nonlocal passed
-            await self.ready()
+            await self.filled(name)
             while self.working and self.execution is not None and passed is not self.execution:
                 if await passage(execution := self.execution, self._way_to(name)):
                     passed = execution
                 else:
                     await self.changes.until(lambda: self.execution is not execution or self.closed)
-                await self.ready()
+                await self.filled(name)
             if passed is not self.execution and not has_passed(self._way_to(name)):
                 raise JobError(f"the job {self.job!r} has stopped with records in flight, so no read can be fresh")
 
@@ -158,22 +167,10 @@ class LiveTables(Tables):
     async def keys_after(self, name: str, place: bytes, ready: Ready) -> AsyncGenerator[Any, None]:
         """As `keys`, but in the order of their addresses, so that another process can take up the listing."""
         pieces, spilled = await self._keys_in_memory(name, ready)
-        heap: list[tuple[bytes, Any]] = []
-        while pieces:
-            for key in pieces.pop():
-                if (own := group_and_key(key)) > place:
-                    heappush(heap, (own, key))
-            await asyncio.sleep(0)
-        while spilled and (page := await self._keys_on_disk(name, place)):
-            place, keys = page
-            for key in keys:
-                own = group_and_key(key)
-                while heap and heap[0][0] <= own:
-                    if (in_memory := heappop(heap))[0] != own:
-                        yield in_memory[1]
+        on_disk = partial(self._keys_on_disk, name) if spilled else None
+        async with aclosing(in_address_order(pieces, place, on_disk)) as keys:
+            async for _, key in keys:
                 yield key
-        while heap:
-            yield heappop(heap)[1]
 
     async def starts(self, name: str, key: Any, ready: Ready) -> set[int]:
         """Those of the key's rows in a table of windows, and perhaps others."""
@@ -204,7 +201,6 @@ class LiveTables(Tables):
         return self._ways[name]
 
     async def _keys_in_memory(self, name: str, ready: Ready) -> tuple[list[list[Any]], bool]:
-        """A dict cannot be walked while it changes, so the job's tasks pause, as they do for a checkpoint."""
         while True:
             await ready()
             seen = self.execution
@@ -213,27 +209,18 @@ class LiveTables(Tables):
                     continue
                 execution, tables = self.execution, [operator.entries for operator in self.operators(name)]
                 assert execution is not None
-                execution.scheduler.pause()
-                try:
-                    pieces = await _list_keys(tables)
-                finally:
-                    execution.scheduler.resume()
-                if pieces is not None:
+                if (pieces := await keys_in_memory(execution.scheduler, tables)) is not None:
                     return pieces[::-1], any(table.on_disk for table in tables)
 
-    async def _keys_on_disk(self, name: str, place: bytes) -> tuple[bytes, list[Any]] | None:
-        """Deleted keys too. Places rise with the subtask, so one serves all, and a new run may have others."""
+    async def _keys_on_disk(self, name: str, place: bytes) -> KeyPage | None:
+        """A new run may have other subtasks."""
         await asyncio.sleep(0)
         await self.ready()
         while self.working and any(operator.context.state.unreadable for operator in self.operators(name)):
             await asyncio.sleep(_SPILL_POLL_SECONDS)
             await self.ready()
         self._require_the_disk(name)
-        for disk in (operator.entries.disk for operator in self.operators(name)):
-            last, page = disk.page_after(place, _PAGE)
-            if page:
-                return last, [key for key, _ in disk.decode(page)]
-        return None
+        return keys_on_disk([operator.entries for operator in self.operators(name)], place)
 
     def _require_the_disk(self, name: str) -> None:
         if not self.working:
@@ -249,7 +236,7 @@ class LiveTables(Tables):
 
 
 def table_names(plan: Plan) -> list[str]:
-    return [name for name, step in plan.steps.items() if _keeps_a_table(step.node.build)]
+    return [name for name, step in plan.steps.items() if step.node.keeps_table]
 
 
 def unreadable(job: str, failure: BaseException | None) -> JobError:
@@ -257,29 +244,9 @@ def unreadable(job: str, failure: BaseException | None) -> JobError:
     return JobError(f"the job {job!r} {problem}, so its tables cannot be read")
 
 
+def unfilled(job: str, table: str) -> JobError:
+    return JobError(f"the job {job!r} has ended before the table {table!r} had the rows of those that it is made from")
+
+
 def no_windows(table: str) -> FlowError:
     return FlowError(f"the table {table!r} has no windows: it is not made by window(...).table(...)")
-
-
-def _keeps_a_table(build: object) -> bool:
-    operator = getattr(build, "func", None)
-    return isinstance(operator, type) and issubclass(operator, TableOperator)
-
-
-async def _list_keys(tables: Sequence[StateTable]) -> list[list[Any]] | None:
-    """None if a checkpoint, which a pause does not stop, has moved entries meanwhile."""
-
-    def shape() -> list[tuple[Any, ...]]:
-        return [(id(table.changed), len(table.changed), len(table.saved), table.on_disk) for table in tables]
-
-    before, pieces = shape(), []
-    for table in tables:
-        for source in (table.saved, table.changed):
-            keys = iter(source)
-            while piece := list(islice(keys, _KEYS_AT_ONCE)):
-                pieces.append(piece if source is table.saved else [key for key in piece if key not in table.saved])
-                if len(piece) == _KEYS_AT_ONCE:
-                    await asyncio.sleep(0)
-                    if shape() != before:
-                        return None
-    return pieces

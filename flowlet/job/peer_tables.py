@@ -45,6 +45,9 @@ class PeerTables(Tables, ABC):
     def last_rows(self, name: str, index: int) -> dict[Any, bytes | None]:
         """Once the job has ended. It raises JobError if they are not known."""
 
+    async def filled(self, name: str) -> None:
+        """Waits while the table is filled, if the one who is asked cannot know when that is over."""
+
     def open(self) -> None:
         super().open()
         self.ending = False
@@ -82,6 +85,7 @@ class PeerRows:
 
     async def items(self, fresh: bool = False) -> AsyncGenerator[tuple[Any, Any], None]:
         self._tables.require_readable()
+        await self._tables.filled(self.name)
         breaks = Breaks()
         for index in range(self._workers):
             async with aclosing(self.listing(index, fresh)) as rows:
@@ -172,6 +176,7 @@ class PeerRows:
 
     async def _ask(self, index: int, at_last: Callable[[dict[Any, bytes | None]], Any], method: str, *more: Any) -> Any:
         self._tables.require_readable()
+        await self._tables.filled(self.name)
         while (worker := await self._tables.reach(index)) is not None:
             try:
                 return await worker.call("table", method, self.name, *more)

@@ -11,6 +11,7 @@ import anyio
 from anyio.abc import TaskGroup
 
 from flowlet.checkpoint.coordinator import Coordinator
+from flowlet.checkpoint.fills import plan_fills
 from flowlet.checkpoint.history import CheckpointHistory
 from flowlet.checkpoint.manifest import at_rest, in_flight, processing_ms
 from flowlet.checkpoint.recovery import recover
@@ -22,6 +23,7 @@ from flowlet.delivery.delivery import Delivery
 from flowlet.plan.planner import Plan
 from flowlet.runtime.catch_up import CatchUp
 from flowlet.runtime.execution import Environment, Execution
+from flowlet.runtime.filler import Filler
 from flowlet.state.scope import Catalog
 from flowlet.store.base import Displaced, RemoteFailure
 
@@ -56,6 +58,7 @@ class Run:
         else:
             execution = Execution(writer.plan, environment, writer.catalogs, writer.store)
         self.execution = execution
+        self._filler = Filler(execution, plan_fills(writer.manifest, writer.plan, writer.changes) if writer else [])
         # It has the layout that restored records need, and ends when they are through.
         self.temporary = execution.plan is not plan
         self.delivery = Delivery(execution, writer.manifest["store_id"] if writer else "")
@@ -192,7 +195,9 @@ class Run:
         for task in execution.tasks:
             self._start(task.head.context.step, task.run)
             self._start_timed(task.head.context.step, task.head.context.subtask, task.head.run)
-        preloading = any(reader.preload for reader in execution.readers.values())
+        if execution.unfilled:
+            self._start(execution.fills[0].step, self._filler.run)
+        preloading = bool(execution.unfilled) or any(reader.preload for reader in execution.readers.values())
         for reader in execution.readers.values():
             if self.temporary:
                 reader.pause()

@@ -115,6 +115,7 @@ class Node:
     makes_watermarks: bool = False
     # Whether a flow may end in it: a sink or a table.
     terminal: bool = False
+    keeps_table: bool = False
     # JSON that must stay the same for the step's stored state to keep its meaning.
     definition: dict[str, Any] = field(default_factory=dict)
     # For a step that stores accumulators, so that they can be converted when it changes.

@@ -21,6 +21,7 @@ from flowlet.core.sizer import Sizer
 from flowlet.operators.base import Context, Operator
 from flowlet.operators.guard import Guard
 from flowlet.operators.outputs import Outputs
+from flowlet.plan.fills import Fill
 from flowlet.plan.graph import RECEIVE
 from flowlet.plan.planner import ChannelId, Edge, Place, Plan, Step, reader_channel_id
 from flowlet.state.keyed import KeyedState
@@ -119,7 +120,12 @@ class Execution:
         # The whole job has started, and records from before may still be on their way from other workers.
         self.awaits_peers = False
         self._reasons_to_rest: set[object] = set()
+        # What checkpoints store of the fills, and the steps that wait for their rows.
+        self.fills: list[Fill] = []
+        self.unfilled: set[str] = set()
         self.tasks: list[Task] = []
+        # One for each subtask of the sender.
+        self.routers: dict[Edge, list[Router]] = {}
         self.channels: dict[ChannelId, Channel] = {}
         self.readers: dict[str, Reader] = {}
         # By step, one for each subtask.
@@ -142,7 +148,7 @@ class Execution:
 
     @property
     def settled(self) -> bool:
-        return all(task.settled for task in self.tasks)
+        return not self.unfilled and all(task.settled for task in self.tasks)
 
     @property
     def ended(self) -> bool:
@@ -161,7 +167,17 @@ class Execution:
 
     @property
     def preloading(self) -> bool:
-        return any(reader.preload and not reader.progress.caught_up for reader in self.readers.values())
+        readers = self.readers.values()
+        return bool(self.unfilled) or any(reader.preload and not reader.progress.caught_up for reader in readers)
+
+    def forget_fills(self) -> None:
+        """Once their rows have arrived in every worker. Until then a restart must wait for them."""
+        if self.fills:
+            self.fills = []
+            self.tasks[0].note_change()
+
+    def task_of(self, operator: Operator) -> Task:
+        return self._task_of[operator]
 
     def channels_into(self, step: str, subtask: int) -> list[Channel]:
         """A chained step has none."""
@@ -170,6 +186,8 @@ class Execution:
 
     def inject_barriers(self, *, aligned: bool) -> None:
         """Behind all that the sources have read so far."""
+        if self.unfilled:
+            self.demand.make()  # A fill has no place among barriers, and may hold a channel.
         for task in self.tasks:
             task.inputs.barriers.expect(task.inputs.channels, aligned=aligned)
         for reader in self.readers.values():
@@ -285,7 +303,8 @@ class Execution:
             if isinstance(channel, Channel):
                 self._receiver_of(channel.id).senders.add(task)
         task.outputs += channels
-        sender.outputs.connect(edge.tap.port, Router(edge, channels, self.environment.random))
+        self.routers.setdefault(edge, []).append(router := Router(edge, channels, self.environment.random))
+        sender.outputs.connect(edge.tap.port, router)
 
     def _add_channel(
         self, name: ChannelId, capacity: int, sizer: Sizer, edge: Edge | None = None, sender: Place = (0, 0)

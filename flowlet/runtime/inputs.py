@@ -26,11 +26,14 @@ class Inputs:
         # The least of the channels' watermarks. It never goes back, even when an idle channel returns.
         self.watermark = START_OF_TIME
         self.barriers = BarrierAligner()
+        # During a fill: whether the task may have more to send whatever its channels say, and those it does not read.
+        self.kept_open = False
+        self.held: list[Channel] = []
         self._next = 0
 
     @property
     def ended(self) -> bool:
-        return all(map(_ENDED, self.channels))
+        return all(map(_ENDED, self.channels)) and not self.kept_open
 
     @property
     def idle(self) -> bool:
@@ -47,7 +50,7 @@ class Inputs:
         for _ in channels:
             self._next = (self._next + 1) % len(channels)
             channel = channels[self._next]
-            if not channel.elements or channel in self.barriers.paused:
+            if not channel.elements or channel in self.barriers.paused or channel in self.held:
                 continue
             if not barriers_only or channel.elements[0] is Signal.BARRIER:
                 return channel

@@ -45,10 +45,14 @@ class Router:
         self._random = random
         self._next = 0
         self._owners = _Owners(self._owner)
+        # While the receiver is filled from a table.
+        self.muted = self.holds_watermarks = False
 
     def receive(self, batch: Batch) -> None:
+        if self.muted:
+            return
         keys = batch.keys if self._keeps_keys else None
-        watermarks = batch.watermarks if self._carries_watermarks else None
+        watermarks = batch.watermarks if self._carries_watermarks and not self.holds_watermarks else None
         sent = type(batch)(batch.values, batch.timestamps, keys, watermarks, None, batch.bounds)
         channels = self._channels
         if len(channels) == 1 or self._routing == "broadcast":
@@ -66,7 +70,7 @@ class Router:
                 channel.put(sent.pick(share))
 
     def advance(self, watermark: int) -> None:
-        if self._carries_watermarks or watermark == END_OF_TIME:
+        if (self._carries_watermarks or watermark == END_OF_TIME) and not self.holds_watermarks:
             for channel in self._channels:
                 channel.put_watermark(watermark)
 

@@ -74,7 +74,8 @@ async def test_the_output_depends_on_the_state_of_each_step(directory, step):
     program = Program(directory / "published.txt")
     await program.finish(checkpoints=Checkpoints(directory), drop_state=[step])
     differing = set(program.result()) ^ set(EXPECTED)
-    assert {line.split(" | ")[0] for line in differing} == {step.removesuffix(" windows")}
+    rebuilt = step in ("lookup", "join")  # From the stored tables that they follow.
+    assert {line.split(" | ")[0] for line in differing} == (set() if rebuilt else {step.removesuffix(" windows")})
 
 
 def test_it_has_records_in_flight_and_parallel_steps(image):

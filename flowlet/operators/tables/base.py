@@ -5,13 +5,14 @@ objects with its state, so they never change one, and give user code a copy.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 from flowlet.agg.nan import is_nan
 from flowlet.agg.reduce import private_copy
 from flowlet.core.batch import Batch
 from flowlet.core.results import Change
 from flowlet.state.kinds import ValueTable
+from flowlet.state.table import ABSENT, StateTable
 
 from ..base import Context, Operator
 from ..guard import Guard
@@ -33,6 +34,13 @@ def same(old: Any, new: Any) -> bool:
         return False
 
 
+class KeepsRows(Protocol):
+    """A table, or a step that follows one: it has an entry under the key of each row."""
+
+    context: Context
+    entries: StateTable
+
+
 class TableOperator(Operator):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
@@ -50,6 +58,11 @@ class TableOperator(Operator):
         """`rows` has None for each key, and all of them have an entry."""
         olds = [shown_by(self.value_of, entry) for _, entry in self.entries.take_out(keys_of(rows))]
         self._publish(rows, olds, rows.values)
+
+    def values_of(self, keys: list[Any]) -> list[Any]:
+        """As they are sent to the steps that follow it. It changes nothing, and brings no entry into memory."""
+        entries = [self.entries.peek(key, ABSENT) for key in keys]
+        return [None if entry is ABSENT else shown_by(self.value_of, entry) for entry in entries]
 
     @property
     def _followed(self) -> bool:

@@ -78,14 +78,14 @@ class Lookup(Operator):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._rows = context.state.table("rows", ValueTable)
+        self.entries = context.state.table("rows", ValueTable)
 
     def process(self, batch: Batch, port: int) -> None:
         keys = keys_of(batch)
         if port:
-            store_rows(self._rows, keys, batch.values)
+            store_rows(self.entries, keys, batch.values)
             return
-        values = {key: self._rows.peek(key) for key in set(keys)}
+        values = {key: self.entries.peek(key) for key in set(keys)}
         values[None] = None
         pairs = [(record, private_copy(values[key])) for record, key in zip(batch.values, keys)]
         self.outputs.emit(batch.with_values(pairs))

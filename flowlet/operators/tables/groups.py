@@ -18,7 +18,7 @@ from flowlet.state.table import ABSENT, StateTable
 from ..base import Context
 from ..key_by import keys_of
 from ..stateless import Selecting
-from .base import TableOperator, shown_by
+from .base import TableOperator, same, shown_by
 from .members import MemberFinder
 
 # How many rows a group has, how many it has ever been given, and its accumulator.
@@ -30,10 +30,10 @@ class Regroup(Selecting):
 
     def __init__(self, context: Context, selector: Selector) -> None:
         super().__init__(context, selector)
-        self._group_of = context.state.table("groups", StateTable)
+        self.entries = context.state.table("groups", StateTable)
 
     def process(self, batch: Batch, port: int) -> None:
-        table, keys = self._group_of, keys_of(batch)
+        table, keys = self.entries, keys_of(batch)
         table.load(keys)
         moves: list[tuple[Any, Any, Any]] = []
         causes: list[int] = []
@@ -86,12 +86,15 @@ class AggregateGroups(TableOperator):
                 latest[group] = entry and shown_by(self.value_of, entry)
             if entry is not None and self._aggregator.is_outdated(entry[2]):
                 entry = entry[0], entry[1], self._accumulate_anew(group)
-            if (member := self._members.peek((group, key))) is not None and entry is not None:
-                entry = self._retract(entry, key, member)
-            if value is not None and (grown := self._add(entry, group, key, value)) is not None:
-                entry = grown
-            elif member is not None:
-                self._members.delete((group, key))
+            member = self._members.peek((group, key))
+            # A fill may repeat a row, which then keeps its place in the order.
+            if member is None or not same(member[0], value):
+                if member is not None and entry is not None:
+                    entry = self._retract(entry, key, member)
+                if value is not None and (grown := self._add(entry, group, key, value)) is not None:
+                    entry = grown
+                elif member is not None:
+                    self._members.delete((group, key))
             if entry is None:
                 table.delete(group)
             else:

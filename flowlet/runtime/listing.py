@@ -1,0 +1,78 @@
+"""Lists the keys of tables that are in use, a little at a time."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from heapq import heappop, heappush
+from itertools import islice
+from typing import Any
+
+from flowlet.state.table import StateTable
+from flowlet.store.addresses import group_and_key
+
+from .scheduler import Scheduler
+
+_KEYS_AT_ONCE = 4096
+_PLACES_AT_ONCE = 512
+_PAGE = 64
+
+# The place of the last key, and the keys.
+KeyPage = tuple[bytes, list[Any]]
+
+
+async def keys_in_memory(scheduler: Scheduler, tables: Sequence[StateTable]) -> list[list[Any]] | None:
+    """A dict cannot be walked while it changes, so the job's tasks pause, as they do for a checkpoint.
+
+    None if a checkpoint, which a pause does not stop, has moved entries meanwhile.
+    """
+
+    def shape() -> list[tuple[Any, ...]]:
+        return [(id(table.changed), len(table.changed), len(table.saved), table.on_disk) for table in tables]
+
+    before, pieces = shape(), []
+    scheduler.pause()
+    try:
+        for table in tables:
+            for source in (table.saved, table.changed):
+                keys = iter(source)
+                while piece := list(islice(keys, _KEYS_AT_ONCE)):
+                    pieces.append(piece if source is table.saved else [key for key in piece if key not in table.saved])
+                    if len(piece) == _KEYS_AT_ONCE:
+                        await asyncio.sleep(0)
+                        if shape() != before:
+                            return None
+    finally:
+        scheduler.resume()
+    return pieces
+
+
+def keys_on_disk(tables: Sequence[StateTable], place: bytes) -> KeyPage | None:
+    """The next few, deleted ones too. Places rise with the subtask, so one serves all of a step's tables."""
+    for table in tables:
+        last, page = table.disk.page_after(place, _PAGE)
+        if page:
+            return last, [key for key, _ in table.disk.decode(page)]
+    return None
+
+
+async def in_address_order(
+    pieces: list[list[Any]], place: bytes, on_disk: Callable[[bytes], Awaitable[KeyPage | None]] | None
+) -> AsyncGenerator[tuple[bytes, Any], None]:
+    """Each key after `place` once, with its own place. It uses up the `pieces`, which are the keys in memory."""
+    heap: list[tuple[bytes, Any]] = []
+    while pieces:
+        piece = pieces.pop()
+        for start in range(0, len(piece), _PLACES_AT_ONCE):
+            for key in piece[start : start + _PLACES_AT_ONCE]:
+                if (own := group_and_key(key)) > place:
+                    heappush(heap, (own, key))
+            await asyncio.sleep(0)
+    while on_disk is not None and (page := await on_disk(place)):
+        place, keys = page
+        for key in keys:
+            own = group_and_key(key)
+            while heap and heap[0][0] <= own:
+                if (in_memory := heappop(heap))[0] != own:
+                    yield in_memory
+            yield own, key
+    while heap:
+        yield heappop(heap)
