@@ -20,6 +20,7 @@ from flowlet.state.scope import Catalog
 from flowlet.store import addresses
 from flowlet.store.base import Changes
 
+from .fills import send_rows_again
 from .manifest import read_manifest
 from .writer import CheckpointWriter
 
@@ -118,6 +119,7 @@ async def _migrate_step(writer: CheckpointWriter, node: Node, done: Done, clock:
     writer.manifest["steps"][node.name]["id"] = new_id
     writer.catalogs[node.name] = Catalog(node.name, new_id, catalog.tables)
     writer.changes.clear(addresses.span_of(old_prefix))
+    send_rows_again(writer.manifest, node.name)
 
 
 def _converter(node: Node, table: str, table_kind: str, done: Done) -> Convert | None:

@@ -12,8 +12,6 @@ import orjson
 import pytest
 
 from flowlet import Checkpoints, EventTime, Flow, Job, JobError, agg, windows
-from flowlet.checkpoint.fills import send_rows_again
-from flowlet.checkpoint.writer import CheckpointWriter
 from flowlet.cluster import Cluster
 from flowlet.connectors.app import Inbox
 from flowlet.connectors.memory import IterableSource, ListSink
