@@ -6,7 +6,6 @@ import pytest
 
 from flowlet import Checkpoints, Flow, FlowError, Job, JobError, Restart, StepError, agg
 from flowlet.connectors.memory import IterableSource
-from flowlet.runtime import listing
 from flowlet.store.lmdb_store import LmdbStore
 from flowlet.testing import Harness
 from tests.helpers import Scripted, until
@@ -142,7 +141,7 @@ async def test_no_result_is_made_for_a_table_that_nobody_reads():
 @in_memory_and_spilled
 @pytest.mark.parametrize("checkpoint_first", [False, True])
 async def test_items_gives_each_lasting_row_once_while_the_table_changes(cache_bytes, checkpoint_first, monkeypatch):
-    monkeypatch.setattr(listing, "_KEYS_AT_ONCE", 2 if checkpoint_first else 1000)
+    monkeypatch.setattr("flowlet.runtime.listing._KEYS_AT_ONCE", 2 if checkpoint_first else 1000)
     async with Harness(latest(parallelism=2), cache_bytes=cache_bytes) as h:
         await h.send("in", *[(n, 1) for n in range(600)])
         await h.job.checkpoint()
@@ -171,7 +170,7 @@ async def test_a_reader_that_never_awaits_lets_the_loop_in():
 
 
 async def test_a_cancelled_listing_lets_the_job_go_on(monkeypatch):
-    monkeypatch.setattr(listing, "_KEYS_AT_ONCE", 1)
+    monkeypatch.setattr("flowlet.runtime.listing._KEYS_AT_ONCE", 1)
     async with Harness(latest()) as h:
         await h.send("in", *[(n, 1) for n in range(50)])
         listing = asyncio.create_task(contents(h.job, "latest"))
