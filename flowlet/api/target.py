@@ -1,20 +1,29 @@
-"""Finds the flow that `FILE[:NAME]` or `MODULE[:NAME]` means.
+"""Finds the flow that `FILE[:NAME]` or `MODULE[:NAME]` means, or calls the function of that name for it.
 
 A checkpoint names each class by its module, so a file is always imported under one name: its own, after those
 of the packages around it. Neither the working directory nor the way it was given changes that.
 """
 
+import inspect
+import pickle
 import sys
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from importlib import import_module
 from importlib.machinery import SourceFileLoader
 from importlib.util import find_spec, module_from_spec, spec_from_file_location
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from flowlet.core.errors import FlowError, type_name
+from flowlet.core.masking import mask_text, remember_secrets
 from flowlet.plan.graph import Graph, graph_of
 
+from .arguments import BadArguments, bind, with_variables
 from .flow import Flow
+
+_FLOW = (Flow, "Flow", "flowlet.Flow")
 
 
 class NoSuchFlow(FlowError):
@@ -32,11 +41,52 @@ class Unloadable(FlowError):
         return f"{self.where} could not be loaded: {self.problem}"
 
 
-def load_graph(target: str) -> Graph:
-    return graph_of(load_flow(target))
+class Target:
+    """Builds the same flow in any process. Its repr shows no argument."""
+
+    def __init__(self, name: str, arguments: Mapping[str, Any]) -> None:
+        if not isinstance(arguments, Mapping) or not all(isinstance(each, str) for each in arguments):
+            raise FlowError(f"arguments must be a dict by the names of parameters, not a {type_name(arguments)}")
+        self._name = name
+        try:
+            # As they are now. Their classes may be the target's own, and are loaded after it.
+            self._arguments = pickle.dumps(dict(arguments))
+        except Exception as error:
+            raise FlowError(f"every worker gets the arguments of {name}, so they must pickle: {error}") from None
+
+    def __call__(self) -> Graph:
+        _find(self._name)
+        return graph_of(load_flow(self._name, pickle.loads(self._arguments)))
 
 
-def load_flow(target: str) -> Flow:
+def arguments_for(target: str, given: Mapping[str, str], variables: Mapping[str, str]) -> dict[str, str]:
+    found = _find(target)
+    return dict(given) if isinstance(found, Flow) else with_variables(found, given, variables)
+
+
+def load_flow(target: str, arguments: Mapping[str, Any] | None = None) -> Flow:
+    if isinstance(found := _find(target), Flow):
+        if arguments:
+            raise BadArguments(
+                f"{target} is a Flow, and takes no {min(arguments)!r}: name a function that has it and returns the flow"
+            )
+        return found
+    remember_secrets(sys.modules[__name__], arguments or {})
+    make = bind(found, target, arguments or {})
+    try:
+        flow = make()
+    except Exception as error:
+        raise Unloadable(target, mask_text(f"{type(error).__name__}: {error}")) from error
+    if isinstance(flow, Flow):
+        return flow
+    if inspect.iscoroutine(flow):
+        flow.close()
+        raise NoSuchFlow(f"{target} is async, but a flow is built without I/O: use `def`, and flow.resource to connect")
+    returned = "None" if flow is None else f"a {type_name(flow)}"
+    raise NoSuchFlow(f"{target} returned {returned}, not a Flow. End it with `return flow`.")
+
+
+def _find(target: str) -> Flow | Callable[..., Any]:
     where, colon, name = target.rpartition(":")
     if not colon or Path(target).is_file():
         where, name = target, "flow"
@@ -47,16 +97,22 @@ def load_flow(target: str) -> Flow:
     except Exception as error:
         raise Unloadable(where, f"{type(error).__name__}: {error}") from error
     found = getattr(module, name, None)
-    if isinstance(found, Flow):
+    if isinstance(found, Flow) or (callable(found) and not isinstance(found, type)):
         return found
     problem = (
-        f"{name!r} in {where} is a {type_name(found)}, not a Flow"
+        f"{name!r} in {where} is a {type_name(found)}, not a Flow or a function"
         if hasattr(module, name)
         else f"{where} has nothing named {name!r}"
     )
-    flows = [f"{where}:{each}" for each, value in vars(module).items() if isinstance(value, Flow)]
-    fix = f"Did you mean {' or '.join(flows)}?" if flows else "Write `flow = Flow(...)` at its top level."
-    raise NoSuchFlow(f"{problem}. {fix}")
+    flows = [f"{where}:{each}" for each, value in vars(module).items() if _promises_a_flow(value)]
+    fix = "Write `flow = Flow(...)` at its top level, or name a function that returns one."
+    raise NoSuchFlow(f"{problem}. " + (f"Did you mean {' or '.join(flows)}?" if flows else fix))
+
+
+def _promises_a_flow(value: object) -> bool:
+    with suppress(NameError):  # Annotations that are read only now.
+        return isinstance(value, Flow) or (inspect.isfunction(value) and value.__annotations__.get("return") in _FLOW)
+    return False
 
 
 def _import(where: str) -> ModuleType:

@@ -18,7 +18,7 @@ from flowlet.plan.planner import Edge, Plan, Step, make_plan
 
 from .run import count_of_workers
 from .summary import printable
-from .target import load_flow
+from .target import load_flow, set_option
 
 # All that Mermaid, or the Markdown and HTML in its labels, could take for syntax. Inside a word, - and _ are not.
 _MERMAID_SYNTAX = re.compile(r"[^\w -]|(?<![^\W_])[_-]|[_-](?![^\W_])")
@@ -33,6 +33,7 @@ _UNDIVIDED = (
 
 @click.command()
 @click.argument("target", metavar="FILE[:NAME]|MODULE[:NAME]")
+@set_option
 @click.option("--format", "form", type=click.Choice(["text", "mermaid"]), default="text", help="How to print it.")
 @click.option("--chaining/--no-chaining", default=True, help="Fuse consecutive steps into one task.")
 @click.option("--workers", metavar="N|auto", callback=count_of_workers, help="Show it divided among so many workers.")

@@ -24,7 +24,7 @@ from flowlet.store.lock import remove_if_abandoned
 
 from .logs import WorkerLog
 from .reporters import FORMS, make_reporter
-from .target import load_flow
+from .target import arguments_for, load_flow, loading, set_option
 from .worker import work
 
 # These flags go to Job as they are, and the others that `run` does not name go to Checkpoints.
@@ -61,6 +61,7 @@ def moment_of(context: click.Context, option: click.Parameter, given: str | None
 
 @click.command()
 @click.argument("target", metavar="FILE[:NAME]|MODULE[:NAME]")
+@set_option
 @click.option(
     "--state",
     type=click.Path(file_okay=False, path_type=Path),
@@ -147,7 +148,7 @@ def run(
     log_level: str,
     **options: Any,
 ) -> None:
-    """Run a flow until its input ends or a signal stops it. NAME is `flow` unless given."""
+    """Run a flow until its input ends or a signal stops it. NAME is a Flow or a function, by default `flow`."""
     job_options = {name: options.pop(name) for name in _JOB_OPTIONS}
     if state is None:
         _refuse_without("--state DIR", {"shared"})
@@ -187,17 +188,18 @@ def run(
         server = Http(http, http_host, token, tls_cert, tls_key, asked_for, stop_timeout)
     handler = WorkerLog(log_level, as_json=log_format == "json")
     try:
-        flow, reporters = load_flow(target), [make_reporter(where, report_every) for where in report]
+        arguments, reporters = arguments_for(target), [make_reporter(where, report_every) for where in report]
         job_options |= {"checkpoints": checkpoints, "restart": restart, "reporters": reporters}
         if workers is None:
-            job = Job(flow, **job_options)
+            job = Job(load_flow(target), **job_options)
         else:
             from flowlet.cluster import Cluster
 
-            job = Cluster(target, workers, ray, **job_options)
+            with loading():
+                job = Cluster(target, workers, ray, arguments=arguments, **job_options)
     except (FlowError, MissingExtra) as error:
         raise click.ClickException(mask_text(str(error))) from error
-    except click.ClickException as error:  # It may quote the flow's source.
+    except click.ClickException as error:
         raise type(error)(mask_text(error.message)) from error
     home = checkpoints and (checkpoints.remote or state)
     Log(job.name).info("starting %s", f"with state in {home}" if home else "without --state: nothing is recovered")

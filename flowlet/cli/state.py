@@ -24,6 +24,7 @@ from .plain_json import plain
 from .state_info import checkpoints, describe
 from .stored import LOG, exclusively, load, reading, reporting, worker_folders
 from .summary import printable
+from .target import set_option
 
 _FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
 
@@ -47,6 +48,7 @@ def state() -> None:
 @state.command()
 @_directory
 @_flow
+@set_option
 def info(directory: Place, flow: str | None) -> None:
     """Show the last checkpoint: sizes by step, records in flight, positions."""
     with reading(directory, flow) as job:
@@ -58,6 +60,7 @@ def info(directory: Place, flow: str | None) -> None:
 @_directory
 @click.argument("step")
 @_flow
+@set_option
 def dump(directory: Place, step: str, flow: str | None) -> None:
     """Print a step's keyed state, or a source's positions, as JSON Lines."""
     with reading(directory, flow) as job:
@@ -87,6 +90,7 @@ def verify(directory: Place) -> None:
 @_directory
 @click.argument("savepoint")
 @_flow
+@set_option
 def savepoint(directory: Place, savepoint: str, flow: str | None) -> None:
     """Copy the last checkpoint to a folder or a URL. It must hold no records in flight, as after a clean stop."""
 
@@ -107,6 +111,7 @@ def savepoint(directory: Place, savepoint: str, flow: str | None) -> None:
 @state.command()
 @_directory
 @_flow
+@set_option
 def compact(directory: Place, flow: str | None) -> None:
     """Remove what was deleted or replaced, and give the space back. Stop the job first: on a URL this fences it."""
 

@@ -19,7 +19,7 @@ from flowlet.store.link import read_link
 from flowlet.store.lmdb_file import FILE_NAME, check_pages
 from flowlet.store.lock import LOCK_NAME, lock_directory
 
-from .target import load_flow
+from .target import given_values, load_flow
 
 LOG = Log("state")
 
@@ -39,6 +39,8 @@ def load(flow: str | None) -> None:
     if flow is not None:
         with redirect_stdout(sys.stderr):
             load_flow(flow)
+    elif given_values() and click.get_current_context().params.get("flow") is None:
+        raise click.UsageError("--set needs --flow FILE:FUNCTION")
 
 
 def worker_folders(layout: Layout | None) -> list[str]:

@@ -2,10 +2,10 @@
 
 import inspect
 import os
-from functools import partial
+from collections.abc import Mapping
 from typing import Any, Literal, Unpack
 
-from flowlet.api.target import load_graph
+from flowlet.api.target import Target
 from flowlet.core.errors import FlowError, brief
 from flowlet.core.keys import KEY_GROUPS
 from flowlet.core.options import require_count
@@ -25,11 +25,18 @@ class Cluster(Job):
 
     `target` is "FILE[:NAME]" or "MODULE[:NAME]", since every worker loads the flow itself. `workers` is at most 128,
     and "auto" takes the usable cores. It has the options and the methods of Job. State that was stored by another
-    number of workers is rescaled at the start.
+    number of workers is rescaled at the start. If the target is a function, each worker calls it with `arguments`, and
+    its annotations convert those that are text.
     """
 
     def __init__(
-        self, target: str, workers: int | Literal["auto"] = 4, ray: str | None = None, **options: Unpack[JobOptions]
+        self,
+        target: str,
+        workers: int | Literal["auto"] = 4,
+        ray: str | None = None,
+        *,
+        arguments: Mapping[str, Any] | None = None,
+        **options: Unpack[JobOptions],
     ) -> None:
         if not isinstance(target, str):
             raise FlowError(f"each worker loads the flow, so give its name, such as 'job.py:flow', not {brief(target)}")
@@ -47,7 +54,7 @@ class Cluster(Job):
         if ray is not None and settings.checkpoints is not None and remote is None:
             raise FlowError("on Ray a worker may restart on another machine, so its checkpoints need a remote")
         count = usable_cores() if workers == "auto" else require_count(workers, "workers", most=KEY_GROUPS)
-        load, launcher = partial(load_graph, target), _launcher(ray)
+        load, launcher = Target(target, {} if arguments is None else arguments), _launcher(ray)
         self._supervisor = ClusterSupervisor(load, count, launcher, settings, reporters, local=ray is None)
         self.name = self._supervisor.name
 
