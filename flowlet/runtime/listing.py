@@ -32,7 +32,8 @@ async def keys_in_memory(scheduler: Scheduler, tables: Sequence[StateTable]) -> 
     scheduler.pause()
     try:
         for table in tables:
-            for source in (table.saved, table.changed):
+            # They are one dict while a table's first entries are encoded.
+            for source in [table.saved] if table.changed is table.saved else [table.saved, table.changed]:
                 keys = iter(source)
                 while piece := list(islice(keys, _KEYS_AT_ONCE)):
                     pieces.append(piece if source is table.saved else [key for key in piece if key not in table.saved])

@@ -15,7 +15,13 @@ from flowlet import Checkpoints, EventTime, Flow, Job, JobError, agg, windows
 from flowlet.cluster import Cluster
 from flowlet.connectors.app import Inbox
 from flowlet.connectors.memory import IterableSource, ListSink
+from flowlet.core.clock import Clock
 from flowlet.runtime.filler import Filler
+from flowlet.runtime.listing import keys_in_memory
+from flowlet.runtime.scheduler import Scheduler
+from flowlet.state.scope import Catalog, StateScope
+from flowlet.state.table import StateTable
+from flowlet.store.base import Changes
 from tests.helpers import Gated, crash, read_json_lines, until, write_json_lines
 
 from . import growing
@@ -317,3 +323,10 @@ async def test_every_row_counts_once_when_a_fill_is_killed(tmp_path, monkeypatch
     assert sorted(lines("base")) == [[key, None, key] for key in keys]
     assert sorted(lines("negated")) == [[key, None, -key] for key in keys if key % 100 != 7]
     assert sorted(lines("dead")) == list(keys[7::100])
+
+
+async def test_a_key_is_listed_once_amid_its_first_checkpoint():
+    table = StateTable(StateScope(Catalog("step", 0), range(128), Clock(), None), 0)
+    table.put("key", 1)
+    next(table.save(Changes()))
+    assert await keys_in_memory(Scheduler(), [table]) == [["key"]]
