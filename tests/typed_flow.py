@@ -49,6 +49,8 @@ assert_type(by_user.stateful_map(spend), KeyedStream[str, float])
 assert_type(by_user.window(windows.Tumbling(1)).aggregate(agg.Count()), Stream[WindowResult[str, int]])
 assert_type(by_user.window(windows.Tumbling(1)).late, Stream[Bid])
 
+assert_type(by_user.aggregate(agg.Quantile(0.99, lambda bid: bid.price)), Table[str, float])
+assert_type(by_user.aggregate(agg.ApproxCountDistinct("price")), Table[str, int])
 counts = by_user.aggregate(agg.Count())
 assert_type(counts, Table[str, int])
 assert_type(counts.changes().map(lambda change: change).map(lambda change: change.new), KeyedStream[str, int | None])
