@@ -15,7 +15,7 @@ class Aggregation:
 
     def __init__(self, aggregator: Aggregator[Any, Any, Any], *, retracting: bool = False) -> None:
         require_aggregator(aggregator, "aggregate")
-        self.definition = aggregator._definition()
+        self.given, self.definition = aggregator, aggregator._definition()
         own = aggregator._retractable() if retracting else aggregator
         self.create, self.result, self.merge, self.unmerge = own.create, own.result, own.merge, own._unmerge
         self.add_at, self.retract_at, self.add_input, self.fold = own._add_at, own._retract_at, own._adder(), own._fold

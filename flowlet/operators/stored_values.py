@@ -1,9 +1,12 @@
 """Where a user's own values lie within the entries that each kind of step stores, so that `migrate` can reach them."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from .windows.queues import GONE
+from flowlet.agg.aggregation import Aggregation
+
+from .windows.queues import GONE, Queues, queues_for
 
 Convert = Callable[[Any], Any]
 # Rebuilds one stored entry around its converted values.
@@ -18,6 +21,10 @@ def _second(entry: tuple[Any, ...], convert: Convert) -> tuple[Any, ...]:
     return (entry[0], convert(entry[1]), *entry[2:])
 
 
+def _third(entry: tuple[Any, ...], convert: Convert) -> tuple[Any, ...]:
+    return (*entry[:2], convert(entry[2]))
+
+
 def _chunk(items: list[Any], convert: Convert) -> list[Any]:
     """None also stands for an item that has been popped."""
     return [None if item is None else convert(item) for item in items]
@@ -27,14 +34,19 @@ def _parts(parts: dict[int, Any], convert: Convert) -> dict[int, Any]:
     return {end: convert(part) for end, part in parts.items()}
 
 
-def _queue(queue: tuple[Any, ...], convert: Convert) -> tuple[Any, ...]:
+def _queue(queue: tuple[Any, ...], convert: Convert, into: Queues | None = None) -> Any:
+    """Another aggregator may have another kind of queue, and its total must be exactly that of the new slices."""
     ends, parts, total, front = queue
-    return ends, [None if end == GONE else convert(part) for end, part in zip(ends, parts)], convert(total), front
+    gone = ends.count(GONE)
+    parts = list(map(convert, parts[gone:]))
+    if into is None:
+        return ends, [None] * gone + parts, convert(total), front
+    return into.adopt(ends[gone:], parts, max(0, front - gone))
 
 
-def _counted(entry: tuple[Any, ...], convert: Convert) -> tuple[Any, ...]:
+def _counted(entry: tuple[Any, ...], convert: Convert, into: Queues | None = None) -> tuple[Any, ...]:
     queue, filling = entry
-    return _queue(queue, convert), tuple(map(convert, filling))
+    return _queue(queue, convert, into), tuple(map(convert, filling))
 
 
 def _sessions(entry: tuple[Any, ...], convert: Convert) -> tuple[Any, ...]:
@@ -46,7 +58,7 @@ def _sessions(entry: tuple[Any, ...], convert: Convert) -> tuple[Any, ...]:
 
 def _page_of_sessions(page: Any, convert: Convert) -> Any:
     """A timeline's root may be a directory instead, which is a list."""
-    return page if isinstance(page, list) else tuple((*each[:2], convert(each[2])) for each in page)
+    return page if isinstance(page, list) else tuple(_third(each, convert) for each in page)
 
 
 # By the step's kind, and then by the first word of the table's name and the table's kind.
@@ -70,11 +82,15 @@ _SHAPES: dict[str, dict[tuple[str, str], Shape]] = {
     },
     "aggregate": {("rows", "steady"): _whole},
     "reduce": {("rows", "steady"): _whole},
+    "group_aggregate": {("rows", "steady"): _third},
 }
 
 MIGRATING_KINDS = tuple(_SHAPES)
 
 
-def shape_of(step_kind: str, table: str, table_kind: str) -> Shape | None:
+def shape_of(step_kind: str, table: str, table_kind: str, new_aggregator: Aggregation | None) -> Shape | None:
     """None for a table that holds only the engine's own figures."""
-    return _SHAPES[step_kind].get((table.split(" ")[0], table_kind))
+    shape = _SHAPES[step_kind].get((table.split(" ")[0], table_kind))
+    if new_aggregator is not None and (shape is _queue or shape is _counted):
+        return partial(shape, into=queues_for(new_aggregator)(new_aggregator))
+    return shape

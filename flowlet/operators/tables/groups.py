@@ -19,7 +19,7 @@ from ..base import Context
 from ..key_by import keys_of
 from ..stateless import Selecting
 from .base import TableOperator, same, shown_by
-from .members import MemberFinder
+from .members import MemberFinder, accumulate
 
 # How many rows a group has, how many it has ever been given, and its accumulator.
 Group = tuple[int, int, Any]
@@ -110,14 +110,7 @@ class AggregateGroups(TableOperator):
 
     def _accumulate_anew(self, group: Any) -> Any:
         self._finder = self._finder or MemberFinder(self._members)
-        accumulator = self._aggregator.create()
-        for number, key, value in self._finder.take(group):
-            row = Row(key, private_copy(value))
-            try:
-                accumulator = self._aggregator.add_at(accumulator, row, number)
-            except Exception as error:  # Not for `on_error`: the row is in the group already.
-                raise StepError(self.context.step, error, row) from error
-        return accumulator
+        return accumulate(self._aggregator, self._finder.take(group), self.context.step)
 
     def _retract(self, entry: Group, key: Any, member: tuple[Any, int]) -> Group | None:
         size, given, accumulator = entry

@@ -4,6 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
+from flowlet.agg.aggregation import Aggregation
+from flowlet.agg.reduce import private_copy
+from flowlet.core.errors import StepError
+from flowlet.core.results import Row
 from flowlet.state.kinds import PairTable
 from flowlet.store import addresses
 
@@ -34,3 +38,14 @@ class MemberFinder:
                 return
             own = [entry for entry in page if entry[0].startswith(disk.prefix + first)]
             yield from (pair[1] for pair, _ in disk.decode(own))
+
+
+def accumulate(aggregator: Aggregation, members: list[tuple[int, Any, Any]], step: str) -> Any:
+    accumulator = aggregator.create()
+    for number, key, value in members:
+        row = Row(key, private_copy(value))
+        try:
+            accumulator = aggregator.add_at(accumulator, row, number)
+        except Exception as error:  # Not for `on_error`: the row is in the group already.
+            raise StepError(step, error, row) from error
+    return accumulator

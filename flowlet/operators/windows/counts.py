@@ -13,7 +13,7 @@ from ..base import Context
 from .panes import Panes
 from .queues import Queue, queues_for
 
-_QUEUES = "count queues"
+QUEUES = "count queues"
 
 
 class CountPanes(Panes):
@@ -28,7 +28,10 @@ class CountPanes(Panes):
         self._seen = context.state.table("seen", StateTable)
 
     def recover(self, memo: Any, unfinished: list[Batch]) -> None:
-        if not (self._aggregator.can_merge or self.context.state.table(_QUEUES, StateTable).empty):
+        state = self.context.state
+        # Asking for the table would list it in the manifest, where it says that slices are stored.
+        sliced = (QUEUES, StateTable.kind) in state.scope.catalog.tables
+        if sliced and not (self._aggregator.can_merge or state.table(QUEUES, StateTable).empty):
             step = self.context.step
             raise StateError(
                 f"the checkpoint holds partial results for step {step!r}, whose aggregator no longer has merge. "
@@ -70,7 +73,7 @@ class SlidingCounts(CountPanes):
     def __init__(self, context: Context, assigner: Count, **options: Any) -> None:
         super().__init__(context, assigner, **options)
         self._queues = queues_for(self._aggregator)(self._aggregator)
-        self._queued = context.state.table(_QUEUES, StateTable)
+        self._queued = context.state.table(QUEUES, StateTable)
         # The records are cut where a window ends, and where one starts.
         self._cuts = (0, -self._size % self._every)
 

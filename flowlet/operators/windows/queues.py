@@ -4,6 +4,9 @@ A queue is `(ends, parts, total, front)`: the slices' ends in order, an accumula
 meaning depends on the kind of queue. Each method may change the lists in place.
 
 A long queue may begin with slices that have left it, whose end is `GONE`. They count in every index.
+
+Only `TwoStacks` makes a front. A step whose aggregator has changed may find one in another kind of queue, and since
+its slices cannot be told apart any more, leaves the queue to `TwoStacks` until they have left.
 """
 
 from bisect import bisect_right
@@ -29,21 +32,37 @@ class Queues:
         self._create = aggregator.create
         self._merge = aggregator.merge
         self._unmerge = aggregator.unmerge
+        self._stacks: Queues = self if isinstance(self, TwoStacks) else TwoStacks(aggregator)
 
     def empty(self) -> Queue:
         return [], [], self._create(), 0
 
     def push(self, queue: Queue, end: int, part: Any) -> Queue:
+        if queue[3]:
+            return self._stacks.push(queue, end, part)
         _insert(queue, bisect_right(queue[0], end), end, part)
         return queue
 
     def total(self, queue: Queue) -> Any:
-        return reduce(self._merge, queue[1], self._create())
+        return self._stacks.total(queue) if queue[3] else reduce(self._merge, queue[1], self._create())
 
     def evict(self, queue: Queue, count: int) -> Queue:
         """Drops the oldest slices, but not all."""
+        if queue[3]:
+            return self._evict_from_front(queue, count)
         del queue[0][:count], queue[1][:count]
         return queue
+
+    def adopt(self, ends: list[int], parts: list[Any], front: int) -> Queue:
+        """A queue of the slices that one of any kind held, and of which none is gone."""
+        needs_total = front or type(self) is not Queues
+        return ends, parts, reduce(self._merge, parts[front:] if needs_total else (), self._create()), front
+
+    def _evict_from_front(self, queue: Queue, count: int) -> Queue:
+        ends, parts, _, front = queue
+        if count < front:
+            return self._stacks.evict(queue, count)
+        return self.adopt(ends[count:], parts[count:], 0)
 
 
 class RunningTotal(Queues):
@@ -55,7 +74,9 @@ class RunningTotal(Queues):
     stored_name = "RunningTotal"
 
     def push(self, queue: Queue, end: int, part: Any) -> Queue:
-        ends, parts, total, _ = queue
+        ends, parts, total, front = queue
+        if front:
+            return self._stacks.push(queue, end, part)
         total = self._merge(total, part)
         if ends and end < ends[-1]:
             _insert(queue, bisect_right(ends, end), end, part)
@@ -65,10 +86,12 @@ class RunningTotal(Queues):
         return _with_total(queue, total)
 
     def total(self, queue: Queue) -> Any:
-        return queue[2]
+        return self._stacks.total(queue) if queue[3] else queue[2]
 
     def evict(self, queue: Queue, count: int) -> Queue:
-        ends, parts, total, _ = queue
+        ends, parts, total, front = queue
+        if front:
+            return self._evict_from_front(queue, count)
         if count == 1 and len(ends) <= _MOST_MOVED_PER_SLICE:  # Nearly always.
             total = self._unmerge(total, parts[0])
             del ends[0], parts[0]

@@ -39,7 +39,7 @@ class WindowSpec:
 
     def combines(self, aggregator: Aggregation) -> bool:
         """Whether partial results, merged, are sure to give what their records would."""
-        mergeable = _merges_by_choice(aggregator) and not aggregator.grows_with_records and self.firing.once
+        mergeable = merges_by_choice(aggregator) and not aggregator.grows_with_records and self.firing.once
         in_slices = isinstance(self.assigner, Tumbling) or self._slides_by_slices
         in_sessions = isinstance(self.assigner, Session) and aggregator.merges_either_way
         return mergeable and not self.on_the_clock and (in_slices or in_sessions)
@@ -93,7 +93,7 @@ class WindowSpec:
                 return SessionWindows(context, assigner, aggregator)
             case Session():
                 return SessionPanes(context, assigner, aggregator=aggregator, **options)
-            case Count() if once and assigner.size > _FEW_WINDOWS * assigner.every and _merges_by_choice(aggregator):
+            case Count() if once and assigner.size > _FEW_WINDOWS * assigner.every and merges_by_choice(aggregator):
                 return SlidingCounts(context, assigner, aggregator=aggregator, **options)
             case Count():
                 return CountPanes(context, assigner, aggregator=aggregator, **options)
@@ -101,6 +101,6 @@ class WindowSpec:
                 return FixedPanes(context, assigner, aggregator=aggregator, **options)
 
 
-def _merges_by_choice(aggregator: Aggregation) -> bool:
+def merges_by_choice(aggregator: Aggregation) -> bool:
     """A tumbling or count window gives `reduce` the records one by one, so its function need not be associative."""
     return aggregator.can_merge and aggregator.definition["aggregator"] != Reduce.STORED_NAME
