@@ -7,7 +7,7 @@ from typing import Any, Generic, Literal, Protocol, overload
 from .errors import FlowError, brief
 from .times import Duration
 from .ttl import TTL
-from .typevars import D, K_co, K_contra, T, T_contra, U_co, U_contra
+from .typevars import D, K, K_co, K_contra, T, T_contra, U_co, U_contra, V
 
 
 class SideOutput(Generic[T]):
@@ -93,14 +93,31 @@ class ProcessContext(Protocol[K_co, U_contra]):
     def emit(self, value: T, to: SideOutput[T]) -> None:
         """Emits a record, to the main output or to a side output."""
 
-    def value(self, name: str, ttl: TTL | Duration | None = None) -> ValueState[Any]:
-        """The present key's value of this name."""
+    @overload
+    def value(self, name: str, ttl: TTL | Duration | None = None) -> ValueState[Any]: ...
+    @overload
+    def value(self, name: str, ttl: TTL | Duration | None = None, *, type: type[T]) -> ValueState[T]: ...
+    def value(self, name: str, ttl: TTL | Duration | None = None, *, type: Any = None) -> Any:
+        """The present key's value of this name. `type` is only for type checkers, here and in `list` and `map`."""
 
-    def list(self, name: str, ttl: TTL | Duration | None = None) -> ListState[Any]:
-        """With a `ttl`, each item expires by itself."""
+    @overload
+    def list(self, name: str, ttl: TTL | Duration | None = None) -> ListState[Any]: ...
+    @overload
+    def list(self, name: str, ttl: TTL | Duration | None = None, *, type: type[T]) -> ListState[T]: ...
+    def list(self, name: str, ttl: TTL | Duration | None = None, *, type: Any = None) -> Any:
+        """`type` is that of its items. With a `ttl`, each item expires by itself."""
 
-    def map(self, name: str, ttl: TTL | Duration | None = None) -> MutableMapping[Any, Any]:
-        """Its keys are of the kinds that `key_by` takes. With a `ttl`, each entry expires by itself."""
+    @overload
+    def map(self, name: str, ttl: TTL | Duration | None = None) -> MutableMapping[Any, Any]: ...
+    @overload
+    def map(
+        self, name: str, ttl: TTL | Duration | None = None, *, type: tuple[type[K], type[V]]
+    ) -> MutableMapping[K, V]: ...
+    def map(self, name: str, ttl: TTL | Duration | None = None, *, type: Any = None) -> Any:
+        """Its keys are of the kinds that `key_by` takes. With a `ttl`, each entry expires by itself.
+
+        `type` is that of its keys and that of its values, such as `(str, int)`.
+        """
 
     def set_timer(
         self,
