@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Self, Unpack, cast, overload
 from flowlet.agg import Aggregator
 from flowlet.agg.aggregation import Aggregation
 from flowlet.agg.reduce import Reduce
+from flowlet.core.errors import FlowError
 from flowlet.core.options import require_sync
 from flowlet.core.process import ProcessFunction, SideOutput
 from flowlet.core.retry import Retry
@@ -14,7 +15,8 @@ from flowlet.core.selectors import Field
 from flowlet.core.times import Duration
 from flowlet.core.ttl import TTL, lifetime_of
 from flowlet.core.typevars import K, R, S, T, U, V
-from flowlet.operators.outputs import MAIN
+from flowlet.operators.in_time_order import InTimeOrder
+from flowlet.operators.outputs import LATE, MAIN
 from flowlet.operators.process.key_context import needs_event_time
 from flowlet.operators.stateful_map import stateful_map_operator
 from flowlet.operators.tables.aggregate import Aggregate
@@ -34,7 +36,7 @@ if TYPE_CHECKING:
 
 
 class KeyedStream(JoinSteps[K, T]):
-    """Each record keeps its key through `filter`, `split`, `flat_map`, `stateful_map` and the other kinds of map."""
+    """Each record keeps its key through `filter`, `split`, `distinct`, `in_time_order` and every kind of map."""
 
     def stateful_map(
         self,
@@ -46,15 +48,35 @@ class KeyedStream(JoinSteps[K, T]):
 
         Emit a copy of mutable state, never the state itself. State that has outlived its `ttl` is None again.
         """
-        with self._step("stateful_map", options) as node:
-            require_sync(fn, "stateful_map")
-            lifetime = lifetime_of(ttl)
-            node.uses_watermarks = lifetime is not None and lifetime.time == "event"
-            if node.uses_watermarks and not self._timed:
-                raise needs_event_time("a TTL")
-            node.build = partial(stateful_map_operator, fn=fn, ttl=lifetime)
+        return self._stateful("stateful_map", fn, ttl, options)
+
+    def stateful_flat_map(
+        self,
+        fn: Callable[[S | None, T], tuple[S | None, Iterable[U]]],
+        ttl: TTL | Duration | None = None,
+        **options: Unpack[StepOptions],
+    ) -> "KeyedStream[K, U]":
+        """As `stateful_map`, but `fn` returns `(new state, outputs)`, and each of the outputs is emitted."""
+        return self._stateful("stateful_flat_map", fn, ttl, options)
+
+    def in_time_order(self, **options: Unpack[StepOptions]) -> "OrderedStream[K, T]":
+        """Holds each record until the watermark reaches it, and so sorts each key's by event time.
+
+        Records of one time keep the order in which they came. Those that come behind the watermark go to `.late`.
+        """
+        with self._step("in_time_order", options) as node:
+            if not self._timed:
+                raise FlowError(
+                    "in_time_order needs a stream with time: "
+                    "give every source before it time=EventTime(...), or call assign_time first"
+                )
+            node.build, node.uses_watermarks = InTimeOrder, True
+            # It reads all columns, since a record may wait here for a flow that needs more of them.
+            node.columnar = Columnar(passes_on=True, why_rows="it holds records back")
             keeps_keyed_state(node)
-        return cast("KeyedStream[K, Any]", self._following(node))
+        ordered: OrderedStream[K, T] = OrderedStream(self._graph, Tap(node, MAIN, "keep keys"), timed=True)
+        ordered._ordering = node
+        return ordered
 
     def process(
         self, fn: ProcessFunction[K, T, U], *, concurrency: int | None = None, **options: Unpack[StepOptions]
@@ -94,6 +116,19 @@ class KeyedStream(JoinSteps[K, T]):
             node.build = Lookup
             divide_by_key(node)
         return cast("KeyedStream[K, tuple[T, V | None]]", self._following(node))
+
+    def _stateful(
+        self, kind: str, fn: Callable[[Any, T], Any], ttl: TTL | Duration | None, options: StepOptions
+    ) -> "KeyedStream[K, Any]":
+        with self._step(kind, options) as node:
+            require_sync(fn, kind)
+            lifetime = lifetime_of(ttl)
+            node.uses_watermarks = lifetime is not None and lifetime.time == "event"
+            if node.uses_watermarks and not self._timed:
+                raise needs_event_time("a TTL")
+            node.build = partial(stateful_map_operator, fn=fn, ttl=lifetime, flat=kind == "stateful_flat_map")
+            keeps_keyed_state(node)
+        return self._following(node)
 
     def _aggregate_in(self, node: Node, aggregator: Aggregation) -> None:
         refuse_retractions(self._tap)
@@ -151,6 +186,22 @@ class KeyedStream(JoinSteps[K, T]):
 
             One key's results keep their order, even without `ordered`. `timeout` is for each attempt.
             """
+
+
+class OrderedStream(KeyedStream[K, T]):
+    """The output of `in_time_order`."""
+
+    _ordering: Node
+
+    @property
+    def late(self) -> KeyedStream[K, T]:
+        """The records that came behind the watermark, with their keys."""
+        return KeyedStream(self._graph, Tap(self._ordering, LATE, "keep keys"), timed=True)
+
+    def _following(self, node: Node, port: str = MAIN) -> Self:
+        stream = super()._following(node, port)
+        stream._ordering = self._ordering
+        return stream
 
 
 class KeyedProcessedStream(KeyedStream[K, T]):

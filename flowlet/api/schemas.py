@@ -97,7 +97,7 @@ def _of_inputs(node: Node) -> Schema:
 
 def _of_tap(tap: Tap) -> Schema:
     node = tap.node
-    if tap.port == LATE and node.kind == "window" and not (arriving := _of_inputs(node)).in_frames:
+    if tap.port == LATE and node.kind in ("window", "in_time_order") and not (arriving := _of_inputs(node)).in_frames:
         return arriving
     if tap.has_frames and node.schema is not None:
         return node.schema

@@ -31,7 +31,7 @@ from .schemas import reading, settle_schema
 How = Literal["inner", "left", "right", "outer"]
 
 # Steps that pass records on without the user's code having had a chance to deal with a retraction.
-_PASSING_KINDS = ("key_by", "partition_by", "union", "assign_time")
+_PASSING_KINDS = ("key_by", "partition_by", "union", "assign_time", "distinct", "in_time_order")
 
 
 class StepOptions(TypedDict, total=False):

@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Any, Generic, Self, Unpack, cast, overload
 from flowlet.core.errors import FlowError, brief
 from flowlet.core.event_time import EventTime, IngestionTime
 from flowlet.core.frame import is_expression
-from flowlet.core.options import require_sync
+from flowlet.core.options import require_count, require_sync
 from flowlet.core.retry import Retry, require_retry
 from flowlet.core.selectors import Field, Selector
 from flowlet.core.sink import Sink, TransactionalSink
 from flowlet.core.times import Duration
 from flowlet.core.typevars import K, T, U
+from flowlet.job.preview import Collector, run_preview, upstream_of
 from flowlet.operators.assign_time import needs_alarms, stamp_operator
 from flowlet.operators.asynchronous.for_each import ForEach
 from flowlet.operators.asynchronous.map_async import MapAsync
@@ -23,6 +24,7 @@ from flowlet.operators.stateless import Filter, FlatMap, Map, MapBatch, Selectin
 from flowlet.plan.graph import PASSING, Columnar, Graph, Node, Routing, Tap
 from flowlet.windows import Assigner
 
+from .distinct import add_distinct
 from .schemas import evaluates, maps_frames, reading
 from .steps import StepOptions, attach_sink, checked_caller, checked_overlap, deals_out, new_step, reading_time
 
@@ -146,6 +148,16 @@ class Stream(Generic[T]):
         stream._timed = True
         return stream
 
+    def distinct(
+        self, fn: Callable[[T], object] | Field | None = None, *, within: Duration, **options: Unpack[StepOptions]
+    ) -> Self:
+        """Drops a record if one with an equal `fn(record)`, less than `within` away, has been let through.
+
+        Without `fn`, whole records are compared. It goes by event time if the stream has it, and otherwise by the
+        wall clock. On a keyed stream each key has its own repeats.
+        """
+        return self._following(add_distinct(self._graph, self._tap, self._timed, fn, within, options))
+
     # Keys and windows
 
     @overload
@@ -237,6 +249,16 @@ class Stream(Generic[T]):
             caller = checked_caller(node, fn, timeout, retry)
             node.build = partial(ForEach, caller=caller, overlap=checked_overlap(node, concurrency, per_key, False))
             node.heads_chain = node.terminal = True
+
+    async def collect(self, limit: int | None = None) -> list[T]:
+        """Runs only the steps that this stream needs, with no sinks or checkpoints, and gives its records.
+
+        It returns at the end of the input, or with the first `limit` records. Sources commit nothing.
+        """
+        collector = Collector(None if limit is None else require_count(limit, "collect's limit", least=0))
+        graph, tap = upstream_of(self._graph, self._tap)
+        Stream[T](graph, tap, self._timed).sink(collector)
+        return await run_preview(graph, collector)
 
     # For the classes of this package
 

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Generic, Protocol
 
@@ -54,7 +55,7 @@ class SourceContext(Protocol):
 
     @property
     def checkpointing(self) -> bool:
-        """Whether the job takes checkpoints."""
+        """Whether the job takes checkpoints. It is also true in a `collect`, which never calls `commit`."""
 
     @property
     def columns(self) -> frozenset[str] | None:
@@ -134,6 +135,10 @@ class Source(Connector, ABC, Generic[T]):
 
     async def close(self) -> None:
         """Releases what `open` took. It is also called when `open` has failed."""
+
+    def previewing(self) -> AbstractContextManager[object]:
+        """Is entered around a `collect`, for a source whose mere reading would leave a trace on its server."""
+        return nullcontext()
 
     async def close_for_job(self) -> None:
         """The job calls `close` through this. Override it to keep `close` for the source's users, as Inbox does."""

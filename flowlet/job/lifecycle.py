@@ -3,12 +3,19 @@
 import asyncio
 import math
 from collections.abc import Callable, Mapping
+from weakref import WeakSet
 
 from flowlet.core.connector import Connector
-from flowlet.core.errors import StepError
+from flowlet.core.errors import JobError, StepError
 from flowlet.core.log import Log
 from flowlet.core.status import JobStatus
 from flowlet.observe.observer import Observer
+
+_begun: "WeakSet[Lifecycle]" = WeakSet()
+
+
+def running_with(connector: Connector) -> "list[Lifecycle]":
+    return [each for each in list(_begun) if any(connector is own for own in each._followers.values())]
 
 
 class Lifecycle:
@@ -23,8 +30,11 @@ class Lifecycle:
         """A connector that refuses the start hears no more of this job: it may be serving another."""
         self.move_to(JobStatus.STARTING)
         self._observer.begin()
+        _begun.add(self)
         for name, connector in self._connectors.items():
             try:
+                if any(other._observer.plan.graph.preview for other in running_with(connector)):
+                    raise JobError("a collect is reading this source: wait for it, or build the flow a second time")
                 connector.on_status(JobStatus.STARTING, None)
             except Exception as error:
                 raise StepError(name, error) from error
@@ -44,6 +54,7 @@ class Lifecycle:
     def end(self, outcome: JobStatus, failure: BaseException | None) -> None:
         self.move_to(outcome, failure)
         self._followers = {}
+        _begun.discard(self)
         self._observer.end()
 
 

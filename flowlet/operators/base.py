@@ -75,6 +75,8 @@ class Context:
     strict: bool
     # Whether a batch may be a Frame.
     takes_frames: bool = False
+    # Whether it runs for `collect`, where an output that nothing consumes is no mistake.
+    preview: bool = False
     lateness: Lateness = field(default_factory=Lateness)
 
 

@@ -17,9 +17,13 @@ class KeyBy(Selecting):
         self._sample = KeySample()
 
     def process(self, batch: Batch, port: int) -> None:
-        batch, keys = self._keys_of_frame(batch) if isinstance(batch, Frame) else self._keys_of_rows(batch)
+        batch, keys = self.keys_for(batch)
         self._sample.note(keys)
         self.outputs.emit(batch.with_keys(keys))
+
+    def keys_for(self, batch: Batch) -> tuple[Batch, Any]:
+        """The records that did not fail, and their keys."""
+        return self._keys_of_frame(batch) if isinstance(batch, Frame) else self._keys_of_rows(batch)
 
     def _keys_of_rows(self, batch: Batch) -> tuple[Batch, Any]:
         return self.guard.select_keys(self._selector, batch)

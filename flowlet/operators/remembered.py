@@ -13,6 +13,11 @@ _IDS_PER_TIMER = 64
 _FORGOTTEN_AT_ONCE = 256
 
 
+def alarm_for(expiries: TimerQueue) -> int | None:
+    due_ms = expiries.next_ms
+    return None if due_ms == NEVER else due_ms + -due_ms % _GRAIN_MS
+
+
 class Remembered:
     """`entries` is `{id: until_ms}` or `{id: (until_ms, value)}`. Ids that come together share a timer."""
 
@@ -25,8 +30,7 @@ class Remembered:
 
     def alarm_ms(self) -> int | None:
         """When to call `forget`. Timers that have spilled stay on disk until then, or they would spill again."""
-        due_ms = self._expiries.next_ms
-        return None if due_ms == NEVER else due_ms + -due_ms % _GRAIN_MS
+        return alarm_for(self._expiries)
 
     def expire(self, ids: list[Any], until_ms: int) -> None:
         """They have just been put, each for the first time with this end."""

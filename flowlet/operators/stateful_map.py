@@ -1,11 +1,12 @@
 """One value of state for each key, passed through the user's function."""
 
-from collections.abc import Callable
-from itertools import repeat
+from collections.abc import Callable, Iterable
+from itertools import chain, repeat
 from typing import Any
 
 from flowlet.core.batch import Batch
 from flowlet.core.errors import brief
+from flowlet.core.frames import refuse_frame
 from flowlet.core.ttl import Lifetime
 from flowlet.state.table import StateTable
 from flowlet.state.timers import NEVER
@@ -23,17 +24,21 @@ Fn = Callable[[Any, Any], tuple[Any, Any]]
 _TABLE = "state"
 
 
-def stateful_map_operator(context: Context, fn: Fn, ttl: Lifetime | None) -> Operator:
+def stateful_map_operator(context: Context, fn: Fn, ttl: Lifetime | None, flat: bool) -> Operator:
     """Deadlines outlast the ttl that gave them, so a step that ever had one keeps looking for them."""
     if ttl is None and all(name != DEADLINES for name, _ in context.state.scope.catalog.tables):
-        return StatefulMap(context, fn)
-    return ExpiringStatefulMap(context, fn, ttl)
+        return StatefulMap(context, fn, flat)
+    return ExpiringStatefulMap(context, fn, flat, ttl)
 
 
 class StatefulMap(Operator):
-    def __init__(self, context: Context, fn: Fn) -> None:
+    """If it is `flat`, each result of the function is any number of outputs."""
+
+    def __init__(self, context: Context, fn: Fn, flat: bool) -> None:
         super().__init__(context)
+        fn = _expanding(fn) if flat else fn
         self._fn = _checked(fn) if context.strict else fn
+        self._flat = flat
         self._table = context.state.table(_TABLE, StateTable)
 
     def process(self, batch: Batch, port: int) -> None:
@@ -61,12 +66,18 @@ class StatefulMap(Operator):
                 table.get(key)  # The function may have changed its state in place before it failed.
                 failed.append(last_index(keys, remaining_keys))
                 self.guard.reject(value, _explained(error))
-        self.outputs.emit(batch.without(failed).with_values(results))
+        self._emit(batch.without(failed), results)
+
+    def _emit(self, batch: Batch, results: list[Any]) -> None:
+        if self._flat:
+            batch = batch.pick([index for index, outputs in enumerate(results) for _ in outputs])
+            results = list(chain.from_iterable(results))
+        self.outputs.emit(batch.with_values(results))
 
 
 class ExpiringStatefulMap(StatefulMap):
-    def __init__(self, context: Context, fn: Fn, ttl: Lifetime | None) -> None:
-        super().__init__(context, fn)
+    def __init__(self, context: Context, fn: Fn, flat: bool, ttl: Lifetime | None) -> None:
+        super().__init__(context, fn, flat)
         self._ttl = ttl
         self._key_context = KeyContext(context.state.table)
         self._state = Value(self._key_context, _TABLE, ttl, self._table)
@@ -102,7 +113,7 @@ class ExpiringStatefulMap(StatefulMap):
             else:
                 stored.set(state)
             results.append(result)
-        self.outputs.emit(batch.without(failed).with_values(results))
+        self._emit(batch.without(failed), results)
         self._review()
 
     def advance(self, watermark: int, limit: int) -> bool:
@@ -118,6 +129,33 @@ class ExpiringStatefulMap(StatefulMap):
         self.has_work = self._sweeper.next_ms(in_event_time=True) <= self.watermark
         at_ms = self._sweeper.next_ms(in_event_time=False)
         self.alarm_ms = None if at_ms == NEVER else at_ms
+
+
+def _expanding(fn: Fn) -> Fn:
+    """Takes the outputs at once, so that a generator fails before the state is set, and a later call changes none."""
+    iterables: set[type] = {list, tuple}
+
+    def expanding(state: Any, record: Any) -> tuple[Any, Any]:
+        returned = fn(state, record)
+        try:
+            state, outputs = returned
+        except (TypeError, ValueError):
+            raise _not_flat(returned) from None
+        if type(outputs) not in iterables:
+            refuse_frame(outputs, "stateful_flat_map", "return {} as the outputs")
+            if not (isinstance(outputs, Iterable) or hasattr(outputs, "__getitem__")):
+                raise _not_flat(returned)
+            iterables.add(type(outputs))
+        return state, tuple(outputs)
+
+    return expanding
+
+
+def _not_flat(returned: Any) -> TypeError:
+    return TypeError(
+        f"stateful_flat_map's function must return (new state, outputs), not {brief(returned)}: "
+        "the outputs are a list or another iterable, and [] is none"
+    )
 
 
 def _checked(fn: Fn) -> Fn:

@@ -61,9 +61,23 @@ def _page_of_sessions(page: Any, convert: Convert) -> Any:
     return page if isinstance(page, list) else tuple(_third(each, convert) for each in page)
 
 
+def _each(records: tuple[Any, ...], convert: Convert) -> tuple[Any, ...]:
+    return tuple(map(convert, records))
+
+
+def _page_of_records(page: Any, convert: Convert) -> Any:
+    return page if isinstance(page, list) else tuple(_second(each, convert) for each in page)
+
+
 # By the step's kind, and then by the first word of the table's name and the table's kind.
 _SHAPES: dict[str, dict[tuple[str, str], Shape]] = {
     "stateful_map": {("state", "values"): _whole},
+    "stateful_flat_map": {("state", "values"): _whole},
+    "in_time_order": {
+        ("agenda", "agenda"): _each,
+        ("waiting", "values"): _page_of_records,
+        ("waiting", "pairs"): _page_of_records,
+    },
     "process": {
         ("value", "steady"): _whole,
         ("list", "pairs"): _chunk,

@@ -154,6 +154,8 @@ class Graph:
         # The users' own metrics, which belong to a higher layer.
         self.instruments: list[Any] = []
         self.share = Share()
+        # It runs for `collect`, which must leave no trace, and has left out the consumers of other outputs.
+        self.preview = False
 
     def copy(self) -> "Graph":
         """A graph whose nodes can be changed without changing these."""

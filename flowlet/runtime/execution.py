@@ -260,6 +260,7 @@ class Execution:
             takes_frames=step.frames.taken,
             shared=self.shared[step.name],
             strict=environment.strict,
+            preview=self.plan.graph.preview,
         )
 
     def _connect(self, edge: Edge, subtask: int, sender: Operator) -> None:
@@ -329,7 +330,8 @@ class Execution:
         self._add_channel(reader_channel_id(step.name), self._read_ahead, self.environment.new_sizer())
         task = self._task_of[self.operators[step.name][0]]
         share = self.share if step.node.workers > 1 else Share()
-        checkpointing, columns = self.store is not None, step.frames.columns
+        # Without checkpoints a source commits as it reads. With them it waits for one, which a preview never takes.
+        checkpointing, columns = self.store is not None or self.plan.graph.preview, step.frames.columns
         demand = partial(self.demand.make, step.name)
         progress = SourceProgress(task, share, columns, checkpointing, demand, self.conditions.notify)
         self.readers[step.name] = Reader(step, task, self.scheduler, progress, self.conditions)

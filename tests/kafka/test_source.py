@@ -309,3 +309,14 @@ async def test_a_changed_start_is_logged_once_and_the_job_goes_on_from_its_posit
         ("earliest", "latest"),
         ("latest", "2024-01-01T00:00:00+00:00"),
     ]
+
+
+@pytest.mark.usefixtures("patient_commits")
+async def test_collect_commits_nothing_to_the_group(kafka):
+    topic, group = await kafka.topic(), unique("group")
+    await kafka.write(topic, range(10))
+    await kafka.commit(group, topic, 3)
+    for bounded, limit, expected in [(True, None, range(3, 10)), (False, 2, (3, 4))]:
+        stream = Flow("look").source(KafkaSource(kafka.address, topic, group=group, start="group", bounded=bounded))
+        assert await stream.collect(limit) == list(expected)
+        assert await kafka.committed(group, topic) == [3]

@@ -104,6 +104,8 @@ def _cleared_by_watermark(step: Step) -> bool:
     node = step.node
     if node.kind == "window":
         return node.definition["window"] not in ("Count", "Global")
+    if node.kind in ("distinct", "in_time_order"):
+        return node.uses_watermarks
     return node.kind in ("join", "interval_join") or bool(node.definition.get("expires"))
 
 
@@ -114,7 +116,9 @@ def _state_advice(case: Case, step: Step) -> str:
             "Only the watermark clears it, and that stands still. Check that the timestamps advance, that "
             "EventTime's unit= is right, and that a quiet input has idle_after=."
         )
-    elif kind == "stateful_map":
+    elif kind == "distinct":
+        cure = "It remembers each value for `within`. Shorten that, or compare a small field such as an id."
+    elif kind in ("stateful_map", "stateful_flat_map"):
         cure = "Give it a ttl=, or return None as the state of a key that is done with, and keep each value bounded."
     elif kind == "process":
         cure = "Give ctx.value, ctx.list and ctx.map a ttl=, or clear them in a timer."

@@ -55,15 +55,15 @@ class Call(KeyContext):
     def emit(self, value: Any, to: SideOutput[Any] | None = None) -> None:
         self.rows.append((value, self.timestamp_ms, self.key, self.position_ms, MAIN if to is None else self._port(to)))
 
-    def value(self, name: str, ttl: Any = None) -> Any:
+    def value(self, name: str, ttl: Any = None, type: Any = None) -> Any:
         known = self._values.get(name)
         return known[0] if known is not None and known[1] == ttl else self._open("value", self._values, name, ttl)
 
-    def list(self, name: str, ttl: Any = None) -> Any:
+    def list(self, name: str, ttl: Any = None, type: Any = None) -> Any:
         known = self._lists.get(name)
         return known[0] if known is not None and known[1] == ttl else self._open("list", self._lists, name, ttl)
 
-    def map(self, name: str, ttl: Any = None) -> Any:
+    def map(self, name: str, ttl: Any = None, type: Any = None) -> Any:
         known = self._maps.get(name)
         return known[0] if known is not None and known[1] == ttl else self._open("map", self._maps, name, ttl)
 
@@ -97,7 +97,7 @@ class Call(KeyContext):
     def _port(self, side: SideOutput[Any]) -> str:
         if not isinstance(side, SideOutput):
             raise Misuse(f"emit's `to` must be a SideOutput, not {brief(side)}")
-        if not self._step.outputs.consumed(port := side_port(side.name)):
+        if not self._step.outputs.consumed(port := side_port(side.name)) and not self._step.context.preview:
             raise Misuse(
                 f"it emitted to {side!r}, which nothing consumes: call .side_output(...) on the result of process, "
                 "and add a sink"
