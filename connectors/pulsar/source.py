@@ -3,8 +3,11 @@
 import asyncio
 import math
 import time
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
+from secrets import token_hex
 from typing import Any, Literal, NotRequired, TypedDict, Unpack, overload
 
 from flowlet import Chunk, Source, SourceContext
@@ -185,6 +188,18 @@ class PulsarSource(Source[T]):
                 finally:
                     await self._assignment.end_second_looks()
             self.problem = None
+            if link is not None and self._subscription.temporary and self._assignment.partitions:
+                await self._subscription.remove(self._config, list(self._assignment.partitions))
+
+    @contextmanager
+    def previewing(self) -> Iterator[None]:
+        """Reading moves a subscription, so a `collect` has one of its own."""
+        own = self._subscription
+        self._subscription = replace(own, name=f"{own.name}-collect-{token_hex(4)}", temporary=True)
+        try:
+            yield
+        finally:
+            self._subscription = own
 
 
 def _turn(context: SourceContext, partition: Partition) -> tuple[float, float]:

@@ -6,8 +6,11 @@ from typing import Any
 
 import _pulsar
 
+from flowlet import ConnectorError, connector_log
+
 from .ids import BEGINNING, Entry, id_of
 from .link import Link
+from .options import Config
 
 
 @dataclass(frozen=True)
@@ -18,6 +21,7 @@ class Subscription:
     bounded: bool
     skip_lost: bool
     expect_chunks: bool = True
+    temporary: bool = False
 
     async def join(self, link: Link, split: str, queue_size: int) -> Any:
         settings = _pulsar.ConsumerConfiguration()
@@ -29,6 +33,21 @@ class Subscription:
         settings.crypto_failure_action(_pulsar.ConsumerCryptoFailureAction.CONSUME)
         action = f"subscribe to {split} as {self.name!r}"
         return await link.call(action, link.client.subscribe_async, split, self.name, settings)
+
+    async def remove(self, config: Config, splits: list[str]) -> None:
+        """Left behind, it would make the broker keep every later message."""
+
+        async def unsubscribe() -> None:
+            for split in splits:
+                await link.call(f"unsubscribe from {split}", (await self.join(link, split, 1)).unsubscribe_async)
+
+        link = Link(config)
+        try:
+            await link.start(unsubscribe)
+        except ConnectorError as error:
+            connector_log.warning("%s. Delete the subscription %r of %s by hand", error, self.name, splits)
+        finally:
+            await link.close()
 
 
 async def move(link: Link, split: str, scout: Any, to: Any, without: Iterable[Entry] = ()) -> None:

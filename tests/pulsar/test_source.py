@@ -247,3 +247,20 @@ async def test_a_changed_start_is_logged_once_and_the_job_goes_on_from_its_posit
         assert await read_some(server, topic, tmp_path, 1, start=start) == [number]
     [line] = [line for line in caplog.messages if "--rewind-to" in line]
     assert "PulsarSource's start has changed from earliest to latest" in line
+
+
+async def test_collect_leaves_the_subscriptions_as_they_were(server, tmp_path):
+    topic = server.topic()
+    await server.send(topic, range(5))
+    source = source_of(server, topic, config=NO_CHUNKS)
+    job, items = reading(source, tmp_path)
+    async with job:
+        await until(lambda: len(items) == 5)
+    await server.send(topic, range(5, 10))
+    before = server.manage("GET", topic, "internalStats")["cursors"]["job"]["markDeletePosition"]
+    assert await Flow("look").source(source).collect(8) == list(range(8))
+    cursors = server.manage("GET", topic, "internalStats")["cursors"]
+    assert {name: each["markDeletePosition"] for name, each in cursors.items() if "job" in name} == {"job": before}
+    async with job:
+        await until(lambda: len(items) == 10)
+        assert server.subscription(topic)["consumers"]
