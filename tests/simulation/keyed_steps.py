@@ -41,6 +41,51 @@ def digest(random, line):
     return _stateful("digest", fold, line, timed=line.timed, ordered=True) if line.ordered else None
 
 
+def pairs_off(random, line):
+    """Emits nothing for one record and two for the next."""
+
+    def pair(held, record):
+        return (record[2], []) if held is None else (None, [(*record[:2], mix(held, record[2])), (*record[:2], held)])
+
+    def build(life, stream):
+        return stream.key_by(0).stateful_flat_map(pair, **life.layout())
+
+    held, records = {}, []
+    for record in line.records:
+        held[record[0]], outputs = pair(held.get(record[0]), record)
+        records += outputs
+    return Line("stateful_flat_map", records, build, (line,), line.timed, ordered=True) if line.ordered else None
+
+
+def distinct(random, line):
+    """Nothing expires, and repeats are equal throughout, so it does not matter which comes first."""
+    per_key, kinds = random.random() < 0.5, random.choice([2, 5])
+
+    def coarse(record):
+        return record[0], 0, record[2] % kinds + 1
+
+    def build(life, stream):
+        stream, options = stream.rebalance().map(coarse), {"within": 10**9, **life.layout()}
+        return stream.key_by(0).distinct(2, **options) if per_key else stream.distinct(**options)
+
+    return Line(f"distinct{' for each key' * per_key}", list(dict.fromkeys(map(coarse, line.records))), build, (line,))
+
+
+def in_time_order(random, line):
+    """Unless the line is ordered, ties may come either way. So then only the times go on."""
+    if not line.timed:
+        return None
+
+    def shown(record):
+        return record if line.ordered else (*record[:2], 1)
+
+    def build(life, stream):
+        return stream.key_by(0).in_time_order(**life.layout()).map(shown)
+
+    records = sorted(map(shown, line.records), key=lambda record: record[1])
+    return Line("in_time_order", records, build, (line,), timed=True, ordered=True)
+
+
 class _Awaiting:
     """Makes a process function async, with a pause between its changes and its return."""
 

@@ -89,6 +89,43 @@ def expiring(random, line, delay):
     return Line(f"count with a TTL of {ttl}", records, build, (line,), ordered=True)
 
 
+def late_distinct(random, line, delay):
+    within, per_key = random.choice([2, 8, 30]), random.random() < 0.5
+
+    def value(record):
+        return record[2] % 2 if per_key else {"key": record[0]}
+
+    def build(life, stream):
+        return (stream.key_by(0) if per_key else stream).distinct(value, within=ms(within), **life.layout())
+
+    passed, records = {}, []
+    for record, watermark in _with_watermarks(line, delay):
+        time, times = max(record[1], watermark), passed.setdefault((record[0], repr(value(record))), [])
+        if all(abs(time - other) >= within for other in times):
+            times.append(time)
+            records.append(record)
+    return Line(f"distinct within {within}{' for each key' * per_key}", records, build, (line,), ordered=True)
+
+
+def late_in_order(random, line, delay):
+    """Numbers each key's sorted records, so that their order shows beside the late ones."""
+
+    def number(seen, record):
+        return (seen or 0) + 1, (*record[:2], mix(seen or 0, record[2]))
+
+    def build(life, stream):
+        ordered = stream.key_by(0).in_time_order(**life.layout())
+        return ordered.stateful_map(number, **life.layout()).union(ordered.late)
+
+    on_time, records, seen = [], [], {}
+    for record, watermark in _with_watermarks(line, delay):
+        (records if record[1] < watermark else on_time).append(record)
+    for record in sorted(on_time, key=lambda record: record[1]):
+        seen[record[0]], result = number(seen.get(record[0]), record)
+        records.append(result)
+    return Line("in_time_order with late records", records, build, (line,))
+
+
 def awaited(line):
     """An ordered async step keeps the line straight."""
 
