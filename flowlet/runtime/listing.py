@@ -1,11 +1,13 @@
 """Lists the keys of tables that are in use, a little at a time."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Sequence
+from contextlib import aclosing
 from heapq import heappop, heappush
 from itertools import islice
 from typing import Any
 
+from flowlet.core.keys import KEY_GROUPS, key_group, plain_key_groups
 from flowlet.state.table import StateTable
 from flowlet.store.addresses import group_and_key
 
@@ -59,21 +61,41 @@ async def in_address_order(
     pieces: list[list[Any]], place: bytes, on_disk: Callable[[bytes], Awaitable[KeyPage | None]] | None
 ) -> AsyncGenerator[tuple[bytes, Any], None]:
     """Each key after `place` once, with its own place. It uses up the `pieces`, which are the keys in memory."""
-    heap: list[tuple[bytes, Any]] = []
+    async with aclosing(_sorted(pieces, place)) as in_memory:
+        first = await anext(in_memory, None)
+        while on_disk is not None and (page := await on_disk(place)):
+            place, keys = page
+            for key in keys:
+                own = group_and_key(key)
+                while first is not None and first[0] <= own:
+                    if first[0] != own:
+                        yield first
+                    first = await anext(in_memory, None)
+                yield own, key
+        while first is not None:
+            yield first
+            first = await anext(in_memory, None)
+
+
+async def _sorted(pieces: list[list[Any]], place: bytes) -> AsyncGenerator[tuple[bytes, Any], None]:
+    """One key group at a time, since the places of all keys could be as large as the table."""
+    groups: list[list[Any]] = [[] for _ in range(KEY_GROUPS)]
     while pieces:
-        piece = pieces.pop()
-        for start in range(0, len(piece), _PLACES_AT_ONCE):
-            for key in piece[start : start + _PLACES_AT_ONCE]:
+        for keys in _few_at_a_time(pieces.pop()):
+            for group, key in zip(plain_key_groups(keys) or map(key_group, keys), keys):
+                groups[group].append(key)
+            await asyncio.sleep(0)
+    for group in range(place[0] if place else 0, KEY_GROUPS):
+        heap: list[tuple[bytes, Any]] = []
+        for keys in _few_at_a_time(groups[group]):
+            for key in keys:
                 if (own := group_and_key(key)) > place:
                     heappush(heap, (own, key))
             await asyncio.sleep(0)
-    while on_disk is not None and (page := await on_disk(place)):
-        place, keys = page
-        for key in keys:
-            own = group_and_key(key)
-            while heap and heap[0][0] <= own:
-                if (in_memory := heappop(heap))[0] != own:
-                    yield in_memory
-            yield own, key
-    while heap:
-        yield heappop(heap)
+        groups[group] = []
+        while heap:
+            yield heappop(heap)
+
+
+def _few_at_a_time(keys: list[Any]) -> Iterator[list[Any]]:
+    return (keys[start : start + _PLACES_AT_ONCE] for start in range(0, len(keys), _PLACES_AT_ONCE))
