@@ -4,16 +4,17 @@ Their sizes are checked by the step that uses them, so that the error can name i
 """
 
 from collections.abc import Callable
-from datetime import datetime, timezone, tzinfo
-from typing import Any, final
+from datetime import UTC, datetime, timezone, tzinfo
+from typing import Any, TypeGuard, final, get_args
 from zoneinfo import ZoneInfo
 
-from flowlet.core.errors import FlowError, brief
-from flowlet.core.local_time import LocalGrid
-from flowlet.core.options import require_count
+from flowlet.core.errors import FlowError
+from flowlet.core.local_time import LocalCalendar, LocalGrid, Unit
+from flowlet.core.options import require_choice, require_count, require_sync
 from flowlet.core.times import EARLIEST_MS, LATEST_MS, Duration, to_ms
+from flowlet.core.zones import require_zone
 
-__all__ = ["Count", "Global", "Session", "Sliding", "Tumbling"]
+__all__ = ["Calendar", "Count", "Global", "Session", "Sliding", "Tumbling"]
 
 MOST_WINDOWS_PER_RECORD = 100_000
 # The bounds shown for a window that has none in time.
@@ -33,15 +34,6 @@ def _require_few_windows(size: int, every: int) -> None:
         )
 
 
-def _zone(tz: tzinfo | str | None) -> tzinfo | None:
-    if tz is None or isinstance(tz, tzinfo):
-        return tz
-    try:
-        return ZoneInfo(tz)
-    except (KeyError, OSError, TypeError, ValueError):
-        raise FlowError(f"a window's tz is a tzinfo or a name such as 'Europe/Paris', not {brief(tz)}") from None
-
-
 def _name_of(tz: tzinfo) -> str:
     """The same in every process, which the text of another library's zone need not be."""
     if isinstance(tz, ZoneInfo | timezone):
@@ -59,7 +51,7 @@ class Tumbling:
     def __init__(self, size: Duration, offset: Duration = 0, tz: tzinfo | str | None = None) -> None:
         self.size_ms = to_ms(size, "a window's size", signed=True)
         self.offset_ms = to_ms(offset, "a window's offset", signed=True)
-        self.tz = _zone(tz)
+        self.tz = require_zone(tz, "a window's tz")
         self._local = None if self.tz is None else LocalGrid(self.size_ms, self.offset_ms, self.tz)
 
     def _windows_of(self, time: int) -> list[tuple[int, int]]:
@@ -67,6 +59,23 @@ class Tumbling:
             return [self._local.span_of(time)]
         start = time - (time - self.offset_ms) % self.size_ms
         return [(start, start + self.size_ms)]
+
+
+@final
+class Calendar:
+    """The days, weeks, months, quarters or years of a zone's calendar. A week starts on Monday.
+
+    `tz` may be a function that gives a key's zone. It is asked as each of the key's windows opens.
+    """
+
+    def __init__(self, unit: Unit, tz: tzinfo | str | Callable[[Any], tzinfo | str] = UTC) -> None:
+        self.unit: Unit = unit
+        self.tz = None if callable(tz) else require_zone(tz, "a window's tz") or UTC
+        self._tz_of = tz if callable(tz) else None
+        self._local = LocalCalendar(unit, self.tz or UTC)
+
+    def _windows_of(self, time: int) -> list[tuple[int, int]]:
+        return [self._local.span_of(time)]
 
 
 @final
@@ -108,13 +117,17 @@ class Global:
         return [ALL_TIME]
 
 
-Assigner = Tumbling | Sliding | Session | Count | Global
+Assigner = Tumbling | Calendar | Sliding | Session | Count | Global
 
 
 def check_assigner(assigner: Assigner) -> None:
     match assigner:
         case Tumbling():
             _require_positive(assigner.size_ms, "size")
+        case Calendar():
+            require_choice(assigner.unit, "a calendar window's unit", get_args(Unit))
+            if assigner._tz_of is not None:
+                require_sync(assigner._tz_of, "a window's tz")
         case Sliding():
             _require_positive(assigner.size_ms, "size")
             _require_positive(assigner.every_ms, "`every`")
@@ -132,6 +145,8 @@ def assigner_definition(assigner: Assigner) -> dict[str, Any]:
         case Tumbling(size_ms=size_ms):
             zone = {} if assigner.tz is None else {"tz": _name_of(assigner.tz)}
             return {"window": "Tumbling", "size_ms": size_ms, "offset_ms": assigner.offset_ms % size_ms, **zone}
+        case Calendar(unit=unit, tz=tz):
+            return {"window": "Calendar", "unit": unit, "tz": "each key's own" if tz is None else _name_of(tz)}
         case Sliding():
             return {"window": "Sliding", "size_ms": assigner.size_ms, "every_ms": assigner.every_ms}
         case Session():
@@ -141,6 +156,16 @@ def assigner_definition(assigner: Assigner) -> dict[str, Any]:
     return {"window": "Global"}
 
 
-def window_finder(assigner: Tumbling | Sliding | Global) -> Callable[[int], list[tuple[int, int]]]:
+def zone_finder(assigner: Assigner) -> Callable[[Any], tzinfo | str] | None:
+    """The function of the key, for windows that have one."""
+    return assigner._tz_of if isinstance(assigner, Calendar) else None
+
+
+def tumbles(assigner: Assigner) -> TypeGuard[Tumbling | Calendar]:
+    """Whether its windows lie end to end, and are the same for all keys."""
+    return isinstance(assigner, Tumbling | Calendar) and zone_finder(assigner) is None
+
+
+def window_finder(assigner: Tumbling | Calendar | Sliding | Global) -> Callable[[int], list[tuple[int, int]]]:
     """Gives the start and end of each window that has a time."""
     return assigner._windows_of

@@ -8,16 +8,22 @@ from typing import Any, Generic, Literal, Self, Unpack, overload
 from flowlet.core.errors import FlowError, brief
 from flowlet.core.times import Duration, to_ms
 from flowlet.core.typevars import K, P, T, U
+from flowlet.operators.joins.asof import AsofJoin
 from flowlet.operators.joins.interval import IntervalJoin
-from flowlet.operators.joins.windowed import SessionJoin, SlidingJoin, TumblingJoin
+from flowlet.operators.joins.windowed import SessionJoin, SlidingJoin, TumblingJoin, ZonedJoin
 from flowlet.operators.outputs import LATE, MAIN
 from flowlet.plan.graph import Node, Tap
-from flowlet.windows import Session, Sliding, Tumbling, assigner_definition, check_assigner
+from flowlet.windows import Calendar, Session, Sliding, Tumbling, assigner_definition, check_assigner, zone_finder
 
 from .steps import How, StepOptions, add_right_side, divide_by_key, outer_sides, refuse_retractions
 from .stream import Stream
 
-_WINDOW_JOINS: dict[type, Any] = {Tumbling: TumblingJoin, Sliding: SlidingJoin, Session: SessionJoin}
+_WINDOW_JOINS: dict[type, Any] = {
+    Tumbling: TumblingJoin,
+    Calendar: TumblingJoin,
+    Sliding: SlidingJoin,
+    Session: SessionJoin,
+}
 
 
 class _Interval(StepOptions):
@@ -45,14 +51,15 @@ class JoinSteps(Stream[T], Generic[K, T]):
     """A keyed stream, as far as joins go."""
 
     def join(
-        self, other: "JoinSteps[K, U]", window: Tumbling | Sliding | Session, **options: Unpack[StepOptions]
+        self, other: "JoinSteps[K, U]", window: Tumbling | Calendar | Sliding | Session, **options: Unpack[StepOptions]
     ) -> JoinedStream[tuple[T, U], T | U]:
         """When a window ends, pairs each of a key's records in it with each of the other stream's."""
         with self._join_step("join", other, options) as node:
             if type(window) not in _WINDOW_JOINS:
-                raise FlowError(f"join needs windows.Tumbling, Sliding or Session, not {brief(window)}")
+                raise FlowError(f"join needs windows.Tumbling, Calendar, Sliding or Session, not {brief(window)}")
             check_assigner(window)
-            node.build = partial(_WINDOW_JOINS[type(window)], assigner=window)
+            operator: Any = ZonedJoin if zone_finder(window) else _WINDOW_JOINS[type(window)]
+            node.build = partial(operator, assigner=window)
             node.definition = assigner_definition(window)
         return self._joined(node)
 
@@ -91,6 +98,19 @@ class JoinSteps(Stream[T], Generic[K, T]):
                 raise FlowError(f"lower ({lower_ms} ms) is above upper ({upper_ms} ms), so nothing could match")
             node.build = partial(IntervalJoin, lower_ms=lower_ms, upper_ms=upper_ms, outer=outer_sides(how))
             node.definition = {"lower_ms": lower_ms, "upper_ms": upper_ms, "how": how}
+        return self._joined(node)
+
+    def asof_join(
+        self, other: "JoinSteps[K, U]", tolerance: Duration | None = None, **options: Unpack[StepOptions]
+    ) -> JoinedStream[tuple[T, U | None], T | U]:
+        """Pairs each record with its key's latest in `other` at or before its time, or else with None.
+
+        A pair is emitted once the watermark has passed its time. A match is at most `tolerance` older.
+        """
+        with self._join_step("asof_join", other, options) as node:
+            tolerance_ms = None if tolerance is None else to_ms(tolerance, "tolerance")
+            node.build = partial(AsofJoin, tolerance_ms=tolerance_ms)
+            node.definition = {"tolerance_ms": tolerance_ms}
         return self._joined(node)
 
     @contextmanager

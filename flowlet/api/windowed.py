@@ -19,7 +19,7 @@ from flowlet.operators.windows.base import ACCUMULATION_CHOICES, Accumulation, F
 from flowlet.operators.windows.spec import WindowSpec
 from flowlet.plan.graph import Columnar, Combined, Node, Tap
 from flowlet.triggers import OnWatermark, Trigger, check_trigger
-from flowlet.windows import Assigner, Count, Global, Session, check_assigner
+from flowlet.windows import Assigner, Count, Global, Session, check_assigner, zone_finder
 
 from .steps import StepOptions, keeps_keyed_state, new_step, refuse_retractions
 from .stream import Stream
@@ -142,6 +142,8 @@ class WindowedStream(Generic[K, T]):
         if not isinstance(assigner, Assigner):
             raise FlowError(f"window needs an assigner, such as windows.Tumbling(60), not {brief(assigner)}")
         check_assigner(assigner)
+        if zone_finder(assigner) and not self._keyed:
+            raise FlowError("the window's tz is a function of the key, and this stream has none: call key_by first")
         require_choice(time, "time", ("event", "processing"))
         firing, in_time = self._firing(), not isinstance(assigner, Count | Global)
         on_the_clock = in_time and time == "processing"

@@ -7,12 +7,14 @@ from .base import Context
 from .outputs import LATE
 
 
-def divert_late(context: Context, late: Batch, watermarks: list[int], port: str = LATE) -> None:
-    """`watermarks` has the input's watermark as it stood before each record."""
+def divert_late(context: Context, late: Batch, watermarks: list[int], port: str = LATE, *, used: bool = False) -> None:
+    """`watermarks` has the input's watermark as it stood before each record. With `used` the step keeps them too."""
     if not late:
         return
     if not context.counters.late and late.timestamps:
         fate = "went to .late" if context.outputs.consumed(port) else "was dropped, as nothing consumes .late"
+        if used:
+            fate = "serves only for results that are still to come"
         context.log.warning(
             "a record of %s came too late and %s. A longer delay in EventTime waits for such records. "
             "Further ones are counted, not logged",

@@ -96,7 +96,9 @@ def _expected_to_end(case: Case, span: Span, step: Step) -> bool:
         return True  # A backfill, whose end is in sight.
     if _cleared_by_watermark(step):
         return first.watermark_ms != last.watermark_ms
-    expires = step.node.kind != "window" and any(stats.state.has_timers for stats in case.stats(name))
+    expires = step.node.kind not in ("window", "asof_join") and any(
+        stats.state.has_timers for stats in case.stats(name)
+    )
     return expires and (span.seconds < _EXPIRING_BEATS * case.beat or last.state_bytes < _EXPIRING_BYTES)
 
 
@@ -106,6 +108,8 @@ def _cleared_by_watermark(step: Step) -> bool:
         return node.definition["window"] not in ("Count", "Global")
     if node.kind in ("distinct", "in_time_order"):
         return node.uses_watermarks
+    if node.kind == "asof_join":
+        return node.definition["tolerance_ms"] is not None
     return node.kind in ("join", "interval_join") or bool(node.definition.get("expires"))
 
 
@@ -122,6 +126,8 @@ def _state_advice(case: Case, step: Step) -> str:
         cure = "Give it a ttl=, or return None as the state of a key that is done with, and keep each value bounded."
     elif kind == "process":
         cure = "Give ctx.value, ctx.list and ctx.map a ttl=, or clear them in a timer."
+    elif kind == "asof_join":
+        cure = "It keeps each key's latest version for good: give it a tolerance=. A quiet input needs idle_after=."
     elif kind == "window":
         cure = "Count and Global windows keep a key until the input ends. Use a Tumbling, Sliding or Session window."
     else:

@@ -1,1 +1,1 @@
-"""The operators behind `join` and `interval_join`."""
+"""The operators behind `join`, `interval_join` and `asof_join`."""

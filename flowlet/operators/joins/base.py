@@ -1,4 +1,4 @@
-"""What all joins share: two sides of waiting records, and work that falls due with the watermark."""
+"""What all joins share: frozen records that wait, and work that falls due with the watermark."""
 
 from abc import ABC, abstractmethod
 from typing import Any
@@ -10,6 +10,7 @@ from flowlet.state.timers import TimerQueue
 
 from ..base import Context, Operator
 from ..key_by import keys_of
+from ..key_zones import NoZone
 from ..late import divert_late
 from .frozen import Freezer
 
@@ -21,17 +22,23 @@ _ROOM_PER_RECORD = 4
 _LEAST_ROOM = 16
 
 
+def both_sides(context: Context) -> tuple[Timelines, Timelines]:
+    """An entry is a time, a frozen record, and whether it is still to be reported as unmatched."""
+    return Timelines(context.state.table, "left"), Timelines(context.state.table, "right")
+
+
 class Join(Operator, ABC):
     """A job too long for one call stays in the queue with a note of how far it has come.
 
     All that is due is done before the next record is taken, so a checkpoint can fall anywhere.
     """
 
+    # By side: whether a late record is taken all the same.
+    _takes_late = False, False
+
     def __init__(self, context: Context, queue: type[TimerQueue] = TimerQueue, lag_ms: int = 0) -> None:
         super().__init__(context)
         self._freezer = Freezer(context.step)
-        # An entry is a time, a frozen record, and whether it is still to be reported as unmatched.
-        self._sides = Timelines(context.state.table, "left"), Timelines(context.state.table, "right")
         self._due = context.state.table("agenda", queue)
         # How far the output's watermark trails the input's.
         self._lag_ms = lag_ms
@@ -47,7 +54,7 @@ class Join(Operator, ABC):
 
     @abstractmethod
     def _take(self, side: int, key: Any, time: int, frozen: Any, watermark: int) -> None:
-        """Takes a record that is not late."""
+        """Takes a record that is not late, or whose side takes late ones."""
 
     @abstractmethod
     def _carry_out(self, key: Any, due: int, note: Any) -> Any:
@@ -66,24 +73,27 @@ class Join(Operator, ABC):
         self._room = _LEAST_ROOM + _ROOM_PER_RECORD * size
         queue, is_late, take, freeze = self._due, self._is_late, self._take, self._freezer.freeze
         late: list[int] = []
-        taken = 0
+        taken, takes_late = 0, self._takes_late[port]
         for record, key, time, watermark in zip(batch.values, keys_of(batch), batch.timestamps, watermarks):
             if self._room <= 0 or (watermark >= queue.next_ms and not self._catch_up(watermark)):
                 break
-            if is_late(key, time, watermark):
-                late.append(taken)
+            try:
+                behind = is_late(key, time, watermark)
+                frozen = freeze(record) if takes_late or not behind else None
+            except TypeError as error:
+                self.guard.reject(record, error)
+            except NoZone as failure:
+                self.guard.reject(record, failure.error)
             else:
-                try:
-                    frozen = freeze(record)
-                except TypeError as error:
-                    self.guard.reject(record, error)
-                else:
+                if behind:
+                    late.append(taken)
+                if takes_late or not behind:
                     take(port, key, time, frozen, watermark)
             taken += 1
         self._flush()
         if late:
             missed = [watermarks[index] for index in late]
-            divert_late(self.context, batch.pick(late).with_watermarks(self._lagging(missed)), missed)
+            divert_late(self.context, batch.pick(late).with_watermarks(self._lagging(missed)), missed, used=takes_late)
         return taken
 
     def advance(self, watermark: int, limit: int) -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 from flowlet.state.timers import PairTimerQueue
 
 from ..base import Context
-from .base import LEFT, Join
+from .base import LEFT, Join, both_sides
 
 # A job in the queue is to clear one side of a key, or else to emit the matches that did not fit in one call.
 _MORE_MATCHES = 2
@@ -20,6 +20,7 @@ class IntervalJoin(Join):
         # A pair has a record that is on time. Only a record without a match is emitted after its time has passed.
         waits = [stop - 1 for (_, stop), emitted in zip(self._reach, outer) if emitted]
         super().__init__(context, PairTimerQueue, lag_ms=max([0, *waits]))
+        self._sides = both_sides(context)
 
     def _is_late(self, key: Any, time: int, watermark: int) -> bool:
         return time < watermark

@@ -1,10 +1,11 @@
 """Pairs all of a key's left and right records in a window, when the watermark ends it."""
 
 from flowlet.core.times import START_OF_TIME
-from flowlet.windows import Session, Sliding, Tumbling, window_finder
+from flowlet.windows import Calendar, Session, Sliding, Tumbling, window_finder
 
 from ..base import Context
-from .base import Join
+from ..key_zones import KeyZones
+from .base import Join, both_sides
 
 # A job's note: the window's start, and the positions that the pairing has reached on each side.
 Note = tuple[int, int, int]
@@ -14,6 +15,10 @@ _PAIRED = -1
 
 
 class WindowJoin(Join):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._sides = both_sides(context)
+
     def _carry_out(self, key: object, due: int, note: Note) -> Note | None:
         start, left_at, right_at = note
         if left_at != _PAIRED:
@@ -50,7 +55,7 @@ class WindowJoin(Join):
 
 
 class TumblingJoin(WindowJoin):
-    def __init__(self, context: Context, assigner: Tumbling) -> None:
+    def __init__(self, context: Context, assigner: Tumbling | Calendar) -> None:
         super().__init__(context)
         self._windows_of = window_finder(assigner)
         # The window of the record in hand, which most likely is that of the next too.
@@ -65,6 +70,25 @@ class TumblingJoin(WindowJoin):
         if key is not None:
             self._sides[side].add(key, (time, frozen, False))
             self._due.put((self._end, key), (self._start, 0, 0))
+
+
+class ZonedJoin(TumblingJoin):
+    """Calendar windows in each key's own zone."""
+
+    def __init__(self, context: Context, assigner: Calendar) -> None:
+        super().__init__(context, assigner)
+        self._zones = KeyZones(context, assigner)
+
+    def _is_late(self, key: object, time: int, watermark: int) -> bool:
+        if key is None:  # It matches nothing, and has no zone.
+            return False
+        self._start, self._end, _ = self._zones.window_of(key, time, watermark)
+        return watermark >= self._end
+
+    def advance(self, watermark: int, limit: int) -> bool:
+        if done := super().advance(watermark, limit):
+            self._zones.forget(watermark)
+        return done
 
 
 class SlidingJoin(WindowJoin):

@@ -5,7 +5,7 @@ from typing import Any
 from flowlet.state.table import StateTable
 from flowlet.state.timelines import Timelines
 from flowlet.triggers import Every
-from flowlet.windows import Global, Session, Sliding, Tumbling, window_finder
+from flowlet.windows import Calendar, Global, Session, Sliding, Tumbling, window_finder
 
 from ..base import Context
 from .merging import MOST_JOINED, merged_with
@@ -15,11 +15,11 @@ from .panes import Pane, Panes
 class FixedPanes(Panes):
     """Windows that follow from a record's time alone."""
 
-    def __init__(self, context: Context, assigner: Tumbling | Sliding | Global, **options: Any) -> None:
+    def __init__(self, context: Context, assigner: Tumbling | Calendar | Sliding | Global, **options: Any) -> None:
         super().__init__(context, **options)
         self._windows_of = window_finder(assigner)
         self._bounded = not isinstance(assigner, Global)
-        self._tz = assigner.tz if isinstance(assigner, Tumbling) else None
+        self._tz = assigner.tz if isinstance(assigner, Tumbling | Calendar) else None
 
     def _take(self, key: Any, record: Any, time: int) -> bool:
         windows, expired = self._windows_of(time), self._now - self._lateness

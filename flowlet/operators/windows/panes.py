@@ -59,6 +59,9 @@ class Panes(WindowOperator):
         """Adds a record to its panes, unless it is late for all of them."""
         raise NotImplementedError
 
+    def _zone_of(self, key: Any, end: int) -> tzinfo | None:
+        return self._tz
+
     # What the task calls
 
     def recover(self, memo: Any, unfinished: list[Batch]) -> None:
@@ -210,7 +213,7 @@ class Panes(WindowOperator):
         discarding = self._accumulation == "discarding"
         if discarding and not unshown:
             return pane
-        bounds = (start, end) if self._bounded else ALL_TIME
+        bounds, tz = (start, end) if self._bounded else ALL_TIME, self._zone_of(key, end)
         try:
             value = self._result(accumulator)
             retractable = ((private_copy(value), *bounds, timing),) if self._accumulation == "retracting" else ()
@@ -218,8 +221,8 @@ class Panes(WindowOperator):
             self.guard.reject((key, accumulator), error)
         else:
             for old in shown:
-                self._collect(WindowResult(key, old[0], old[1], old[2], old[3], True, self._tz), time)
-            self._collect(WindowResult(key, value, *bounds, timing, False, self._tz), time)
+                self._collect(WindowResult(key, old[0], old[1], old[2], old[3], True, tz), time)
+            self._collect(WindowResult(key, value, *bounds, timing, False, tz), time)
             shown = retractable
         return start, self._aggregator.create() if discarding else accumulator, 0, None, shown
 

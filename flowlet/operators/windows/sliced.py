@@ -9,7 +9,7 @@ from flowlet.agg.aggregation import Aggregation
 from flowlet.core.batch import Batch
 from flowlet.core.results import on_time_results
 from flowlet.state.timers import NEVER
-from flowlet.windows import Tumbling
+from flowlet.windows import Calendar, Tumbling
 
 from ..base import Context
 from .base import WindowOperator
@@ -57,7 +57,7 @@ class SlicedWindows(WindowOperator):
 class TumblingWindows(SlicedWindows):
     """They fire once, and each is one slice."""
 
-    def __init__(self, context: Context, assigner: Tumbling, aggregator: Aggregation) -> None:
+    def __init__(self, context: Context, assigner: Tumbling | Calendar, aggregator: Aggregation) -> None:
         super().__init__(context, aggregator, TumblingSlices(assigner))
         self._tz = assigner.tz
 

@@ -7,7 +7,7 @@ from operator import gt
 from flowlet.agg.aggregation import Aggregation
 from flowlet.core.batch import Batch
 from flowlet.core.frame import Frame
-from flowlet.windows import Sliding, Tumbling, window_finder
+from flowlet.windows import Calendar, Sliding, Tumbling, window_finder
 
 from ..fold import Accumulators, fold, fold_inputs, inputs_of, merge_partials
 from ..guard import Guard
@@ -96,7 +96,7 @@ class Slicing:
 class TumblingSlices(Slicing):
     """Each window is one slice."""
 
-    def __init__(self, assigner: Tumbling) -> None:
+    def __init__(self, assigner: Tumbling | Calendar) -> None:
         self._windows_of = window_finder(assigner)
 
     def slice_of(self, time: int) -> tuple[int, int]:

@@ -5,7 +5,18 @@ from typing import Any
 
 from flowlet.agg.aggregation import Aggregation
 from flowlet.agg.reduce import Reduce
-from flowlet.windows import Assigner, Count, Global, Session, Sliding, Tumbling, assigner_definition
+from flowlet.windows import (
+    Assigner,
+    Calendar,
+    Count,
+    Global,
+    Session,
+    Sliding,
+    Tumbling,
+    assigner_definition,
+    tumbles,
+    zone_finder,
+)
 
 from ..base import Context, Operator
 from .base import Firing, WindowOperator
@@ -18,6 +29,7 @@ from .sessions import SessionWindows
 from .sliced import TumblingWindows
 from .slicing import SlidingSlices, TumblingSlices
 from .sliding import SlidingWindows
+from .zoned import ZonedPanes, ZonedWindows
 
 # Up to this many count windows, adding a record to each costs no more than a queue of slices does.
 # Stored state depends on it.
@@ -40,13 +52,15 @@ class WindowSpec:
     def combines(self, aggregator: Aggregation) -> bool:
         """Whether partial results, merged, are sure to give what their records would."""
         mergeable = merges_by_choice(aggregator) and not aggregator.grows_with_records and self.firing.once
-        in_slices = isinstance(self.assigner, Tumbling) or self._slides_by_slices
+        in_slices = tumbles(self.assigner) or self._slides_by_slices
         in_sessions = isinstance(self.assigner, Session) and aggregator.merges_either_way
         return mergeable and not self.on_the_clock and (in_slices or in_sessions)
 
     def why_rows(self, aggregator: Aggregation) -> str:
         """Empty if it can aggregate frames."""
-        if self.on_the_clock or not (isinstance(self.assigner, Tumbling) or self._slides_by_slices):
+        if zone_finder(self.assigner):
+            return "its window's tz is a function of the key"
+        if self.on_the_clock or not (tumbles(self.assigner) or self._slides_by_slices):
             return "only tumbling and sliding windows in event time, with no early or late results, work on columns"
         if not self.firing.once:
             return "its window has early or late results"
@@ -54,7 +68,7 @@ class WindowSpec:
 
     def build_partials(self, context: Context, aggregator: Aggregation, window: str) -> Operator:
         match self.assigner:
-            case Tumbling() as assigner:
+            case Tumbling() | Calendar() as assigner:
                 return PartialsBySlice(context, aggregator, window, TumblingSlices(assigner))
             case Sliding() as assigner:
                 return PartialsBySlice(context, aggregator, window, SlidingSlices(assigner))
@@ -85,7 +99,11 @@ class WindowSpec:
         assigner, once = self.assigner, self.firing.once
         options = {"firing": self.firing, "timed": self.timed, "on_the_clock": self.on_the_clock}
         match assigner:
-            case Tumbling() if once:
+            case Calendar() if zone_finder(assigner) and once:
+                return ZonedWindows(context, assigner, aggregator)
+            case Calendar() if zone_finder(assigner):
+                return ZonedPanes(context, assigner, aggregator=aggregator, **options)
+            case Tumbling() | Calendar() if once:
                 return TumblingWindows(context, assigner, aggregator)
             case Sliding() if self._slides_by_slices and aggregator.can_merge:
                 return SlidingWindows(context, assigner, aggregator)
@@ -97,7 +115,7 @@ class WindowSpec:
                 return SlidingCounts(context, assigner, aggregator=aggregator, **options)
             case Count():
                 return CountPanes(context, assigner, aggregator=aggregator, **options)
-            case Tumbling() | Sliding() | Global():
+            case Tumbling() | Calendar() | Sliding() | Global():
                 return FixedPanes(context, assigner, aggregator=aggregator, **options)
 
 

@@ -1,0 +1,132 @@
+"""Calendar windows and `asof_join` against the `process` functions that they replace, and on ten times the input."""
+
+import asyncio
+import os
+import tempfile
+import time
+from datetime import datetime, timedelta
+from random import Random
+from zoneinfo import ZoneInfo
+
+from benchmarks.harness import in_turns, require_same_answer, show, speed_ratio, verdict
+from flowlet import Checkpoints, EventTime, Flow, Sink, agg, windows
+from flowlet.connectors.memory import IterableSource
+from flowlet.core.heap import tune_collector
+
+RECORDS = int(os.environ.get("RECORDS", "300000"))
+MOST_GROWTH = 13
+ZONES = [ZoneInfo(name) for name in ("Europe/Paris", "America/Havana", "Asia/Kolkata", "Australia/Lord_Howe")]
+# The number of keys, and which share of the input's time a record may be behind.
+SHAPES = {
+    "1,000 keys": (1000, 0),
+    "one key": (1, 0),
+    "1,000 keys, disorder": (1000, 0.5),
+    "one key, disorder": (1, 0.5),
+}
+STEP_MS = 60_000
+
+
+class Digest(Sink):
+    total = 0
+
+    async def write(self, records):
+        self.total += sum(map(hash, records))
+
+
+def zone_of(key):
+    return ZONES[key % len(ZONES)]
+
+
+class DailySums:
+    def __init__(self, zone_of):
+        self._zone_of = zone_of
+
+    def on_record(self, record, ctx):
+        local = datetime.fromtimestamp(record["at"] / 1000, self._zone_of(ctx.key))
+        end = int((local.replace(hour=0, minute=0, second=0, microsecond=0, fold=0) + timedelta(1)).timestamp() * 1000)
+        sums = ctx.map("sums")
+        if (total := sums.get(end)) is None:
+            ctx.set_timer(end)
+        sums[end] = (total or 0) + record["value"]
+
+    def on_timer(self, timer, ctx):
+        ctx.emit((ctx.key, timer.at_ms, ctx.map("sums").pop(timer.at_ms)))
+
+
+class Asof:
+    """Both sides wait under their time, and timers replay them in order. Their times never tie."""
+
+    def on_record(self, record, ctx):
+        ctx.map("waiting")[record["at"]] = record, True
+        ctx.set_timer(record["at"] + 1)
+
+    def on_other(self, record, ctx):
+        ctx.map("waiting")[record["at"]] = record, False
+        ctx.set_timer(record["at"] + 1)
+
+    def on_timer(self, timer, ctx):
+        record, is_left = ctx.map("waiting").pop(timer.at_ms - 1)
+        if is_left:
+            ctx.emit((record, ctx.value("version").get()))
+        else:
+            ctx.value("version").set(record)
+
+
+def days(tz, by_hand):
+    def build(source, records, built_in):
+        if not built_in:
+            return source(records).process(DailySums(by_hand))
+        sums = source(records).window(windows.Calendar("day", tz)).aggregate(agg.Sum("value"))
+        return sums.map(lambda result: (result.key, result.end_ms, result.value))
+
+    return build
+
+
+def asof(source, records, built_in):
+    left, right = source(records[::2]), source(records[1::2])
+    pairs = left.asof_join(right) if built_in else left.connect(right).process(Asof())
+    return pairs.map(lambda pair: (pair[0]["value"], pair[1]["value"] if pair[1] else -1))
+
+
+STEPS = {
+    "Calendar, one zone": days(ZONES[0], lambda key: ZONES[0]),
+    "Calendar, each key's zone": days(zone_of, zone_of),
+    "asof_join": asof,
+}
+
+
+def run(step, shape, size, built_in):
+    """The answer, and the CPU time without that of making the input."""
+    (keys, disorder), random = SHAPES[shape], Random(0)
+    behind = int(size * disorder)
+    ranks = sorted(range(size), key=lambda rank: rank + random.randint(0, behind))
+    records = [{"key": random.randrange(keys), "at": 1_700_000_000_000 + n * STEP_MS, "value": n} for n in ranks]
+    flow, digest, event_time = Flow("bench"), Digest(), EventTime("at", unit="ms", delay=behind * STEP_MS / 1000)
+
+    def source(records):
+        return flow.source(IterableSource(records), time=event_time).key_by("key")
+
+    STEPS[step](source, records, built_in).sink(digest)
+    tune_collector()
+    with tempfile.TemporaryDirectory() as directory:
+        started = time.process_time()
+        asyncio.run(flow.run(checkpoints=Checkpoints(directory, cache_bytes=1 << 32)))
+        return digest.total, time.process_time() - started
+
+
+def main():
+    rows = []
+    for step in STEPS:
+        for shape in SHAPES:
+            cases = {"step": (RECORDS, True), "process": (RECORDS, False), "tenth": (RECORDS // 10, True)}
+            measured = in_turns({name: (run, step, shape, *case) for name, case in cases.items()})
+            for each in (each for runs in measured.values() for each in runs):
+                each.answer, each.cpu_seconds = each.answer
+            tenth = measured.pop("tenth")
+            require_same_answer(f"{step}, {shape}", measured)
+            speed, growth = speed_ratio(measured["step"], measured["process"]), speed_ratio(tenth, measured["step"])
+            cost = min(each.cpu_seconds for each in measured["step"]) / RECORDS
+            met = verdict(speed >= 1 and growth <= MOST_GROWTH)
+            rows.append((step, shape, f"{cost * 1e6:.1f}", f"{speed:.1f}", f"{growth:.1f}", met))
+    columns = "CPU us per record", "times as fast as process", "CPU against a tenth", f"targets 1 and {MOST_GROWTH}"
+    show(f"{RECORDS:,} records, with checkpoints", ("step", "input", *columns), rows)
