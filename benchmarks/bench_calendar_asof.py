@@ -95,8 +95,7 @@ STEPS = {
 }
 
 
-def run(step, shape, size, built_in):
-    """The answer, and the CPU time without that of making the input."""
+def timed(step, shape, size, built_in):
     (keys, disorder), random = SHAPES[shape], Random(0)
     behind = int(size * disorder)
     ranks = sorted(range(size), key=lambda rank: rank + random.randint(0, behind))
@@ -112,6 +111,12 @@ def run(step, shape, size, built_in):
         started = time.process_time()
         asyncio.run(flow.run(checkpoints=Checkpoints(directory, cache_bytes=1 << 32)))
         return digest.total, time.process_time() - started
+
+
+def run(step, shape, size, built_in):
+    """The answer and the CPU time. That of a tiny run is taken off, since starting a job would hide the growth."""
+    _, (_, fixed), (answer, seconds) = (timed(step, shape, each, built_in) for each in (10, 10, size))
+    return answer, seconds - fixed
 
 
 def main():

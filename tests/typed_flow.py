@@ -82,6 +82,11 @@ by_user = bids.key_by(lambda bid: bid.user)
 assert_type(by_user.stateful_map(spend), KeyedStream[str, float])
 assert_type(by_user.window(windows.Tumbling(1)).aggregate(agg.Count()), Stream[WindowResult[str, int]])
 assert_type(by_user.window(windows.Tumbling(1)).late, Stream[Bid])
+months = by_user.window(windows.Calendar("month", tz=lambda user: "Europe/Paris"))
+assert_type(months.aggregate(agg.Count()), Stream[WindowResult[str, int]])
+assert_type(
+    by_user.asof_join(by_user.map(lambda bid: bid.price)).filter(bool).map(lambda pair: pair[1]), Stream[int | None]
+)
 assert_type(by_user.stateful_flat_map(rises), KeyedStream[str, int])
 assert_type(bids.distinct(within=1), Stream[Bid])
 assert_type(by_user.distinct(lambda bid: bid.price, within=1), KeyedStream[str, Bid])
