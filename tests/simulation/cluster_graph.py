@@ -31,7 +31,7 @@ def whole_window(random, line):
     """It has no keys, so it runs in one worker."""
     if not line.timed:
         return None
-    recipe, assigner, assign = timed.any_assigner(random)
+    recipe, assigner, assign = timed.any_assigner(random, keyed=False)
 
     def build(life, stream):
         sums = stream.rebalance().window(assigner).aggregate(agg.Sum(2))  # The stream may have had keys.

@@ -25,6 +25,7 @@ STEPS = [
     *[keyed.number, keyed.digest, keyed.sort, keyed.balance, keyed.delay, keyed.table, keyed.regroup],
     *[keyed.join_tables, keyed.lookup, keyed.broadcast, timed.early_panes, timed.untimed_window, timed.window_join],
     *[stateless.map_async, keyed.digest, timed.window, timed.window, timed.interval_join, timed.interval_join],
+    *[timed.asof_join, timed.asof_join],
     *[keyed.pairs_off, keyed.distinct, keyed.in_time_order],
 ]
 STRAIGHT_STEPS = [

@@ -1,5 +1,7 @@
 """Windows and joins."""
 
+from collections import Counter
+from datetime import UTC, datetime, timedelta, timezone
 from functools import partial
 
 from flowlet import agg, triggers, windows
@@ -28,7 +30,27 @@ def _sessions(gap, records):
     return found
 
 
-def any_assigner(random):
+def _periods(unit, zone_of, records):
+    found, epoch = {}, datetime(1970, 1, 1, tzinfo=UTC)
+    for record in records:
+        day = (epoch + ms(record[1])).astimezone(zone_of(record[0])).replace(hour=0, minute=0, second=0, microsecond=0)
+        end = day + timedelta(1) if unit == "day" else (day.replace(day=1) + timedelta(31)).replace(day=1)
+        found.setdefault((record[0], (end - epoch) // ms(1)), []).append(record)
+    return found
+
+
+def _any_calendar(random, keyed):
+    """The records span a moment of 1970, so its zones are those in which the year begins among them."""
+    unit, first, spread = random.choice(["day", "month"]), random.randint(1005, 1040), random.choice([0, 9 * keyed])
+
+    def zone_of(key):
+        return timezone(-ms(first + key % 4 * spread))
+
+    assigner = windows.Calendar(unit, zone_of if spread else zone_of(0))
+    return f"Calendar({unit}, from {first} + {spread} a key)", assigner, partial(_periods, unit, zone_of)
+
+
+def any_assigner(random, keyed=True):
     """Its recipe, the engine's assigner and the model's."""
     size = random.choice([4, 15, 60])
     every = random.choice([size // 2, size // 4 + 1])
@@ -37,6 +59,7 @@ def any_assigner(random):
             (f"Tumbling({size})", windows.Tumbling(ms(size)), partial(_slices, size, size)),
             (f"Sliding({size}, {every})", windows.Sliding(ms(size), ms(every)), partial(_slices, size, every)),
             (f"Session({size})", windows.Session(ms(size)), partial(_sessions, size)),
+            _any_calendar(random, keyed),
         ]
     )
 
@@ -129,6 +152,30 @@ def interval_join(random, left, right):
     pairs += [(None, b) for b in right.records if b not in rights and how in ("right", "outer")]
     records = [_paired(*pair) for pair in pairs]
     return Line(f"interval_join({lower}, {upper}, {how})", records, build, (left, right), timed=True)
+
+
+def asof_join(random, left, right):
+    """Which of the versions of one time wins depends on their order, so only the time of such a one is shown."""
+    if not (left.timed and right.timed):
+        return None
+    tolerance, others = random.choice([None, None, 0, 8, 30]), grouped(right.records)
+    ties = Counter(record[:2] for record in right.records)
+
+    def shown(record, version):
+        found = () if version is None else (version[1], version[2] if ties[version[:2]] == 1 else 0)
+        return record[0], record[1], mix(record[2], *found)
+
+    def build(life, first, second):
+        pairs = first.key_by(0).asof_join(second.key_by(0), tolerance and ms(tolerance), **life.layout())
+        return pairs.map(lambda pair: shown(*pair))
+
+    def version_for(key, time, _):
+        return max(
+            (b for b in others[key] if b[1] <= time and (tolerance is None or time - b[1] <= tolerance)), default=None
+        )
+
+    records = [shown(record, version_for(*record)) for record in left.records]
+    return Line(f"asof_join({tolerance})", records, build, (left, right), timed=True)
 
 
 def window_join(random, left, right):
