@@ -1,7 +1,6 @@
 """The flow. Nothing in it knows of retries, crashes or the number of web workers."""
 
 import os
-from datetime import timedelta
 from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,7 +12,6 @@ from flowlet.connectors.app import Inbox, Replies
 from flowlet.connectors.files import JsonLinesSink
 
 HOME = Path(os.environ.get("METERING_HOME", "state/metering"))
-PERIOD = float(os.environ.get("METERING_PERIOD_SECONDS", timedelta(days=30).total_seconds()))
 QUOTA = 100
 PRICES = {"tokens": Decimal("0.002"), "gigabytes": Decimal("0.09")}
 
@@ -45,8 +43,8 @@ def check_quota(used: int | None, request: Request) -> tuple[int, Decision]:
     return used, Decision(id=request.id, customer=request.customer, allowed=allowed, left=QUOTA - used)
 
 
-def invoice(period: WindowResult[str, Decimal]) -> dict[str, Any]:
-    return {"customer": period.key, "from": period.start, "to": period.end, "total": period.value}
+def invoice(month: WindowResult[str, Decimal]) -> dict[str, Any]:
+    return {"customer": month.key, "from": month.start, "to": month.end, "total": month.value}
 
 
 usage: Inbox[Usage] = Inbox(id=request_id)
@@ -63,8 +61,8 @@ asked.stateful_map(check_quota, name="quota").sink(decisions, name="decisions")
 events = flow.source(usage, name="usage", time=IngestionTime())
 charges = events.map(lambda event: (event.customer, event.amount * PRICES[event.meter]), name="price").key_by(0)
 so_far = charges.aggregate(agg.Fields(events=agg.Count(), cost=agg.Sum(1)), name="so far")
-periods = charges.window(windows.Tumbling(PERIOD)).aggregate(agg.Sum(1), name="periods")
-periods.map(invoice).sink(JsonLinesSink(HOME / "invoices.jsonl"), name="invoices")
+months = charges.window(windows.Calendar("month", tz="UTC")).aggregate(agg.Sum(1), name="months")
+months.map(invoice).sink(JsonLinesSink(HOME / "invoices.jsonl"), name="invoices")
 
 job = Job(flow, checkpoints=Checkpoints(HOME / "job"), restart=Restart(3), shared=True)
 totals = job.table(so_far)

@@ -107,7 +107,7 @@ class Service:
 def metering(directory, kind="uvicorn", *more, workers=4, name="server", period=None, app=_SIGNED):
     """The server keeps idle connections open, for the sake of `clients`."""
     home = directory / "home"
-    environment = {"METERING_HOME": str(home)} | ({"METERING_PERIOD_SECONDS": str(period)} if period else {})
+    environment = {"METERING_HOME": str(home)} | ({"SHORT_MONTH_SECONDS": str(period)} if period else {})
     if kind == "uvicorn":
         serve, options = serving, ["--timeout-keep-alive=600"]
     else:

@@ -8,8 +8,10 @@ from itertools import cycle, islice, permutations
 import orjson
 import pytest
 
+from tests.checkpoints.killing import live
 from tests.embedding.metering import PRICES, event, metering, new_client, total_in, total_of, worker_of
 from tests.embedding.server import needs_metering
+from tests.helpers import read_json_lines
 
 pytestmark = [needs_metering, pytest.mark.xdist_group("metering")]
 
@@ -160,3 +162,13 @@ async def test_bad_requests_never_take_the_service_down_and_an_unknown_meter_is_
         assert "Traceback" not in service.server.log
     (letter,) = service.written("dead_letters")
     assert (letter["step"], letter["record"]) == ("price", unknown)
+
+
+def test_a_calendar_month_is_billed_once_it_ends_with_no_further_usage_though_the_job_was_killed(tmp_path, monkeypatch):
+    monkeypatch.setenv("METERING_HOME", str(tmp_path))
+    for id, now in enumerate(["2024-02-01T00:00:01Z", "2024-02-29T23:00:00Z"]):
+        assert live("tests.embedding.month_end", now, id) == (True, ["sent"])
+    assert live("tests.embedding.month_end", "2024-02-29T23:59:59.5Z") == (False, [])
+    [invoice] = read_json_lines(tmp_path / "invoices.jsonl")
+    assert (invoice["from"], invoice["to"]) == ("2024-02-01T00:00:00+00:00", "2024-03-01T00:00:00+00:00")
+    assert Decimal(invoice["total"]) == 1000 * PRICES["tokens"]
