@@ -211,7 +211,7 @@ def untimed(stream):
         (within(5, 4), "lower .5 ms. is above upper"),
         (within(0, 1, "full"), "how must be one of"),
         (lambda a, b: a.interval_join(b, lower="1m", upper=1, name="join"), "lower must be a timedelta"),
-        (over(windows.Count(3)), "needs windows.Tumbling, Sliding or Session"),
+        (over(windows.Count(3)), "needs windows.Tumbling, Calendar, Sliding or Session"),
         (over(60), "needs windows.Tumbling"),
         (over(windows.Tumbling(0)), "at least one millisecond"),
         (over(windows.Sliding(timedelta(days=1), 0.001)), "limit"),
