@@ -1,6 +1,7 @@
 """What the sources for Kafka and Pulsar do alike with messages."""
 
 from collections.abc import Mapping
+from datetime import UTC, datetime
 from typing import NamedTuple
 
 from flowlet import ConnectorError, SourceContext, connector_log
@@ -67,6 +68,12 @@ def undecodable(which: str, cause: Exception) -> ConnectorError:
     error = ConnectorError(f"the message {which} cannot be decoded: {type(cause).__name__}: {cause}")
     error.__cause__ = cause
     return error
+
+
+def report_lost_history(partition: object, from_ms: int, why: str, skip: bool) -> None:
+    moment = datetime.fromtimestamp(from_ms / 1000, UTC).isoformat()
+    what = f"may no longer have all messages since {moment}, because {why}"
+    report_loss(partition, what if skip else f"{what}. Rewind to a later time", skip)
 
 
 def report_loss(partition: object, what: str, skip: bool) -> None:

@@ -10,5 +10,9 @@ def owns(context: SourceContext, split: str) -> bool:
     return not hasattr(context, "owns") or context.owns(split)
 
 
+def rewind_ms_of(context: SourceContext) -> int | None:
+    return getattr(context, "rewind_ms", None)
+
+
 def worker_of(context: SinkContext) -> int:
     return getattr(context, "worker", 0)

@@ -36,7 +36,7 @@ _LONG_BYTES, _MOST_BEGUN = 256 << 10, 8
 class FileSource(Source[T]):
     """Each file is a split. A thread reads a block, and the event loop cuts and decodes it a chunk at a time."""
 
-    divisible = True
+    divisible = rewindable = True
     _CR_ENDS_LINES: ClassVar[bool] = True
     # No record can end before this line does.
     _first_record_line = 1

@@ -9,8 +9,8 @@ from typing import Any, Literal
 
 from flowlet import SourceContext
 
-from ..brokers import KnownTopic, KnownTopics
-from ..workers import owns
+from ..brokers import KnownTopic, KnownTopics, report_lost_history
+from ..workers import owns, rewind_ms_of
 from .cluster import EARLIEST, LATEST, Cluster, Position, TopicPartition
 from .group import Group
 from .losses import Losses
@@ -21,11 +21,13 @@ from .positions import Stored, convert_format_1, place_of, split_of, splits_in, 
 from .protocol import NO_EPOCH
 from .trouble import Trouble
 
+Start = Literal["earliest", "latest", "group"] | int
+
 
 @dataclass(frozen=True)
 class Subscription:
     topics: list[str] | re.Pattern[str]
-    start: Literal["earliest", "latest", "group"] | int
+    start: Start
     bounded: bool
     skip_lost: bool
 
@@ -64,7 +66,13 @@ class Assignment:
         own, positions = self._own(places), self._context.positions
         new = [place for place in own if split_of(place) not in positions]
         starting = [place for place in new if topics[place.topic].starts(place.partition)]
-        await self._adopt(own, await self._starts(starting), topics)
+        rewind_ms = rewind_ms_of(self._context) if self._known.fresh else None
+        starts = await (
+            self._starts(starting, self._subscription.start)
+            if rewind_ms is None
+            else self._rewound(starting, rewind_ms)
+        )
+        await self._adopt(own, starts, topics)
         self._note(places, topics)
 
     async def update(self) -> None:
@@ -133,9 +141,21 @@ class Assignment:
         found = [name for name in sorted(wanted) if name in topics]
         return [TopicPartition(name, number) for name in found for number in range(len(topics[name].leaders))]
 
-    async def _starts(self, places: list[TopicPartition]) -> dict[TopicPartition, Position]:
-        """A partition that is left out starts at its beginning."""
+    async def _rewound(self, places: list[TopicPartition], to_ms: int) -> dict[TopicPartition, Position]:
+        """What lies before a `start` that is a time was never the job's to read, and may be another source's."""
         start = self._subscription.start
+        from_ms = max(to_ms, start) if isinstance(start, int) else to_ms
+        starts = await self._starts(places, from_ms or "earliest")
+        for place, first in (await self._cluster.offsets(starts, EARLIEST)).items() if to_ms else ():
+            # Only a message from before that time proves that none after it has been deleted.
+            if first > 0 and starts[place].offset <= first:
+                report_lost_history(
+                    place, from_ms, f"its offsets before {first} are deleted", self._subscription.skip_lost
+                )
+        return starts
+
+    async def _starts(self, places: list[TopicPartition], start: Start) -> dict[TopicPartition, Position]:
+        """A partition that is left out starts at its beginning."""
         if start == "earliest" or not places:
             return {}
         if start == "group":

@@ -49,7 +49,7 @@ class KafkaSource(Source[T]):
     is for messages that were deleted before they were read. `config` takes aiokafka's options, such as SASL and TLS.
     """
 
-    divisible = True
+    divisible = rewindable = True
 
     @overload
     def __init__(

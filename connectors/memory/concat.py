@@ -2,12 +2,13 @@
 
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import AsyncExitStack, aclosing
-from typing import Any
+from typing import Any, Literal
 
 import anyio
 
 from flowlet import Chunk, ConnectorError, FlowError, JobStatus, Source, SourceContext
 
+from ..arguments import require_choice
 from ..typevars import T
 from .half import Backfill, Half
 
@@ -25,9 +26,12 @@ class Concat(Source[T]):
     """All of `first` and then all of `then`, with no final watermark between: a backfill, and then live records.
 
     Both open when the job starts. Once a checkpoint has passed the seam, `first` is closed and never opened again.
+    A job's source keeps its position when it is wrapped in a Concat. If both halves are of its class, `resumes` says
+    which of them it is.
     """
 
-    def __init__(self, first: Source[T], then: Source[T]) -> None:
+    def __init__(self, first: Source[T], then: Source[T], *, resumes: Literal["first", "then"] | None = None) -> None:
+        require_choice(resumes, "Concat's resumes", (None, "first", "then"))
         for source in (first, then):
             if not isinstance(source, Source):
                 raise FlowError(f"Concat needs two sources, not {type(source).__name__}")
@@ -38,6 +42,8 @@ class Concat(Source[T]):
                 "make both send watermarks, or neither"
             )
         self.own_watermarks = first.own_watermarks
+        self.resumes = resumes
+        self.rewindable = first.rewindable and then.rewindable
         self.embedded = first.embedded or then.embedded
         self.uses_frames = first.uses_frames or then.uses_frames
         self.chunk_record_type = _record_type(first, then)
@@ -80,6 +86,7 @@ class Concat(Source[T]):
         await then.open()
         if first.current:
             await first.open()
+            _keep_watermarks(first, then, context)
         else:
             first.forget()
 
@@ -142,6 +149,15 @@ def _claim_positions(halves: list[Half[T]], context: SourceContext) -> None:
             )
     if kinds != stored:
         context.set_position(_KINDS, kinds)
+
+
+def _keep_watermarks(first: Backfill[T], then: Half[T], context: SourceContext) -> None:
+    """Those that `then` had before it was wrapped. Its next records go on from there, so the backfill stays behind."""
+    known = [split for split in then.splits or then.positions if then.watermark_ms(split) is not None]
+    for split in known:
+        context.add_split(then.prefix + split)
+    if known and not first.splits:
+        first.add_split("")
 
 
 def _hand_over(first: Backfill[T], then: Half[T]) -> Iterator[Chunk[T]]:

@@ -8,6 +8,7 @@ from typing import Any, Generic
 from flowlet import Chunk, ConnectorError, Source, SourceContext
 
 from ..typevars import T
+from ..workers import rewind_ms_of
 
 
 class Half(Generic[T]):
@@ -38,6 +39,10 @@ class Half(Generic[T]):
     @property
     def columns(self) -> frozenset[str] | None:
         return self._context.columns
+
+    @property
+    def rewind_ms(self) -> int | None:
+        return rewind_ms_of(self._context)
 
     def owns(self, split: str) -> bool:
         """A Concat is not divided, so the worker that opens it reads all of it."""

@@ -29,6 +29,7 @@ class IterableSource(Source[T]):
             raise FlowError(f"IterableSource needs an iterable, not {type(items).__name__}{hint}")
         self._items = items
         self._spent = False
+        self.rewindable = not isinstance(items, Iterator)
 
     def describe(self) -> Mapping[str, object]:
         return {"items": type(self._items).__name__}

@@ -39,7 +39,7 @@ class ParquetSource(Source[Row]):
     row that does not fit follows `on_error`. With `follow` it waits for new files.
     """
 
-    divisible = True
+    divisible = rewindable = True
 
     def __init__(
         self,

@@ -8,7 +8,7 @@ from flowlet import SourceContext
 
 from ..brokers import KnownTopic, KnownTopics
 from ..waiting import together, wait_for
-from ..workers import owns
+from ..workers import owns, rewind_ms_of
 from .admin import require_topic
 from .link import Link, Trouble
 from .options import Config
@@ -29,6 +29,7 @@ class Assignment:
         self._side = SideLink(config)
         self._forgotten = False
         self._known = KnownTopics(context)
+        self._rewind_ms = rewind_ms_of(context) if self._known.fresh else None
         self._met: set[str] = set()
         """In this run."""
         self._partitioned: set[str] = set()
@@ -132,6 +133,8 @@ class Assignment:
             in_bounds = not subscription.bounded or number < known.bounded or stored is not None
             if split not in self.partitions and in_bounds and owns(self._context, split):
                 self.partitions[split] = partition = Partition(topic, split, subscription, stored, self._side)
-                partition.from_latest = subscription.from_latest and first and stored is None and known.starts(number)
+                if first and stored is None and known.starts(number):
+                    partition.from_latest = subscription.from_latest and self._rewind_ms is None
+                    partition.from_ms = self._rewind_ms
                 self._context.add_split(split)
         self._met.add(topic)

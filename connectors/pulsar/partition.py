@@ -10,6 +10,7 @@ from ..brokers import report_loss
 from .gaps import Gaps, StoredGaps, resume_from
 from .ids import BEGINNING, ends_its_entry, entry_of, id_of, spell
 from .link import Link
+from .rewinding import last_before
 from .scan import SideLink
 from .second_look import SecondLook
 from .subscription import Subscription, arrived, last_id, leave, move
@@ -38,6 +39,8 @@ class Partition:
         self.suspect = False
         """The consumer has missed something. Nothing more is taken from it."""
         self.from_latest = False
+        self.from_ms: int | None = None
+        """The publish time at which a job that is rewound begins."""
         self.reported_finished = self.has_given = False
         self.listed_to = BEGINNING
         """The messages up to this one were published before the partitions were last listed."""
@@ -48,6 +51,7 @@ class Partition:
         self._read = self._end = MessageId.deserialize(read)
         self._durable, self._gaps = resume_from(read, gaps), Gaps(gaps)
         self._stop = MessageId.deserialize(stop) if stop and subscription.bounded else None
+        self._side = side
         self._held: list[Any] = []
         self._confirmed = BEGINNING
         """Nothing is missing among the held messages up to this one."""
@@ -84,7 +88,11 @@ class Partition:
         # What a second look has rescued stays, since the new consumer may drop it again.
         self._held = [each for each in self._held if not self._confirmed < each.message_id()]
         scout = await self._subscription.join(link, self.split, 1)
-        self._locate(await last_id(link, self.split, scout))
+        end = await last_id(link, self.split, scout)
+        if self.from_ms and end != BEGINNING:
+            before = await last_before(self._side, self.split, self._subscription, self.from_ms, end)
+            self._read = self._durable = before
+        self._locate(end)
         sought = self._durable
         await move(link, self.split, scout, sought)
         self.consumer = await self._subscription.join(link, self.split, link.config.tuning.receiver_queue_size)
@@ -270,10 +278,10 @@ class Partition:
     def _locate(self, end: Any) -> None:
         self._end = end
         if self._new and end != BEGINNING:
-            self._second_look.begin_amid(end if self.from_latest else BEGINNING)
+            self._second_look.begin_amid(end if self.from_latest else self._read)
         if self.from_latest:
             self._read = self._durable = end
-        self._new = self.from_latest = False
+        self._new, self.from_latest, self.from_ms = False, False, None
         if self._subscription.bounded and self._stop is None:
             self._stop, needed = end, self._read
         else:

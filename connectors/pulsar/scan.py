@@ -71,7 +71,7 @@ class Scan:
         self.message: Any = None
         self.silent = False
 
-    async def read_from(self, start: Entry, queue_size: int | None = None) -> None:
+    async def read_from(self, start: Entry, queue_size: int | None = None, *, seek_ms: int | None = None) -> None:
         link, settings = self.link, _pulsar.ReaderConfiguration()
         settings.start_message_id_inclusive(True)
         settings.receiver_queue_size(queue_size or link.config.tuning.receiver_queue_size)
@@ -81,7 +81,7 @@ class Scan:
         first = BEGINNING if start[0] < 0 else id_of(start, batch_index=0)
         listener = await link.listener(self.split)
         reader = await link.call(f"read {self.split}", link.client.create_reader_async, self.split, first, settings)
-        await self._follow(reader, reader.read_next, listener)
+        await self._follow(reader, reader.read_next, listener, seek_ms)
 
     async def consume_from(self, start: Entry, without: Iterable[Entry] = ()) -> None:
         """On the job's subscription, which must be free. It leaves out the entries of `without`."""
@@ -91,9 +91,11 @@ class Scan:
         consumer = await self.subscription.join(link, split, link.config.tuning.receiver_queue_size)
         await self._follow(consumer, consumer.receive, listener)
 
-    async def _follow(self, source: Any, receive: Any, listener: Listener) -> None:
+    async def _follow(self, source: Any, receive: Any, listener: Listener, seek_ms: int | None = None) -> None:
         """Closes `source`, a reader or a consumer."""
         try:
+            if seek_ms is not None:
+                await self.link.call(f"find a time in {self.split}", source.seek_async, seek_ms)
             await self._walk(source, receive, listener)
         finally:
             closed = begin(source.close_async)

@@ -52,7 +52,7 @@ class PulsarSource(Source[T]):
     topic is an error even where the broker would create it. `config` takes the options of `pulsar.Client`.
     """
 
-    divisible = True
+    divisible = rewindable = True
 
     @overload
     def __init__(

@@ -32,12 +32,6 @@ class Verdict(NamedTuple):
     loses: bool = False
 
 
-def changed_definition(stored: StoredStep, node: Node, done: Done) -> str | None:
-    """Why the stored state cannot serve this step, if it cannot."""
-    verdict = judge(stored, node, done)
-    return verdict.reason if verdict.action == "refuse" else None
-
-
 def judge(stored: StoredStep, node: Node, done: Done) -> Verdict:
     before, now = {"kind": stored["kind"], **stored["definition"]}, {"kind": node.kind, **node.definition}
     changed = f"its definition has changed from {before} to {now}"

@@ -9,6 +9,7 @@ import orjson
 from flowlet.core.errors import StateError
 from flowlet.plan.fills import PASSED
 from flowlet.plan.graph import Divided
+from flowlet.state import codec
 from flowlet.store import addresses
 from flowlet.store.base import Store
 from flowlet.store.image import StoreImage
@@ -93,7 +94,7 @@ class Layout(TypedDict):
     # Names the folder of those stores.
     generation: str
     dealt: dict[str, dict[str, int]]
-    # By step: its kind, the number of workers that run it, and what gives its partial results their meaning.
+    # By step: its kind, the number of workers that run it, and the meaning of its partial results or its Concats.
     steps: dict[str, tuple[str, int, Any]]
     # The names in `drop_state` at the division.
     dropped: list[str]
@@ -115,6 +116,10 @@ class Manifest(TypedDict):
     migrations: dict[str, list[list[str | None]]]
     steps: dict[str, StoredStep]
     channels: list[StoredChannel]
+    # Each time that the job has been rewound to, in order, so that none acts twice.
+    rewinds: NotRequired[list[int]]
+    # By source, the time from which it is read since the last of them.
+    rewound: NotRequired[dict[str, int]]
     layout: NotRequired[Layout]
     # In the store of one of several workers: its number, and how many there are.
     worker: NotRequired[list[int]]
@@ -166,6 +171,15 @@ def only_a_part(manifest: Manifest, place: object) -> str | None:
         f"{place} holds only the part of worker {part[0]} of {part[1]}. Give the job's own directory or remote, "
         "which has the folder `workers` in it"
     )
+
+
+def last_rewind(manifest: Manifest) -> int | None:
+    return next(reversed(manifest.get("rewinds", ())), None)
+
+
+def positions_in(store: Store | StoreImage, name: str, step: StoredStep) -> Iterator[tuple[str, Any]]:
+    span = addresses.span_of(addresses.step(step["id"], addresses.POSITION))
+    return (codec.decode(data, name) for _, data in store.scan(span))
 
 
 def batches_in(channel: StoredChannel) -> list[StoredBatch]:

@@ -5,8 +5,10 @@ from typing import Any
 
 from flowlet.core.batch import Batch
 from flowlet.core.log import Log
+from flowlet.core.times import START_OF_TIME
 from flowlet.delivery.delivery import Delivery
 from flowlet.delivery.outbox import Outbox, OutboxSnapshot, PendingTransaction
+from flowlet.operators.assign_time import StampEventTime, renamed_memo
 from flowlet.operators.base import Operator, OperatorSnapshot
 from flowlet.plan.planner import ChannelId
 from flowlet.runtime.channel import Channel, ChannelSnapshot
@@ -19,7 +21,8 @@ from flowlet.state import codec
 from flowlet.state.keyed import recover_step
 from flowlet.store import addresses
 
-from .manifest import StoredChannel, StoredEnd, StoredStep, StoredSubtask
+from .going_back import earliest_times
+from .manifest import StoredChannel, StoredEnd, StoredStep, StoredSubtask, positions_in
 from .writer import CheckpointWriter
 
 Snapshots = dict[Operator, OperatorSnapshot]
@@ -36,6 +39,7 @@ def recover(execution: Execution, delivery: Delivery, writer: CheckpointWriter |
                     yield from _restore_source(execution.readers[name], writer, stored)
                 if name in delivery.outboxes:
                     yield from _restore_outbox(delivery.outboxes[name], name, writer, stored)
+        _restore_rewinds(execution, writer.manifest.get("rewound", {}))
         for each in writer.manifest["channels"]:
             channel = execution.channels[ChannelId(*each["id"])]
             yield from _restore_channel(channel, writer, each, execution.environment.log)
@@ -59,8 +63,13 @@ def _load_subtasks(
         if data := writer.get_small(addresses.memo(stored["id"], context.subtask)):
             memo, scans = codec.decode(data, context.step)
             context.state.resume_scans(scans)
+        if memo is not None and (move := writer.fit.moves.get(context.step)):
+            memo = renamed_memo(memo, move.split)
+        elif context.step in writer.fit.turned_back and isinstance(operator, StampEventTime):
+            memo = None
         for batch in subtask["held"]:
-            unfinished.append(writer.blobs.get_batch(batch, context.step))
+            held = writer.blobs.get_batch(batch, context.step)
+            unfinished.append(_before_all_time(held) if context.step in writer.fit.turned_back else held)
             yield
         watermarks = subtask["input_watermark"], subtask["watermark"], subtask["output_watermark"]
         into[operator] = OperatorSnapshot(*watermarks, memo, unfinished)
@@ -80,10 +89,23 @@ def _merged(subtasks: list[StoredSubtask]) -> OperatorSnapshot:
 
 def _restore_source(reader: Reader, writer: CheckpointWriter, stored: StoredStep) -> Iterator[None]:
     positions: dict[str, Any] = {}
-    for _, data in writer.store.scan(addresses.span_of(addresses.step(stored["id"], addresses.POSITION))):
-        positions.update([codec.decode(data, reader.name)])
+    for split, position in positions_in(writer.store, reader.name, stored):
+        positions[split] = position
         yield
-    reader.restore(SourceSnapshot(positions, stored["ended"]))
+    if move := writer.fit.moves.get(reader.name):
+        moved = move.positions(positions)
+        reader.restore(SourceSnapshot(moved, stored["ended"], positions.keys() | moved.keys()))
+    else:
+        reader.restore(SourceSnapshot(positions, stored["ended"]))
+
+
+def _restore_rewinds(execution: Execution, rewound: dict[str, int]) -> None:
+    for name in rewound.keys() & execution.readers.keys():
+        execution.readers[name].progress.note_rewind(rewound[name])
+    for name, earliest_ms in earliest_times(execution.plan, rewound).items() if rewound else ():
+        for operator in execution.operators[name]:
+            if isinstance(operator, StampEventTime):
+                operator.skip_before(earliest_ms)
 
 
 def _restore_outbox(outbox: Outbox, step: str, writer: CheckpointWriter, stored: StoredStep) -> Iterator[None]:
@@ -112,17 +134,28 @@ def _restore_exchanges(exchanges: Exchanges, writer: CheckpointWriter) -> None:
 
 def _restore_channel(channel: Channel, writer: CheckpointWriter, stored: StoredChannel, log: Log) -> Iterator[None]:
     step = channel.id.receiver
+    starts_over = step in writer.fit.turned_back and (channel.id.sender or step) in writer.fit.turned_back
+    move = None if channel.id.sender else writer.fit.moves.get(step)
     elements: list[Batch | int] = []
     for element in stored["elements"]:
         if isinstance(element, int):
-            elements.append(element)
+            elements += [] if starts_over else [element]
             continue
         try:
-            elements.append(writer.blobs.get_batch(element, step))
+            batch = writer.blobs.get_batch(element, step)
         except codec.UnloadableError:
             # A step's queue outlives `drop_state`, except for what can no longer be loaded.
             if step not in writer.manifest["dropped"]:
                 raise
             log.for_step(step).warning("gave up %d records in flight that cannot be loaded", element["records"])
+        else:
+            if move is not None and batch.origin is not None:
+                batch = batch.with_origin(batch.origin._replace(split=move.split(batch.origin.split)))
+            elements.append(_before_all_time(batch) if starts_over else batch)
         yield
-    channel.restore(ChannelSnapshot(stored["watermark"], elements))
+    channel.restore(ChannelSnapshot(START_OF_TIME if starts_over else stored["watermark"], elements))
+
+
+def _before_all_time(batch: Batch) -> Batch:
+    """Its watermarks would bring the old time back."""
+    return batch.clamped(START_OF_TIME, START_OF_TIME)

@@ -21,7 +21,8 @@ from flowlet.store import addresses
 from flowlet.store.base import Changes, Store
 from flowlet.store.image import StoreImage
 
-from .manifest import Manifest, StoredStep, StoredSubtask, at_rest, pending_output, read_manifest
+from .concat import CONCAT
+from .manifest import Manifest, StoredStep, StoredSubtask, at_rest, last_rewind, pending_output, read_manifest
 
 _BYTES_AT_ONCE = 32 << 20
 # What an entry costs while it waits, beyond its bytes.
@@ -36,7 +37,7 @@ def settled(manifests: Sequence[Manifest]) -> bool:
 
     def meaning(manifest: Manifest) -> Any:
         steps = {name: (s["kind"], s["definition"], s.get("follows")) for name, s in manifest["steps"].items()}
-        return manifest["store_id"], manifest["dropped"], manifest["migrations"], steps
+        return manifest["store_id"], manifest["dropped"], manifest["migrations"], last_rewind(manifest), steps
 
     same = all(meaning(manifest) == meaning(manifests[0]) for manifest in manifests)
     return same and all_empty([_tally(worker, manifest) for worker, manifest in enumerate(manifests)])
@@ -137,8 +138,10 @@ class Redistribution:
                         yield target, addresses.step(each["id"], addresses.POSITION) + rest, data
             if memo := image.get(addresses.memo(step["id"], 0)):
                 memos.append(codec.decode(memo, name)[0])
+        # A source that leaves its Concat has yet to name its splits anew. Each worker then lets go of the others'.
+        whole = len(new) == 1 or new[0]["definition"]["connector"] == CONCAT
         for target, each in enumerate(new) if memos else ():
-            own = share_of_memos(memos, lambda split: len(new) == 1 or self._after.owner(name, split) == target)  # noqa: B023
+            own = share_of_memos(memos, lambda split: whole or self._after.owner(name, split) == target)  # noqa: B023
             yield target, addresses.memo(each["id"], 0), codec.dumps((own, {}))
 
 

@@ -13,9 +13,10 @@ from flowlet.state.scope import Catalog
 from flowlet.store import addresses
 from flowlet.store.base import Changes, Store
 
-from .fit import fit_to_plan
+from .fit import judge
 from .manifest import Manifest, StoredBatch, blobs_of, encode_manifest, only_a_part, read_manifest
 from .options import Checkpoints
+from .verdicts import refuse
 
 
 class Blobs:
@@ -60,14 +61,17 @@ class Blobs:
 class CheckpointWriter:
     """Owns the last durable manifest, and the changes encoded since. They stay until a write succeeds.
 
-    Making one fits the stored checkpoint to the plan, and raises StateError if that cannot be done.
+    Making one fits the stored checkpoint to the plan, and raises StateError if that cannot be done. What that
+    changes becomes durable with the first checkpoint, all at once.
     """
 
-    def __init__(self, store: Store, options: Checkpoints, plan: Plan, drop_state: Collection[str]) -> None:
+    def __init__(
+        self, store: Store, options: Checkpoints, plan: Plan, drop_state: Collection[str], rewind_ms: int | None = None
+    ) -> None:
         self.options = options
         self.store = store
         self.changes = Changes()
-        self.manifest = manifest = read_manifest(store)
+        manifest = read_manifest(store)
         if layout := manifest.get("layout"):
             raise StateError(
                 f"the state belongs to {layout['workers']} workers. Run the job with --workers {layout['workers']}, "
@@ -76,7 +80,11 @@ class CheckpointWriter:
         if manifest.get("worker") not in (None, [plan.graph.share.worker, plan.graph.share.workers]):
             raise StateError(only_a_part(manifest, store.path.parent))
         self.blobs = Blobs(store, self.changes, blobs_of(manifest), manifest["next_blob"])
-        self.plan = fit_to_plan(manifest, plan, drop_state, self.changes)
+        self.fit = fit = judge(manifest, store, plan, drop_state, rewind_ms)
+        refuse(fit.refusals)
+        self.plan, self.manifest = fit.plan, fit.manifest
+        for name in manifest["steps"].keys() - self.manifest["steps"].keys():
+            self.changes.clear(addresses.span_of(addresses.step(manifest["steps"][name]["id"])))
         self.catalogs = {name: self._catalog(name) for name in plan.steps}
         # Small values as last written, so that only those that change are written again.
         self._small_values: dict[bytes, bytes | None] = {}

@@ -1,18 +1,23 @@
 """Brings a job's stored layout to the one that it is to run with. A kill at any moment leaves one of them whole."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 
-from flowlet.checkpoint.manifest import Layout, read_manifest
+from flowlet.checkpoint.fit import judge
+from flowlet.checkpoint.manifest import Layout, last_rewind, read_manifest
 from flowlet.checkpoint.redistribution import settled
-from flowlet.core.errors import StateError
+from flowlet.checkpoint.verdicts import refuse
+from flowlet.core.errors import FencedError, StateError, StepError
 from flowlet.core.log import Log
+from flowlet.core.sink import TransactionalSink
+from flowlet.core.times import spell_ms
 from flowlet.plan.graph import SEND
 from flowlet.plan.planner import Plan
 
 from .stores import Stores, deal, steps_of
 
 # Runs a layout without reading until nothing is on its way, and gives each source's unfinished splits.
-Empty = Callable[[Layout | None], Awaitable[dict[str, set[str]]]]
+# With names, it drops only those steps, and opens no source.
+Empty = Callable[[Layout | None, Collection[str] | None], Awaitable[dict[str, set[str]]]]
 
 
 async def rescale(
@@ -20,6 +25,7 @@ async def rescale(
     plan_for: Callable[[int], Plan],
     workers: int | None,
     empty: Empty,
+    rewind_ms: int | None,
     log: Log,
     *,
     local: bool,
@@ -32,11 +38,11 @@ async def rescale(
     await stores.upload_missing()
     await stores.forget_dropped()
     if (layout := stores.layout) is not None:
-        await _fit(stores, layout, plan_for(layout["workers"]), log, local=local)
+        await _fit(stores, layout, plan_for(layout["workers"]), empty, rewind_ms, log, local=local)
     while ((layout := stores.layout) and layout["workers"]) != workers or anew:
         if not anew and (layout is not None or read_manifest(stores.root)["checkpoint"]):
             log.info("rescales from %d to %d workers", layout["workers"] if layout else 1, workers or 1)
-        splits = await empty(layout)
+        splits = await empty(layout, None)
         async with stores.taken() as images:
             if not settled([read_manifest(image) for image in images]):
                 continue
@@ -48,25 +54,55 @@ async def rescale(
                 await stores.divide(images, plan := plan_for(workers), deal(splits, plan), keep_copies=local)
 
 
-async def _fit(stores: Stores, layout: Layout, plan: Plan, log: Log, *, local: bool) -> None:
+async def _fit(
+    stores: Stores, layout: Layout, plan: Plan, empty: Empty, rewind_ms: int | None, log: Log, *, local: bool
+) -> None:
     """A new generation has new exchanges, which know nothing of earlier watermarks or of an earlier end of input."""
-    change = _change(layout, plan)
+    change, root = _change(layout, plan), read_manifest(stores.root)
     dropped = [name for name in stores.drop_state if name in plan.steps and name not in layout["dropped"]]
-    rewound = [name for name in dropped if plan.steps[name].node.makes_watermarks]
-    if not (change or rewound):
-        return
-    async with stores.taken() as images:
-        if settled([read_manifest(image) for image in images]):
-            log.info("deals its state anew, because %s", change or f"step {rewound[0]!r} starts afresh")
-            await stores.remove_others()
-            await stores.divide(images, plan, layout["dealt"], keep_copies=local)
-        elif change:
+    afresh = [name for name in dropped if plan.steps[name].node.makes_watermarks]
+    rewinds = rewind_ms is not None and rewind_ms not in root.get("rewinds", ())
+    if rewind_ms is not None and not rewinds and layout["workers"] > 1:
+        log.info("has been rewound to %s before, and goes on", spell_ms(rewind_ms))
+    if not (change or afresh) or (rewinds and not _moves_a_sink(layout, plan)):
+        return  # In a rewind each worker gives up its exchanges.
+    for may_empty in (True, False):
+        async with stores.taken() as images:
+            manifests = [read_manifest(image) for image in images]
+            # Only the sources' verdicts hold for the old exchanges too.
+            fit = judge(manifests[0], images[0], plan, stores.drop_state, rewind_ms)
+            refuse(each for each in fit.refusals if each.step in plan.steps and plan.steps[each.step].is_source)
+            if settled(manifests) and last_rewind(manifests[0]) == last_rewind(root):
+                log.info("deals its state anew, because %s", change or f"step {afresh[0]!r} starts afresh")
+                await stores.remove_others()
+                await stores.divide(images, plan, layout["dealt"], keep_copies=local)
+                return
+        if change:
             raise StateError(
                 f"the workers' checkpoints hold records in flight or unpublished output, and {change}, which "
                 "changes what passes between them. Let the old program stop cleanly first"
             )
-        else:  # No refusal: the source may be the very reason why the old program cannot stop cleanly.
-            log.warning("step %r starts afresh, but the workers keep the watermarks that it has sent", rewound[0])
+        acted = {name for manifest in manifests for name in manifest["dropped"]}
+        if not may_empty or not acted.isdisjoint(afresh):
+            break
+        try:
+            await empty(layout, [name for name in stores.drop_state if name in acted])
+        except (StateError, StepError) as error:
+            if isinstance(error, FencedError):
+                raise
+            log.warning("could not finish the records in flight before it gives up state: %s", error)
+            break
+    # No refusal: the source may be the very reason why the old program cannot stop cleanly.
+    log.warning(
+        "step %r starts afresh, but the workers keep the watermarks that it has sent, so its records may be late. "
+        "rewind_to forgets those too",
+        afresh[0],
+    )
+
+
+def _moves_a_sink(layout: Layout, plan: Plan) -> bool:
+    sinks = (step for step in plan.steps.values() if isinstance(step.node.connector, TransactionalSink))
+    return any(step.name in layout["steps"] and layout["steps"][step.name][1] != step.node.workers for step in sinks)
 
 
 def _change(layout: Layout, plan: Plan) -> str | None:
@@ -76,6 +112,8 @@ def _change(layout: Layout, plan: Plan) -> str | None:
         if name in before and name in now:
             if before[name][1] != workers:
                 return f"step {name!r} now runs in {'every worker' if workers > 1 else 'one worker'}"
+            if before[name][2] != sends and kind == "source":
+                return f"step {name!r} has gone into a Concat or come out of one"
             if before[name][2] != sends:
                 return f"the window that takes what {name!r} sends has changed"
         elif kind in (SEND, "source"):

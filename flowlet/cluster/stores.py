@@ -22,7 +22,9 @@ from flowlet.checkpoint.savepoints import write_savepoint
 from flowlet.core.log import Log
 from flowlet.core.options import Url
 from flowlet.core.share import Dealt, Share
+from flowlet.core.source import Source
 from flowlet.core.threads import run_blocking
+from flowlet.plan.graph import Node
 from flowlet.plan.planner import Plan
 from flowlet.store import addresses
 from flowlet.store.base import Changes, RemoteFailure, Store
@@ -44,8 +46,17 @@ def share_in(layout: Layout | None, worker: int = 0) -> Share:
 
 def steps_of(plan: Plan) -> dict[str, tuple[str, int, Any]]:
     """As they come back from the manifest."""
-    steps = {name: (step.node.kind, step.node.workers, step.node.sends) for name, step in plan.steps.items()}
+    steps = {name: (step.node.kind, step.node.workers, _crucial(step.node)) for name, step in plan.steps.items()}
     return orjson.loads(orjson.dumps(steps))  # type: ignore[no-any-return]
+
+
+def _crucial(node: Node) -> Any:
+    """What no worker can change alone: the meaning of partial results, or how Concats lie around a source."""
+
+    def nesting(source: Source[Any]) -> list[Any] | None:
+        return list(map(nesting, source.inner_sources)) or None
+
+    return nesting(node.connector) if isinstance(node.connector, Source) else node.sends
 
 
 def folder_of(layout: Layout, worker: int) -> str:
@@ -166,6 +177,13 @@ class Stores:
         if "layout" in manifest:
             manifest["layout"]["draining"] = True
             await self._commit(manifest, clear=False)
+
+    async def note_rewind(self, to_ms: int, plan: Plan) -> None:
+        """From this write on the job is rewound. A worker whose store does not say so yet does it when it starts."""
+        manifest = read_manifest(self.root)
+        manifest["rewinds"] = [*manifest.get("rewinds", ()), to_ms]
+        manifest["layout"] |= {"steps": steps_of(plan), "dropped": self.drop_state, "draining": False}
+        await self._commit(manifest, clear=False)
 
     async def upload_missing(self) -> None:
         """The workers' stores of a job that has had no remote until now."""

@@ -1,6 +1,6 @@
 """Starts, rescales and stops a job of several workers."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
 from functools import cache, partial
@@ -36,6 +36,7 @@ from flowlet.store.image import StoreImage
 
 from .launcher import Handle, Launcher
 from .rescaling import rescale
+from .rewinding import Rewinding
 from .savepoints import save_stored
 from .stores import Stores, deal, images_of, options_of, share_in, write_merged
 from .tables import ClusterTables
@@ -90,7 +91,7 @@ class ClusterSupervisor(Lifetime):
         self._launcher = launcher
         self._local = local
         self._stores: Stores | None = None
-        self._at_work = False
+        self._at_work = self._draining = False
         self._watch: Watch | None = None
 
     @property
@@ -156,12 +157,13 @@ class ClusterSupervisor(Lifetime):
         """None for one worker that runs in this process, on the job's own store."""
         count = None if self.count == 1 and self._local else self.count
         if self._stores is not None:
-            await rescale(self._stores, self._plan_for, count, self._empty, self.log, local=self._local, anew=anew)
+            stores, rewind_ms = self._stores, self.settings.rewind_ms
+            await rescale(stores, self._plan_for, count, self._empty, rewind_ms, self.log, local=self._local, anew=anew)
             self.store_id = read_manifest(self._stores.root)["store_id"]
             return self._stores.layout
         if count is None:
             return None
-        dealt = deal(await self._empty(None), self.plan)
+        dealt = deal(await self._empty(None, None), self.plan)
         return Layout(workers=count, generation="", dealt=dealt, steps={}, dropped=[], draining=False)
 
     async def _run(self, workers: Workers, layout: Layout | None, on_started: Callable[[], None]) -> bool:
@@ -176,7 +178,9 @@ class ClusterSupervisor(Lifetime):
                         pass
 
     @asynccontextmanager
-    async def _launched(self, layout: Layout | None, *, briefly: bool = False) -> AsyncIterator[Workers]:
+    async def _launched(
+        self, layout: Layout | None, *, briefly: bool = False, dropping: Collection[str] | None = None
+    ) -> AsyncIterator[Workers]:
         root, options = self._stores.root if self._stores else None, self.settings.checkpoints
         owned = root.prove_owner if root is not None else anyio.lowlevel.checkpoint
         async with AsyncExitStack() as stack:
@@ -189,31 +193,39 @@ class ClusterSupervisor(Lifetime):
                 launch = self._launcher.launch(layout["workers"], briefly=briefly)
                 handles = await stack.enter_async_context(launch)
                 all_options = [options and options_of(options, layout, index) for index in range(len(handles))]
-            settings = [replace(self.settings, checkpoints=each, from_savepoint=None) for each in all_options]
+            wanted = self.settings.rewind_to if dropping is None else None
+            rewinding = Rewinding(self._stores, layout, self._plan_for(len(handles)), wanted)
+            drop_state = self.settings.drop_state if dropping is None else dropping
+            common = replace(self.settings, from_savepoint=None, rewind_to=rewinding.to, drop_state=drop_state)
+            settings = [replace(common, checkpoints=each) for each in all_options]
             later = self._watch is not None
             # One worker needs no splits dealt, and is the way out when a source refuses to be divided.
-            opens_sources = not (briefly and layout is not None and self.count == 1)
+            merging = briefly and layout is not None and self.count == 1
+            opens_sources = dropping is None and (rewinding.is_new or not merging)
             assignments = [
                 Assignment(self._load, share_in(layout, n), each, later, opens_sources)
                 for n, each in enumerate(settings)
             ]
             watch = self._watch = Watch(self.observer, handles, briefly=briefly)
             await stack.enter_async_context(watch.running())
-            supervision = Supervision(self.log, self.environment.clock, self.settings.restart, owned, watch.note_death)
-            yield Workers(handles, assignments, "drained" if _is_draining(layout) else "recovering", supervision)
+            clock, restart = self.environment.clock, self.settings.restart
+            supervision = Supervision(self.log, clock, restart, owned, watch.note_death, rewinding.commit)
+            # A drain that has begun is completed: windows may have fired past the splits of a worker that has drained.
+            self._draining = layout is not None and layout["draining"] and not rewinding.is_new
+            yield Workers(handles, assignments, "drained" if self._draining else "recovering", supervision)
 
-    async def _empty(self, layout: Layout | None) -> dict[str, set[str]]:
+    async def _empty(self, layout: Layout | None, dropping: Collection[str] | None) -> dict[str, set[str]]:
         splits: dict[str, set[str]] = {}
 
         async def direct() -> None:
-            if _is_draining(layout):
+            if self._draining:
                 await workers.ask_all("ended")
             for rest in await workers.settle(published=True):
                 for name, own in rest.splits.items():
                     splits.setdefault(name, set()).update(own)
             await workers.stop(_GRACE_SECONDS)
 
-        async with self._launched(layout, briefly=True) as workers:
+        async with self._launched(layout, briefly=True, dropping=dropping) as workers:
             await workers.run(direct)
         return splits
 
@@ -321,11 +333,6 @@ class ClusterSupervisor(Lifetime):
     async def _refresh(self) -> None:
         if self._watch is not None:
             await self._watch.refresh()
-
-
-def _is_draining(layout: Layout | None) -> bool:
-    """A drain that has begun is completed. Windows may have fired past the splits of a worker that has drained."""
-    return layout is not None and layout["draining"]
 
 
 async def _for_ever(chores: Sequence[Callable[[], Awaitable[object]]]) -> None:

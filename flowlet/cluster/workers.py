@@ -45,6 +45,8 @@ class Supervision:
     # Raises FencedError if a newer supervisor has taken over, and RemoteFailure if that is not known.
     require_owner: Callable[[], Awaitable[None]]
     on_restart: Callable[[int, Exception], None]
+    # Each worker awaits it once all have been prepared, before it stores or publishes anything.
+    before_start: Callable[[], Awaitable[None]] = anyio.lowlevel.checkpoint
 
 
 class Workers:
@@ -220,6 +222,7 @@ class Workers:
                 await supervision.require_owner()
                 self.prepared[index] = await handle.call("prepare")
                 await self._all_prepared()
+                await supervision.before_start()
                 await handle.call("start", self._orders)
                 self.up[index] = has_run = True
                 self.changes.notify()

@@ -91,6 +91,9 @@ class Batch:
     def with_watermarks(self, watermarks: Any) -> Self:
         return type(self)(self.values, self.timestamps, self.keys, watermarks, None, self.bounds)
 
+    def with_origin(self, origin: Origin) -> Self:
+        return type(self)(self.values, self.timestamps, self.keys, self.watermarks, origin, self.bounds)
+
     def clamped(self, low: int, high: int) -> Self:
         """With its watermarks within bounds. They are sorted, so only their ends can be outside them."""
         watermarks = self.watermarks

@@ -61,6 +61,13 @@ class SourceContext(Protocol):
     def columns(self) -> frozenset[str] | None:
         """For a source with `uses_frames`, all that the flow may read, or None if that is unknown. It may lack some."""
 
+    @property
+    def rewind_ms(self) -> int | None:
+        """In a job that has been rewound, the epoch milliseconds from which to read a split that has no position.
+
+        0 asks for all that there is. Earlier records may come too: a step with an EventTime skips them.
+        """
+
     def owns(self, split: str) -> bool:
         """Whether this worker reads the split. Exactly one does, and that does not change while the job runs."""
 
@@ -102,6 +109,11 @@ class Source(Connector, ABC, Generic[T]):
 
     It also sees the positions of the others, as they were when the number of workers last changed. At the next such
     change each position is taken from its owner, so all that is known of a split belongs in that split's position.
+    """
+
+    rewindable: bool = False
+    """True lets a job be rewound. Opened without positions, it gives its records again: all of them, or those from
+    `context.rewind_ms` on. If some of those are gone, `open` raises, and the job's state stays as it was.
     """
 
     chunk_record_type: type | None = None

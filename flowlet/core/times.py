@@ -37,6 +37,8 @@ def require_moment(moment: datetime, what: str) -> None:
         raise FlowError(f"{what} must be a datetime, such as datetime(2026, 3, 1, tzinfo=UTC), not {brief(moment)}")
     if moment.utcoffset() is None:
         raise FlowError(f"{what} needs a time zone, and {moment.isoformat()} has none: add tzinfo=UTC, or another")
+    if moment > datetime.now(UTC):
+        raise FlowError(f"{what} must be in the past, but is {moment.isoformat()}: check its date and its time zone")
 
 
 def epoch_ms(moment: datetime) -> int:
@@ -46,6 +48,10 @@ def epoch_ms(moment: datetime) -> int:
 def to_datetime(ms: int, tz: tzinfo | None = None) -> datetime:
     moment = EPOCH + MILLISECOND * ms
     return moment if tz is None else moment.astimezone(tz)
+
+
+def spell_ms(ms: int) -> str:
+    return to_datetime(min(max(ms, EARLIEST_MS), LATEST_MS)).isoformat()
 
 
 # Event times stay a year inside datetime's range, so that a window's bounds can be shown.

@@ -8,7 +8,7 @@ from pathlib import Path
 from flowlet.checkpoint.options import Checkpoints, require_place
 from flowlet.core.errors import FlowError, brief
 from flowlet.core.options import require_choice, require_count
-from flowlet.core.times import require_moment
+from flowlet.core.times import epoch_ms, require_moment
 
 from .restart import Restart, policy_of
 
@@ -49,6 +49,10 @@ class JobSettings:
         require_count(self.batch_size, "batch_size")
         require_count(self.capacity, "capacity")
         require_count(self.capacity_bytes, "capacity_bytes")
+
+    @property
+    def rewind_ms(self) -> int | None:
+        return None if self.rewind_to is None else epoch_ms(self.rewind_to)
 
     def describe(self) -> dict[str, object]:
         policy = self.restart and policy_of(self.restart)

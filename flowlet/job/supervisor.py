@@ -9,10 +9,12 @@ from flowlet.checkpoint.budget import retry_pause
 from flowlet.checkpoint.history import CheckpointInfo
 from flowlet.checkpoint.migration import migrate
 from flowlet.checkpoint.savepoints import write_savepoint
+from flowlet.checkpoint.verdicts import Fit
 from flowlet.checkpoint.writer import CheckpointWriter
 from flowlet.core.errors import CheckpointError, JobError, StateError, StepError
 from flowlet.core.status import JobStatus
 from flowlet.core.threads import run_blocking
+from flowlet.core.times import spell_ms
 from flowlet.embedding.inbox import inboxes_in
 from flowlet.observe.reporter import Reporter
 from flowlet.operators.answers import KeepAnswers
@@ -169,10 +171,25 @@ class Supervisor(Lifetime):
                     self.log.error("waits for its remote: %s", error)
                 await self.environment.clock.sleep(retry_pause(failures))
 
+    def _announce(self, fit: Fit) -> None:
+        if self.plan.graph.share.worker:
+            return  # The first worker says the same.
+        if fit.rewind_ms is not None:
+            self.log.info("rewinds to %s, and forgets its state and its watermarks", spell_ms(fit.rewind_ms))
+        elif self.settings.rewind_ms is not None and self.run is None and self.plan.graph.share.workers == 1:
+            self.log.info("has been rewound to %s before, and goes on", spell_ms(self.settings.rewind_ms))
+        for verdict in fit.verdicts:
+            if verdict.level is not None:
+                getattr(self.log.for_step(verdict.step), verdict.level)("%s", verdict.reason)
+
     async def _prepare_run(self, store: Store | None) -> Run:
         writer = None
         if store is not None:
-            writer = CheckpointWriter(store, self.require_checkpoints(), self.plan, self.settings.drop_state)
+            settings = self.settings
+            writer = CheckpointWriter(
+                store, self.require_checkpoints(), self.plan, settings.drop_state, settings.rewind_ms
+            )
+            self._announce(writer.fit)
             self.store_id = writer.manifest["store_id"]
             await migrate(writer, self.environment.clock, self.log)
         return Run(self.plan, self.environment, writer, self.observer.checkpoints, self.stop_request)

@@ -1,13 +1,13 @@
 """Stamps records with their time, and makes the watermarks that follow from it."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from flowlet.core.batch import Batch, Origin
 from flowlet.core.event_time import EventTime, IngestionTime, TimeRules, rules_of
 from flowlet.core.frame import Frame
 from flowlet.core.source import Source
-from flowlet.core.times import END_OF_TIME, START_OF_TIME
+from flowlet.core.times import END_OF_TIME, START_OF_TIME, spell_ms
 from flowlet.state.timers import NEVER
 
 from .base import Context, Operator, OperatorSnapshot, Ticking
@@ -42,6 +42,11 @@ def share_of_memos(memos: list[Memo], owns: Callable[[str], bool]) -> Memo:
     watermarks = {split: watermark for each, _ in parts for split, watermark in each.items() if owns(split)}
     drifts = [drift for _, drift in parts if drift is not None]
     return (watermarks, min(drifts)) if drifts else watermarks
+
+
+def renamed_memo(memo: Memo, rename: Callable[[str], str]) -> Memo:
+    watermarks = {rename(split): at for split, at in (memo[0] if isinstance(memo, tuple) else memo).items()}
+    return (watermarks, memo[1]) if isinstance(memo, tuple) else watermarks
 
 
 class Stamp(Operator):
@@ -133,12 +138,17 @@ class StampEventTime(Stamp):
         self._stored_drift_ms: int | None = None
         self.may_drift = time.idle_after_ms is not None and time.advances_when_idle
         self._heard = False
+        self._earliest_ms, self._has_skipped = START_OF_TIME, False
         # The same step in all workers, and when it last was at work in one.
         self._everywhere, self._busy_elsewhere_ms = Quiet(idle=True), START_OF_TIME
 
     def now(self) -> Moment:
         wall_ms = self.context.clock.now_ms()
         return Moment(wall_ms, wall_ms - self.context.host.stalled_ms)
+
+    def skip_before(self, earliest_ms: int) -> None:
+        """In a job that has been rewound. Older records would make results of a part of their windows."""
+        self._earliest_ms = earliest_ms
 
     def stats(self) -> OperatorStats:
         splits = list(self.splits.unfinished.items())
@@ -194,13 +204,24 @@ class StampEventTime(Stamp):
                 trail = self._trail(batch.timestamps, split.watermark)
                 batch = batch.with_watermarks(trail).clamped(self.outputs.watermark, others)
             split.watermark = max(split.watermark, bounds[1] - self._time.delay_ms)
-        self.outputs.emit(batch)
+        self.outputs.emit(self._without_skipped(batch) if bounds and bounds[0] < self._earliest_ms else batch)
         if origin.watermark is not None:
             split.watermark = max(split.watermark, origin.watermark)
         if origin.finished:
             self.splits.finish(origin.split)
         # When the last split has finished, more may come: only the end of the source is the end of time.
         self.outputs.advance(others if origin.finished and others < END_OF_TIME else min(split.watermark, others))
+
+    def _without_skipped(self, batch: Batch) -> Batch:
+        earliest_ms, times = self._earliest_ms, cast("Any", batch.timestamps)
+        if not self._has_skipped:
+            self._has_skipped = True
+            self.context.log.info("skips the records from before %s, to which it was rewound", spell_ms(earliest_ms))
+        kept = batch.select(
+            [time >= earliest_ms for time in times] if isinstance(times, list) else times >= earliest_ms
+        )
+        bounds = batch.bounds and (earliest_ms, batch.bounds[1])
+        return type(kept)(kept.values, kept.timestamps, kept.keys, kept.watermarks, bounds=bounds)
 
     def _trail(self, timestamps: Any, watermark: int) -> Any:
         """The split's watermark before each record."""

@@ -39,6 +39,7 @@ class SourceProgress:
     ) -> None:
         self.columns = columns
         self.checkpointing = checkpointing
+        self.rewind_ms: int | None = None
         self.input_log = InputLog()
         self._request_checkpoint = request_checkpoint
         self.positions: dict[str, Any] = {}
@@ -107,6 +108,9 @@ class SourceProgress:
         known = None if self._stamp is None else self._stamp.splits.unfinished.get(split)
         return None if known is None or known.watermark == START_OF_TIME else known.watermark
 
+    def note_rewind(self, to_ms: int) -> None:
+        self.rewind_ms = max(0, to_ms)
+
     def on_opened(self) -> None:
         """A stored split that the source no longer has would keep the watermark back for ever."""
         if self._stamp is not None and (self.unfinished or self._share.workers > 1):
@@ -174,6 +178,7 @@ class Reader:
 
     def restore(self, snapshot: SourceSnapshot) -> None:
         self.progress.positions, self.ended = snapshot.positions, snapshot.ended
+        self.progress.moved_splits.update(snapshot.moved)
 
     async def open(self) -> None:
         await self.source.open(self.progress)

@@ -40,13 +40,20 @@ def test_flags_reach_the_job(project):
     assert done.returncode == 0, done.stderr
     assert "interval=2.0, mode='aligned', min_pause=3.0, timeout=40.0, lock_timeout=5.0" in done.stdout
     assert "cache_bytes=6000000" in done.stdout
-    assert "'drop_state': ('a',), 'batch_size': 7, 'capacity': 8, 'capacity_bytes': 9000" in done.stdout
+    assert (
+        "'drop_state': ('a',), 'rewind_to': None, 'batch_size': 7, 'capacity': 8, 'capacity_bytes': 9000" in done.stdout
+    )
     assert "'chaining': False" in done.stdout
 
 
 @pytest.mark.parametrize(
     ("flags", "message"),
-    [("--mode aligned", "--mode needs --state"), ("--state s --interval 0", "at least a millisecond")],
+    [
+        ("--rewind-to 2020-03-01T00:00Z", "--rewind-to needs --state"),
+        ("--state s --rewind-to 2020-03-01", "not a time with its offset"),
+        ("--mode aligned", "--mode needs --state"),
+        ("--state s --interval 0", "at least a millisecond"),
+    ],
 )
 def test_bad_flags_are_usage_errors(project, flags, message):
     done = project.run("run", "job.py", *flags.split())

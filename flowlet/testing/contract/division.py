@@ -22,7 +22,7 @@ class _Worker:
     # Small, so that the workers together read little more than they are asked for.
     limit = 2
     checkpointing = True
-    columns = None
+    columns = rewind_ms = None
 
     def __init__(self, trial: Trial, source: Source[Any], share: Share, positions: Mapping[str, Any]) -> None:
         self.source = source

@@ -124,6 +124,7 @@ class SourceProbe(Probe, Source[Any]):
         """The job's own, once it has opened."""
         self.handed_over: Mapping[str, Any] | None = None
         """Positions that replace the job's when it next opens."""
+        self.rewindable = source.rewindable
         self.divides = source.divisible
         self.uses_frames = source.uses_frames
         self._source = source

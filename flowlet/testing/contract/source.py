@@ -2,8 +2,11 @@
 
 import asyncio
 import math
+import time
 from collections import defaultdict
 from collections.abc import Callable
+from datetime import datetime
+from statistics import median_low
 from typing import Any, Literal, get_args
 
 from flowlet.api.flow import Flow
@@ -12,7 +15,7 @@ from flowlet.core.frame import Frame
 from flowlet.core.options import require_choice
 from flowlet.core.sink import Sink, Transaction, TransactionalSink
 from flowlet.core.source import Chunk, Source
-from flowlet.core.times import Duration
+from flowlet.core.times import Duration, to_datetime
 from flowlet.core.typevars import T
 
 from .division import Division
@@ -41,7 +44,8 @@ async def check_source(
     `make` builds the source anew for each start, always on the same input, which is empty at first. `add`, plain or
     async, appends records to that input: all at once before the first start if the source is `bounded`, and
     otherwise some at a time. `record` makes the nth record, as the source yields it. `broken` builds a source that
-    cannot open. `timeout` limits each wait. A source that is `divisible` is also read by several workers.
+    cannot open. `timeout` limits each wait. A source that is `divisible` is also read by several workers, and one
+    that is `rewindable` is read again.
     """
     require_choice(guarantee, "check_source's guarantee", get_args(Guarantee))
     if bounded and guarantee == "not_resumable":
@@ -90,6 +94,7 @@ class _SourceCheck:
         self._added = 0
         self._may_be_lost: set[int] = set()
         self._split_of: dict[int, str] = {}
+        self._time_of: dict[int, int] = {}
 
     async def run(self, broken: Callable[[], Source[Any]] | None) -> None:
         stages = {
@@ -103,6 +108,7 @@ class _SourceCheck:
             "backpressure": self._backpressure,
             "stop while stuck": self._stop_while_stuck,
             "the end of the input" if self._bounded else "stop while quiet": self._finish,
+            "a rewind": self._rewind,
         }
         if self._bounded:
             await self._add(len(self._trial.records))
@@ -228,6 +234,17 @@ class _SourceCheck:
         if problem := self._lacking():
             raise trial.breach(problem)
 
+    async def _rewind(self) -> None:
+        """To the middle of its timestamps if it gives any, and otherwise to the beginning."""
+        if self._probe.rewindable:
+            times = self._time_of
+            to_ms = max(0, min(median_low(times.values()), round(time.time() * 1000) - 1)) if times else 0
+            self._may_be_lost = {number for number, at_ms in times.items() if at_ms < to_ms}
+            self._kept.records = []
+            await self._read_all(len(self._trial.records), rewind_to=to_datetime(to_ms))
+            if problem := self._lacking():
+                raise self._trial.breach(problem)
+
     # Their parts
 
     def _build(self, make: Callable[[], Source[Any]], *, sink_refuses: bool = False) -> Flow:
@@ -240,8 +257,8 @@ class _SourceCheck:
         stream.sink(self._kept, name="kept")
         return flow
 
-    async def _start(self, *, restart: bool = False) -> None:
-        await self._trial.start(self._build(self._make), self._probe, restart=restart)
+    async def _start(self, *, restart: bool = False, rewind_to: datetime | None = None) -> None:
+        await self._trial.start(self._build(self._make), self._probe, restart=restart, rewind_to=rewind_to)
 
     def _watch(self, chunk: Chunk[Any]) -> None:
         records = records_in(chunk)
@@ -249,7 +266,9 @@ class _SourceCheck:
             problem = f"a chunk has {len(records)} records, but context.limit was at most {BATCH_SIZE}"
             allowance = f", and a frame may have {Frame.ROWS_PER_CREDIT} times that" * (chunk.frame is not None)
             raise self._trial.breach(problem + allowance)
-        for number in self._trial.numbers_of(records):
+        numbers = self._trial.numbers_of(records)
+        self._time_of |= {number: at for number, at in zip(numbers, chunk.timestamps or ()) if at is not None}
+        for number in numbers:
             self._trial.stage_of[number] = self._trial.stage_name
             self._split_of[number] = chunk.split
 
@@ -284,8 +303,8 @@ class _SourceCheck:
         await self._trial.checkpoint()
         await self._trial.until(lambda: self._probe.gate.holding, "an earlier commit() did not return")
 
-    async def _read_all(self, total: int) -> None:
-        await self._start()
+    async def _read_all(self, total: int, rewind_to: datetime | None = None) -> None:
+        await self._start(rewind_to=rewind_to)
         trial, probe = self._trial, self._probe
 
         async def complete() -> bool:

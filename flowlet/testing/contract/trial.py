@@ -5,6 +5,7 @@ import inspect
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Iterator
 from contextlib import asynccontextmanager, contextmanager
+from datetime import datetime
 from itertools import pairwise
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -96,7 +97,15 @@ class Trial:
         assert self._job is not None
         return self._job
 
-    async def start(self, flow: Flow, probe: Probe, *, restart: bool = False, state: str = "state") -> None:
+    async def start(
+        self,
+        flow: Flow,
+        probe: Probe,
+        *,
+        restart: bool = False,
+        state: str = "state",
+        rewind_to: datetime | None = None,
+    ) -> None:
         self._probe = probe
         self._job = Job(
             flow,
@@ -104,6 +113,7 @@ class Trial:
             restart=Restart(1, backoff=0) if restart else None,
             batch_size=BATCH_SIZE,
             capacity=BATCH_SIZE,
+            rewind_to=rewind_to,
         )
         await self.within(self._job.__aenter__(), "open() did not return")
 

@@ -1,0 +1,75 @@
+"""The flow of test_processes.py. The environment names its folder, its source, and where it is killed."""
+
+import asyncio
+import os
+import signal
+from pathlib import Path
+
+from flowlet import Flow
+from flowlet.checkpoint.writer import CheckpointWriter
+from flowlet.cluster.stores import Stores
+from flowlet.connectors.files import JsonLinesSink, JsonLinesSource
+from flowlet.connectors.memory import Concat, IterableSource
+from tests.rewinding.parts import BY_SECOND, tens
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def arm(point, folder):
+    write, note_rewind = CheckpointWriter.write, Stores.note_rewind
+
+    async def writing(writer, manifest):
+        worker = writer.plan.graph.share.worker
+        if point == "before the checkpoint":
+            die()
+        if point == "between the workers" and worker:
+            await asyncio.Event().wait()
+        await write(writer, manifest)
+        if point == "between the workers":
+            os.kill(int((folder / "state/pid").read_text()), signal.SIGKILL)
+        die()
+
+    async def noting(*arguments):
+        if point == "after the note":
+            await note_rewind(*arguments)
+        die()
+
+    if point.endswith("note"):
+        Stores.note_rewind = noting
+    else:
+        CheckpointWriter.write = writing
+
+
+class Replacement(JsonLinesSource):
+    """Another class."""
+
+
+def expire(files):
+    async def opening(context, open=files.open):
+        await open(context)
+        if context.rewind_ms is not None and context.owns("1.jsonl"):
+            raise LookupError("the history has expired")
+
+    files.open = opening
+
+
+def build(folder, shape):
+    kind = Replacement if "replaced" in shape else JsonLinesSource
+    files = kind(folder / "in/*.jsonl", follow="following" in shape, poll_interval=0.02)
+    if shape == "expired":
+        expire(files)
+    source = Concat(IterableSource([]), files) if "then" in shape else files
+    flow = Flow("rewinding")
+    tens(flow.source(source, name="in", time=BY_SECOND), JsonLinesSink(folder / "out.jsonl"))
+    return flow
+
+
+def __getattr__(name):
+    if name != "flow":
+        raise AttributeError(name)
+    folder = Path(os.environ["REWINDING_FOLDER"])
+    if point := os.environ.get("REWINDING_KILLED"):
+        arm(point, folder)
+    return build(folder, os.environ.get("REWINDING_SHAPE", ""))
