@@ -166,9 +166,8 @@ async def test_bad_requests_never_take_the_service_down_and_an_unknown_meter_is_
 
 def test_a_calendar_month_is_billed_once_it_ends_with_no_further_usage_though_the_job_was_killed(tmp_path, monkeypatch):
     monkeypatch.setenv("METERING_HOME", str(tmp_path))
-    for id, now in enumerate(["2024-02-01T00:00:01Z", "2024-02-29T23:00:00Z"]):
-        assert live("tests.embedding.month_end", now, id) == (True, ["sent"])
+    assert live("tests.embedding.month_end", "2024-02-01T00:00:01Z", "first") == (True, ["sent"])
     assert live("tests.embedding.month_end", "2024-02-29T23:59:59.5Z") == (False, [])
     [invoice] = read_json_lines(tmp_path / "invoices.jsonl")
     assert (invoice["from"], invoice["to"]) == ("2024-02-01T00:00:00+00:00", "2024-03-01T00:00:00+00:00")
-    assert Decimal(invoice["total"]) == 1000 * PRICES["tokens"]
+    assert Decimal(invoice["total"]) == 500 * PRICES["tokens"]

@@ -48,7 +48,7 @@ async def wait_until(h, watermark):
         await h.watermark(side, watermark)
 
 
-@pytest.mark.parametrize("seed", [*range(12), *(pytest.param(n, marks=pytest.mark.soak) for n in range(12, 400))])
+@pytest.mark.parametrize("seed", [*range(8), *(pytest.param(n, marks=pytest.mark.soak) for n in range(8, 400))])
 async def test_it_equals_duckdb_at_any_batch_size_and_crash_point(seed):
     random = Random(seed)
     delay, tolerance = random.choice([0, 3, 40]), random.choice([None, None, 0, 2, 15])

@@ -93,7 +93,7 @@ async def upset(h, random, build):
         await (h.crash() if chance < 0.25 else h.restart(build()))
 
 
-@pytest.mark.parametrize("seed", [*range(8), *(pytest.param(n, marks=pytest.mark.soak) for n in range(8, 200))])
+@pytest.mark.parametrize("seed", [*range(4), *(pytest.param(n, marks=pytest.mark.soak) for n in range(4, 200))])
 async def test_results_and_late_records_are_zoneinfos_through_crashes_and_rescaling(seed):
     random, by_key, lateness = Random(seed), seed % 2, seed // 2 % 2 * 9 * HOUR
     unit, (zone, day) = random.choice(["day", "day", *FIRST_DAY]), random.choice(ODD_DAYS)

@@ -61,7 +61,7 @@ class WindowSpec:
         if zone_finder(self.assigner):
             return "its window's tz is a function of the key"
         if self.on_the_clock or not (tumbles(self.assigner) or self._slides_by_slices):
-            return "only tumbling, calendar and sliding windows in event time, with no early or late results, work on columns"
+            return "only tumbling, calendar and sliding windows in event time that fire once work on columns"
         if not self.firing.once:
             return "its window has early or late results"
         return "" if aggregator.reduction else "its aggregator is not Count, or Sum, Min, Max or Mean of a field"
