@@ -31,11 +31,11 @@ def add_distinct(
         # `within` may change, since state holds the times of records and not their deadlines.
         node.definition = {"of": selector.definition, "per_key": tap.keyed, "time": "event" if timed else "processing"}
         node.uses_watermarks, node.columnar = timed, reading(selector, "it")
-        keeps_keyed_state(node)
     if not tap.keyed:
         # Equal values must meet in one subtask. All that can fail happens on the way there.
         with new_step(graph, "key_by", [tap], {"name": f"{node.name} values", "on_error": node.on_error}) as keying:
             keying.build = partial(KeyByValue, selector=selector, step=node.name)
             keying.columnar, keying.named = node.columnar, node.named
         node.inputs, node.on_error = [Tap(keying, MAIN, "key")], "fail"
+    keeps_keyed_state(node)
     return node

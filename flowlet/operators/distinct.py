@@ -12,7 +12,7 @@ from flowlet.core.keys import plainly_valid
 from flowlet.core.selectors import Selector
 from flowlet.state.kinds import PairTable
 from flowlet.state.table import StateTable
-from flowlet.state.timers import NEVER, PairTimerQueue, TimerQueue
+from flowlet.state.timers import PairTimerQueue, TimerQueue
 
 from .base import Context, Operator
 from .key_by import KeyBy
@@ -103,14 +103,17 @@ class Distinct(Operator):
 
     def _forget(self, now: int, limit: int) -> None:
         seen, expiries = self._seen, self._expiries
-        while limit > 0 and expiries.next_ms <= now and (due := expiries.due_by(now)) is not None:
-            limit -= 1
+        ids: list[Any] = []
+        while len(ids) < limit and expiries.next_ms <= now and (due := expiries.due_by(now)) is not None:
             expiries.delete(due)
-            known = seen.peek(due[1], -NEVER)
+            ids.append(due[1])
+        seen.load(ids)
+        for each in ids:
+            known = seen.peek(each)
             if (until := (known if type(known) is int else known[-1]) + self._within_ms) > now:
-                expiries.put((until, due[1]), None)
+                expiries.put((until, each), None)
             else:
-                seen.delete(due[1])
+                seen.delete(each)
 
     def _review(self) -> None:
         if self._timed:
