@@ -129,6 +129,7 @@ def main():
         if step.startswith("distinct") and SHAPES[shape][0] == 1:
             continue  # It does not look at the keys.
         sizes = {"step": (False, RECORDS), "process": (True, RECORDS), "a tenth": (False, RECORDS // 10)}
+        sizes["process, a tenth"] = (True, RECORDS // 10)
         measured = in_turns({name: (run, step, by_hand, shape, size) for name, (by_hand, size) in sizes.items()})
         for each in (each for runs in measured.values() for each in runs):
             each.cpu_seconds, each.answer = each.answer
@@ -137,6 +138,7 @@ def main():
         cost = statistics.median(each.cpu_seconds for each in measured["step"]) / RECORDS
         share, growth = (speed_ratio(measured[name], measured["step"]) for name in ("process", "a tenth"))
         met = verdict(share <= 1 and growth <= MOST_GROWTH)
-        rows.append((step, shape, f"{cost * 1e6:.1f}", f"{share:.2f}", f"{growth:.1f}", f"1 and {MOST_GROWTH}: {met}"))
-    columns = ("step", "input", "CPU us per record", "against process", "against a tenth of the input", "targets")
+        growths = f"{growth:.1f} ({speed_ratio(measured['process, a tenth'], measured['process']):.1f})"
+        rows.append((step, shape, f"{cost * 1e6:.1f}", f"{share:.2f}", growths, f"1 and {MOST_GROWTH}: {met}"))
+    columns = ("step", "input", "CPU us per record", "against process", "against a tenth (process)", "targets")
     show(f"Steps with checkpoints, over {RECORDS:,} records", columns, rows)
