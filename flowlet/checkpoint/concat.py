@@ -1,6 +1,7 @@
 """Follows a source into a Concat or out of one. The names of a Concat's splits are part of the stored format."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,8 +18,8 @@ _FIRST, _THEN, _SEAM, _KINDS = "first/", "then/", "seam", "kinds"
 _PAST = "past/"
 
 
-class BeforeSeam(Exception):
-    """A half would be left behind that has not been read to its end."""
+class LeftBehind(Exception):
+    """A half that has not been read to its end has no place any more."""
 
 
 class Unclear(Exception):
@@ -63,7 +64,7 @@ def has_halves(stored: StoredStep, source: Source[Any]) -> bool:
 
 
 def find_move(step: str, stored: StoredStep, store: Store | StoreImage, source: Source[Any]) -> Move | None:
-    """None if no source has changed its place, or if the stored one is not in `source` at all."""
+    """None if no source has changed its place, or if a plain one is not in `source`. Raises why there is no way."""
     kind = stored["definition"]["connector"]
     if not stored["subtasks"]:  # Another worker reads it, and decides.
         return None if kind == type(source).__name__ else Move(starts_over=True, whither="in another worker")
@@ -99,10 +100,9 @@ class _Search:
             try:
                 if move := way(kind, old, source, new):
                     return move
-            except BeforeSeam as error:
-                obstacle = error
-        # A Concat whose halves have merely changed their classes refuses that by itself.
-        if obstacle is not None and not _is_concat(source):
+            except LeftBehind as error:
+                obstacle = obstacle or error
+        if obstacle is not None:
             raise obstacle
         return None
 
@@ -110,9 +110,16 @@ class _Search:
         past_seam = old + _SEAM in self.positions
         move = Move(notes={new + _KINDS: _kinds(source)} | ({new + _SEAM: True} if past_seam else {}))
         for prefix, half in list(_halves(source))[past_seam:]:
-            found = self.find(self.positions[old + _KINDS][prefix], old + prefix, half, new + prefix)
-            if found is None and any(name.startswith(old + prefix) for name in self.positions):
-                return None
+            was, found = self.positions[old + _KINDS][prefix], None
+            has_position = any(name.startswith(old + prefix) for name in self.positions)
+            with nullcontext() if has_position else suppress(Unclear):
+                found = self.find(was, old + prefix, half, new + prefix)
+            if found is None and has_position:
+                if self.ended:
+                    return None  # It is not opened again.
+                raise LeftBehind(
+                    f"its Concat's `{prefix[:-1]}` has changed from {was} to {type(half).__name__}. Change it back"
+                )
             move |= found or Move()
         return move
 
@@ -122,7 +129,7 @@ class _Search:
             if getattr(source, "resumes", None) in (None, prefix[:-1]):
                 try:
                     found[prefix] = self.find(kind, old, half, new + prefix)
-                except BeforeSeam:
+                except LeftBehind:
                     continue
         fitting = [(prefix, move) for prefix, move in found.items() if move is not None]
         if len(fitting) > 1:
@@ -137,7 +144,7 @@ class _Search:
     def _unwrapped(self, kind: str, old: str, source: Source[Any], new: str) -> Move | None:
         kinds = self.positions[old + _KINDS]
         if old + _SEAM not in self.positions:
-            raise BeforeSeam(
+            raise LeftBehind(
                 f"its Concat has not passed the seam, so its {kinds[_FIRST]} is not read to the end. "
                 "Keep the Concat until the job has gone on to `then`"
             )

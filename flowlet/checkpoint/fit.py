@@ -15,7 +15,7 @@ from flowlet.store.base import Store
 from flowlet.store.image import StoreImage
 
 from . import definitions
-from .concat import BeforeSeam, Move, Unclear, cannot_go_back, find_move, has_halves
+from .concat import LeftBehind, Move, Unclear, cannot_go_back, find_move, has_halves
 from .going_back import is_reference, redundant_inputs, turn_back
 from .manifest import (
     Manifest,
@@ -95,7 +95,7 @@ class _Judge:
         if isinstance(node.connector, Source) and has_halves(stored, node.connector):
             try:
                 move = find_move(name, stored, self._store, node.connector)
-            except (BeforeSeam, Unclear) as problem:
+            except (LeftBehind, Unclear) as problem:
                 return str(problem), None
         if move is None and (compared := self._compare(name, stored)).action == "refuse":
             return compared.reason, None

@@ -3,7 +3,7 @@ import math
 
 import pytest
 
-from flowlet import Checkpoints, Chunk, EventTime, Flow, FlowError, Job, StepError, agg, windows
+from flowlet import Checkpoints, Chunk, EventTime, Flow, FlowError, Job, StateError, StepError, agg, windows
 from flowlet.connectors.app import Inbox
 from flowlet.connectors.memory import Concat, IterableSource, ListSink
 from flowlet.testing import check_source
@@ -233,7 +233,7 @@ async def test_a_half_that_has_a_position_cannot_become_another_kind_of_source(t
     job, items = copying(Concat(Scripted(Chunk([1])), Inbox()), tmp_path)
     async with job:
         await until(lambda: items)
-    with pytest.raises(StepError, match="`first` has changed from Scripted to IterableSource"):
+    with pytest.raises(StateError, match="`first` has changed from Scripted to IterableSource"):
         await copying(Concat(IterableSource([]), Scripted()), tmp_path)[0].__aenter__()
 
 

@@ -10,7 +10,7 @@ from flowlet.checkpoint.writer import CheckpointWriter
 from flowlet.cluster.stores import Stores
 from flowlet.connectors.files import JsonLinesSink, JsonLinesSource
 from flowlet.connectors.memory import Concat, IterableSource
-from tests.rewinding.parts import BY_SECOND, tens
+from tests.rewinding.parts import BY_SECOND, Log, events, tens
 
 
 def die():
@@ -58,6 +58,10 @@ def expire(files):
 def build(folder, shape):
     kind = Replacement if "replaced" in shape else JsonLinesSource
     files = kind(folder / "in/*.jsonl", follow="following" in shape, poll_interval=0.02)
+    if "lists" in shape:
+        more = "more" in shape  # The record for `fast` is late, and says nothing of its watermark.
+        files = Log(fast=events(0, 50) + [["a", 1]] * more, slow=[["c", 12]] + [["c", 45]] * more)
+        files.divisible = True
     if shape == "expired":
         expire(files)
     source = Concat(IterableSource([]), files) if "then" in shape else files

@@ -35,6 +35,7 @@ class Log(Source):
 
     async def open(self, context):
         self.context = context
+        self.splits = {split: records for split, records in self.splits.items() if context.owns(split)}
         for split in self.splits:
             context.add_split(split)
 

@@ -99,6 +99,7 @@ async def refused(directory, flow, message):
 async def test_no_half_comes_out_before_the_seam(tmp_path, half):
     await run(tmp_path, piped(Concat(Archive(events(0, 5)), Log()), ListSink()))
     await refused(tmp_path, piped(half(), ListSink()), "step 'in'.*not passed the seam, so its Archive is not read")
+    await refused(tmp_path, piped(Concat(Log(), Live()), ListSink()), "`first` has changed from Archive to Log")
 
 
 @pytest.mark.parametrize(("resumes", "expected"), [("first", events(5, 18)), ("then", events(0, 10) + events(15, 18))])

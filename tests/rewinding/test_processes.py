@@ -170,3 +170,10 @@ async def test_a_divided_source_goes_into_a_concat_and_comes_out(scene):
         scene.add(start, start + 10)
         scene.killed("between the workers", 2, shape=shape)
         await scene.gives(counts(start - 9, start + 1), scene.job(2, shape))
+
+
+@soak
+@pytest.mark.parametrize(("before", "after"), [("lists", "lists, then, more"), ("lists, then", "lists, more")])
+async def test_divided_splits_keep_their_watermarks(scene, before, after):
+    await scene.gives(counts(0, 10), scene.job(2, before))
+    await scene.gives([*counts(10, 40), ("c", 10, 1)], scene.job(2, after))
