@@ -93,7 +93,8 @@ async def test_a_killed_rewind_counts_wholly_or_not_at_all(scene, workers, point
     assert scene.news() == ([] if counts_already else counts(20, 55))
 
 
-@pytest.mark.parametrize("point", [pytest.param("before the checkpoint", marks=soak), "after the checkpoint"])
+@soak
+@pytest.mark.parametrize("point", ["before the checkpoint", "after the checkpoint"])
 async def test_a_killed_start_drops_once_and_moves_a_source_once(scene, point):
     await scene.gives(counts(0, 50), scene.job(0, "following"))
     scene.killed(point, 0, "--drop-state", "in", "--drop-state", "tens", shape="following")
