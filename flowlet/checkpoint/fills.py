@@ -1,11 +1,16 @@
 """Decides which steps a start fills from a table's rows, because the flow has changed or a fill was cut short."""
 
-from flowlet.plan.fills import Fill, followed_by, from_group_by, table_inputs
+from flowlet.core.errors import StateError
+from flowlet.plan.fills import PASSED, Fill, edges_behind, followed_by, from_group_by, table_inputs
 from flowlet.plan.planner import ChannelId, Edge, Plan
 from flowlet.store import addresses
 from flowlet.store.base import Changes
 
 from .manifest import Manifest
+
+
+class EndedExchange(StateError):
+    """The rows of a fill could not cross between the workers, until these have a new generation."""
 
 
 def send_rows_again(manifest: Manifest, step: str) -> None:
@@ -28,7 +33,16 @@ def plan_fills(manifest: Manifest, plan: Plan, changes: Changes) -> list[Fill]:
         if step.name not in steps:
             regrouped.add(way[0])
     edges = [edge for step in plan.steps.values() for edge in table_inputs(step)]
-    return [fill for edge in edges for fill in _fills(manifest, edge, edge.receiver.name in regrouped)]
+    fills = [fill for edge in edges for fill in _fills(manifest, edge, edge.receiver.name in regrouped)]
+    for fill in (fill for fill in fills if fill.place != PASSED and not manifest["finished"]):
+        behind = [
+            steps[edge.sender.name]
+            for edge in edges_behind([fill.edge(plan)])
+            if edge.sender.name in steps and edge.crosses
+        ]
+        if any(end["ended"] for step in behind for end in step.get("outgoing", ())):
+            raise EndedExchange(f"step {fill.step!r} is filled from a table whose input has ended")
+    return fills
 
 
 def _fills(manifest: Manifest, edge: Edge, has_new_aggregate: bool) -> list[Fill]:

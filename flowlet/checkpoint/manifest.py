@@ -163,6 +163,13 @@ def require_known_format(number: int, place: object) -> None:
         raise StateError(f"{place} has format {number}, and this flowlet reads up to {FORMAT}: upgrade flowlet")
 
 
+def needs_its_workers(layout: Layout) -> str:
+    return (
+        f"the state belongs to {layout['workers']} workers. Run the job with --workers {layout['workers']}, "
+        "or as a Cluster. Another number rescales it, and after --workers 1 it runs in one process again"
+    )
+
+
 def only_a_part(manifest: Manifest, place: object) -> str | None:
     """Why a store is not a job's state, if it is one worker's."""
     if (part := manifest.get("worker")) is None:

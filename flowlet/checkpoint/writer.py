@@ -14,7 +14,7 @@ from flowlet.store import addresses
 from flowlet.store.base import Changes, Store
 
 from .fit import judge
-from .manifest import Manifest, StoredBatch, blobs_of, encode_manifest, only_a_part, read_manifest
+from .manifest import Manifest, StoredBatch, blobs_of, encode_manifest, needs_its_workers, only_a_part, read_manifest
 from .options import Checkpoints
 from .verdicts import refuse
 
@@ -73,10 +73,7 @@ class CheckpointWriter:
         self.changes = Changes()
         manifest = read_manifest(store)
         if layout := manifest.get("layout"):
-            raise StateError(
-                f"the state belongs to {layout['workers']} workers. Run the job with --workers {layout['workers']}, "
-                "or as a Cluster. Another number rescales it, and after --workers 1 it runs in one process again"
-            )
+            raise StateError(needs_its_workers(layout))
         if manifest.get("worker") not in (None, [plan.graph.share.worker, plan.graph.share.workers]):
             raise StateError(only_a_part(manifest, store.path.parent))
         self.blobs = Blobs(store, self.changes, blobs_of(manifest), manifest["next_blob"])

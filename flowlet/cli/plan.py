@@ -4,19 +4,25 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import redirect_stdout
+from datetime import datetime
+from pathlib import Path
 from typing import Literal
 
 import click
 
-from flowlet.core.errors import FlowError
+from flowlet.checkpoint.options import require_place
+from flowlet.core.errors import FlowError, MissingExtra
+from flowlet.core.options import require_url
 from flowlet.core.share import Share
+from flowlet.core.times import epoch_ms
 from flowlet.operators.outputs import MAIN
 from flowlet.operators.stateless import Forward
-from flowlet.plan.division import divide, refuse_embedded
+from flowlet.plan.division import divide, refuse_dropped_exchanges, refuse_embedded
 from flowlet.plan.graph import graph_of
 from flowlet.plan.planner import Edge, Plan, Step, make_plan
 
-from .run import count_of_workers
+from .logs import WorkerLog
+from .run import count_of_workers, moment_of, refuse_without
 from .summary import printable
 from .target import load_flow, set_option
 
@@ -37,8 +43,41 @@ _UNDIVIDED = (
 @click.option("--format", "form", type=click.Choice(["text", "mermaid"]), default="text", help="How to print it.")
 @click.option("--chaining/--no-chaining", default=True, help="Fuse consecutive steps into one task.")
 @click.option("--workers", metavar="N|auto", callback=count_of_workers, help="Show it divided among so many workers.")
-def plan(target: str, form: str, chaining: bool, workers: int | Literal["auto"] | None) -> None:
-    """Check a flow and print its tasks, without running it."""
+@click.option("--state", metavar="DIR|URL", help="Say what a start would do with this state, or this savepoint.")
+@click.option("--remote", metavar="URL", help="The same for a job that keeps its checkpoints in an object store.")
+@click.option("--from-savepoint", metavar="DIR|URL", help="Start from it, if there is no checkpoint.")
+@click.option("--must-exist", is_flag=True, help="Refuse to start without a checkpoint or a savepoint.")
+@click.option("--drop-state", multiple=True, metavar="STEP", help="Give up this step's stored state. Repeatable.")
+@click.option("--rewind-to", metavar="TIME", callback=moment_of, help="Forget state, and read again from then. Once.")
+@click.option("--clean-stop", is_flag=True, help="Assume that the job stops cleanly before that start.")
+def plan(
+    target: str,
+    form: str,
+    chaining: bool,
+    workers: int | Literal["auto"] | None,
+    state: str | None,
+    remote: str | None,
+    from_savepoint: str | None,
+    must_exist: bool,
+    drop_state: tuple[str, ...],
+    rewind_to: datetime | None,
+    clean_stop: bool,
+) -> None:
+    """Check a flow and print its tasks, or with --state what a start would do. It runs and changes nothing."""
+    if not (has_state := (state, remote, from_savepoint) != (None, None, None)):
+        refuse_without("--state DIR", {"must_exist", "drop_state", "rewind_to", "clean_stop"})
+    elif form != "text":
+        raise click.UsageError(f"--format {form} draws the tasks, and takes no state")
+    try:
+        stored = None if state is None else require_place(state, "--state")
+        url = None if remote is None else require_url(remote, "--remote")
+        savepoint = None if from_savepoint is None else require_place(from_savepoint, "--from-savepoint")
+    except FlowError as error:
+        raise click.UsageError(str(error)) from error
+    except MissingExtra as error:
+        raise click.ClickException(str(error)) from error
+    if isinstance(stored, Path) and stored.is_file():
+        raise click.UsageError(f"--state needs a directory, and {state} is a file")
     with redirect_stdout(sys.stderr):  # What the file prints as it loads is no part of the graph.
         flow = load_flow(target)
     if workers == "auto":
@@ -49,9 +88,19 @@ def plan(target: str, form: str, chaining: bool, workers: int | Literal["auto"] 
         if (share := Share(0, workers or 1)).workers > 1:
             refuse_embedded(graph_of(flow))
         planned = make_plan(divide(graph_of(flow), share), chaining=chaining)
+        refuse_dropped_exchanges(planned, drop_state)
     except FlowError as error:
         raise click.ClickException(str(error)) from error
-    click.echo("\n".join(_as_text(planned) if form == "text" else _as_mermaid(planned)))
+    if not has_state:
+        click.echo("\n".join(_as_text(planned) if form == "text" else _as_mermaid(planned)))
+        return
+    from flowlet.cluster.forecast import Start
+
+    from .forecast import print_forecast
+
+    click.get_current_context().call_on_close(WorkerLog("info").withdraw)  # For the progress of a download.
+    start = Start(graph_of(flow), chaining, workers, drop_state, None if rewind_to is None else epoch_ms(rewind_to))
+    print_forecast(start, stored, url, savepoint, must_exist, clean_stop)
 
 
 def _as_text(planned: Plan) -> Iterator[str]:

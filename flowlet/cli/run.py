@@ -151,24 +151,24 @@ def run(
     """Run a flow until its input ends or a signal stops it. NAME is a Flow or a function, by default `flow`."""
     job_options = {name: options.pop(name) for name in _JOB_OPTIONS}
     if state is None:
-        _refuse_without("--state DIR", {"shared"})
+        refuse_without("--state DIR", {"shared"})
     if state is None and options["remote"] is not None:
         state = _temporary_state()
     if state is None:
-        _refuse_without("--state DIR", {*options, *_ON_STATE, "savepoints", "restarts"})
-        _refuse_without("--state DIR", {"http_savepoints"})
+        refuse_without("--state DIR", {*options, *_ON_STATE, "savepoints", "restarts"})
+        refuse_without("--state DIR", {"http_savepoints"})
     if workers is None:
-        _refuse_without("--workers N", {"ray"})
+        refuse_without("--workers N", {"ray"})
     if http is None:
-        _refuse_without("--http PORT", {"http_host", "token", "tls_cert", "tls_key", "http_savepoints"})
+        refuse_without("--http PORT", {"http_host", "token", "tls_cert", "tls_key", "http_savepoints"})
     if tls_cert is None:
-        _refuse_without("--tls-cert FILE", {"tls_key"})
+        refuse_without("--tls-cert FILE", {"tls_key"})
     if savepoints is None:
-        _refuse_without("--savepoints DIR", {"savepoint_every", "keep_savepoints"})
+        refuse_without("--savepoints DIR", {"savepoint_every", "keep_savepoints"})
     if not restarts:
-        _refuse_without("--restarts N", {"restart_backoff"})
+        refuse_without("--restarts N", {"restart_backoff"})
     if not report:
-        _refuse_without("--report WHERE", {"report_every"})
+        refuse_without("--report WHERE", {"report_every"})
     try:
         to_seconds(stop_timeout, "--stop-timeout")
         periodic = None if savepoints is None else Savepoints(savepoints, every=savepoint_every, keep=keep_savepoints)
@@ -215,7 +215,7 @@ def _temporary_state() -> Path:
     return Path(click.get_current_context().with_resource(folder))
 
 
-def _refuse_without(needed: str, names: set[str]) -> None:
+def refuse_without(needed: str, names: set[str]) -> None:
     context = click.get_current_context()
     for option in context.command.params:
         if option.name in names and context.get_parameter_source(option.name) is ParameterSource.COMMANDLINE:

@@ -39,7 +39,7 @@ def load(flow: str | None) -> None:
     if flow is not None:
         with redirect_stdout(sys.stderr):
             load_flow(flow)
-    elif given_values() and click.get_current_context().params.get("flow") is None:
+    elif given_values() and click.get_current_context().params.get("flow", "") is None:
         raise click.UsageError("--set needs --flow FILE:FUNCTION")
 
 

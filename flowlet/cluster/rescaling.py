@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable, Collection
 
 from flowlet.checkpoint.fit import judge
-from flowlet.checkpoint.manifest import Layout, last_rewind, read_manifest
+from flowlet.checkpoint.manifest import Layout, Manifest, last_rewind, read_manifest
 from flowlet.checkpoint.redistribution import settled
 from flowlet.checkpoint.verdicts import refuse
 from flowlet.core.errors import FencedError, StateError, StepError
@@ -30,15 +30,17 @@ async def rescale(
     *,
     local: bool,
     anew: bool,
+    because: str | None = None,
 ) -> None:
     """For `workers` None, the state goes into the job's own store. With `anew`, it is divided again in any case.
 
     Every job begins there, so that one reader fixes where its sources start, and tells which splits they have.
+    `because` is a change that only the workers' own stores have shown.
     """
     await stores.upload_missing()
     await stores.forget_dropped()
     if (layout := stores.layout) is not None:
-        await _fit(stores, layout, plan_for(layout["workers"]), empty, rewind_ms, log, local=local)
+        await _fit(stores, layout, plan_for(layout["workers"]), empty, rewind_ms, because, log, local=local)
     while ((layout := stores.layout) and layout["workers"]) != workers or anew:
         if not anew and (layout is not None or read_manifest(stores.root)["checkpoint"]):
             log.info("rescales from %d to %d workers", layout["workers"] if layout else 1, workers or 1)
@@ -55,33 +57,35 @@ async def rescale(
 
 
 async def _fit(
-    stores: Stores, layout: Layout, plan: Plan, empty: Empty, rewind_ms: int | None, log: Log, *, local: bool
+    stores: Stores,
+    layout: Layout,
+    plan: Plan,
+    empty: Empty,
+    rewind_ms: int | None,
+    because: str | None,
+    log: Log,
+    *,
+    local: bool,
 ) -> None:
-    """A new generation has new exchanges, which know nothing of earlier watermarks or of an earlier end of input."""
-    change, root = _change(layout, plan), read_manifest(stores.root)
-    dropped = [name for name in stores.drop_state if name in plan.steps and name not in layout["dropped"]]
-    afresh = [name for name in dropped if plan.steps[name].node.makes_watermarks]
-    rewinds = rewind_ms is not None and rewind_ms not in root.get("rewinds", ())
-    if rewind_ms is not None and not rewinds and layout["workers"] > 1:
+    root = read_manifest(stores.root)
+    if rewind_ms is not None and rewind_ms in root.get("rewinds", ()) and layout["workers"] > 1:
         log.info("has been rewound to %s before, and goes on", spell_ms(rewind_ms))
-    if not (change or afresh) or (rewinds and not _moves_a_sink(layout, plan)):
-        return  # In a rewind each worker gives up its exchanges.
+    change, afresh = reasons_to_deal_anew(layout, root, plan, stores.drop_state, rewind_ms)
+    if not ((change := change or because) or afresh):
+        return
     for may_empty in (True, False):
         async with stores.taken() as images:
             manifests = [read_manifest(image) for image in images]
             # Only the sources' verdicts hold for the old exchanges too.
             fit = judge(manifests[0], images[0], plan, stores.drop_state, rewind_ms)
             refuse(each for each in fit.refusals if each.step in plan.steps and plan.steps[each.step].is_source)
-            if settled(manifests) and last_rewind(manifests[0]) == last_rewind(root):
+            if can_deal_anew(manifests, root):
                 log.info("deals its state anew, because %s", change or f"step {afresh[0]!r} starts afresh")
                 await stores.remove_others()
                 await stores.divide(images, plan, layout["dealt"], keep_copies=local)
                 return
         if change:
-            raise StateError(
-                f"the workers' checkpoints hold records in flight or unpublished output, and {change}, which "
-                "changes what passes between them. Let the old program stop cleanly first"
-            )
+            raise StateError(not_at_rest(change))
         acted = {name for manifest in manifests for name in manifest["dropped"]}
         if not may_empty or not acted.isdisjoint(afresh):
             break
@@ -97,6 +101,30 @@ async def _fit(
         "step %r starts afresh, but the workers keep the watermarks that it has sent, so its records may be late. "
         "rewind_to forgets those too",
         afresh[0],
+    )
+
+
+def reasons_to_deal_anew(
+    layout: Layout, root: Manifest, plan: Plan, drop_state: Collection[str], rewind_ms: int | None
+) -> tuple[str | None, list[str]]:
+    """A change that needs a new generation, and the steps that start afresh and would be better off in one.
+
+    It has new exchanges, which know nothing of earlier watermarks or of an earlier end of input.
+    """
+    if rewind_ms is not None and rewind_ms not in root.get("rewinds", ()) and not _moves_a_sink(layout, plan):
+        return None, []  # In a rewind each worker gives up its exchanges.
+    dropped = [name for name in drop_state if name in plan.steps and name not in layout["dropped"]]
+    return _change(layout, plan), [name for name in dropped if plan.steps[name].node.makes_watermarks]
+
+
+def can_deal_anew(manifests: list[Manifest], root: Manifest) -> bool:
+    return settled(manifests) and last_rewind(manifests[0]) == last_rewind(root)
+
+
+def not_at_rest(change: str) -> str:
+    return (
+        f"the workers' checkpoints hold records in flight or unpublished output, and {change}, which "
+        "changes what passes between them. Let the old program stop cleanly first"
     )
 
 

@@ -9,11 +9,12 @@ from typing import Any
 
 import anyio
 
+from flowlet.checkpoint.fills import EndedExchange
 from flowlet.checkpoint.history import CheckpointInfo
 from flowlet.checkpoint.manifest import Layout, read_manifest
 from flowlet.checkpoint.redistribution import settled
 from flowlet.checkpoint.savepoints import write_savepoint
-from flowlet.core.errors import CheckpointError, FlowError, JobError
+from flowlet.core.errors import CheckpointError, JobError
 from flowlet.core.share import Share
 from flowlet.core.status import Finding, JobStatus
 from flowlet.core.threads import run_blocking
@@ -26,9 +27,9 @@ from flowlet.job.views import NamedTable, TableView
 from flowlet.observe.cluster import ClusterObserver
 from flowlet.observe.merging import merge_infos
 from flowlet.observe.reporter import Reporter
-from flowlet.plan.division import divide, refuse_embedded
+from flowlet.plan.division import divide, refuse_dropped_exchanges, refuse_embedded
 from flowlet.plan.erasure import Stages
-from flowlet.plan.graph import RECEIVE, SEND, Graph
+from flowlet.plan.graph import Graph
 from flowlet.plan.planner import Plan, make_plan
 from flowlet.runtime import catch_up
 from flowlet.store.base import Store
@@ -80,9 +81,7 @@ class ClusterSupervisor(Lifetime):
             lambda workers: make_plan(divide(graph, Share(0, workers)), chaining=settings.chaining)
         )
         super().__init__(self._plan_for(count), settings, reporters, connectors={})
-        for name in (name for name in settings.drop_state if name in self.plan.steps):
-            if self.plan.steps[name].node.kind in (SEND, RECEIVE):
-                raise FlowError(f"drop_state names {name!r}, but what passes between workers cannot be given up")
+        refuse_dropped_exchanges(self.plan, settings.drop_state)
         self.count = count
         # Those of the job's own layout, from their launch on.
         self.workers: Workers | None = None
@@ -144,21 +143,35 @@ class ClusterSupervisor(Lifetime):
     async def work(self, store: Store | None, restarts: Restarts, on_started: Callable[[], None]) -> bool:
         options, self.workers, self._watch, anew = self.settings.checkpoints, None, None, False
         self._stores = Stores(store, options, self.settings.drop_state, self.log) if store and options else None
+        because = None
         while True:
-            layout = await self._lay_out(anew=anew)
-            async with self._launched(layout) as self.workers:
-                try:
-                    return await self._run(self.workers, layout, on_started)
-                except PartlyEnded as reason:
-                    self.log.info("deals its state anew, because %s", reason)
-                    anew = True
+            try:
+                layout = await self._lay_out(anew=anew, because=because)
+                async with self._launched(layout) as self.workers:
+                    try:
+                        return await self._run(self.workers, layout, on_started)
+                    except PartlyEnded as reason:
+                        self.log.info("deals its state anew, because %s", reason)
+                        anew, because = True, None
+            except EndedExchange as reason:
+                because = str(reason)
 
-    async def _lay_out(self, *, anew: bool) -> Layout | None:
+    async def _lay_out(self, *, anew: bool, because: str | None) -> Layout | None:
         """None for one worker that runs in this process, on the job's own store."""
         count = None if self.count == 1 and self._local else self.count
         if self._stores is not None:
             stores, rewind_ms = self._stores, self.settings.rewind_ms
-            await rescale(stores, self._plan_for, count, self._empty, rewind_ms, self.log, local=self._local, anew=anew)
+            await rescale(
+                stores,
+                self._plan_for,
+                count,
+                self._empty,
+                rewind_ms,
+                self.log,
+                local=self._local,
+                anew=anew,
+                because=because,
+            )
             self.store_id = read_manifest(self._stores.root)["store_id"]
             return self._stores.layout
         if count is None:

@@ -35,6 +35,13 @@ class PartlyEnded(Exception):
     """A source has ended in only some workers. One reader would open it again, and might find more for those."""
 
 
+def partly_migrated(step: str) -> str:
+    return (
+        f"a migrate has converted the state of step {step!r} in only some workers, because a start was cut short. "
+        "Start the program that has this migrate again, or go back to a savepoint"
+    )
+
+
 @dataclass
 class Supervision:
     """What the supervisor lends to its workers."""
@@ -197,10 +204,7 @@ class Workers:
         migrations = [each.migrations for each in self.prepared.values()]
         for step in {step for each in migrations for step in each}:
             if any(each.get(step) != migrations[0].get(step) for each in migrations):
-                raise StateError(
-                    f"a migrate has converted the state of step {step!r} in only some workers, because a start was "
-                    "cut short. Start the program that has this migrate again, or go back to a savepoint"
-                )
+                raise StateError(partly_migrated(step))
         if self._needs_all_readers:
             ends = {end for each in self.prepared.values() for end in each.ended.items()}
             for step, ended in sorted(ends):

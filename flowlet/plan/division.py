@@ -4,6 +4,7 @@ An exchange is two steps, `send` and `receive`, of one subtask each. So what pas
 depend on the parallelism or the chaining in either.
 """
 
+from collections.abc import Collection
 from dataclasses import replace
 
 from flowlet.core.errors import FlowError
@@ -11,7 +12,7 @@ from flowlet.core.share import Share
 from flowlet.operators.outputs import LATE, MAIN
 
 from .graph import PASSING, RECEIVE, SEND, Columnar, Graph, Node, Routing, Tap
-from .planner import Edge, Step, divided_by_key, make_plan
+from .planner import Edge, Plan, Step, divided_by_key, make_plan
 
 _SPREADING = ("rebalance", "shuffle", "broadcast")
 
@@ -43,6 +44,12 @@ def refuse_embedded(graph: Graph) -> None:
                 "reach, and workers run in processes of their own. Run this flow as a Job, in one process, or pass "
                 "the records through something that every process can reach, such as Kafka, a socket or a file"
             )
+
+
+def refuse_dropped_exchanges(plan: Plan, drop_state: Collection[str]) -> None:
+    for name in drop_state:
+        if name in plan.steps and plan.steps[name].node.kind in (SEND, RECEIVE):
+            raise FlowError(f"drop_state names {name!r}, but what passes between workers cannot be given up")
 
 
 def _runs_everywhere(step: Step, nodes: dict[Step, Node]) -> bool:

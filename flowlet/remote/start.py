@@ -29,9 +29,9 @@ async def take_over(
     """Claims the remote, and fills the directory from it if that is needed. Returns what the remote holds then."""
     counters.name = found.bucket.name
     # Also before the claim, so that a start by mistake leaves the owner alone.
-    await run_blocking(_needs_download, found, flow, directory, has_savepoint)
+    await run_blocking(needs_download, found, flow, directory, has_savepoint)
     claimed = await claim(found)
-    if await run_blocking(_needs_download, claimed, flow, directory, has_savepoint):
+    if await run_blocking(needs_download, claimed, flow, directory, has_savepoint):
         assert claimed.last is not None
         last = claimed.last
         link = Link(remote=counters.name, log_id=last.log_id, segment=claimed.last_segment, checkpoint=last.checkpoint)
@@ -69,7 +69,7 @@ def _follows(image: StoreImage, remote: Contents) -> bool:
     return remote.last is not None and image.has(bytes.fromhex(remote.last.transaction))
 
 
-def _needs_download(remote: Contents, flow: str, directory: Path, has_savepoint: bool) -> bool:
+def needs_download(remote: Contents, flow: str, directory: Path, has_savepoint: bool) -> bool:
     """Blocks. Raises StateError if the two do not belong together."""
     name, last = remote.bucket.name, remote.last
     remote.require_whole()

@@ -43,9 +43,9 @@ class Project:
         command = [sys.executable, *python, "-m", "flowlet", *arguments]
         return subprocess.run(command, cwd=self.folder / cwd, capture_output=True, text=True, timeout=120)
 
-    def start(self, *arguments, **options):
+    def start(self, *arguments, target="job.py", **options):
         with (self.folder / "log").open("w") as log:
-            command = [sys.executable, "-m", "flowlet", "run", "job.py", *arguments]
+            command = [sys.executable, "-m", "flowlet", "run", target, *arguments]
             self.workers.append(subprocess.Popen(command, cwd=self.folder, **{"stderr": log, **options}))
         return self.workers[-1]
 
