@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from urllib.parse import unquote, urlsplit
 
 import click
 
@@ -61,13 +60,13 @@ def _home(flow: str, state: Place | None, remote: Url | None, has_savepoint: boo
     if state is not None and not isinstance(state, Path):
         return state
     has_store = state is not None and (state / FILE_NAME).exists()
-    url = urlsplit(str(remote))
-    # A first start makes the folder.
-    if remote is not None and (has_store or url.scheme != "file" or Path(unquote(url.path)).exists()):
-        from flowlet.remote.bucket import as_state_error, open_bucket
+    if remote is not None:
+        from flowlet.remote.bucket import as_state_error, folder_behind, open_bucket
         from flowlet.remote.contents import survey
         from flowlet.remote.start import needs_download
 
+        if not has_store and (folder := folder_behind(remote)) and not folder.exists():
+            return None  # A first start makes it.
         with as_state_error(), TemporaryDirectory(prefix="flowlet-") as empty:
             found = asyncio.run(survey(open_bucket(remote, writing=False)))
             needs_download(found, flow, state or Path(empty), has_savepoint)  # For what it refuses.

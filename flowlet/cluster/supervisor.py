@@ -160,18 +160,8 @@ class ClusterSupervisor(Lifetime):
         """None for one worker that runs in this process, on the job's own store."""
         count = None if self.count == 1 and self._local else self.count
         if self._stores is not None:
-            stores, rewind_ms = self._stores, self.settings.rewind_ms
-            await rescale(
-                stores,
-                self._plan_for,
-                count,
-                self._empty,
-                rewind_ms,
-                self.log,
-                local=self._local,
-                anew=anew,
-                because=because,
-            )
+            arguments = self._stores, self._plan_for, count, self._empty, self.settings.rewind_ms, self.log
+            await rescale(*arguments, local=self._local, anew=anew, because=because)
             self.store_id = read_manifest(self._stores.root)["store_id"]
             return self._stores.layout
         if count is None:
@@ -252,10 +242,7 @@ class ClusterSupervisor(Lifetime):
         self._tables.note_unfilled(unfilled := {name for each in workers.prepared.values() for name in each.unfilled})
         on_started()
         stop.call_on_change(workers.changes.notify)
-        chores = [
-            partial(self._begin_reading, workers, bool(unfilled)),
-            *[partial(workers.remind, index) for index in indices],
-        ]
+        chores = [partial(self._begin_reading, workers, bool(unfilled)), *[partial(workers.remind, n) for n in indices]]
         if any(
             step.node.makes_watermarks and step.divided and step.watermarks_wanted for step in self.plan.steps.values()
         ):

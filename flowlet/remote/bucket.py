@@ -185,7 +185,7 @@ def open_bucket(remote: "str | ObjectStore", *, writing: bool, drafts: str | Non
     """
     name = name_of(remote)
     with _failing_to("use", name):
-        if (root := _folder_of(remote)) is not None:
+        if (root := folder_behind(remote)) is not None:
             if writing and not root.is_dir():
                 root.mkdir(parents=True, exist_ok=True)
                 sync_directory(root.parent)
@@ -217,7 +217,7 @@ def without_conditional_writes(name: str) -> StateError:
     )
 
 
-def _folder_of(remote: "str | ObjectStore") -> Path | None:
+def folder_behind(remote: "str | ObjectStore") -> Path | None:
     if isinstance(remote, LocalStore):
         return remote.prefix or Path("/")
     if isinstance(remote, str) and (url := urlsplit(remote)).scheme == "file":

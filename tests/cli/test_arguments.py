@@ -185,6 +185,7 @@ def test_variables_stand_in_for_flags(command):
     assert "no parameter 'cuont'" in command("plan made.py:make --set env=staging", FLOWLET_SET_CUONT="1").output
 
 
+@pytest.mark.soak
 def test_workers_build_the_flow_of_the_same_values(project, command, monkeypatch):
     monkeypatch.setitem(os.environ, "FLOWLET_SET_COUNT", "20")
     flags = ["--set", "env=production", "--set", "db_password=hunter2-or-3"]

@@ -121,7 +121,7 @@ def ids():
         return {name: step["id"] for name, step in read_manifest(image)["steps"].items()}
 
 
-@pytest.mark.parametrize("seed", [*range(8), *[pytest.param(seed, marks=pytest.mark.soak) for seed in range(8, 200)]])
+@pytest.mark.parametrize("seed", [*range(6), *[pytest.param(seed, marks=pytest.mark.soak) for seed in range(6, 200)]])
 async def test_a_start_does_what_was_said(folder, seed):
     random = Random(seed)
     await store(killed=random.random() < 0.4)
@@ -213,6 +213,7 @@ async def test_it_finds_the_state_where_a_start_would(folder):
     assert "--drop-state needs --state" in (await plan("--drop-state=tens", state=()))[1]
 
 
+@pytest.mark.soak
 async def test_the_stores_of_several_workers_count_together():
     await store(workers=2)
     assert "belongs to 2 workers" in (await plan())[2]["refuse"][""][0]

@@ -40,8 +40,13 @@ def number(count, record):
     return count, (record["key"], count, record["ts"])
 
 
-flow = Flow("on-ray")
-by_key = flow.source(Numbers(), time=EventTime("ts", unit="ms")).key_by("key")
-sums = by_key.window(windows.Tumbling(WINDOW_MS / 1000)).aggregate(agg.Sum("amount"))
-sums.map(lambda result: (result.key, result.start_ms, result.value)).sink(JsonLinesSink("totals.jsonl"))
-by_key.stateful_map(number).sink(JsonLinesSink("rows.jsonl"))
+def make(rows: Path):
+    flow = Flow("on-ray")
+    by_key = flow.source(Numbers(), time=EventTime("ts", unit="ms")).key_by("key")
+    sums = by_key.window(windows.Tumbling(WINDOW_MS / 1000)).aggregate(agg.Sum("amount"))
+    sums.map(lambda result: (result.key, result.start_ms, result.value)).sink(JsonLinesSink("totals.jsonl"))
+    by_key.stateful_map(number).sink(JsonLinesSink(rows))
+    return flow
+
+
+flow = make(Path("rows.jsonl"))

@@ -33,12 +33,13 @@ class Scene:
 
     def run(self, workers):
         options = ["--workers", str(workers), "--ray", self.cluster.address, "--remote", self.remote]
-        return self.driver("-m", "flowlet", "run", "job.py", *options, "--restarts", "3", "--interval", "0.2")
+        return self.driver("-m", "flowlet", "run", "job.py:make", *options, "--restarts", "3", "--interval", "0.2")
 
     @contextmanager
     def driver(self, *arguments):
         # The temporary state of a driver that is killed goes with the cluster.
         environment = self.cluster.environment | {"TMPDIR": str(self.cluster.folder)}
+        environment["FLOWLET_SET_ROWS"] = "rows.jsonl"  # The nodes do not have it.
         with (self.folder / "log").open("ab") as log:
             command = [sys.executable, *arguments]
             self.process = subprocess.Popen(command, cwd=self.folder, env=environment, stdout=log, stderr=log)
