@@ -114,7 +114,13 @@ def reasons_to_deal_anew(
     if rewind_ms is not None and rewind_ms not in root.get("rewinds", ()) and not _moves_a_sink(layout, plan):
         return None, []  # In a rewind each worker gives up its exchanges.
     dropped = [name for name in drop_state if name in plan.steps and name not in layout["dropped"]]
-    return _change(layout, plan), [name for name in dropped if plan.steps[name].node.makes_watermarks]
+    # Rows on their way to their old groups would stay in them.
+    regrouped = (
+        f"the groups of step {name!r} are made anew" for name in dropped if plan.steps[name].node.kind == "group_by"
+    )
+    return _change(layout, plan) or next(regrouped, None), [
+        name for name in dropped if plan.steps[name].node.makes_watermarks
+    ]
 
 
 def can_deal_anew(manifests: list[Manifest], root: Manifest) -> bool:

@@ -125,8 +125,9 @@ def ids():
 async def test_a_start_does_what_was_said(folder, seed):
     random = Random(seed)
     await store(killed=random.random() < 0.4)
-    for _ in range(3):
+    for turn in range(3):
         changes, dropped = (random.sample(each, random.randrange(4)) for each in (CHANGES, STEPS))
+        changes = [each for each in changes if each != "migrate" or not turn]  # It suits only the first aggregator.
         rewinds = random.random() < 0.15
         flags = [f"--drop-state={name}" for name in dropped] + [f"--rewind-to={REWOUND.isoformat()}"] * rewinds
         before, data = ids(), (folder / "state" / FILE_NAME).read_bytes()
@@ -241,12 +242,22 @@ async def test_a_cluster_is_refused_just_when_that_was_said(seed):
 
 
 @pytest.mark.soak
+async def test_workers_rebuild_groups_only_after_a_clean_stop():
+    await store(workers=2, killed=True)
+    status, output, _ = await plan("--workers=2", "--drop-state=thirds")
+    assert status == 1 and "accepted after a clean stop" in output
+    with pytest.raises(StateError, match="the groups of step 'thirds' are made anew"):
+        async with job(workers=2, drop_state=["thirds"]):
+            pass
+
+
+@pytest.mark.soak
 async def test_workers_fill_from_a_table_whose_input_has_ended(caplog):
     async with job(workers=2, follow=False) as running:
         await has_read(running)
         await until(lambda: running.metrics().steps["shown"].records_in == 26)
-    assert (await plan("--workers=2", "--drop-state=thirds", "--set=follow=no"))[0] == 0
+    assert (await plan("--workers=2", "--drop-state=sizes", "--set=follow=no"))[0] == 0
     caplog.set_level("INFO", "flowlet")
-    async with job(workers=2, follow=False, drop_state=["thirds"]) as running:
+    async with job(workers=2, follow=False, drop_state=["sizes"]) as running:
         assert await contents(running, "sizes") == {0: 1, 1: 1, 2: 1}
     assert "is filled from a table whose input has ended" in caplog.text
