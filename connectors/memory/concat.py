@@ -81,7 +81,7 @@ class Concat(Source[T]):
         self._halves = first, then
         then.current = _SEAM in context.positions
         first.current = not then.current
-        _claim_positions([first, then] if first.current else [then], context)
+        _claim_positions([first, then], context)
         # If `then` starts at "now" and `first` ends at "now", this order leaves no gap between them.
         await then.open()
         if first.current:
@@ -141,7 +141,7 @@ def _claim_positions(halves: list[Half[T]], context: SourceContext) -> None:
     """One kind of source must not be handed the positions of another. The job sees only the Concat."""
     stored = context.positions.get(_KINDS, {})
     kinds = {half.prefix: type(half.source).__name__ for half in halves}
-    for half in halves:
+    for half in halves if halves[0].current else halves[1:]:
         if half.positions and stored[half.prefix] != kinds[half.prefix]:
             raise ConnectorError(
                 f"Concat's `{half.prefix[:-1]}` has changed from {stored[half.prefix]} to {kinds[half.prefix]}, and "

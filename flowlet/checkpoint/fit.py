@@ -5,17 +5,27 @@ It changes nothing, so it can be asked beside a running job. The CheckpointWrite
 
 import re
 from collections.abc import Collection, Iterable
+from typing import Any
 
 from flowlet.core.event_time import IngestionTime
 from flowlet.core.source import Source
 from flowlet.core.times import END_OF_TIME, START_OF_TIME, spell_ms
-from flowlet.embedding.inbox import Inbox
 from flowlet.plan.planner import ChannelId, Plan, StepLayout, make_plan
 from flowlet.store.base import Store
 from flowlet.store.image import StoreImage
 
 from . import definitions
-from .concat import LeftBehind, Move, Unclear, cannot_go_back, find_move, has_halves
+from .concat import (
+    LeftBehind,
+    Move,
+    Unclear,
+    cannot_go_back,
+    concat_positions,
+    find_move,
+    had_an_inbox,
+    has_halves,
+    only_inboxes,
+)
 from .going_back import is_reference, redundant_inputs, turn_back
 from .manifest import (
     Manifest,
@@ -27,7 +37,6 @@ from .manifest import (
     has_records_on_their_way,
     in_flight,
     pending_output,
-    positions_in,
     unfinished_in,
 )
 from .verdicts import Fit, Verdict
@@ -44,15 +53,14 @@ class _Judge:
     def __init__(
         self, old: Manifest, store: Store | StoreImage, plan: Plan, drop_state: Collection[str], rewind_ms: int | None
     ) -> None:
-        self._old, self._store, self._plan, self._drop_state = old, store, plan, drop_state
+        self._old, self._plan, self._drop_state = old, plan, drop_state
+        self._positions = {name: concat_positions(store, name, stored) for name, stored in old["steps"].items()}
         self._rewind_ms = None if rewind_ms in old.get("rewinds", ()) else rewind_ms
         self._with_records = {name for channel in old["channels"] for name in _ends(channel)}
         self._verdicts = {name: Verdict(name, "new", "starts empty") for name in plan.steps}
         self._refusals: list[Verdict] = []
         self._kept: dict[str, StoredStep] = {}
         self._given_up: set[str] = set()
-        # Sources that start afresh, and so will read their queued records again.
-        self._read_again: set[str] = set()
         self.fit = fit = Fit(plan, rewind_ms=self._rewind_ms)
         fit.manifest = old | {"steps": self._kept, "dropped": sorted(drop_state)}
 
@@ -69,13 +77,14 @@ class _Judge:
     def _judge_step(self, name: str, stored: StoredStep) -> Verdict:
         problem, move = self._misfit(name, stored)
         in_channels = name in self._with_records
-        connector = self._plan.steps[name].node.connector if name in self._plan.steps else None
+        source = self._plan.steps[name].node.connector if problem is None and stored["kind"] == "source" else None
+        source = source if isinstance(source, Source) else None
         if name in self._drop_state and (problem or name not in self._old["dropped"]):
             self._given_up.add(name)
-            if problem or not isinstance(connector, Inbox):  # An inbox's records exist nowhere else.
-                self._read_again.add(name)
+            self._keep_inboxes(name, source, move)
             return Verdict(name, "drop", "gives up what is stored for it, since drop_state names it", "info")
-        if self._rewind_ms is not None and (verdict := self._rewound(name, stored, problem, move)):
+        if self._rewind_ms is not None and (verdict := self._rewound(name, stored, source, move)):
+            self._keep_inboxes(name, source, move)
             return verdict
         if problem is None:
             self._kept[name] = stored
@@ -87,6 +96,11 @@ class _Judge:
             return Verdict(name, "refuse", _refusal(name, stored, problem, in_channels))
         return Verdict(name, "drop", "has changed or gone, and nothing is stored for it")
 
+    def _keep_inboxes(self, name: str, source: Source[Any] | None, move: Move | None) -> None:
+        """Any other source will read its queued records again. An inbox's exist nowhere else."""
+        if source is not None and (inboxes := only_inboxes(source, move)):
+            self.fit.inboxes[name] = inboxes
+
     def _misfit(self, name: str, stored: StoredStep) -> tuple[str | None, Move | None]:
         step = self._plan.steps.get(name)
         if step is None:
@@ -94,7 +108,7 @@ class _Judge:
         node, move = step.node, None
         if isinstance(node.connector, Source) and has_halves(stored, node.connector):
             try:
-                move = find_move(name, stored, self._store, node.connector)
+                move = find_move(stored, self._positions[name], node.connector)
             except (LeftBehind, Unclear) as problem:
                 return str(problem), None
         if move is None and (compared := self._compare(name, stored)).action == "refuse":
@@ -124,11 +138,13 @@ class _Judge:
 
     # Rewinding
 
-    def _rewound(self, name: str, stored: StoredStep, problem: str | None, move: Move | None) -> Verdict | None:
-        """None for what a rewind does not give up: what a sink has done or owes, and what an inbox has accepted."""
-        source = self._plan.steps[name].node.connector if problem is None and stored["kind"] == "source" else None
-        if isinstance(source, Source) and stored["subtasks"]:
-            positions = dict(positions_in(self._store, name, stored)) if source.inner_sources else {}
+    def _rewound(self, name: str, stored: StoredStep, source: Source[Any] | None, move: Move | None) -> Verdict | None:
+        """None for what a rewind does not give up: what a sink has done or owes, and what an inbox has accepted.
+
+        `source` is the step's, if it fits what is stored.
+        """
+        positions = self._positions[name]
+        if source is not None and stored["subtasks"]:
             unable = cannot_go_back(source, positions if move is None else move.positions(positions))
             if unable is not None and name not in self._drop_state:
                 return Verdict(
@@ -138,10 +154,8 @@ class _Judge:
                     "cannot give its records again. To rewind the others and go on without this one's earlier records, "
                     f"add drop_state=[{name!r}]. A source of your own that can go back sets rewindable = True",
                 )
-            if unable is not None:
-                self._given_up.add(name)
-        is_inbox = stored["definition"].get("connector") == Inbox.__name__
-        if stored["outbox"] is not None or (problem and is_inbox):
+        is_gone = stored["kind"] == "source" and source is None
+        if stored["outbox"] is not None or (is_gone and had_an_inbox(stored["definition"]["connector"], positions)):
             return None
         return Verdict(name, "drop", "forgets what is stored for it, since the job is rewound")
 
@@ -159,7 +173,7 @@ class _Judge:
             source, verdict = step.node.connector, self._verdicts[name]
             if not isinstance(source, Source) or verdict.action == "refuse":
                 continue
-            if cannot_go_back(source, {}) is None and (source.rewindable or name not in self._given_up):
+            if cannot_go_back(source, {}) is None:
                 rewound[name] = START_OF_TIME if is_reference(step) else to_ms
                 self._verdicts[name] = self._reads_again(verdict, rewound[name])
 
@@ -184,7 +198,8 @@ class _Judge:
         plan, kept, moves = self._plan, self._kept, self.fit.moves
         makers = [name for name, step in plan.steps.items() if step.node.makes_watermarks]
         origins = {name for name in makers if name not in kept and self._verdicts[name].action != "refuse"}
-        origins |= {name for name, move in moves.items() if move.starts_over}
+        ended = {name for name, stored in self._old["steps"].items() if stored["ended"]}
+        origins |= {name for name, move in moves.items() if move.backfills or (move.adds and name in ended)}
         turned_back, holding = turn_back(plan, kept, origins)
         self.fit.turned_back = turned_back = plan.steps.keys() if self._rewind_ms is not None else turned_back
         for name in kept.keys() & turned_back:
@@ -217,18 +232,15 @@ class _Judge:
         layout = {name: StepLayout(len(step["subtasks"]), step["heads_chain"]) for name, step in old["steps"].items()}
         as_stored = make_plan(plan.graph, chaining=plan.chaining, keep=layout)
         places = set(as_stored.channel_ids())
-        repeating = {name for name in self._read_again if self._repeats(name)}
+        repeating = {name for name in self._given_up if self._repeats(name)}
         redundant = redundant_inputs(plan, repeating, self._given_up)
         refused = {name for name, verdict in self._verdicts.items() if verdict.action == "refuse"}
         manifest["channels"] = []
         for channel in old["channels"]:
             channel_id = ChannelId(*channel["id"])
             sender, receiver = channel_id.sender, channel_id.receiver
-            if sender is None and receiver in self._read_again:
-                continue
-            if self._rewind_ms is not None:
-                step = plan.steps.get(receiver)
-                if sender is None and step is not None and isinstance(step.node.connector, Inbox):
+            if self._rewind_ms is not None or (sender is None and receiver in self._given_up):
+                if sender is None and receiver in self.fit.inboxes:
                     manifest["channels"].append(channel)
             elif channel_id in places:
                 if (sender, receiver) not in redundant:

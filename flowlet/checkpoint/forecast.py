@@ -37,10 +37,7 @@ def forecast(
     manifest: Manifest, image: StoreImage, plan: Plan, drop_state: Collection[str], rewind_ms: int | None
 ) -> list[Outcome]:
     """At least one for each step of the flow or the checkpoint. It raises EndedExchange as a start does."""
-    try:
-        fit = judge(manifest, image, plan, drop_state, rewind_ms)
-    except codec.UnloadableError as error:  # The positions of a Concat.
-        return [Outcome("", "refuse", str(error))]
+    fit = judge(manifest, image, plan, drop_state, rewind_ms)
     # With copies of the steps, which are marked here.
     fitted = fit.manifest | {"steps": {name: step.copy() for name, step in fit.manifest["steps"].items()}}
     outcomes = []

@@ -134,7 +134,7 @@ class StoredJob:
         """Each split with the worker that reads it. The others may have an outdated position of it."""
         share = Share(0, len(self.parts), self.layout["dealt"] if self.layout else {})
         for worker, (image, manifest) in enumerate(self.parts):
-            if (step := manifest["steps"].get(name)) is not None:
+            if (step := manifest["steps"].get(name)) is not None and step["subtasks"]:
                 for split, position in positions(image, name, step).items():
                     if "divided" not in step or share.owner(name, split) == worker:
                         yield worker, split, position

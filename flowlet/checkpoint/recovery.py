@@ -135,7 +135,8 @@ def _restore_exchanges(exchanges: Exchanges, writer: CheckpointWriter) -> None:
 def _restore_channel(channel: Channel, writer: CheckpointWriter, stored: StoredChannel, log: Log) -> Iterator[None]:
     step = channel.id.receiver
     starts_over = step in writer.fit.turned_back and (channel.id.sender or step) in writer.fit.turned_back
-    move = None if channel.id.sender else writer.fit.moves.get(step)
+    inboxes = None if channel.id.sender else writer.fit.inboxes.get(step)
+    move = None if channel.id.sender else writer.fit.moves.get(step, inboxes)
     elements: list[Batch | int] = []
     for element in stored["elements"]:
         if isinstance(element, int):
@@ -145,13 +146,14 @@ def _restore_channel(channel: Channel, writer: CheckpointWriter, stored: StoredC
             batch = writer.blobs.get_batch(element, step)
         except codec.UnloadableError:
             # A step's queue outlives `drop_state`, except for what can no longer be loaded.
-            if step not in writer.manifest["dropped"]:
+            if step not in writer.manifest["dropped"] and inboxes is None:
                 raise
             log.for_step(step).warning("gave up %d records in flight that cannot be loaded", element["records"])
         else:
-            if move is not None and batch.origin is not None:
-                batch = batch.with_origin(batch.origin._replace(split=move.split(batch.origin.split)))
-            elements.append(_before_all_time(batch) if starts_over else batch)
+            if inboxes is None or batch.origin is None or inboxes.goes_on(batch.origin.split):
+                if move is not None and batch.origin is not None:
+                    batch = batch.with_origin(batch.origin._replace(split=move.split(batch.origin.split)))
+                elements.append(_before_all_time(batch) if starts_over else batch)
         yield
     channel.restore(ChannelSnapshot(START_OF_TIME if starts_over else stored["watermark"], elements))
 

@@ -108,7 +108,7 @@ class Redistribution:
                 tables=tables,
                 subtasks=[],
                 has_position=False,
-                ended=False,
+                ended=all(each["ended"] for _, each in old),
                 outbox=None,
             )
             if "follows" in first:
@@ -119,25 +119,29 @@ class Redistribution:
                 # Keyed state must not see its watermark go back. Elsewhere a split must not find it ahead.
                 keyed = bool(tables) and first.get("divided") != "in place"
                 step["subtasks"] = _distinct(subtasks) if keyed else [_slowest(subtasks)]
-                step["ended"], step["rescaled"] = all(each["ended"] for _, each in old), bool(tables)
+                step["rescaled"] = bool(tables)
                 new.append(step)
         if first["kind"] == "source":
-            yield from self._positions(name, old, new)
+            # Those that do not read a Concat must see how it changes too, for the watermarks of their later steps.
+            is_concat = first["definition"]["connector"] == CONCAT
+            yield from self._positions(name, old, [each["steps"][name] for each in self._new] if is_concat else new)
+            yield from self._memos(name, old, new)
         elif first["outbox"] is not None:
             yield from _markers(name, old, new)
         yield from _keyed_state(name, old, new)
 
     def _positions(self, name: str, old: "Old", new: list[StoredStep]) -> Iterator[Entry]:
         """Each worker gets them all, since a source may keep something there that is no split's."""
-        memos = []
         for worker, (image, step) in enumerate(old):
             for rest, data in _section(image, step, addresses.POSITION):
                 if len(old) == 1 or self._before.owner(name, codec.decode(data, name)[0]) == worker:
                     for target, each in enumerate(new):
                         each["has_position"] = True
                         yield target, addresses.step(each["id"], addresses.POSITION) + rest, data
-            if memo := image.get(addresses.memo(step["id"], 0)):
-                memos.append(codec.decode(memo, name)[0])
+
+    def _memos(self, name: str, old: "Old", new: list[StoredStep]) -> Iterator[Entry]:
+        stored = (image.get(addresses.memo(step["id"], 0)) for image, step in old)
+        memos = [codec.decode(memo, name)[0] for memo in stored if memo]
         # A source that leaves its Concat has yet to name its splits anew. Each worker then lets go of the others'.
         whole = len(new) == 1 or new[0]["definition"]["connector"] == CONCAT
         for target, each in enumerate(new) if memos else ():

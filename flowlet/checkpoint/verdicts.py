@@ -36,6 +36,8 @@ class Fit:
     rewind_ms: int | None = None
     # The sources whose splits get other names.
     moves: dict[str, Move] = field(default_factory=dict)
+    # Of the sources that start afresh, those with an inbox, and its splits. Only their queued records are kept.
+    inboxes: dict[str, Move] = field(default_factory=dict)
     # The steps whose watermarks start over, also those in the records that they have sent each other.
     turned_back: Collection[str] = ()
 

@@ -147,7 +147,7 @@ def _change(layout: Layout, plan: Plan) -> str | None:
             if before[name][1] != workers:
                 return f"step {name!r} now runs in {'every worker' if workers > 1 else 'one worker'}"
             if before[name][2] != sends and kind == "source":
-                return f"step {name!r} has gone into a Concat or come out of one"
+                return f"step {name!r} has gone into a Concat, has come out of one or has other halves"
             if before[name][2] != sends:
                 return f"the window that takes what {name!r} sends has changed"
         elif kind in (SEND, "source"):

@@ -51,12 +51,12 @@ def steps_of(plan: Plan) -> dict[str, tuple[str, int, Any]]:
 
 
 def _crucial(node: Node) -> Any:
-    """What no worker can change alone: the meaning of partial results, or how Concats lie around a source."""
+    """What no worker can change alone: the meaning of partial results, or the classes in a source's Concats."""
 
-    def nesting(source: Source[Any]) -> list[Any] | None:
-        return list(map(nesting, source.inner_sources)) or None
+    def halves(source: Source[Any]) -> list[Any]:
+        return [halves(each) or type(each).__name__ for each in source.inner_sources]
 
-    return nesting(node.connector) if isinstance(node.connector, Source) else node.sends
+    return (halves(node.connector) or None) if isinstance(node.connector, Source) else node.sends
 
 
 def folder_of(layout: Layout, worker: int) -> str:

@@ -309,7 +309,7 @@ class Run:
         records = sum(batch["records"] for batch in in_flight(manifest))
         self._history.note_resumed(manifest["checkpoint"], records)
         if self._finished_before:
-            self._log.info("has already finished. To run it again, give it an empty state directory")
+            self._log.info("has already finished. To run it again, use rewind_to, or give it an empty state directory")
         else:
             self._log.info("resumed from checkpoint %d with %d records in flight", manifest["checkpoint"], records)
 

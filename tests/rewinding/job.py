@@ -10,6 +10,7 @@ from flowlet.checkpoint.writer import CheckpointWriter
 from flowlet.cluster.stores import Stores
 from flowlet.connectors.files import JsonLinesSink, JsonLinesSource
 from flowlet.connectors.memory import Concat, IterableSource
+from tests.rewinding import moved
 from tests.rewinding.parts import BY_SECOND, Log, events, tens
 
 
@@ -56,6 +57,8 @@ def expire(files):
 
 
 def build(folder, shape):
+    if shape.startswith("moved "):
+        return moved.build(folder, shape.removeprefix("moved "))
     kind = Replacement if "replaced" in shape else JsonLinesSource
     files = kind(folder / "in/*.jsonl", follow="following" in shape, poll_interval=0.02)
     if "lists" in shape:

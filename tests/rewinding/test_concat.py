@@ -135,3 +135,97 @@ async def test_a_finished_job_takes_a_new_half_only_with_a_rewind(tmp_path):
     await refused(tmp_path, flow, "step 'in'.*the job has finished.*rewind_to")
     await run(tmp_path, flow, rewind_to=second(10))
     assert sorted(sink.items) == counts(10, 30)
+
+
+async def past_the_seam(directory, then):
+    """Twice, since a start after the seam no longer opens `first`."""
+    for _ in range(2):
+        await run(directory, piped(Concat(Archive(events(0, 5), ends=True), then), ListSink()))
+
+
+@pytest.mark.parametrize("nested", [False, True])
+async def test_the_live_half_is_followed_by_another_of_its_class(tmp_path, nested):
+    await past_the_seam(tmp_path, Log(events(5, 10)))
+    first, sink = Log(events(5, 15), ends=True), ListSink()
+    halves = Concat(Archive(ends=True), first) if nested else first, Log(events(15, 25))
+    await refused(tmp_path, piped(Concat(*halves), sink), "step 'in'.*resumes='first' or resumes='then'")
+    for _ in range(2):
+        await run(tmp_path, piped(Concat(*halves, resumes="first"), sink))
+    assert sink.items == events(10, 25)
+
+
+async def test_a_live_half_that_has_given_nothing_is_not_taken_for_a_backfill_that_is_over(tmp_path):
+    await past_the_seam(tmp_path, Log())
+    await run(tmp_path, piped(Concat(Log(events(5, 10), ends=True), Live(events(10, 15))), sink := ListSink()))
+    assert sink.items == events(5, 15)
+
+
+async def test_a_backfill_that_is_over_may_be_replaced_and_is_never_read_again(tmp_path):
+    await past_the_seam(tmp_path, Log(events(5, 10)))
+    old, live, sink = Archive(events(0, 5), ends=True), Log(events(5, 15)), ListSink()
+    await refused(tmp_path, piped(Concat(Live(ends=True), Concat(old, live)), sink), "step 'in'.*out of its Concat")
+    await run(tmp_path, piped(Concat(Live(events(0, 5)), live), sink))
+    assert sink.items == events(10, 15)
+
+
+@pytest.mark.parametrize("to", [None, second(0)])
+@pytest.mark.parametrize(("before", "after"), [(True, True), (True, False), (False, True)])
+async def test_a_dropped_inbox_keeps_its_queue_in_a_concat_too(tmp_path, before, after, to):
+    def build(wrapped, sink, backfill=()):
+        flow, inbox = Flow("test"), Inbox()
+        source = Concat(Archive(backfill, ends=True), inbox) if wrapped else inbox
+        (stream := flow.source(source, name="in", time=BY_SECOND)).sink(sink, name="out")
+        tens(stream, windows)
+        return flow, inbox
+
+    windows, sink = ListSink(), ListSink()
+    flow, inbox = build(before, Gated())
+    async with job_in(tmp_path, flow) as job:
+        await inbox.send_many(events(10, 50))
+        await job.stop(timeout=0)
+    flow, inbox = build(after, sink, events(0, 10))
+    async with job_in(tmp_path, flow, drop_state=["in"], rewind_to=to) as job:
+        await inbox.send_many(events(50, 65))
+        await at_rest(job)
+    assert sorted(at for _, at in sink.items if at >= 30) == list(range(30, 65))
+    assert sorted(windows.items)[-1] == ("b", 50, 5)
+
+
+async def test_a_backfill_that_is_queued_before_an_inbox_comes_only_once(tmp_path):
+    await run(tmp_path, piped(Concat(Archive(events(0, 60)), Inbox()), Gated()), killed=True)
+    flow = piped(Concat(Archive(events(0, 60)), Inbox()), sink := ListSink())
+    await run(tmp_path, flow, rewind_to=second(0))
+    assert sink.items == events(0, 60)
+
+
+async def test_a_rewind_does_not_give_up_the_queue_of_an_inbox_whose_concat_is_gone(tmp_path):
+    async with job_in(tmp_path, piped(Concat(Archive(ends=True), inbox := Inbox()), Gated())) as job:
+        await inbox.send_many(events(0, 50))
+        await job.stop(timeout=0)
+    with pytest.raises(StateError, match=r"step 'in'.*drop_state=\['in'\]"):
+        await run(tmp_path, piped(Log(), ListSink()), rewind_to=second(0))
+
+
+async def test_a_rewind_skips_the_old_backfill_before_a_half_that_is_given_up(tmp_path):
+    for options in ({}, {"rewind_to": second(20), "drop_state": ["in"]}):
+        source = Concat(Archive(events(0, 35), ends=True), Live(events(35, 45)))
+        await run(tmp_path, counting(source, sink := ListSink()), **options)
+    assert sorted(sink.items) == counts(20, 40)
+
+
+class Place:
+    pass
+
+
+@pytest.mark.parametrize("how", [{"drop_state": ["in"]}, {"rewind_to": second(0)}], ids=min)
+async def test_a_position_that_no_longer_loads_can_be_given_up(tmp_path, monkeypatch, how):
+    class Placed(Log):
+        async def open(self, context):
+            context.set_position("place", Place())
+
+    await run(tmp_path, piped(Concat(Archive(ends=True), Placed()), ListSink()))
+    monkeypatch.delitem(globals(), "Place")
+    flow = piped(Concat(Archive(events(0, 5), ends=True), Log()), sink := ListSink())
+    await refused(tmp_path, flow, "Place")
+    await run(tmp_path, flow, **how)
+    assert sink.items == events(0, 5)

@@ -178,3 +178,19 @@ async def test_a_divided_source_goes_into_a_concat_and_comes_out(scene):
 async def test_divided_splits_keep_their_watermarks(scene, before, after):
     await scene.gives(counts(0, 10), scene.job(2, before))
     await scene.gives([*counts(10, 40), ("c", 10, 1)], scene.job(2, after))
+
+
+@soak
+@pytest.mark.parametrize(
+    ("before", "gave", "after", "gives"),
+    [
+        ("both", counts(0, 40), "middle", []),
+        ("both", counts(0, 40), "middle and live", counts(40, 60)),
+        ("later", counts(100, 120), "old and later", counts(0, 20)),
+    ],
+)
+async def test_workers_that_do_not_read_a_source_follow_its_move(scene, before, gave, after, gives):
+    await scene.gives(gave, scene.job(2, f"moved {before}"))
+    async with scene.job(2, f"moved {after}", drop_state=["tens"] if gives else []):
+        await scene.written(len(gives))
+    assert scene.news() == gives
