@@ -172,3 +172,20 @@ async def test_bad_arguments_and_another_tolerance_are_refused():
         await h.send("right", ("a", 1))
         with pytest.raises(StateError, match="tolerance_ms"):
             await h.restart(joining(as_of(6)))
+
+
+async def test_erasing_a_key_leaves_nothing_of_its_records_versions_or_zones():
+    flow, left, right = two_sides()
+    as_of(100)(left, right).sink(ListSink(), name="pairs")
+    left.window(windows.Calendar("day", lambda key: "Asia/Beirut")).reduce(max, name="days").sink(ListSink())
+    async with Harness(flow, watermarks="manual", cache_bytes=1) as h:
+        await h.send("right", ("a", 1), ("a", 9))
+        await h.send("left", *[("a", 8)] * 40)
+        await wait_until(h, 5)
+        await h.restart()
+        assert stored_entries(h.job) and stored_entries(h.job, "days")
+        await h.job.erase("a")
+        assert stored_entries(h.job) == stored_entries(h.job, "days") == 0
+        await h.send("left", ("a", 10))
+        await h.end()
+        assert h.take("pairs") == [(("a", 10), None)]
