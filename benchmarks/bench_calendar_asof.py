@@ -5,10 +5,11 @@ import os
 import tempfile
 import time
 from datetime import datetime, timedelta
+from itertools import chain, product
 from random import Random
 from zoneinfo import ZoneInfo
 
-from benchmarks.harness import in_turns, require_same_answer, show, speed_ratio, verdict
+from benchmarks.harness import in_turns, median, require_same_answer, show, speed_ratio, verdict
 from flowlet import Checkpoints, EventTime, Flow, Sink, agg, windows
 from flowlet.connectors.memory import IterableSource
 from flowlet.core.heap import tune_collector
@@ -16,12 +17,13 @@ from flowlet.core.heap import tune_collector
 RECORDS = int(os.environ.get("RECORDS", "300000"))
 MOST_GROWTH = 13
 ZONES = [ZoneInfo(name) for name in ("Europe/Paris", "America/Havana", "Asia/Kolkata", "Australia/Lord_Howe")]
-# The number of keys, and which share of the input's time a record may be behind.
+# The number of keys, and by how many records one may be behind. With None it is half the input, which then all waits.
 SHAPES = {
     "1,000 keys": (1000, 0),
     "one key": (1, 0),
-    "1,000 keys, disorder": (1000, 0.5),
-    "one key, disorder": (1, 0.5),
+    "1,000 keys, disorder": (1000, 5000),
+    "one key, disorder": (1, 5000),
+    "1,000 keys, shuffled": (1000, None),
 }
 STEP_MS = 60_000
 
@@ -97,7 +99,7 @@ STEPS = {
 
 def timed(step, shape, size, built_in):
     (keys, disorder), random = SHAPES[shape], Random(0)
-    behind = int(size * disorder)
+    behind = size // 2 if disorder is None else disorder
     ranks = sorted(range(size), key=lambda rank: rank + random.randint(0, behind))
     records = [{"key": random.randrange(keys), "at": 1_700_000_000_000 + n * STEP_MS, "value": n} for n in ranks]
     flow, digest, event_time = Flow("bench"), Digest(), EventTime("at", unit="ms", delay=behind * STEP_MS / 1000)
@@ -109,7 +111,7 @@ def timed(step, shape, size, built_in):
     tune_collector()
     with tempfile.TemporaryDirectory() as directory:
         started = time.process_time()
-        asyncio.run(flow.run(checkpoints=Checkpoints(directory, cache_bytes=1 << 32)))
+        asyncio.run(flow.run(checkpoints=Checkpoints(directory, interval=0.1, cache_bytes=1 << 32)))
         return digest.total, time.process_time() - started
 
 
@@ -121,17 +123,16 @@ def run(step, shape, size, built_in):
 
 def main():
     rows = []
-    for step in STEPS:
-        for shape in SHAPES:
-            cases = {"step": (RECORDS, True), "process": (RECORDS, False), "tenth": (RECORDS // 10, True)}
-            measured = in_turns({name: (run, step, shape, *case) for name, case in cases.items()})
-            for each in (each for runs in measured.values() for each in runs):
-                each.answer, each.cpu_seconds = each.answer
-            tenth = measured.pop("tenth")
-            require_same_answer(f"{step}, {shape}", measured)
-            speed, growth = speed_ratio(measured["step"], measured["process"]), speed_ratio(tenth, measured["step"])
-            cost = min(each.cpu_seconds for each in measured["step"]) / RECORDS
-            met = verdict(speed >= 1 and growth <= MOST_GROWTH)
-            rows.append((step, shape, f"{cost * 1e6:.1f}", f"{speed:.1f}", f"{growth:.1f}", met))
-    columns = "CPU us per record", "times as fast as process", "CPU against a tenth", f"targets 1 and {MOST_GROWTH}"
-    show(f"{RECORDS:,} records, with checkpoints", ("step", "input", *columns), rows)
+    for step, shape in product(STEPS, SHAPES):
+        cases = product((RECORDS, RECORDS // 10), (True, False))
+        measured = in_turns({case: (run, step, shape, *case) for case in cases})
+        for each in chain(*measured.values()):
+            each.answer, each.cpu_seconds = each.answer
+        ours, theirs, small_ours, small_theirs = measured.values()
+        require_same_answer(f"{step}, {shape}", {"step": ours, "process": theirs})
+        speed, growth = speed_ratio(ours, theirs), speed_ratio(small_ours, ours)
+        figures = median(ours, "cpu_seconds") / RECORDS * 1e6, speed, growth, speed_ratio(small_theirs, theirs)
+        met = verdict(speed >= 1 and growth <= MOST_GROWTH)
+        rows.append((step, shape, *(f"{figure:.1f}" for figure in figures), met))
+    columns = "CPU us each", "times process's speed", "CPU against a tenth", "process's", f"targets 1, {MOST_GROWTH}"
+    show(f"{RECORDS:,} records, with ten checkpoints a second", ("step", "input", *columns), rows)

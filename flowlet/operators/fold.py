@@ -1,6 +1,6 @@
 """Adds a batch to the accumulators of its keys."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import compress
 from typing import Any, Protocol
 
@@ -55,6 +55,28 @@ def fold_inputs(
             return aggregator.fold(table.changed, table.saved, *columns)
         except Exception as error:
             guard.reject(batch.values[last_index(keys, remaining)], error)
+
+
+def fold_scattered(
+    aggregator: Aggregation,
+    at: Callable[[int], Accumulators],
+    batch: Batch,
+    inputs: list[Any],
+    guard: Guard,
+    indices_by_end: dict[int, list[int]],
+) -> None:
+    """For records of many slices. Each may have only a few, so none gets a batch of its own."""
+    all_keys = keys_of(batch)
+    for end, indices in indices_by_end.items():
+        table, keys = at(end), [all_keys[index] for index in indices]
+        table.load(keys)
+        remaining, items = iter(keys), map(inputs.__getitem__, indices)
+        while True:
+            try:
+                aggregator.fold(table.changed, table.saved, remaining, items)
+                break
+            except Exception as error:
+                guard.reject(batch.values[indices[last_index(keys, remaining)]], error)
 
 
 def merge_partials(aggregator: Aggregation, table: Accumulators, keys: list[Any], partials: list[Any]) -> set[Any]:

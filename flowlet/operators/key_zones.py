@@ -1,11 +1,12 @@
 """Calendar windows whose zone is a function of the key."""
 
 from datetime import timezone, tzinfo
+from functools import lru_cache
 from typing import Any
 from zoneinfo import ZoneInfo
 
 from flowlet.core.errors import FlowError, brief
-from flowlet.core.local_time import DAY_MS, NEARBY_MS, LocalCalendar, first_reading, period_on
+from flowlet.core.local_time import DAY_MS, NEARBY_MS, LocalCalendar, Unit, first_reading, period_on
 from flowlet.core.times import END_OF_TIME
 from flowlet.core.zones import require_zone
 from flowlet.windows import Calendar, zone_finder
@@ -41,13 +42,11 @@ class KeyZones:
         # A period's windows are filed under its end in UTC, and go all at once.
         self._periods = context.state.slices("zones")
         self._calendars: dict[Any, LocalCalendar] = {}
-        # By day in UTC: the periods that some zone is in, with that of UTC first.
-        self._candidates: dict[int, list[int]] = {}
 
     def window_of(self, key: Any, time: int, expired: int) -> Window:
         """Opens it if need be, unless it ends by `expired`."""
         tables = self._periods.tables
-        for filed in self._candidates.get(time // DAY_MS) or self._candidates_on(time // DAY_MS):
+        for filed in _candidates(self._unit, time // DAY_MS):
             if (table := tables.get(filed)) is not None:
                 # `get` brings it into memory, where the key's next records find it.
                 window: Window | None = tables[filed].get(key) if table.on_disk else table.peek(key)
@@ -55,7 +54,7 @@ class KeyZones:
                     return window
         period, window = self._fitted(key, time)
         if window[1] > expired:
-            self._periods.at(self._filed(period)).put(key, window)
+            self._periods.at(_filed(self._unit, period)).put(key, window)
         return window
 
     def ending_at(self, key: Any, end: int) -> Window:
@@ -74,8 +73,8 @@ class KeyZones:
         # By period: the ends of the key's windows before this time, and the starts of those after it.
         before: dict[int, int] = {}
         after: dict[int, int] = {}
-        for near in range(period - _NEIGHBOURS, period + _NEIGHBOURS + 1):
-            if (table := tables.get(self._filed(near))) is not None and (window := table.peek(key)) is not None:
+        for near, filed in _neighbours(self._unit, period):
+            if (table := tables.get(filed)) is not None and (window := table.peek(key)) is not None:
                 if window[1] <= time:
                     before[near], period = window[1], max(period, near + 1)
                 else:
@@ -99,12 +98,17 @@ class KeyZones:
             raise NoZone(error) from None
         return self._calendars[known_as]
 
-    def _candidates_on(self, day: int) -> list[int]:
-        if len(self._candidates) >= _REMEMBERED:
-            self._candidates.clear()
-        periods = dict.fromkeys(period_on(self._unit, day + step) for step in (0, 1, -1))
-        candidates = self._candidates[day] = list(map(self._filed, periods))
-        return candidates
 
-    def _filed(self, period: int) -> int:
-        return first_reading(self._unit, period + 1)
+def _filed(unit: Unit, period: int) -> int:
+    return first_reading(unit, period + 1)
+
+
+@lru_cache(_REMEMBERED)
+def _candidates(unit: Unit, day: int) -> list[int]:
+    """Where the periods are filed that some zone is in on this day of UTC. The likeliest is first."""
+    return list(dict.fromkeys(_filed(unit, period_on(unit, day + step)) for step in (0, 1, -1)))
+
+
+@lru_cache(_REMEMBERED)
+def _neighbours(unit: Unit, period: int) -> list[tuple[int, int]]:
+    return [(near, _filed(unit, near)) for near in range(period - _NEIGHBOURS, period + _NEIGHBOURS + 1)]

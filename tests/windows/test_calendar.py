@@ -279,3 +279,18 @@ async def test_bad_arguments_and_another_calendar_are_refused():
             await h.restart(windowed(windows.Calendar("day", "UTC"), agg.Count()))
             with pytest.raises(StateError, match="definition has changed"):
                 await h.restart(windowed(other, agg.Count()))
+
+
+@pytest.mark.parametrize("tz", ["UTC", lambda key: "UTC"], ids=["fixed", "by key"])
+async def test_in_a_batch_of_many_days_only_the_records_that_fail_are_given_up(tz):
+    flow, stream = start(time=EventTime(1, unit="ms", delay=timedelta(days=20)))
+    sums = stream.key_by(0).window(windows.Calendar("day", tz)).aggregate(agg.Sum(2), on_error="dead_letter")
+    sums.sink(ListSink(), name="out")
+    flow.dead_letters.sink(ListSink(), name="letters")
+    good = [("ann", n % 9 * DAY, 1) for n in range(270)]
+    bad = [("ann", 3 * DAY), ("ann", 5 * DAY, "text")]
+    async with Harness(flow) as h:
+        await h.send("in", *good[:200], *bad, *good[200:])
+        await h.end()
+        assert [(r.start.day, r.value) for r in h.take("out")] == [(day, 30) for day in range(1, 10)]
+        assert [letter.record for letter in h.take("letters")] == bad

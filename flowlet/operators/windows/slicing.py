@@ -9,7 +9,7 @@ from flowlet.core.batch import Batch
 from flowlet.core.frame import Frame
 from flowlet.windows import Calendar, Sliding, Tumbling, window_finder
 
-from ..fold import Accumulators, fold, fold_inputs, inputs_of, merge_partials
+from ..fold import Accumulators, fold, fold_inputs, fold_scattered, inputs_of, merge_partials
 from ..guard import Guard
 from ..key_by import keys_of
 
@@ -44,14 +44,13 @@ class Slicing:
                 i for i, (time, reached) in enumerate(columns) if time < reached and self.first_end(time) <= reached
             ]
             behind, batch = batch.pick(indices), batch.without(indices)
-        if not (times := batch.timestamps):
+        if not batch.timestamps:
             return behind
         start, first_end = self.slice_of(earliest)
-        if latest - start >= _FEW_SLICES * (first_end - start):
-            for end, indices in self._indices_by_slice(times).items():
-                fold(aggregator, at(end), batch.pick(indices), guard)
-            return behind
         batch, inputs = inputs_of(aggregator, batch, guard)
+        if latest - start >= _FEW_SLICES * (first_end - start):
+            fold_scattered(aggregator, at, batch, inputs, guard, self._indices_by_slice(batch.timestamps or []))
+            return behind
         for end, mask in self._masks(batch.timestamps or [], first_end, latest):
             if 1 in mask if mask is not None else inputs:
                 fold_inputs(aggregator, at(end), batch, inputs, guard, mask)

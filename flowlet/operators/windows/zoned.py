@@ -11,7 +11,7 @@ from flowlet.state.timers import NEVER
 from flowlet.windows import Calendar
 
 from ..base import Context
-from ..fold import fold
+from ..fold import fold_scattered, inputs_of
 from ..key_by import keys_of
 from ..key_zones import KeyZones, NoZone
 from .base import WindowOperator
@@ -30,21 +30,29 @@ class ZonedWindows(WindowOperator):
         return self._slices.times[0] if self._slices.times else NEVER
 
     def process(self, batch: Batch, port: int) -> None:
+        by_end, late, failed = self._sort_out(batch)
+        kept, inputs = inputs_of(self._aggregator, batch.without(late + failed), self.guard)
+        if len(kept) < len(batch):  # The others have moved up.
+            by_end, _, _ = self._sort_out(kept)
+        fold_scattered(self._aggregator, self._slices.at, kept, inputs, self.guard, by_end)
+        self._divert(batch.pick(late))
+
+    def _sort_out(self, batch: Batch) -> tuple[dict[int, list[int]], list[int], list[int]]:
+        """The indices of the records by their window's end, of the late ones, and of those that were given up."""
         assert batch.timestamps is not None
         by_end: dict[int, list[int]] = defaultdict(list)
         late: list[int] = []
+        failed: list[int] = []
         window_of, columns = self._zones.window_of, zip(keys_of(batch), batch.timestamps, self._watermarks_of(batch))
         for index, (key, time, watermark) in enumerate(columns):
             try:
                 end = window_of(key, time, watermark)[1]
             except NoZone as failure:
                 self.guard.reject(batch.values[index], failure.error)
+                failed.append(index)
             else:
                 (by_end[end] if end > watermark else late).append(index)
-        needed = Batch(batch.values, batch.timestamps if self._aggregator.orders_by_time else None, batch.keys)
-        for end, indices in by_end.items():
-            fold(self._aggregator, self._slices.at(end), needed.pick(indices), self.guard)
-        self._divert(batch.pick(late))
+        return by_end, late, failed
 
     def advance(self, watermark: int, limit: int) -> bool:
         results: list[WindowResult[Any, Any]] = []
