@@ -49,9 +49,13 @@ async def test_the_output_is_exact_after_kills_with_spilled_state_and_another_pa
     check()
 
 
-async def test_two_workers_give_the_same_and_send_partial_results_for_a_fixed_zone(tmp_path, check, monkeypatch):
+def test_workers_send_partial_results_only_for_a_fixed_zone(tmp_path):
     nodes = graph_of(priced.make(tmp_path)).nodes
     assert [node.combined is not None for node in nodes if node.kind == "window"] == [True, False]
+
+
+@pytest.mark.soak
+async def test_two_workers_give_the_same(tmp_path, check, monkeypatch):
     monkeypatch.setenv(priced.VARIABLE, str(tmp_path))
     async with Cluster("tests.joins.priced:flow", 2, checkpoints=Checkpoints(tmp_path / "state", interval=0.1)) as job:
         await job.wait()
