@@ -23,6 +23,8 @@ class Difference(NamedTuple):
     what: Literal["gained", "lost", "replaced", "renamed"]
     # The names of the Fields' parts that lead to it. It is empty for the aggregator as a whole.
     path: tuple[str, ...]
+    # Why a part that was gained cannot start empty.
+    problem: str | None = None
 
 
 def differences(stored: Definition, aggregator: Aggregator[Any, Any, Any], *path: str) -> Iterator[Difference]:
@@ -30,8 +32,10 @@ def differences(stored: Definition, aggregator: Aggregator[Any, Any, Any], *path
         for name in sorted(parts.keys() | aggregator._fields.keys()):
             if name in parts and name in aggregator._fields:
                 yield from differences(parts[name], aggregator._fields[name], *path, name)
+            elif name in parts:
+                yield Difference("lost", (*path, name))
             else:
-                yield Difference("lost" if name in parts else "gained", (*path, name))
+                yield Difference("gained", (*path, name), _problem_while_empty(aggregator._fields[name], *path, name))
         return
     before, now = stored["aggregator"], aggregator._definition()
     renamed = before != now["aggregator"]
@@ -40,6 +44,18 @@ def differences(stored: Definition, aggregator: Aggregator[Any, Any, Any], *path
         yield Difference("replaced", path)
     elif renamed:
         yield Difference("renamed", path)
+
+
+def _problem_while_empty(part: Aggregator[Any, Any, Any], *path: str) -> str | None:
+    """Without a change of aggregator no empty accumulator is ever shown, so a user's `result` need not expect one."""
+    try:
+        part.result(part.create())
+    except Exception as error:
+        return (
+            f"the new part {'.'.join(path)!r} starts empty, and then its result fails with {brief(error)}. "
+            "Make that return None, or another value, for an accumulator without records"
+        )
+    return None
 
 
 def _parts_in(stored: Definition) -> dict[str, Definition] | None:
@@ -94,6 +110,9 @@ def as_accumulator(aggregator: Aggregator[Any, Any, Any], value: Any) -> Any:
             f"migrate returned {brief(value)} for an agg.Fields with the parts {', '.join(parts)}: "
             "return a tuple of their accumulators in that order, or a dict of some of them by name"
         )
+    for name in sorted(parts.keys() - value.keys()):
+        if problem := _problem_while_empty(parts[name], name):
+            raise ValueError(problem)
     return tuple(
         [as_accumulator(part, value[name]) if name in value else part.create() for name, part in parts.items()]
     )

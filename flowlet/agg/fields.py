@@ -1,6 +1,5 @@
 """Several aggregators at once."""
 
-import pickle
 from typing import Any, final
 
 from flowlet.core.errors import FlowError, brief
@@ -50,16 +49,7 @@ class Fields(Aggregator[T, Parts, dict[str, Any]]):
         return tuple([part.add(own, record) for part, own in zip(self._parts, accumulator)])
 
     def result(self, accumulator: Parts, /) -> dict[str, Any]:
-        shown = {}
-        for name, index in self._shown:
-            try:
-                shown[name] = self._parts[index].result(accumulator[index])
-            except Exception:
-                # A part that was added to a running job has seen none of an older window's records.
-                if not _is_empty(self._parts[index], accumulator[index]):
-                    raise
-                shown[name] = None
-        return shown
+        return {name: self._parts[index].result(accumulator[index]) for name, index in self._shown}
 
     def merge(self, accumulator: Parts, other: Parts, /) -> Parts:
         return _carried_out(self._plan_merge(accumulator, other))
@@ -109,14 +99,6 @@ class Fields(Aggregator[T, Parts, dict[str, Any]]):
 
     def _definition(self) -> dict[str, Any]:
         return {"aggregator": "Fields", "of": {name: part._definition() for name, part in self._fields.items()}}
-
-
-def _is_empty(part: Aggregator[Any, Any, Any], accumulator: Any) -> bool:
-    """By its pickle, since an accumulator need not have `==`. Equal objects pickle alike once they have been loaded."""
-    try:
-        return len({pickle.dumps(pickle.loads(pickle.dumps(each))) for each in (accumulator, part.create())}) == 1
-    except Exception:
-        return False
 
 
 def _carried_out(plan: Parts | Deferred) -> Parts:

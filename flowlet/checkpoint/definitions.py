@@ -56,6 +56,8 @@ def judge(stored: StoredStep, node: Node, done: Done) -> Verdict:
         return Verdict("refuse", f"{changed}. Change it back, {_ways_to_replace(node, found, replaced)}")
     if not new_aggregator:
         return Verdict("keep", "its aggregator's old name is an alias" if found else "")
+    if problem := next((each.problem for each in found if each.problem), None):
+        return Verdict("refuse", problem)
     gained, lost = _parts(found, "gained"), _parts(found, "lost")
     news = [gained and f"gains {gained}, which starts empty", lost and f"loses {lost}, whose data is given up"]
     return Verdict("convert", f"its agg.Fields {', and '.join(filter(None, news))}", "parts", True, bool(lost))

@@ -69,7 +69,7 @@ def later(record):
 
 
 class Share(agg.Aggregator):
-    """Its result fails while it is empty, and its accumulator has no `==`."""
+    """Unless it is tolerant, its result fails while it is empty."""
 
     class Totals:
         total = count = 0
@@ -126,24 +126,26 @@ async def test_a_queue_of_any_kind_goes_on_as_one_of_any_other(kind, old, new):
 @CACHES
 @pytest.mark.parametrize("kind", KINDS)
 async def test_parts_come_go_and_move_and_a_new_one_starts_empty(kind, cache_bytes, caplog):
-    def new(fn, share):
+    def new(fn):
         inner = agg.Fields(n=agg.Count(), a=agg.Min(fn))
-        return using(kind, agg.Fields(sum=agg.Sum(2), inner=inner, mean=agg.Mean(fn), share=share))
+        return using(kind, agg.Fields(sum=agg.Sum(2), inner=inner, mean=agg.Mean(fn), share=Share(tolerant=True)))
 
     old = agg.Fields(gone=agg.Max(2), inner=agg.Fields(b=agg.First(2), n=agg.Count()), sum=agg.Sum(2))
-    changed = await results(kind, using(kind, old), new(2, Share()), cache_bytes)
-    assert changed == await results(kind, new(later, Share(tolerant=True)), None) != []
+    changed = await results(kind, using(kind, old), new(2), cache_bytes)
+    assert changed == await results(kind, new(later), None) != []
     assert "loses 'gone', 'inner.b', whose data is given up" in caplog.text
 
 
-async def test_a_part_that_fails_with_records_in_it_still_fails():
-    class Broken(Share):
-        def result(self, totals):
-            raise ZeroDivisionError
-
+async def test_a_part_that_fails_on_an_accumulator_which_looks_empty_fails_the_job():
     with pytest.raises(StepError, match="ZeroDivisionError"):
-        async with Harness(using("table", agg.Fields(part=Broken()))) as h:
-            await h.send("in", ("a", 0, 1))
+        async with Harness(using("table", agg.Fields(part=Share()))) as h:
+            await h.send("in", ("a", 0, 0))
+
+
+async def test_migrate_cannot_leave_out_a_part_that_fails_while_it_is_empty():
+    new = using("table", counts(a=Share()), migrate=lambda count: {"n": count})
+    with pytest.raises(StepError, match=r"part 'a' starts empty.*ZeroDivisionError"):
+        await results("table", using("table", agg.Count()), new)
 
 
 async def test_a_retraction_repeats_the_result_as_it_was_shown():
@@ -251,6 +253,7 @@ def counts(**parts):
         ("table", changing.Visits(), Unmerging(), "old name as an alias"),
         ("table", counts(a=agg.Sum(1)), counts(a=agg.Sum(2), b=agg.Count()), "give 'a' another name to start it empty"),
         ("table", counts(a=agg.TopK(1)), counts(a=agg.TopK(2)), "give 'a' another name"),
+        ("tumbling", counts(a=counts()), counts(a=counts(b=Share())), "'a.b' starts empty.*ZeroDivisionError"),
         ("sliding", counts(), counts(a=Unmerging()), "only aggregators that have merge"),
         ("sliding count", counts(), counts(a=Unmerging()), "only aggregators that have merge"),
         ("sliding", counts(a=Unmerging()), counts(), "cannot be cut into slices"),
