@@ -1,5 +1,6 @@
 """Erases keys from a running job."""
 
+import asyncio
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from typing import Any
@@ -12,6 +13,7 @@ from flowlet.operators.erasure import Erasure
 from flowlet.plan.erasure import Stages
 from flowlet.plan.planner import Step
 from flowlet.runtime.execution import Execution
+from flowlet.runtime.upstream import Upstream
 
 from .saver import StartChild
 
@@ -34,14 +36,20 @@ class Eraser:
         self._coordinator = coordinator
         self._start = start
         self._turn = nullcontext() if coordinator is None else coordinator.budget.turn_at_store
+        # Each erasure ends the rest that the others wait for, so they queue. They still share their checkpoints.
+        self._one_at_a_time = asyncio.Lock()
 
     async def erase(self, key: Any, stages: Stages, held: set[str]) -> bool:
         """Adds the steps that had the key to `held`. Says whether that is durable, or else the run has ended first."""
         try:
-            with self._execution.resting():
-                for stage in stages:
-                    await self._erase_stage(key, stage, held)
-                await self._until(lambda: self._execution.settled)
+            if self._coordinator is not None:
+                # Or after a restart, what has been read so far would be read again behind the erasure.
+                await self._checkpoint(self._coordinator)
+            async with self._one_at_a_time:
+                with self._execution.resting():
+                    for stage in stages:
+                        await self._erase_stage(key, stage, held)
+                    await self._until(lambda: self._execution.settled)
             await self._make_durable()
         except _RunEnded:
             return False
@@ -73,16 +81,23 @@ class Eraser:
         execution = self._execution
         steps, clock = execution.plan.steps, execution.environment.clock
         erasures = [(steps[name], Erasure(operator, key)) for name in names for operator in execution.operators[name]]
-        # After a failure here the tasks stay paused, since their state may be half erased.
-        execution.scheduler.pause()
-        await run_paced((pause for _, each in erasures for pause in each.find()), clock)
-        erasures = [(step, each) for step, each in erasures if each.found]
-        refusal = next(self._refusals(erasures), None)
-        if refusal is None:
-            await run_paced((pause for step, each in erasures for pause in each.delete(step.node.timed)), clock)
-            held.update(step.name for step, _ in erasures)
-        execution.scheduler.resume()
+        with execution.standing_in():
+            await run_paced((pause for _, each in erasures for pause in each.find()), clock)
+            erasures = [(step, each) for step, each in erasures if each.found]
+            refusal = next(self._refusals(erasures), None)
+            if refusal is None:
+                await run_paced((pause for step, each in erasures for pause in self._delete(step, each)), clock)
+                held.update(step.name for step, _ in erasures)
         return refusal or True
+
+    def _delete(self, step: Step, erasure: Erasure) -> Iterator[None]:
+        execution = self._execution
+        task, now_ms = execution.task_of(erasure.operator), execution.environment.clock.now_ms()
+        time = Upstream(task, execution.readers).latest_watermark(now_ms) if step.node.timed else None
+        # A task that takes a deletion is idle no longer, until this one says again that it is.
+        task.announce_idleness(active=True)
+        yield from erasure.delete(time)
+        task.announce_idleness()
 
     def _refusals(self, erasures: list[tuple[Step, Erasure]]) -> Iterator[JobError]:
         for step, _ in erasures:

@@ -26,6 +26,10 @@ class Host(Protocol):
     def stalled_ms(self) -> int:
         """How long it has not been looking for input, in all: without credit, or with its source paused."""
 
+    @property
+    def resting(self) -> bool:
+        """Whether alarms are held back, because something waits until nothing is in flight."""
+
     def waiting(self) -> Iterable[Batch]:
         """The batches queued at its inputs."""
 

@@ -5,7 +5,6 @@ from typing import Any
 
 from flowlet.core.batch import Batch
 from flowlet.core.keys import key_group
-from flowlet.core.times import EARLIEST_MS, LATEST_MS
 from flowlet.state.disk import DiskEntries, Page
 from flowlet.state.kinds import BroadcastTable
 from flowlet.state.table import ABSENT, StateTable
@@ -37,14 +36,13 @@ class Erasure:
                 if not isinstance(table, BroadcastTable):
                     yield from self._find_in(table)
 
-    def delete(self, timed: bool) -> Iterator[None]:
-        """A table's deletions have the earliest time that is not late, if its stream is `timed`."""
+    def delete(self, time: int | None) -> Iterator[None]:
+        """`time` is for a table's deletions, if its stream has event time."""
         operator = self.operator
-        time = min(max(operator.watermark, EARLIEST_MS), LATEST_MS)
 
         def delete(keys: list[Any]) -> None:
             if isinstance(operator, TableOperator) and table is operator.entries:
-                operator.delete_rows(Batch([None] * len(keys), [time] * len(keys) if timed else None, keys))
+                operator.delete_rows(Batch([None] * len(keys), None if time is None else [time] * len(keys), keys))
             else:
                 for key in keys:
                     table.delete(key)

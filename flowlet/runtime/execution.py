@@ -120,6 +120,7 @@ class Execution:
         # The whole job has started, and records from before may still be on their way from other workers.
         self.awaits_peers = False
         self._reasons_to_rest: set[object] = set()
+        self._standing_in = False
         # What checkpoints store of the fills, and the steps that wait for their rows.
         self.fills: list[Fill] = []
         self.unfilled: set[str] = set()
@@ -148,7 +149,7 @@ class Execution:
 
     @property
     def settled(self) -> bool:
-        return not self.unfilled and all(task.settled for task in self.tasks)
+        return not (self.unfilled or self._standing_in) and all(task.settled for task in self.tasks)
 
     @property
     def ended(self) -> bool:
@@ -215,6 +216,18 @@ class Execution:
             self._hold_alarms(reason, False)
             for reader in self.readers.values():
                 reader.resume()
+
+    @contextmanager
+    def standing_in(self) -> Iterator[None]:
+        """The caller changes state and emits in place of the tasks, so it is not settled meanwhile.
+
+        After a failure the tasks stay paused, since their state may be half changed.
+        """
+        self.scheduler.pause()
+        self._standing_in = True
+        yield
+        self._standing_in = False
+        self.scheduler.resume()
 
     def _hold_alarms(self, reason: object, wanted: bool) -> None:
         self._reasons_to_rest.add(reason) if wanted else self._reasons_to_rest.discard(reason)

@@ -8,7 +8,6 @@ from typing import Any, cast
 from flowlet.core.batch import Batch
 from flowlet.core.keys import subtask_of_group
 from flowlet.core.pace import Pace
-from flowlet.core.times import END_OF_TIME, START_OF_TIME
 from flowlet.operators.tables.base import KeepsRows, TableOperator
 from flowlet.plan.fills import PASSED, Fill, edges_behind
 from flowlet.plan.planner import Edge, Step
@@ -134,11 +133,8 @@ class Filler:
         fill.move_to(found[-1][0])
 
     def _time(self, table: Task) -> int:
-        """A table keeps no row's time. Watermarks go only where they are wanted, so it may not have the latest."""
-        tasks = Upstream(table, self._execution.readers).tasks
-        known = [each.outputs.watermark for task in tasks for each in task.operators]
-        latest = max((each for each in known if START_OF_TIME < each < END_OF_TIME), default=None)
-        return self._execution.environment.clock.now_ms() if latest is None else latest
+        """A table keeps no row's time."""
+        return Upstream(table, self._execution.readers).latest_watermark(self._execution.environment.clock.now_ms())
 
     def _tasks(self, steps: Iterable[Step]) -> list[Task]:
         execution = self._execution

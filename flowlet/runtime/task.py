@@ -56,7 +56,7 @@ class Task:
         self._announced_idle = False
         self._alarm: Alarm | None = None
         self._alarm_ms: int | None = None
-        self._listening = self._alarms_ring = True
+        self._listening, self.resting = True, False
         self._stalled_ms = 0
         self._stalled_since_ms: int | None = None
 
@@ -120,8 +120,8 @@ class Task:
 
     def come_to_rest(self, wanted: bool) -> None:
         """Timers that keep falling due would keep the exchanges from ever being empty."""
-        if wanted == self._alarms_ring:
-            self._alarms_ring = not wanted
+        if wanted != self.resting:
+            self.resting = wanted
             self.inputs.hurry("rest", wanted)
             self.wake()
 
@@ -247,7 +247,7 @@ class Task:
         batch, head = channel.elements[0], self.head
         if not isinstance(batch, Batch):
             self.inputs.take_control(channel)
-            self._announce_idleness()
+            self.announce_idleness()
             return
         self._moved = True
         as_frame = head.context.takes_frames and isinstance(batch, Frame)
@@ -256,7 +256,7 @@ class Task:
             head.context.counters.records_in += len(batch)
             head.process(batch, 0)
             return
-        self._announce_idleness(active=True)
+        self.announce_idleness(active=True)
         pace = self._frame_pace if as_frame else self._record_pace
         piece = self._piece(batch, channel, credit * Frame.ROWS_PER_CREDIT if as_frame else credit, pace.size)
         started = self._clock.stopwatch()
@@ -292,12 +292,12 @@ class Task:
         if self._has_work():
             self._work_pace.record(limit, self._clock.stopwatch() - started)
         self._worked_last = True
-        self._announce_idleness()
+        self.announce_idleness()
         return True
 
     def _has_work(self) -> bool:
         head = self.head
-        due = head.alarm_ms is not None and self._alarms_ring and head.alarm_ms <= self.processing_clock.now_ms()
+        due = head.alarm_ms is not None and not self.resting and head.alarm_ms <= self.processing_clock.now_ms()
         return head.has_work or due
 
     def _finish(self, credit: int) -> bool:
@@ -312,7 +312,7 @@ class Task:
             self._signal(Signal.END)
         return True
 
-    def _announce_idleness(self, active: bool = False) -> None:
+    def announce_idleness(self, active: bool = False) -> None:
         head = self.head
         idle = not active and not head.busy and (head.idle or self.inputs.idle) and not head.owes_output()
         if idle != self._announced_idle:
@@ -336,7 +336,7 @@ class Task:
 
     def _set_alarm(self, at_ms: int | None) -> None:
         # An alarm that is due but could not be served needs no timer: credit or a resume will wake the task.
-        held = not self._alarms_ring or self.processing_clock.held_at_ms is not None
+        held = self.resting or self.processing_clock.held_at_ms is not None
         if at_ms is not None and (held or self.blocked or self.credit() <= 0):
             at_ms = None
         if at_ms != self._alarm_ms:

@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from flowlet.core.source import Source, leaves_of
+from flowlet.core.times import END_OF_TIME, START_OF_TIME
 from flowlet.operators.assign_time import Stamp
 from flowlet.operators.repeats import Repeats
 
@@ -34,6 +35,11 @@ class Upstream:
     @property
     def settled(self) -> bool:
         return all(task.settled for task in self.tasks)
+
+    def latest_watermark(self, default: int) -> int:
+        """Watermarks go only where they are wanted, so the task itself may have none."""
+        known = [each.outputs.watermark for task in self.tasks for each in task.operators]
+        return max((each for each in known if START_OF_TIME < each < END_OF_TIME), default=default)
 
     @property
     def unreachable(self) -> bool:

@@ -31,6 +31,15 @@ def _count(seen, record):
     return [*(seen or ()), record[2]], (record[0], len(seen or ()))
 
 
+def _counts(seen, record):
+    seen, output = _count(seen, record)
+    return seen, [output] * (len(seen) % 3)
+
+
+def _zone(person):
+    return "Asia/Kathmandu" if person == "bystander" else "America/Havana"
+
+
 def _secret(record):
     return record[2]
 
@@ -47,6 +56,12 @@ def streams(people):
         "join": lambda name: people.join(others, windows.Tumbling(60), name=name),
         "session join": lambda name: people.join(others, windows.Session(3), name=name),
         "interval": lambda name: people.interval_join(others, lower=-5, upper=5, how="outer", name=name),
+        "flat map": lambda name: people.stateful_flat_map(_counts, name=name),
+        "distinct": lambda name: people.distinct(lambda record: record[2][-1], within=100, name=name),
+        "sorted": lambda name: people.in_time_order(name=name),
+        "asof": lambda name: people.asof_join(others, name=name),
+        "recent asof": lambda name: people.asof_join(others, tolerance=100, name=name),
+        "zoned join": lambda name: people.join(others, windows.Calendar("day", tz=_zone), name=name),
     }
     for kind, (assigner, options) in {
         "tumbling": (windows.Tumbling(60), {}),
@@ -55,6 +70,9 @@ def streams(people):
         "panes": (windows.Sliding(60, 20), early),
         "session panes": (windows.Session(4), early),
         "count": (windows.Count(10, 2), {}),
+        "month": (windows.Calendar("month", tz="Europe/Berlin"), {}),
+        "zoned": (windows.Calendar("day", tz=_zone), {}),
+        "zoned panes": (windows.Calendar("day", tz=_zone), early),
         "global": (windows.Global(), {}),
     }.items():
         made[kind] = partial(people.window(assigner, **options).aggregate, secrets)

@@ -11,10 +11,12 @@ from flowlet.client import connect_async
 from flowlet.connectors.app import Inbox
 from flowlet.connectors.files import JsonLinesSink
 from flowlet.connectors.memory import IterableSource, ListSink
+from flowlet.core.pace import run_paced
+from flowlet.job import eraser
 from flowlet.store.lmdb_store import LmdbStore
 from flowlet.testing import Harness
 from tests.embedding.shop import order, sharing
-from tests.helpers import Gated, crash, read_json_lines, until
+from tests.helpers import Gated, Scripted, crash, read_json_lines, rounds, until
 
 from .people import SECOND, everything
 
@@ -281,3 +283,97 @@ async def test_any_process_of_a_shared_job_and_a_client_can_erase(tmp_path):
         with pytest.raises(FlowError, match="no step 'total'"):
             await client.erase("di", ["total"])
         assert await rows_of(follower.job, ["totals"]) == {"totals": ["('di', 1)"]}
+
+
+async def test_a_restart_midway_does_not_read_the_old_records_again(tmp_path):
+    class FailsOnce(ListSink):
+        async def write(self, records):
+            await super().write(records)
+            if len(self.items) == 3:
+                raise OSError("the network is down")
+
+    (source := Scripted()).add("ann", "bob")
+    options = {"checkpoints": Checkpoints(tmp_path, interval=None), "restart": Restart(1, backoff=0.001)}
+    job, _ = counting(sink := FailsOnce(), source, **options)
+    async with job:
+        await until(lambda: len(sink.items) == 2)
+        await job.erase("ann")
+        source.add("cy")
+        await until(lambda: sink.items[-1].key == "cy")
+        assert job.metrics().restarts == 1
+        assert await rows_of(job, ["counts"]) == {"counts": ["('bob', 1)", "('cy', 1)"]}
+
+
+async def test_slow_timers_that_set_timers_wait_for_it_and_for_a_savepoint_and_then_go_on(tmp_path):
+    class Beating:
+        def on_record(self, key, ctx):
+            ctx.set_timer(ctx.now_ms, time="processing")
+
+        async def on_timer(self, timer, ctx):
+            await asyncio.sleep(0.001 * ctx.key)
+            beats.append(ctx.key)
+            self.on_record(ctx.key, ctx)
+
+    flow, inbox, beats = Flow("beats"), Inbox(), []
+    flow.source(inbox).key_by(int).process(Beating(), name="beats").for_each(print)
+    async with Job(flow, checkpoints=Checkpoints(tmp_path / "state", timeout=20)) as job:
+        await inbox.send_many(range(10))
+        await until(lambda: len(beats) > 20)
+        assert await job.erase(3) == ["beats"]
+        await job.savepoint(tmp_path / "saved")
+        beats.clear()
+        await until(lambda: len(set(beats)) == 9)
+        assert 3 not in beats
+        await crash(job)
+
+
+async def test_the_steps_after_an_idle_table_are_idle_again_after_its_deletion():
+    flow, quiet = Flow("idle"), EventTime(1, unit="s", idle_after=5, when_all_idle="hold")
+    counts = flow.source(Inbox(), time=quiet, name="quiet").key_by(0).aggregate(agg.Count())
+    changes = counts.changes().stateful_map(lambda _, change: (None, [change.key]))
+    both = changes.union(flow.source(Inbox(), time=EventTime(1, unit="s"), name="busy")).key_by(0)
+    both.window(windows.Tumbling(10)).aggregate(agg.Count()).map("key").sink(ListSink(), name="out")
+    async with Harness(flow) as harness:
+        await harness.send("quiet", ["ann", 1])
+        await harness.advance(7)
+        await harness.job.erase("ann")
+        await harness.send("busy", ["bob", 11], ["cy", 21])
+        assert harness.take("out") == ["bob"]
+
+
+async def test_a_deletion_has_the_latest_watermark_also_if_no_step_acts_on_watermarks():
+    flow = Flow("audit")
+    counts = flow.source(Inbox(), time=EventTime(1, unit="s"), name="in").key_by(0).aggregate(agg.Count())
+    counts.changes().key_by(lambda _: "all").aggregate(agg.Last(), name="last")
+    async with Harness(flow) as harness:
+        await harness.send("in", ["ann", 1], ["bob", 2])
+        await harness.job.erase("ann")
+        assert await harness.job.table("last").get("all") == Change("ann", 1, None)
+
+
+async def test_a_stop_waits_for_the_deletions_of_a_stage_that_has_begun(tmp_path, monkeypatch):
+    async def slowly(work, clock):
+        begun.set()
+        await rounds()
+        await run_paced(work, clock)
+
+    begun = asyncio.Event()
+    monkeypatch.setattr(eraser, "run_paced", slowly)
+    job, inbox = counting(sink := ListSink(), checkpoints=Checkpoints(tmp_path))
+    async with job:
+        await inbox.send("ann")
+        erasing = asyncio.create_task(job.erase("ann"))
+        await begun.wait()
+    await asyncio.gather(erasing, return_exceptions=True)
+    assert sink.items[-1] == Change("ann", 1, None)
+
+
+async def test_many_calls_at_once_do_not_wake_each_other(tmp_path, monkeypatch):
+    job, inbox = counting(checkpoints=Checkpoints(tmp_path, interval=None))
+    looks, at_rest = [], eraser.Eraser._at_rest
+    monkeypatch.setattr(eraser.Eraser, "_at_rest", lambda self: looks.append(None) or at_rest(self))
+    async with job:
+        await inbox.send_many(range(50))
+        assert await asyncio.gather(*map(job.erase, range(50))) == [["counts", "names"]] * 50
+        assert await rows_of(job, ["counts", "filtered"]) == {"counts": [], "filtered": []}
+    assert len(looks) < 10 * 50

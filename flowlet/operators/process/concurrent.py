@@ -110,7 +110,8 @@ class AsyncProcess(ProcessOperator):
         if self._pull(self.timers.event, self._event_timers_until_ms(), limit):
             if not self._requests:
                 self._take_exclusive(limit)
-            if self._takes_processing_timers():
+            # Each call that ends brings it here, with or without an alarm.
+            if self._takes_processing_timers() and (self._ending or not self.context.host.resting):
                 self._pull(self.timers.processing, END_OF_TIME if self._ending else now_ms, limit)
         self._review()
         self.context.host.note_change()
