@@ -191,6 +191,8 @@ def returned():
         "KeyedStream.process()": keyed.process(Nothing()),
         "KeyedStream.join()": keyed.join(keyed, windows.Tumbling(1)),
         "KeyedStream.interval_join()": keyed.interval_join(keyed, lower=0, upper=1),
+        "KeyedStream.asof_join()": keyed.asof_join(keyed),
+        "KeyedStream.in_time_order()": keyed.in_time_order(),
         "Table.group_by()": keyed.aggregate(agg.Count()).group_by(str),
     }
     for name, thing in things.items():

@@ -63,6 +63,7 @@ EXPORTS = {
     ],
     "flowlet.agg": [
         "Aggregator",
+        "ApproxCountDistinct",
         "Collect",
         "Count",
         "CountDistinct",
@@ -72,10 +73,11 @@ EXPORTS = {
         "Max",
         "Mean",
         "Min",
+        "Quantile",
         "Sum",
         "TopK",
     ],
-    "flowlet.windows": ["Count", "Global", "Session", "Sliding", "Tumbling"],
+    "flowlet.windows": ["Calendar", "Count", "Global", "Session", "Sliding", "Tumbling"],
     "flowlet.metrics": [
         "Counter",
         "Gauge",
