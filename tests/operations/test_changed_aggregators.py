@@ -202,6 +202,24 @@ async def test_the_tables_that_are_built_on_a_changed_one_get_its_new_rows():
         assert dict([row async for row in h.job.table("groups").items(fresh=True)]) == {2: ["a"]}
 
 
+async def test_groups_that_can_read_only_the_new_rows_are_dropped_and_filled():
+    def flow(part, **parts):
+        def step(keyed):
+            figures = keyed.aggregate(agg.Fields(n=agg.Count(), **parts), name="figures")
+            figures.group_by(lambda row: 0, name="by").aggregate(agg.Sum(lambda row: row.value[part]), name="groups")
+            return figures.changes()
+
+        return flow_of(step)
+
+    async with Harness(flow("n")) as h:
+        await h.send("in", ("a", 0, 1))
+        h.take("out")
+        await h.restart(flow("since", since=agg.Count()), drop_state=["groups"])
+        assert h.take("out") == []
+        await h.send("in", ("a", 0, 1))
+        assert await h.job.table("groups").get(0) == 1
+
+
 async def test_a_groups_accumulators_are_converted_by_migrate():
     async with Harness(groups(agg.Count())) as h:
         await h.send("in", ("a", 0, 2))
