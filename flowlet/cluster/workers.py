@@ -74,7 +74,7 @@ class Workers:
         self._supervision = supervision
         self._reading = reading
         self._orders = Orders(0, reading)
-        self._pauses = self._erasures = 0
+        self._pauses = 0
         self._stopping = self._dismissed = self._needs_all_readers = False
         self._standings: list[Standing | None] = [None] * len(handles)
 
@@ -116,15 +116,9 @@ class Workers:
 
     async def read(self, reading: Reading) -> None:
         """Nothing follows a stop or a drain."""
-        if not self._ending:
+        if self._reading not in ("stopped", "drained"):
             self._reading = reading
-        if self._ending:  # Or they could seem to be at rest, with a deletion yet to cross.
-            await self.changes.until(lambda: not self._erasures)
         await self.ask_all("follow", self._new_orders())
-
-    @property
-    def _ending(self) -> bool:
-        return self._reading in ("stopped", "drained")
 
     @asynccontextmanager
     async def paused(self) -> AsyncIterator[None]:
@@ -157,20 +151,13 @@ class Workers:
                 if not any(rest.preloading for rest in await self.settle()):
                     return
 
-    async def erase(self, key: Any, stages: Stages) -> set[str] | None:
+    async def erase(self, key: Any, stages: Stages) -> set[str]:
         """A worker answers once its part is durable, so one that dies afterwards brings nothing back."""
         held: set[str] = set()
         async with self.paused():
             for stage in stages:
                 await self.settle()
-                if self._ending:
-                    return None
-                self._erasures += 1
-                try:
-                    held.update(*await self.ask_all("erase", key, stage))
-                finally:
-                    self._erasures -= 1
-                    self.changes.notify()
+                held.update(*await self.ask_all("erase", key, stage))
             await self.settle(published=True)
         return held
 
