@@ -1,9 +1,13 @@
-"""Follows a source into a Concat or out of one. The names of a Concat's splits are part of the stored format."""
+"""Follows a source into a Concat or out of one. The names of a Concat's splits are part of the stored format.
 
-from collections.abc import Iterator, Mapping
-from contextlib import nullcontext, suppress
+However Concats are nested, they read their leaves in order. So leaves are matched, by class, and not the nesting.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from itertools import islice
+from typing import Any, NamedTuple
 
 from flowlet.core.source import Source
 from flowlet.embedding.inbox import Inbox
@@ -19,15 +23,13 @@ CONCAT = "Concat"
 _FIRST, _THEN, _SEAM, _KINDS = "first/", "then/", "seam", "kinds"
 # For the splits of a half that is over, whose last records may still be queued.
 _PAST = "past/"
-_WHICH = "either half of its new Concat could go on from that. Say which, with resumes='first' or resumes='then'"
+
+# A source and all that are in it, in order, by what the names of their splits begin with.
+_Parts = dict[str, Source[Any]]
 
 
-class LeftBehind(Exception):
-    """A half that has not been read to its end has no place any more."""
-
-
-class Unclear(Exception):
-    """The stored position could be that of either half."""
+class Misfit(Exception):
+    """A stored position has no place any more, or more than one."""
 
 
 @dataclass
@@ -35,22 +37,13 @@ class Move:
     """Where the splits of a source lie now."""
 
     # What the names of its splits began with, and what they now begin with, for each source that goes on.
-    prefixes: dict[str, str] = field(default_factory=dict)
+    prefixes: dict[str, str]
     # The positions that the Concats keep for themselves.
     notes: dict[str, Any] = field(default_factory=dict)
     # Whether there is a new half to read, and whether that comes before the stored position.
     adds: bool = False
     backfills: bool = False
     whither: str = ""
-
-    def __or__(self, other: "Move") -> "Move":
-        return Move(
-            self.prefixes | other.prefixes,
-            self.notes | other.notes,
-            self.adds or other.adds,
-            self.backfills or other.backfills,
-            self.whither or other.whither,
-        )
 
     def goes_on(self, name: str) -> bool:
         return name.startswith(tuple(self.prefixes))
@@ -63,6 +56,15 @@ class Move:
 
     def positions(self, stored: Mapping[str, Any]) -> dict[str, Any]:
         return {self.split(name): each for name, each in stored.items() if self.goes_on(name)} | self.notes
+
+
+class _Stored(NamedTuple):
+    """A leaf, or a whole `first` that is over. Format 1 may have forgotten the class of that."""
+
+    prefix: str
+    kind: str | None
+    has_position: bool = False
+    over: bool = False
 
 
 def has_halves(stored: StoredStep, source: Source[Any]) -> bool:
@@ -80,144 +82,145 @@ def concat_positions(store: Store | StoreImage, step: str, stored: StoredStep) -
 
 
 def find_move(stored: StoredStep, positions: Mapping[str, Any], source: Source[Any]) -> Move | None:
-    """None if no source has changed its place, or if a plain one is not in `source`. Raises why there is no way."""
-    move = _Search(positions, stored["ended"]).find(stored["definition"]["connector"], "", source, "")
-    return move if move is not None and move.whither else None
+    """None if nothing has changed its place, or if `source` is another altogether. Raises why there is no way."""
+    kind, parts = stored["definition"]["connector"], _parts(source)
+    if kind == CONCAT and _KINDS not in positions:
+        return None  # It has never been opened, or another worker reads it.
+    old, leaves = list(_stored(kind, positions)), _leaves(parts)
+    over = [each for each in old if each.over]
+    current, *later = (each for each in old if not each.over)
+    if all(_is_in_place(each, parts) for each in old):
+        return None
+    if later and len(leaves) == 1:
+        raise Misfit(
+            f"its Concat has not passed the seam, so its {current.kind} is not read to the end. "
+            "Keep the Concat until the job has gone on to `then`"
+        )
+    going_on = [current, *(each for each in later if each.has_position)]
+    places = _only_places(going_on, parts)
+    # Halves that seem to have changed places have more likely been replaced.
+    if places is None or (not over and leaves.index(places[0]) > max(0, len(leaves) - len(later) - 1)):
+        if kind != CONCAT or len(leaves) == 1 or (stored["ended"] and current.prefix in parts):
+            return None  # One that has ended is not opened again.
+        places = _places_as_they_were(going_on, parts)
+    before = leaves.index(places[0])
+    if places[0] != current.prefix and 0 < len(over) < before and all(each.kind != CONCAT for each in over):
+        raise Misfit(
+            "its Concat has passed the seam, and now has more sources before that than are over. To read a new "
+            "backfill, take `then` out of its Concat in one start, and wrap it in the next"
+        )
+    concats = {prefix: part for prefix, part in parts.items() if _is_concat(part)}
+    notes: dict[str, Any] = {prefix + _KINDS: _kinds(part) for prefix, part in concats.items()}
+    notes |= {prefix + _SEAM: True for prefix in concats if over and places[0].startswith(prefix + _THEN)}
+    backfills = before > 0 and not over
+    adds = backfills or len(leaves) - before - 1 > len(later)
+    whither = f"as `{places[0][:-1]}` of a Concat" if places[0] else "out of its Concat"
+    return Move({each.prefix: place for each, place in zip(going_on, places)}, notes, adds, backfills, whither)
 
 
 def only_inboxes(source: Source[Any], move: Move | None) -> Move | None:
     """Where the splits of the inboxes in it lie now, if any of them goes on."""
-    places = list(_inbox_prefixes(source, ""))
+    places = [prefix for prefix, part in _parts(source).items() if isinstance(part, Inbox)]
     prefixes = dict(zip(places, places)) if move is None else move.prefixes
     going_on = {old: new for old, new in prefixes.items() if new in places}
     return Move(going_on) if going_on else None
 
 
-def had_an_inbox(kind: str, positions: Mapping[str, Any], prefix: str = "") -> bool:
+def had_an_inbox(kind: str, positions: Mapping[str, Any]) -> bool:
     """Whether a stored source is one, or has one in it that has accepted records."""
-    halves = positions.get(prefix + _KINDS, {}) if kind == CONCAT else {}
-    begun = (half for half in halves if any(name.startswith(prefix + half) for name in positions))
-    return kind == Inbox.__name__ or any(had_an_inbox(halves[half], positions, prefix + half) for half in begun)
+    kinds = [each.kind for each in _stored(kind, positions) if each.has_position]
+    return Inbox.__name__ in (kind, *kinds)
 
 
-def cannot_go_back(source: Source[Any], positions: Mapping[str, Any], prefix: str = "") -> Source[Any] | None:
+def cannot_go_back(source: Source[Any], positions: Mapping[str, Any]) -> Source[Any] | None:
     """The first part of it that would have to give records again, and cannot. A half not yet begun has given none."""
-    if not _is_concat(source):
-        return None if source.rewindable else source
-    first, then = source.inner_sources
-    begun = prefix + _SEAM in positions or any(_own(name, prefix + _THEN) for name in positions)
-    unable = cannot_go_back(first, positions, prefix + _FIRST)
-    return cannot_go_back(then, positions, prefix + _THEN) if unable is None and begun else unable
+    parts = _parts(source)
+    ahead = tuple(prefix + _THEN for prefix in parts if prefix + _SEAM not in positions)
+    over = tuple(prefix + _FIRST for prefix in parts if prefix + _SEAM in positions)
+    for prefix in _leaves(parts):
+        begun = prefix.startswith(over) or not prefix.startswith(ahead) or _has_position(prefix, positions)
+        if begun and not parts[prefix].rewindable:
+            return parts[prefix]
+    return None
 
 
-@dataclass
-class _Search:
-    positions: Mapping[str, Any]
-    ended: bool
+def _stored(kind: str, positions: Mapping[str, Any], prefix: str = "") -> Iterator[_Stored]:
+    if kind != CONCAT or (kinds := positions.get(prefix + _KINDS)) is None:
+        yield _Stored(prefix, kind, _has_position(prefix, positions))
+        return
+    if prefix + _SEAM in positions:
+        yield _Stored(prefix + _FIRST, kinds.get(_FIRST), over=True)
+    else:
+        yield from _stored(kinds[_FIRST], positions, prefix + _FIRST)
+    yield from _stored(kinds[_THEN], positions, prefix + _THEN)
 
-    def find(self, kind: str, old: str, source: Source[Any], new: str) -> Move | None:
-        """Fits the stored source of this class, whose splits begin with `old`, to one whose splits begin with `new`."""
-        if kind != CONCAT and kind == type(source).__name__:
-            return Move({old: new})
-        if kind == CONCAT and old + _KINDS not in self.positions:
-            return Move() if _is_concat(source) else None  # It has never been opened.
-        ways = [self._half_by_half] * (kind == CONCAT) + [self._wrapped] if _is_concat(source) else []
-        obstacle = None
-        for way in ways + [self._unwrapped] * (kind == CONCAT):
-            try:
-                if move := way(kind, old, source, new):
-                    return move
-            except LeftBehind as error:
-                obstacle = obstacle or error
-        if obstacle is not None:
-            raise obstacle
-        return None
 
-    def _half_by_half(self, kind: str, old: str, source: Source[Any], new: str) -> Move | None:
-        past_seam = old + _SEAM in self.positions
-        move = Move(notes={new + _KINDS: _kinds(source)} | ({new + _SEAM: True} if past_seam else {}))
-        for prefix, half in list(_halves(source))[past_seam:]:
-            was, found = self.positions[old + _KINDS][prefix], None
-            has_position = any(name.startswith(old + prefix) for name in self.positions)
-            with nullcontext() if has_position else suppress(Unclear):
-                found = self.find(was, old + prefix, half, new + prefix)
-            if past_seam and self._may_be_first(old, source, new):
-                if found is None or _resumes(source) == "first":
-                    return None
-                raise Unclear(_WHICH)
-            if past_seam and found is not None and found.backfills:
-                raise Unclear(
-                    "its Concat has passed the seam, and the backfill before its `then` may be the one that is over. "
-                    "Take `then` out of its Concat in one start, and wrap it in the next"
-                )
-            if found is None and has_position:
-                if self.ended:
-                    return None  # It is not opened again.
-                raise LeftBehind(
-                    f"its Concat's `{prefix[:-1]}` has changed from {was} to {type(half).__name__}. Change it back"
-                )
-            move |= found or Move()
-        return move
-
-    def _may_be_first(self, old: str, source: Source[Any], new: str) -> bool:
-        """After the seam `first` is not opened. But one of another class may be the very source that is being read."""
-        first, resumes = source.inner_sources[0], _resumes(source)
-        # Format 1 forgets its class after the seam.
-        was = self.positions[old + _KINDS].get(_FIRST, None if resumes == "first" else type(first).__name__)
-        with suppress(LeftBehind):
-            return resumes != "then" and was != type(first).__name__ and bool(self.find(CONCAT, old, first, new))
+def _is_in_place(stored: _Stored, parts: _Parts) -> bool:
+    if stored.prefix not in parts:
         return False
+    if stored.kind is None:
+        return _resumes(parts[stored.prefix.removesuffix(_FIRST)]) != "first"
+    return stored.kind == type(parts[stored.prefix]).__name__
 
-    def _wrapped(self, kind: str, old: str, source: Source[Any], new: str) -> Move | None:
-        found = {}
-        for prefix, half in _halves(source):
-            if _resumes(source) in (None, prefix[:-1]):
-                try:
-                    found[prefix] = self.find(kind, old, half, new + prefix)
-                except LeftBehind:
-                    continue
-        fitting = [(prefix, move) for prefix, move in found.items() if move is not None]
-        if len(fitting) > 1:
-            raise Unclear(_WHICH)
-        for prefix, move in fitting:
-            whither = f"as `{prefix[:-1]}` of a Concat"
-            return Move({}, {new + _KINDS: _kinds(source)}, True, prefix == _THEN, whither) | move
-        return None
 
-    def _unwrapped(self, kind: str, old: str, source: Source[Any], new: str) -> Move | None:
-        kinds = self.positions[old + _KINDS]
-        if old + _SEAM not in self.positions:
-            raise LeftBehind(
-                f"its Concat has not passed the seam, so its {kinds[_FIRST]} is not read to the end. "
-                "Keep the Concat until the job has gone on to `then`"
-            )
-        move = self.find(kinds[_THEN], old + _THEN, source, new)
-        return move and Move(whither="out of its Concat") | move
+def _only_places(going_on: Sequence[_Stored], parts: _Parts) -> list[str] | None:
+    """The leaves that have those classes, in that order."""
+
+    def ways(wanted: Sequence[_Stored], leaves: list[str]) -> Iterator[list[str]]:
+        if not wanted:
+            yield []
+            return
+        for index, leaf in enumerate(leaves[: max(0, len(leaves) - len(wanted) + 1)]):
+            if type(parts[leaf]).__name__ == wanted[0].kind:
+                yield from ([leaf, *rest] for rest in ways(wanted[1:], leaves[index + 1 :]))
+
+    def as_told(places: list[str]) -> bool:
+        told = ((prefix, half) for prefix, part in parts.items() if (half := _resumes(part)))
+        firsts = ((next((p for p in places if p.startswith(prefix)), None), prefix + half) for prefix, half in told)
+        return all(place is None or place.startswith(half) for place, half in firsts)
+
+    if len(found := list(islice(ways(going_on, _leaves(parts)), 2))) < 2:
+        return found[0] if found else None
+    if len(found := list(islice(filter(as_told, ways(going_on, _leaves(parts))), 2))) != 1:
+        raise Misfit(
+            "either half of its new Concat could go on from that. Say which, with resumes='first' or resumes='then'"
+        )
+    return found[0]
+
+
+def _places_as_they_were(going_on: Sequence[_Stored], parts: _Parts) -> list[str]:
+    """A half that has no position may give way to any other."""
+    for each in going_on:
+        if each.prefix not in parts:
+            raise Misfit(f"its Concat no longer has the {each.kind} that was its `{each.prefix[:-1]}`. Put that back")
+        if each.has_position and not _is_in_place(each, parts):
+            now = type(parts[each.prefix]).__name__
+            raise Misfit(f"its Concat's `{each.prefix[:-1]}` has changed from {each.kind} to {now}. Change it back")
+    return [next(leaf for leaf in _leaves(parts) if leaf.startswith(each.prefix)) for each in going_on]
+
+
+def _parts(source: Source[Any], prefix: str = "") -> _Parts:
+    if not _is_concat(source):
+        return {prefix: source}
+    first, then = source.inner_sources
+    return {prefix: source} | _parts(first, prefix + _FIRST) | _parts(then, prefix + _THEN)
+
+
+def _leaves(parts: _Parts) -> list[str]:
+    return [prefix for prefix, part in parts.items() if not _is_concat(part)]
 
 
 def _is_concat(source: Source[Any]) -> bool:
     return type(source).__name__ == CONCAT and len(source.inner_sources) == 2
 
 
-def _halves(source: Source[Any]) -> Iterator[tuple[str, Source[Any]]]:
-    return zip((_FIRST, _THEN), source.inner_sources)
-
-
 def _resumes(source: Source[Any]) -> str | None:
-    return getattr(source, "resumes", None)
-
-
-def _inbox_prefixes(source: Source[Any], prefix: str) -> Iterator[str]:
-    if isinstance(source, Inbox):
-        yield prefix
-    for own, half in _halves(source):
-        yield from _inbox_prefixes(half, prefix + own)
+    return getattr(source, "resumes", None) if _is_concat(source) else None
 
 
 def _kinds(source: Source[Any]) -> dict[str, str]:
-    return {prefix: type(half).__name__ for prefix, half in _halves(source)}
+    return {prefix: type(half).__name__ for prefix, half in zip((_FIRST, _THEN), source.inner_sources)}
 
 
-def _own(name: str, prefix: str) -> bool:
-    """Whether it is a position of that half's, and more than a note of a Concat in it."""
-    return name.startswith(prefix) and name.rpartition("/")[2] != _KINDS
+def _has_position(prefix: str, positions: Mapping[str, Any]) -> bool:
+    return any(name.startswith(prefix) for name in positions)

@@ -16,9 +16,8 @@ from flowlet.store.image import StoreImage
 
 from . import definitions
 from .concat import (
-    LeftBehind,
+    Misfit,
     Move,
-    Unclear,
     cannot_go_back,
     concat_positions,
     find_move,
@@ -109,7 +108,7 @@ class _Judge:
         if isinstance(node.connector, Source) and has_halves(stored, node.connector):
             try:
                 move = find_move(stored, self._positions[name], node.connector)
-            except (LeftBehind, Unclear) as problem:
+            except Misfit as problem:
                 return str(problem), None
         if move is None and (compared := self._compare(name, stored)).action == "refuse":
             return compared.reason, None

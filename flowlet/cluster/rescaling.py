@@ -86,6 +86,8 @@ async def _fit(
                 return
         if change:
             raise StateError(not_at_rest(change))
+        if all(name in manifest["dropped"] for manifest in manifests for name in afresh):
+            return  # An earlier start has dropped them, and has warned.
         acted = {name for manifest in manifests for name in manifest["dropped"]}
         if not may_empty or not acted.isdisjoint(afresh):
             break

@@ -168,6 +168,22 @@ async def test_a_backfill_that_is_over_may_be_replaced_and_is_never_read_again(t
     assert sink.items == events(10, 15)
 
 
+async def test_the_nesting_may_change_and_what_is_over_stays_over(tmp_path):
+    sink = ListSink()
+    for stop, left in [(5, False), (10, True), (15, False)]:
+        old, middle, new = Archive(events(0, 5), ends=True), Log(events(5, stop)), Live()
+        await run(tmp_path, piped(Concat(Concat(old, middle), new) if left else Concat(old, Concat(middle, new)), sink))
+        assert sink.items == events(0, stop)
+
+
+async def test_a_half_that_cannot_go_back_refuses_a_rewind_also_when_its_concat_is_over(tmp_path):
+    flow = piped(Concat(Concat(Archive(ends=True), Live(events(0, 5), ends=True)), Log()), ListSink())
+    for _ in range(2):
+        await run(tmp_path, flow)
+    with pytest.raises(StateError, match="Live, that cannot give its records again"):
+        await run(tmp_path, flow, rewind_to=second(0))
+
+
 @pytest.mark.parametrize("to", [None, second(0)])
 @pytest.mark.parametrize(("before", "after"), [(True, True), (True, False), (False, True)])
 async def test_a_dropped_inbox_keeps_its_queue_in_a_concat_too(tmp_path, before, after, to):
