@@ -3,7 +3,7 @@
 import asyncio
 import math
 from collections.abc import Awaitable, Callable, Coroutine
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack, nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -283,7 +283,8 @@ class Run:
         def empty() -> bool:
             return execution.settled and all(reader.exited for reader in execution.readers.values())
 
-        await self._until(lambda: stop.overdue or empty())
+        with nullcontext() if stop.drain else execution.resting():
+            await self._until(lambda: stop.overdue or empty())
         if not execution.settled:
             fate = "the checkpoint keeps them" if self.coordinator else "without checkpoints they are lost"
             self._log.warning("the stop timed out with records in flight: %s", fate)

@@ -304,7 +304,7 @@ async def test_a_restart_midway_does_not_read_the_old_records_again(tmp_path):
         assert await rows_of(job, ["counts"]) == {"counts": ["('bob', 1)", "('cy', 1)"]}
 
 
-async def test_slow_timers_that_set_timers_wait_for_it_and_for_a_savepoint_and_then_go_on(tmp_path):
+async def test_slow_timers_that_set_timers_wait_for_it_and_for_a_savepoint_or_a_stop(tmp_path):
     class Beating:
         def on_record(self, key, ctx):
             ctx.set_timer(ctx.now_ms, time="processing")
@@ -324,7 +324,7 @@ async def test_slow_timers_that_set_timers_wait_for_it_and_for_a_savepoint_and_t
         beats.clear()
         await until(lambda: len(set(beats)) == 9)
         assert 3 not in beats
-        await crash(job)
+    await job.savepoint(tmp_path / "stopped")  # It refuses records in flight.
 
 
 async def test_the_steps_after_an_idle_table_are_idle_again_after_its_deletion():
