@@ -204,7 +204,7 @@ class ClusterSupervisor(Lifetime):
             later = self._watch is not None
             # One worker needs no splits dealt, and is the way out when a source refuses to be divided.
             merging = briefly and layout is not None and self.count == 1
-            opens_sources = dropping is None and (rewinding.is_new or not merging)
+            opens_sources = dropping is None and not merging
             assignments = [
                 Assignment(self._load, share_in(layout, n), each, later, opens_sources)
                 for n, each in enumerate(settings)

@@ -72,6 +72,8 @@ class Run:
         self.superseded = False
         # Without them it can only finish what is in flight.
         self.opens_sources = True
+        # Then they open in any case, to refuse it or to fix their positions.
+        self._rewinds = writer is not None and writer.fit.rewind_ms is not None
         self._announces = True
         self._admission: Callable[[], Awaitable[None]] | None = None
         self._finished_before = writer is not None and writer.manifest["finished"]
@@ -140,7 +142,8 @@ class Run:
         async with AsyncExitStack() as stack:
             try:
                 with self._opening:
-                    await connectors.open(stack, only_to_publish=self._finished_before, sources=self.opens_sources)
+                    sources = self.opens_sources or self._rewinds
+                    await connectors.open(stack, only_to_publish=self._finished_before, sources=sources)
                     if self._admission is not None:
                         await self._admission()
             except Exception as error:

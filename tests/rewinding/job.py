@@ -47,6 +47,20 @@ class Replacement(JsonLinesSource):
     """Another class."""
 
 
+class Topic(Log):
+    """As a broker's source with start="latest". Its note says that the job has met the topic."""
+
+    divisible = True
+
+    async def open(self, context):
+        await super().open(context)
+        goes_back = context.rewind_ms is not None and not {"note 0", "note 1"} & context.positions.keys()
+        for split, records in self.splits.items():
+            context.set_position(split, context.positions.get(split, 0 if goes_back else len(records)))
+        for note in ("note 0", "note 1"):
+            context.set_position(note, True)
+
+
 def expire(files):
     async def opening(context, open=files.open):
         await open(context)
@@ -65,6 +79,8 @@ def build(folder, shape):
         more = "more" in shape  # The record for `fast` is late, and says nothing of its watermark.
         files = Log(fast=events(0, 50) + [["a", 1]] * more, slow=[["c", 12]] + [["c", 45]] * more)
         files.divisible = True
+    if shape == "topic":
+        files = Topic(even=events(0, 55)[::2], odd=events(0, 55)[1::2], ends=True)
     if shape == "expired":
         expire(files)
     source = Concat(IterableSource([]), files) if "then" in shape else files

@@ -118,6 +118,14 @@ async def test_a_rewind_may_come_with_another_number_of_workers_and_a_remote(sce
     await scene.gives(counts(50, 60), scene.job(2, "following", remote, rewind_to=second(20)))
 
 
+@soak
+async def test_a_worker_that_owes_a_rewind_fixes_its_positions_before_it_is_merged(scene):
+    await finish(scene.job(2, "topic"))
+    scene.killed("between the workers", 2, "--rewind-to", "1970-01-01T00:00:20Z", shape="topic")
+    await finish(scene.job(1, "topic"))
+    assert scene.news() == counts(20, 55)
+
+
 async def test_workers_are_rewound(scene):
     await finish(scene.job(2))
     await finish(scene.job(2, rewind_to=second(20)))
@@ -131,10 +139,14 @@ async def test_a_source_is_replaced_even_if_what_is_in_flight_cannot_be_finished
         await scene.crash_in_flight(job, 55, 59)
     scene.news()
     scene.add(59, 65)
-    async with scene.job(2, "following, replaced", drop_state=["in"]):
+    async with scene.job(2, "following, replaced", drop_state=["in"]) as job:
         await scene.written(2)
+        await job.checkpoint()
+        await scene.crash_in_flight(job, 65, 69)
     assert [start for _, start, _ in scene.news()] == [50, 50]
-    assert any("the workers keep the watermarks" in each for each in warnings_in(caplog))
+    async with scene.job(2, "following, replaced", drop_state=["in"]):
+        pass
+    assert sum("the workers keep the watermarks" in each for each in warnings_in(caplog)) == 1
 
 
 @soak
