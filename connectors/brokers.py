@@ -73,7 +73,7 @@ def undecodable(which: str, cause: Exception) -> ConnectorError:
 def report_lost_history(partition: object, from_ms: int, why: str, skip: bool) -> None:
     moment = datetime.fromtimestamp(from_ms / 1000, UTC).isoformat()
     what = f"may no longer have all messages since {moment}, because {why}"
-    report_loss(partition, what if skip else f"{what}. Rewind to a later time", skip)
+    report_loss(partition, what if skip else f"{what}. Rewind to a later time, or to 1970-01-01T00:00Z for all", skip)
 
 
 def report_loss(partition: object, what: str, skip: bool) -> None:

@@ -210,6 +210,8 @@ class _Judge:
                     f"good. Read the history again with rewind_to, or start that step anew with drop_state=[{name!r}]"
                 )
                 self._refusals.append(Verdict(origin, "refuse", reason))
+            elif self.fit.manifest["finished"]:
+                continue  # It reads nothing.
             elif reached == END_OF_TIME or (reached > START_OF_TIME and self._may_be_late(name, origin)):
                 before = "all records" if reached == END_OF_TIME else f"records from before {spell_ms(reached)}"
                 reason = (
@@ -232,7 +234,9 @@ class _Judge:
         as_stored = make_plan(plan.graph, chaining=plan.chaining, keep=layout)
         places = set(as_stored.channel_ids())
         repeating = {name for name in self._given_up if self._repeats(name)}
-        redundant = redundant_inputs(plan, repeating, self._given_up)
+        coming_again, in_vain = redundant_inputs(plan, repeating, kept := self._kept)
+        for name in coming_again & in_vain & kept.keys():
+            kept[name] = kept[name] | {"subtasks": [each | {"held": []} for each in kept[name]["subtasks"]]}
         refused = {name for name, verdict in self._verdicts.items() if verdict.action == "refuse"}
         manifest["channels"] = []
         for channel in old["channels"]:
@@ -242,7 +246,7 @@ class _Judge:
                 if sender is None and receiver in self.fit.inboxes:
                     manifest["channels"].append(channel)
             elif channel_id in places:
-                if (sender, receiver) not in redundant:
+                if sender not in coming_again or receiver not in in_vain:
                     manifest["channels"].append(channel)
             elif (self._given_up | refused).isdisjoint(_ends(channel)):
                 self._refusals.append(Verdict(receiver, "refuse", _no_place(channel)))

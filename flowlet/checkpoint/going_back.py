@@ -6,6 +6,8 @@ from flowlet.core.times import START_OF_TIME
 from flowlet.plan.graph import RECEIVE
 from flowlet.plan.planner import Plan, Step
 
+from .manifest import StoredStep
+
 
 def turn_back(plan: Plan, kept: Collection[str], origins: Collection[str]) -> tuple[Collection[str], dict[str, str]]:
     """The steps whose watermarks start over with those of `origins`, and those that hold theirs, each with its origin.
@@ -24,21 +26,29 @@ def turn_back(plan: Plan, kept: Collection[str], origins: Collection[str]) -> tu
     return turned.keys(), holding
 
 
-def redundant_inputs(plan: Plan, repeating: Collection[str], given_up: Collection[str]) -> set[tuple[str | None, str]]:
-    """Senders and receivers between which all records will come again, and are only bound for state that is given up.
+def redundant_inputs(
+    plan: Plan, repeating: Collection[str], kept: Mapping[str, StoredStep]
+) -> tuple[set[str], set[str]]:
+    """The steps all of whose output will come again, and those whose input is only bound for steps that start empty.
 
-    Kept, they would count twice there.
+    Kept, records between the two would count twice there, and would set the time of an `assign_time` ahead.
     """
-    coming_again, in_vain = set(), set()
+
+    def only_passes_on(step: Step) -> bool:
+        keeps_nothing = step.name in kept and not kept[step.name]["tables"] and bool(step.outputs)
+        return not step.node.heads_chain or step.node.kind == RECEIVE or keeps_nothing
+
+    coming_again: set[str] = set()
+    in_vain: set[str] = set()
     for name, step in plan.steps.items():
         fed = step.inputs and all(edge.sender.name in coming_again for edge in step.inputs)
-        if name in repeating or (fed and (name in given_up or _only_passes_on(step))):
+        if name in repeating or (fed and (name not in kept or only_passes_on(step))):
             coming_again.add(name)
     for name, step in reversed(plan.steps.items()):
         feeds = step.outputs and all(edge.receiver.name in in_vain for edge in step.outputs)
-        if feeds if _only_passes_on(step) else name in given_up:
+        if feeds if only_passes_on(step) else name not in kept:
             in_vain.add(name)
-    return {(sender, receiver) for sender in coming_again for receiver in in_vain}
+    return coming_again, in_vain
 
 
 def is_reference(source: Step) -> bool:
@@ -65,7 +75,3 @@ def earliest_times(plan: Plan, rewound: Mapping[str, int]) -> dict[str, int]:
 
 def _timing(step: Step) -> Iterator[Step]:
     return (edge.sender for edge in step.inputs if edge.tap.gates_watermark)
-
-
-def _only_passes_on(step: Step) -> bool:
-    return not step.node.heads_chain or step.node.kind == RECEIVE

@@ -68,15 +68,19 @@ async def test_a_source_that_has_ended_takes_its_end_back(tmp_path):
         assert sorted(sink.items) == counts(0, 35)
 
 
-async def test_records_in_flight_bring_no_old_watermark_back(tmp_path):
+@pytest.mark.parametrize("timed_later", [False, True])
+async def test_records_in_flight_bring_no_old_watermark_back(tmp_path, timed_later):
     async def held(event):
         await gate.wait() if event[1] > 40 else None
         return event
 
     def build(records):
         flow = Flow("test")
-        stream = flow.source(Log(records), name="in", time=BY_SECOND)
-        tens(stream.map_async(held, concurrency=2, name="slow"), sink, late)
+        stream = flow.source(Log(records), name="in", time=None if timed_later else BY_SECOND)
+        slow = stream.map_async(held, concurrency=2, name="slow")
+        if not timed_later:
+            slow.sink(ListSink(), name="for which they are kept")
+        tens(slow.assign_time(BY_SECOND) if timed_later else slow, sink, late)
         return flow
 
     gate, sink, late = asyncio.Event(), ListSink(), ListSink()
