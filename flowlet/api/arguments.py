@@ -2,9 +2,9 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Set
 from contextlib import suppress
-from datetime import date, datetime, timedelta
+from datetime import date, datetime, time, timedelta
 from enum import Enum
 from functools import partial
 from inspect import Parameter
@@ -68,7 +68,7 @@ def _annotation(fn: Callable[..., Any], target: str, parameter: Parameter | None
     """One at a time, since the others may name what is imported only for a type checker."""
     assert parameter is not None
     if parameter.annotation is parameter.empty:
-        return str if parameter.default is parameter.empty or parameter.default is None else type(parameter.default)
+        return _kind_of(None if parameter.default is parameter.empty else parameter.default)
     inner = inspect.unwrap(getattr(fn, "func", fn))
     names = getattr(inner, "__globals__", None) or vars(sys.modules[inner.__module__])
     try:
@@ -78,6 +78,15 @@ def _annotation(fn: Callable[..., Any], target: str, parameter: Parameter | None
         raise BadArguments(
             f"the annotation of {parameter.name} in {target} cannot be read: {error}. Import that when the file loads"
         ) from None
+
+
+def _kind_of(default: Any) -> Any:
+    if (kind := type(default)) not in (list, tuple, set, frozenset) or not default:
+        return str if default is None else kind
+    first, *others = map(_kind_of, default)
+    if kind is not tuple:
+        return kind[first]
+    return kind[first, ...] if all(each == first for each in others) else kind[(first, *others)]
 
 
 def _parts(kind: Any) -> tuple[Any, tuple[Any, ...]]:
@@ -95,7 +104,9 @@ def _choices(origin: Any, parts: tuple[Any, ...]) -> dict[str, Any]:
 
 
 def _is_list(origin: Any) -> bool:
-    return isinstance(origin, type) and issubclass(origin, Collection) and not issubclass(origin, str | bytes | Mapping)
+    if not isinstance(origin, type) or issubclass(origin, str | bytes | Mapping) or hasattr(origin, "_fields"):
+        return False
+    return issubclass(origin, Collection)
 
 
 def _convert(text: str, kind: Any) -> Any:
@@ -118,13 +129,20 @@ def _convert(text: str, kind: Any) -> Any:
         return text.encode()
     if origin is bool:
         return click.BOOL(text or "?")
-    if origin is datetime:
-        return datetime.fromisoformat(text)
+    if origin in (int, float):  # JSON has no 03 and no .5.
+        return origin(text)
+    if origin in (datetime, time):
+        return origin.fromisoformat(text)
+    if origin is timedelta:
+        with suppress(ValueError):
+            return timedelta(seconds=float(text))
     if _is_list(origin) and not text.startswith(("[", "{")):
         items = [item.strip() for item in text.split(",")] if text else []
         kinds = parts if origin is tuple and parts and ... not in parts else [parts[0] if parts else str] * len(items)
         converted = [_convert(item, each) for item, each in zip(items, kinds, strict=True)]
-        return origin(converted) if origin in (tuple, set, frozenset) else converted
+        if inspect.isabstract(origin):
+            origin = set if issubclass(origin, Set) else list
+        return origin(converted)
     if text.startswith(("[", "{")):
         with suppress(msgspec.DecodeError):  # A path may begin like that too.
             return msgspec.json.decode(text, type=kind, strict=False, dec_hook=_construct)

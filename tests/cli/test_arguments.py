@@ -2,14 +2,15 @@
 
 import os
 import sys
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Sequence, Set
 from dataclasses import dataclass
-from datetime import UTC, date, datetime, timedelta
+from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Literal, NewType, Optional
+from typing import Annotated, Literal, NamedTuple, NewType, Optional
 
 import pytest
 from click.testing import CliRunner
@@ -64,6 +65,10 @@ class Limits:
     most: int
 
 
+class Span(NamedTuple):
+    start: int
+
+
 def converted(kind, text):
     def make(value):
         return value
@@ -78,7 +83,10 @@ def converted(kind, text):
         (str, "007", "007"),
         (str, "[a]", "[a]"),
         (int, "-7", -7),
+        (int, "03", 3),
         (float, "2", 2.0),
+        (float, ".5", 0.5),
+        (int | float, "1.0", 1.0),
         (Decimal, "0.10", Decimal("0.10")),
         (bool, "No", False),
         (bool, "1", True),
@@ -94,6 +102,8 @@ def converted(kind, text):
         (datetime, "2026-03-01T00:00Z", datetime(2026, 3, 1, tzinfo=UTC)),
         (date, "2026-03-01", date(2026, 3, 1)),
         (timedelta, "90", timedelta(seconds=90)),
+        (timedelta, ".5", timedelta(seconds=0.5)),
+        (time, "10:30", time(10, 30)),
         (timedelta, "PT5M", timedelta(minutes=5)),
         (list[int], "1, 2", [1, 2]),
         (list[str], "", []),
@@ -104,6 +114,8 @@ def converted(kind, text):
         (tuple[str, int], "a,1", ("a", 1)),
         (tuple[float, ...], "1,2", (1.0, 2.0)),
         (frozenset[int], "1,1", frozenset({1})),
+        (Set[int], "1,1", {1}),
+        (deque[int], "1", deque([1])),
         (dict[str, int], '{"a": 1}', {"a": 1}),
         (Limits, '{"most": 1}', Limits(1)),
         (Annotated[int, "a note"], "1", 1),
@@ -113,6 +125,14 @@ def converted(kind, text):
 )
 def test_an_annotation_converts_its_text(kind, text, value):
     assert repr(converted(kind, text)) == repr(value)
+
+
+def test_a_default_without_an_annotation_also_gives_the_type_of_its_items():
+    def make(sizes=[1], ports=(80,), address=("host", 80), names=()):  # noqa: B006
+        return sizes, ports, address, names
+
+    given = {"sizes": "2,3", "ports": "1,2", "address": "7,7", "names": "1"}
+    assert bind(make, "job.py:make", given)() == ([2, 3], (1, 2), ("7", 7), ("1",))
 
 
 @pytest.mark.parametrize(
@@ -126,6 +146,7 @@ def test_an_annotation_converts_its_text(kind, text, value):
         (list[int], "1,x", "values with commas between them (a whole number), or a JSON array"),
         (tuple[int, int], "1", "values with commas between them (a whole number), or a JSON array"),
         (Limits, '{"most": "x"}', "a valid Limits, as JSON"),
+        (Span, "1", "a valid Span, as JSON"),
     ],
 )
 def test_a_value_that_does_not_fit_is_refused_without_being_quoted(kind, text, form):
