@@ -6,7 +6,7 @@ from itertools import chain, islice
 from typing import Literal, NamedTuple
 
 from flowlet.core.errors import StateError
-from flowlet.plan.fills import edges_behind, followed_by
+from flowlet.plan.fills import PASSED, Fill, edges_behind, followed_by
 from flowlet.plan.planner import ChannelId, Plan
 from flowlet.state import codec
 from flowlet.state.classes import for_migration
@@ -52,20 +52,35 @@ def forecast(
     # What follows a step that is refused is judged as if that were put right.
     for name in {each.step for each in fit.refusals} & plan.steps.keys() & manifest["steps"].keys() - kept.keys():
         fitted["steps"][name] = manifest["steps"][name] | {"follows": followed_by(plan.steps[name]), "fills": []}
-    fills = plan_fills(fitted, fit.plan, Changes())
+    fills = [fill for fill in plan_fills(fitted, fit.plan, Changes()) if fill.place != PASSED]
     for name in (name for name in kept if name not in fitted["steps"]):
         outcomes.append(Outcome(name, "drop", "gives up its groups, since its group_by starts afresh or is another"))
-    reached = {edge.receiver for edge in edges_behind(fill.edge(fit.plan) for fill in fills)}
-    for name, step in fit.plan.steps.items():
-        tables = [fill.edge(fit.plan).sender.name for fill in fills if fill.step == name]
-        if not tables and step in reached and name not in fitted["steps"]:
-            tables = followed_by(step)
-        if tables:
-            outcomes.append(Outcome(name, "fill", f"from {' and '.join(map(repr, dict.fromkeys(tables)))}"))
+    outcomes += _filled(fit.plan, fills, fitted["steps"])
     outcomes += _unloadable(fitted, image, plan, [name for name in kept if name in fitted["steps"]])
     if fitted["finished"]:
         outcomes.append(Outcome("", "note", "the job has finished, so a start reads, converts and fills nothing", True))
     return outcomes
+
+
+def _filled(plan: Plan, fills: list[Fill], stored: Collection[str]) -> Iterator[Outcome]:
+    reached = {edge.receiver for edge in edges_behind(fill.edge(plan) for fill in fills)}
+    # The tables that will have no row, and the steps that are made from nothing else.
+    empty: set[str] = set()
+    for name, step in plan.steps.items():
+        own = [(fill.what, fill.edge(plan).sender.name) for fill in fills if fill.step == name]
+        tables, stale = [table for _, table in own], [table for what, table in own if what == "stale"]
+        if empty.issuperset(followed_by(step)) and (followed_by(step) or name not in stored):
+            empty.add(name)
+        if not tables and step in reached and name not in stored:
+            tables = followed_by(step)
+        if emptied := [table for table in stale if table in empty]:
+            yield Outcome(name, "fill", f"loses all the rows of {_names(emptied)}, which starts empty", True)
+        elif tables:
+            yield Outcome(name, "fill", f"from {_names(tables)}{', and loses any other rows' * bool(stale)}")
+
+
+def _names(steps: list[str]) -> str:
+    return " and ".join(map(repr, dict.fromkeys(steps)))
 
 
 def after_a_clean_stop(manifest: Manifest) -> Manifest:

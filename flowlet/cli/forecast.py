@@ -16,7 +16,7 @@ from flowlet.core.errors import StateError
 from flowlet.core.masking import mask_text
 from flowlet.core.options import Place, Url
 from flowlet.store.image import open_image
-from flowlet.store.link import read_link
+from flowlet.store.link import needs_its_remote, read_link
 from flowlet.store.lmdb_file import FILE_NAME
 
 from .state_info import checkpoints
@@ -41,9 +41,6 @@ def print_forecast(
         outcomes = forecast_job(job, start, clean_stop=clean_stop)
         if home is not None and savepoint is not None:
             outcomes.append(Outcome("", "note", f"the savepoint is not used, because {home} has a checkpoint", True))
-        if isinstance(home, Path) and remote is None and (link := read_link(job.root)):
-            note = f"{home} is a cache of {link['remote']}. A start needs that as its --remote, and may find more there"
-            outcomes.append(Outcome("", "note", note, True))
         click.echo(f"flow {printable(start.graph.name)}, from {checkpoints(job)} in {place}")
         click.echo(mask_text("\n".join(_lines(outcomes))))
         if not (refusals := sum(each.action == "refuse" for each in outcomes)):
@@ -61,14 +58,14 @@ def _home(flow: str, state: Place | None, remote: Url | None, has_savepoint: boo
         return state
     has_store = state is not None and (state / FILE_NAME).exists()
     if remote is not None:
-        from flowlet.remote.bucket import as_state_error, folder_behind, open_bucket
+        from flowlet.remote.bucket import Folder, as_state_error, folder_behind, name_of, open_bucket
         from flowlet.remote.contents import survey
         from flowlet.remote.start import needs_download
 
-        if not has_store and (folder := folder_behind(remote)) and not folder.exists():
-            return None  # A first start makes it.
+        missing = (folder := folder_behind(remote)) is not None and not folder.exists()  # A start makes it.
         with as_state_error(), TemporaryDirectory(prefix="flowlet-") as empty:
-            found = asyncio.run(survey(open_bucket(remote, writing=False)))
+            bucket = Folder(Path(empty), name_of(remote)) if missing else open_bucket(remote, writing=False)
+            found = asyncio.run(survey(bucket))
             needs_download(found, flow, state or Path(empty), has_savepoint)  # For what it refuses.
         if found.checkpoint:
             return remote
@@ -77,6 +74,8 @@ def _home(flow: str, state: Place | None, remote: Url | None, has_savepoint: boo
             raise StateError(f"{FILE_NAME} has been removed from {state}")
         return None
     with open_image(state) as image:
+        if remote is None and (link := read_link(image)):
+            raise StateError(needs_its_remote(state, link))
         return state if read_manifest(image)["checkpoint"] else None
 
 

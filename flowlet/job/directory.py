@@ -17,7 +17,7 @@ from flowlet.store import addresses
 from flowlet.store.base import Store
 from flowlet.store.copies import remove_unfinished_copies
 from flowlet.store.image import open_image
-from flowlet.store.link import Link, read_link
+from flowlet.store.link import Link, needs_its_remote, read_link
 from flowlet.store.lmdb_file import FILE_NAME
 from flowlet.store.lmdb_store import LmdbStore, check_pages_if_small
 from flowlet.store.lock import holder_of, lock_directory
@@ -76,10 +76,7 @@ class _Opening:
         self._require_not_removed()
         checkpoint, link = await run_blocking(self._look)
         if link is not None:
-            raise StateError(
-                f"{self.directory} is a cache of {link['remote']}, where the job may have gone on since. Give that as "
-                f"its remote. To run on the directory alone from now on, use `flowlet state detach {self.directory}`"
-            )
+            raise StateError(needs_its_remote(self.directory, link))
         self._require_state(checkpoint, f"{self.directory} has no checkpoint")
         return await self._open(checkpoint, self.directory)
 

@@ -86,6 +86,8 @@ class Filler:
         tables = [operator.entries for operator in listed]
         if fill.what == "rows":
             log.info("%s from the rows of %r", "goes on filling" if fill.place else "is filled", table)
+        else:
+            log.info("gives up the rows that %r does not have", table)
 
         async def on_disk(place: bytes) -> KeyPage | None:
             await self._waker.turn(ready=True)

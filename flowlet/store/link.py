@@ -1,5 +1,6 @@
 """The entry which says that a store is the cache of a remote."""
 
+from pathlib import Path
 from typing import TypedDict
 
 import orjson
@@ -20,6 +21,13 @@ class Link(TypedDict):
 def read_link(image: StoreImage) -> Link | None:
     stored = image.get(addresses.LINK)
     return None if stored is None else orjson.loads(stored)
+
+
+def needs_its_remote(directory: Path, link: Link) -> str:
+    return (
+        f"{directory} is a cache of {link['remote']}, where the job may have gone on since. Give that as "
+        f"its remote. To run on the directory alone from now on, use `flowlet state detach {directory}`"
+    )
 
 
 def encode_link(link: Link) -> bytes:

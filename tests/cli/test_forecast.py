@@ -174,6 +174,10 @@ async def test_it_names_every_action_and_all_refusals():
         "both": ["from 'counts'"],
     }
     assert "renamed" in said["new"] and "counts" in said["keep"] and "'tpyo'" in said["note"][""][0]
+    assert (await plan(changes=["rewired"]))[2]["fill"] == {"odd": ["from 'totals', and loses any other rows"]}
+    assert (await plan("--drop-state=counts"))[2]["fill"] == {
+        "odd": ["warning: loses all the rows of 'counts', which starts empty"]
+    }
 
 
 async def test_beside_a_running_job_it_says_whether_a_clean_stop_would_help(project):
@@ -204,13 +208,17 @@ async def test_it_finds_the_state_where_a_start_would(folder):
         await has_read(running)
         await running.savepoint("saved")
     places = ["--state saved", "--state new --from-savepoint saved", f"--state {url}", f"--remote {url}"]
-    for place in (*places, f"--state state --remote {url}", "--state state"):
+    for place in (*places, f"--state state --remote {url}"):
         status, output, said = await plan(changes=["size"], state=place.split())
         assert (status, list(said["refuse"])) == (1, ["tens"]), output
-    assert "is a cache of" in output
+    status, output, _ = await plan()
+    with pytest.raises(StateError, match="is a cache of") as refusal:
+        await job().__aenter__()
+    assert status == 1 and str(refusal.value) in output
     assert (await plan(state=["--remote", f"{url}-other"]))[0] == 0
-    (folder / "remote-other").mkdir()
     assert "has none of that state" in (await plan("--remote", f"{url}-other"))[1]
+    status, _, said = await plan(state=["--state", "saved", "--remote", f"{url}-other"])
+    assert status == 0 and "tens" in said["keep"] and not (folder / "remote-other").exists()
     assert "--drop-state needs --state" in (await plan("--drop-state=tens", state=()))[1]
 
 
