@@ -61,10 +61,12 @@ async def test_a_run_that_never_stops_gives_the_expected_output(tmp_path):
 
 
 @pytest.mark.parametrize("parallelism", [2, 1, 3], ids=["as stored", "narrower", "wider"])
-async def test_it_resumes_and_gives_the_output_of_a_run_that_never_stopped(directory, parallelism):
+async def test_it_resumes_and_gives_the_output_of_a_run_that_never_stopped(directory, parallelism, caplog):
+    caplog.set_level("INFO", "flowlet")
     program = Program(directory / "published.txt", parallelism=parallelism)
     await program.finish(checkpoints=Checkpoints(directory))
     assert program.result() == EXPECTED
+    assert "resumed from" in caplog.text and "from the rows of" not in caplog.text  # A fill would hide a loss.
     with open_image(directory) as image:
         assert len(read_manifest(image)["steps"]["join"]["subtasks"]) == parallelism
 
