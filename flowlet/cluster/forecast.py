@@ -12,6 +12,7 @@ from flowlet.plan.division import divide
 from flowlet.plan.graph import RECEIVE, SEND, Graph
 from flowlet.plan.planner import Plan, make_plan
 
+from .regrouping import partly_regrouped
 from .rescaling import can_deal_anew, not_at_rest, reasons_to_deal_anew
 from .stores import share_in
 from .workers import partly_migrated
@@ -73,7 +74,8 @@ def _refusals_of_all(
     layout: Layout, root: Manifest, manifests: list[Manifest], start: Start, because: str | None
 ) -> list[Outcome]:
     """Those that no worker makes alone. It takes out of `manifests` the exchanges that a new generation would lack."""
-    plan, reasons = start.plan(share_in(layout)), []
+    plan = start.plan(share_in(layout))
+    reasons = list(partly_regrouped(layout, plan, start.drop_state, manifests))
     change, afresh = reasons_to_deal_anew(layout, root, plan, start.drop_state, start.rewind_ms)
     if (change := change or because) and not can_deal_anew(manifests, root):
         reasons.append(not_at_rest(change))

@@ -13,6 +13,7 @@ from flowlet.core.times import spell_ms
 from flowlet.plan.graph import SEND
 from flowlet.plan.planner import Plan
 
+from .regrouping import note_drop_state
 from .stores import Stores, deal, steps_of
 
 # Runs a layout without reading until nothing is on its way, and gives each source's unfinished splits.
@@ -38,7 +39,7 @@ async def rescale(
     `because` is a change that only the workers' own stores have shown.
     """
     await stores.upload_missing()
-    await stores.forget_dropped()
+    await note_drop_state(stores, plan_for)
     if (layout := stores.layout) is not None:
         await _fit(stores, layout, plan_for(layout["workers"]), empty, rewind_ms, because, log, local=local)
     while ((layout := stores.layout) and layout["workers"]) != workers or anew:

@@ -164,11 +164,12 @@ class Stores:
                     await run_blocking(shutil.rmtree, self.directory / folder)
         await self._commit(manifests[0] | {"steps": {}, "layout": layout}, clear=True)
 
-    async def forget_dropped(self) -> None:
+    async def note_dropped(self, adding: Collection[str]) -> None:
         """A name that has left `drop_state` acts again when it comes back."""
         manifest = read_manifest(self.root)
-        if "layout" in manifest and not set(dropped := manifest["layout"]["dropped"]) <= set(self.drop_state):
-            manifest["layout"]["dropped"] = [name for name in dropped if name in self.drop_state]
+        before = manifest["layout"]["dropped"]
+        if (now := [name for name in (*before, *adding) if name in self.drop_state]) != before:
+            manifest["layout"]["dropped"] = now
             await self._commit(manifest, clear=False)
 
     async def note_draining(self) -> None:

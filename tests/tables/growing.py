@@ -1,5 +1,6 @@
 """A flow that gains tables, for the tests of fills. With GROWING set it is a target, which may kill its process."""
 
+import asyncio
 import os
 import signal
 from pathlib import Path
@@ -7,8 +8,11 @@ from pathlib import Path
 import orjson
 
 from flowlet import Flow, agg
+from flowlet.checkpoint.manifest import read_manifest
+from flowlet.checkpoint.writer import CheckpointWriter
 from flowlet.connectors.files import JsonLinesSink, JsonLinesSource
 from flowlet.runtime.filler import Filler
+from flowlet.store.image import open_image
 
 
 def logged(table, path):
@@ -42,6 +46,31 @@ def build(folder, grown, parallelism=1):
             JsonLinesSink(folder / "dead.jsonl"), name="dead"
         )
     return flow
+
+
+def regrouped(folder, supervisor=None):
+    """With its supervisor's pid, the second of two workers dies before its first checkpoint, but after the other's."""
+    write = CheckpointWriter.write
+
+    async def write_or_die(self, manifest):
+        if self.plan.graph.share.worker:
+            while not manifest_in(self.store.path.parent.with_name("0"))["dropped"]:
+                await asyncio.sleep(0.01)
+            os.kill(os.getpid(), signal.SIGKILL)
+        await write(self, manifest)
+
+    if supervisor not in (None, os.getpid()):
+        CheckpointWriter.write = write_or_die
+    flow = Flow("regrouped")
+    rows = flow.source(JsonLinesSource(folder / "rows.jsonl", follow=True, poll_interval=0.01), name="rows")
+    base = rows.key_by(int, name="by key").aggregate(agg.Count(), name="base")
+    base.group_by(lambda row: row.key % 10, name="digit").aggregate(agg.Count(), name="sizes")
+    return flow
+
+
+def manifest_in(store):
+    with open_image(store) as image:
+        return read_manifest(image)
 
 
 if "GROWING" in os.environ:

@@ -11,7 +11,7 @@ from random import Random
 import orjson
 import pytest
 
-from flowlet import Checkpoints, EventTime, Flow, Job, JobError, agg, windows
+from flowlet import Checkpoints, EventTime, Flow, Job, JobError, StateError, agg, windows
 from flowlet.cluster import Cluster
 from flowlet.connectors.app import Inbox
 from flowlet.connectors.memory import IterableSource, ListSink
@@ -323,6 +323,30 @@ async def test_every_row_counts_once_when_a_fill_is_killed(tmp_path, monkeypatch
     assert sorted(lines("base")) == [[key, None, key] for key in keys]
     assert sorted(lines("negated")) == [[key, None, -key] for key in keys if key % 100 != 7]
     assert sorted(lines("dead")) == list(keys[7::100])
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("step", ["digit", "sizes"])
+async def test_groups_that_only_one_worker_has_made_anew_are_not_left_so(tmp_path, monkeypatch, step):
+    def cluster(*drop_state, **arguments):
+        options = {"checkpoints": Checkpoints(tmp_path / "state", interval=0.02), "drop_state": drop_state}
+        return Cluster("tests.tables.growing:regrouped", 2, arguments={"folder": tmp_path, **arguments}, **options)
+
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    monkeypatch.chdir(os.path.dirname(os.path.dirname(os.path.dirname(__file__))))
+    write_json_lines(tmp_path / "rows.jsonl", range(100))
+    async with cluster() as running, asyncio.timeout(30):
+        while sum((await contents(running, "sizes")).values()) < 100:
+            await asyncio.sleep(0.01)
+    with pytest.raises(JobError, match="killed by SIGKILL"):
+        async with cluster(step, supervisor=os.getpid()) as running:
+            await running.wait()
+    with pytest.raises(StateError, match=f"a start with drop_state=..{step}.. was cut short"):
+        async with cluster():
+            pass
+    for drop_state in ([step], []):
+        async with cluster(*drop_state) as running:
+            assert await contents(running, "sizes") == dict.fromkeys(range(10), 10)
 
 
 async def test_a_key_is_listed_once_amid_its_first_checkpoint():
