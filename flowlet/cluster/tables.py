@@ -8,7 +8,7 @@ import anyio
 
 from flowlet.core.errors import FlowletError, JobError
 from flowlet.core.peer import Peer
-from flowlet.job.live_tables import table_names, unfilled, unreadable
+from flowlet.job.live_tables import Unfilled, table_names, unfilled, unreadable
 from flowlet.job.peer_tables import PeerRows, PeerTables
 from flowlet.job.readers import size_of
 from flowlet.job.views import Breaks, NamedTable, TableView, name_of
@@ -32,8 +32,8 @@ class ClusterTables(PeerTables):
         self._ran = False
         # The tables whose rows may still be on their way between workers. None until the workers have said.
         self._unfilled: set[str] | None = None
-        # By table, the last rows of each worker, or why they are not known.
-        self._kept: dict[str, list[dict[Any, bytes | None]] | str] = {}
+        # By table, the last rows of each worker, or why they are not known. None if it was never filled.
+        self._kept: dict[str, list[dict[Any, bytes | None]] | str | None] = {}
 
     def view(self, table: NamedTable[Any, Any] | str) -> TableView[Any, Any]:
         name = name_of(table, self.job, self._workers_of)
@@ -80,7 +80,9 @@ class ClusterTables(PeerTables):
         if self.failure is not None:
             raise unreadable(self.job, self.failure) from self.failure
         otherwise = "no view of it was made before the end" if self._ran else "the job was cut short"
-        if isinstance(kept := self._kept.get(name, otherwise), str):
+        if (kept := self._kept.get(name, otherwise)) is None:
+            raise unfilled(self.job, name)
+        if isinstance(kept, str):
             raise JobError(
                 f"the job {self.job!r} has ended, and the table {name!r} has gone with its workers, because {kept}. "
                 "Read it while the job runs, sink its changes(), or look at the checkpoint with `flowlet state dump`"
@@ -93,7 +95,10 @@ class ClusterTables(PeerTables):
             self.end_watches()
             await self.changes.until(lambda: not self.following)
             for name in list(self._kept):
-                self._kept[name] = await _copy(self._viewed[name], self._workers_of[name])
+                try:
+                    self._kept[name] = await _copy(self._viewed[name], self._workers_of[name])
+                except Unfilled:  # The job had finished before.
+                    self._kept[name] = None
 
 
 async def _copy(rows: PeerRows, workers: int) -> list[dict[Any, bytes | None]] | str:
@@ -108,6 +113,8 @@ async def _copy(rows: PeerRows, workers: int) -> list[dict[Any, bytes | None]] |
                         return f"it is larger than {_KEPT_BYTES >> 20} MiB"
                     own[row[0]] = row[1]
                     await breaks.take()
+    except Unfilled:
+        raise
     except FlowletError as error:
         return "they no longer had all of it in memory" if isinstance(error, JobError) else str(error)
     return kept

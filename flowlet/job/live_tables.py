@@ -22,6 +22,10 @@ from flowlet.state.table import ABSENT
 _SPILL_POLL_SECONDS = 0.005
 
 
+class Unfilled(JobError):
+    """A table was read whose fill will never end."""
+
+
 Ready = Callable[[], Awaitable[None]]
 
 
@@ -245,7 +249,7 @@ def unreadable(job: str, failure: BaseException | None) -> JobError:
 
 
 def unfilled(job: str, table: str) -> JobError:
-    return JobError(f"the job {job!r} has ended before the table {table!r} had the rows of those that it is made from")
+    return Unfilled(f"the job {job!r} has ended before the table {table!r} had the rows of those that it is made from")
 
 
 def no_windows(table: str) -> FlowError:

@@ -11,6 +11,7 @@ from flowlet import Flow, agg
 from flowlet.checkpoint.manifest import read_manifest
 from flowlet.checkpoint.writer import CheckpointWriter
 from flowlet.connectors.files import JsonLinesSink, JsonLinesSource
+from flowlet.connectors.memory import IterableSource
 from flowlet.runtime.filler import Filler
 from flowlet.store.image import open_image
 
@@ -65,6 +66,14 @@ def regrouped(folder, supervisor=None):
     rows = flow.source(JsonLinesSource(folder / "rows.jsonl", follow=True, poll_interval=0.01), name="rows")
     base = rows.key_by(int, name="by key").aggregate(agg.Count(), name="base")
     base.group_by(lambda row: row.key % 10, name="digit").aggregate(agg.Count(), name="sizes")
+    return flow
+
+
+def finite(grown):
+    flow = Flow("finite")
+    base = flow.source(IterableSource(range(9)), name="rows").key_by(int).aggregate(agg.Count(), name="base")
+    if grown:
+        base.map_values(abs, name="copy")
     return flow
 
 

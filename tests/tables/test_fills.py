@@ -349,6 +349,19 @@ async def test_groups_that_only_one_worker_has_made_anew_are_not_left_so(tmp_pat
             assert await contents(running, "sizes") == dict.fromkeys(range(10), 10)
 
 
+@pytest.mark.parametrize("workers", [1, pytest.param(2, marks=pytest.mark.soak)])
+async def test_a_table_that_is_added_to_a_finished_job_says_why_it_has_no_rows(tmp_path, monkeypatch, workers):
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    monkeypatch.chdir(os.path.dirname(os.path.dirname(os.path.dirname(__file__))))
+    for grown in (False, True):
+        options = {"arguments": {"grown": grown}, "checkpoints": Checkpoints(tmp_path)}
+        async with Cluster("tests.tables.growing:finite", workers, **options) as running:
+            view = running.table("copy" if grown else "base")
+            await running.wait()
+    with pytest.raises(JobError, match="ended before the table 'copy' had the rows"):
+        await view.get(0)
+
+
 async def test_a_key_is_listed_once_amid_its_first_checkpoint():
     table = StateTable(StateScope(Catalog("step", 0), range(128), Clock(), None), 0)
     table.put("key", 1)
