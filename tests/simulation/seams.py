@@ -36,7 +36,7 @@ _SMALL_LIMITS = [
     [(outbox, "FORCES_CHECKPOINT_BYTES", 200), (outbox, "LIMIT_BYTES", 400)],
     [(extension, "_MOST_BATCHES", 3)],
     [(extension, "_LONGEST_SECONDS", 0.02)],
-    [(timers, "_PAGE", 2), (timers, "_TOLERATED_STALE", 2)],
+    [(timers, "_PAGE", 2), (timers, "_TOLERATED_STALE", 2), (timers, "_MOST_IN_A_BUCKET", 2)],
     [(timelines, "_PAGE_SIZE", 4)],
     [(lists, "_CHUNK", 2), (maps, "_LARGEST_MAP_SORTED", 1)],
     [(sessions, "_MOST_LISTED", 0), (spec, "_FEW_WINDOWS", 1), (queues, "_MOST_MOVED_PER_SLICE", 2)],

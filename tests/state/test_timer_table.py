@@ -85,4 +85,26 @@ def test_a_timer_that_keeps_moving_leaves_no_pile_behind():
         timers.put((time % 3, "moves"), None)
         timers.delete((time % 3, "moves"))
     assert timers.first() == (0, "stays")
-    assert len(timers._heap) + len(timers._sifting) < 2000
+    assert sum(map(len, [timers._heap, *timers._later])) < 2000
+
+
+@pytest.mark.parametrize("times", [3, 1000])
+def test_timers_of_many_buckets_come_by_time_and_then_as_they_were_put(times, monkeypatch):
+    monkeypatch.setattr("flowlet.state.timers._MOST_IN_A_BUCKET", 4)
+    monkeypatch.setattr("flowlet.state.timers._TOLERATED_STALE", 2)
+    chance, model = random.Random(times), {}
+    timers = timers_of(subtasks(Catalog("step", 0), None, 1)[0])
+    for step in range(3000):
+        if not model or chance.random() < (0.75 if step % 1000 < 500 else 0.25):
+            due = chance.randrange(times), chance.randrange(100)
+            model[due] = None
+            timers.put(due, None)
+            continue
+        first, time = min(model, key=lambda due: due[0]), chance.randrange(times)
+        assert timers.first() == first
+        expected = sorted(due for due in model if due[0] <= time)
+        assert sorted(timers.all_due_by(time, 1000)) == expected
+        assert timers.all_due_by(time, len(expected) - 1) is None
+        del model[due := chance.choice([first, chance.choice(list(model))])]
+        timers.delete(due)
+        assert sum(map(len, [timers._heap, *timers._later])) == len(model) + timers._stale
