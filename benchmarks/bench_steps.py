@@ -1,4 +1,8 @@
-"""`distinct`, `in_time_order` and `stateful_flat_map` against the `process` functions that they replace."""
+"""`distinct`, `in_time_order` and `stateful_flat_map` against the `process` functions that they replace.
+
+At the default size the run on a tenth ends before its first checkpoint, and its state fits the CPU's cache. Both
+count against the growth. With RECORDS=3000000 the two runs are more alike.
+"""
 
 import asyncio
 import os
@@ -104,7 +108,7 @@ class Kept(Sink):
 
 
 def run(step, by_hand, shape, size):
-    """Every event comes twice, and none is late. Gives the CPU time of the job alone, and a digest of its output."""
+    """Every event comes twice, and none is late. Gives the job's CPU time, and a digest of its output."""
     (keys, disorder), random = SHAPES[shape], Random(1)
     delay_ms = int(size * disorder)
     ids = sorted(list(range(size // 2)) * 2, key=lambda each: 2 * each + random.random() * delay_ms)
@@ -112,15 +116,17 @@ def run(step, by_hand, shape, size):
     if step == "in_time_order":
         records = [{**record, "n": n} for n, record in enumerate(records)]
     tune_collector()
-    for items in (records[:100], records):  # The first job pays for the imports.
+    seconds = []
+    # The first job pays for the imports. The second is taken off, since starting a job would hide the growth.
+    for items in (records[:10], records[:10], records):
         flow, kept = Flow("steps"), Kept()
         source = flow.source(IterableSource(items), time=EventTime("ts", unit="ms", delay=delay_ms / 1000))
         STEPS[step][by_hand](source).sink(kept)
         with tempfile.TemporaryDirectory() as directory:
             started = time.process_time()
             asyncio.run(flow.run(checkpoints=Checkpoints(directory, cache_bytes=1 << 32)))
-            seconds = time.process_time() - started
-    return seconds, hash(tuple(kept.ids))
+            seconds.append(time.process_time() - started)
+    return seconds[2] - seconds[1], hash(tuple(kept.ids))
 
 
 def main():
