@@ -86,6 +86,7 @@ _SHAPES: dict[str, dict[tuple[str, str], Shape]] = {
     },
     "window": {
         ("windows", "slices"): _whole,
+        ("windows", "agenda"): _whole,
         ("stragglers", "slices"): _parts,
         ("queues", "slices"): _queue,
         ("count", "values"): _counted,

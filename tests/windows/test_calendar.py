@@ -1,7 +1,7 @@
 """Calendar windows against `zoneinfo`, on the clock, and with a zone for each key."""
 
 from collections import Counter, defaultdict
-from datetime import UTC, date, datetime, timedelta
+from datetime import UTC, date, datetime, timedelta, timezone
 from functools import cache
 from itertools import pairwise
 from random import Random
@@ -294,3 +294,24 @@ async def test_in_a_batch_of_many_days_only_the_records_that_fail_are_given_up(t
         await h.end()
         assert [(r.start.day, r.value) for r in h.take("out")] == [(day, 30) for day in range(1, 10)]
         assert [letter.record for letter in h.take("letters")] == bad
+
+
+@pytest.mark.parametrize("cache_bytes", [1, 1 << 28], ids=["spilled", "in memory"])
+async def test_windows_in_many_zones_add_no_tables_and_are_migrated(cache_bytes):
+    def build(**options):
+        flow, stream = start(time=EventTime(1, unit="ms", delay=timedelta(days=20)))
+        days = stream.key_by(0).window(windows.Calendar("day", lambda key: timezone(timedelta(minutes=key))))
+        days.aggregate(agg.Count(), name="days", **options).sink(ListSink(), name="out")
+        return flow
+
+    records = [(key, day * DAY + 12 * HOUR) for key in range(30) for day in range(3)]
+    async with Harness(build(), cache_bytes=cache_bytes) as h:
+        await h.send("in", *records)
+        # Each table that has changed costs a checkpoint as much as dozens of entries do.
+        [step] = h.job._supervisor.run.execution.operators["days"]
+        assert len(step.context.state.tables) == 1 + 3
+        await h.restart(build(migrate=lambda count: 10 * count))
+        await h.send("in", *records)
+        await h.end()
+        expected = [(key, day * DAY - key * 60_000, 11) for day in range(3) for key in reversed(range(30))]
+        assert [(r.key, r.start_ms, r.value) for r in h.take("out")] == expected

@@ -1,17 +1,16 @@
 """Calendar windows in each key's own zone."""
 
-from collections import defaultdict
 from datetime import tzinfo
 from typing import Any
 
 from flowlet.agg.aggregation import Aggregation
 from flowlet.core.batch import Batch
 from flowlet.core.results import WindowResult
-from flowlet.state.timers import NEVER
+from flowlet.state.timers import Due, TimerQueue
 from flowlet.windows import Calendar
 
 from ..base import Context
-from ..fold import fold_scattered, inputs_of
+from ..fold import fold
 from ..key_by import keys_of
 from ..key_zones import KeyZones, NoZone
 from .base import WindowOperator
@@ -19,28 +18,22 @@ from .panes import Panes
 
 
 class ZonedWindows(WindowOperator):
-    """They fire once. The keys whose windows end together share a table, and none has a timer."""
+    """They fire once. Each is a timer, since a table for each end would give a checkpoint dozens for every period."""
 
     def __init__(self, context: Context, assigner: Calendar, aggregator: Aggregation) -> None:
         super().__init__(context, aggregator)
         self._zones = KeyZones(context, assigner)
-        self._slices = context.state.slices("windows")
+        self._windows = context.state.table("windows", TimerQueue)
+
+    def recover(self, memo: Any, unfinished: list[Batch]) -> None:
+        self._windows.look()
 
     def next_due(self) -> int:
-        return self._slices.times[0] if self._slices.times else NEVER
+        return self._windows.next_ms
 
     def process(self, batch: Batch, port: int) -> None:
-        by_end, late, failed = self._sort_out(batch)
-        kept, inputs = inputs_of(self._aggregator, batch.without(late + failed), self.guard)
-        if len(kept) < len(batch):  # The others have moved up.
-            by_end, _, _ = self._sort_out(kept)
-        fold_scattered(self._aggregator, self._slices.at, kept, inputs, self.guard, by_end)
-        self._divert(batch.pick(late))
-
-    def _sort_out(self, batch: Batch) -> tuple[dict[int, list[int]], list[int], list[int]]:
-        """The indices of the records by their window's end, of the late ones, and of those that were given up."""
         assert batch.timestamps is not None
-        by_end: dict[int, list[int]] = defaultdict(list)
+        dues: list[Due] = []
         late: list[int] = []
         failed: list[int] = []
         window_of, columns = self._zones.window_of, zip(keys_of(batch), batch.timestamps, self._watermarks_of(batch))
@@ -51,22 +44,33 @@ class ZonedWindows(WindowOperator):
                 self.guard.reject(batch.values[index], failure.error)
                 failed.append(index)
             else:
-                (by_end[end] if end > watermark else late).append(index)
-        return by_end, late, failed
+                if end > watermark:
+                    dues.append((end, key))
+                else:
+                    late.append(index)
+        windows = self._windows
+        fold(self._aggregator, windows, batch.without(late + failed).with_keys(dues), self.guard)
+        changed = windows.changed
+        for due in dict.fromkeys(dues):
+            if due in changed:  # A fold writes there directly, which schedules nothing.
+                windows.put(due, changed[due])
+        self._divert(batch.pick(late))
 
     def advance(self, watermark: int, limit: int) -> bool:
+        windows = self._windows
+        entries: list[tuple[Any, Any]] = []
+        ends: list[int] = []
+        while (due := windows.due_by(watermark)) is not None and len(entries) < limit:
+            entries.append((due[1], windows.peek(due)))
+            ends.append(due[0])
+            windows.delete(due)
+        shown, values = self.guard.apply(self._aggregator.result, Batch(entries, ends), [entry[1] for entry in entries])
         results: list[WindowResult[Any, Any]] = []
-        while (end := self.next_due()) <= watermark and limit > 0:
-            entries, complete = self._slices.tables[end].scan(limit)
-            shown, values = self.guard.apply(self._aggregator.result, Batch(entries), [entry[1] for entry in entries])
-            for (key, _), value in zip(shown.values, values):
-                start, _, tz = self._zones.ending_at(key, end)
-                results.append(WindowResult(key, value, start, end, "on_time", False, tz))
-            if complete:
-                self._slices.drop(end)
-            limit -= len(entries) + 1 if complete else limit
+        for (key, _), end, value in zip(shown.values, shown.timestamps or (), values):
+            start, _, tz = self._zones.ending_at(key, end)
+            results.append(WindowResult(key, value, start, end, "on_time", False, tz))
         self._emit_on_time(results)
-        if end <= watermark:
+        if due is not None:
             return False
         self._zones.forget(watermark)
         return super().advance(watermark, limit)
