@@ -1,7 +1,7 @@
 """`distinct`, `in_time_order` and `stateful_flat_map` against the `process` functions that they replace.
 
 At the default size the run on a tenth ends before its first checkpoint, and its state fits the CPU's cache. Both
-count against the growth. With RECORDS=3000000 the two runs are more alike.
+count against the growth.
 """
 
 import asyncio
