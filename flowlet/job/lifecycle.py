@@ -3,13 +3,16 @@
 import asyncio
 import math
 from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING
 from weakref import WeakSet
 
 from flowlet.core.connector import Connector
 from flowlet.core.errors import JobError, StepError
 from flowlet.core.log import Log
 from flowlet.core.status import JobStatus
-from flowlet.observe.observer import Observer
+
+if TYPE_CHECKING:
+    from flowlet.observe.observer import Observer
 
 _begun: "WeakSet[Lifecycle]" = WeakSet()
 
@@ -19,7 +22,7 @@ def running_with(connector: Connector) -> "list[Lifecycle]":
 
 
 class Lifecycle:
-    def __init__(self, connectors: Mapping[str, Connector], log: Log, observer: Observer) -> None:
+    def __init__(self, connectors: Mapping[str, Connector], log: Log, observer: "Observer") -> None:
         self.status = JobStatus.CREATED
         self._connectors = connectors
         self._log = log
