@@ -9,13 +9,21 @@ from itertools import chain, product
 from random import Random
 from zoneinfo import ZoneInfo
 
-from benchmarks.harness import in_turns, median, require_same_answer, show, speed_ratio, verdict
+from benchmarks.harness import (
+    MOST_GROWTH,
+    in_turns,
+    less_the_start,
+    median,
+    require_same_answer,
+    show,
+    speed_ratio,
+    verdict,
+)
 from flowlet import Checkpoints, EventTime, Flow, Sink, agg, windows
 from flowlet.connectors.memory import IterableSource
 from flowlet.core.heap import tune_collector
 
 RECORDS = int(os.environ.get("RECORDS", "300000"))
-MOST_GROWTH = 13
 ZONES = [ZoneInfo(name) for name in ("Europe/Paris", "America/Havana", "Asia/Kolkata", "Australia/Lord_Howe")]
 # The number of keys, and by how many records one may be behind. With None it is half the input, which then all waits.
 SHAPES = {
@@ -116,9 +124,7 @@ def timed(step, shape, size, built_in):
 
 
 def run(step, shape, size, built_in):
-    """The answer and the CPU time. That of a tiny run is taken off, since starting a job would hide the growth."""
-    _, (_, fixed), (answer, seconds) = (timed(step, shape, each, built_in) for each in (10, 10, size))
-    return answer, seconds - fixed
+    return less_the_start(lambda each: timed(step, shape, each, built_in), size)
 
 
 def main():

@@ -6,7 +6,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from benchmarks.harness import measure, show, verdict
+from benchmarks.harness import MOST_GROWTH, measure, show, verdict
 from flowlet import Checkpoints, EventTime, Flow, Job, Sink
 from flowlet.connectors.files import CsvSink, CsvSource, JsonLinesSink, JsonLinesSource, LinesSource
 from flowlet.connectors.memory import IterableSource
@@ -14,7 +14,6 @@ from flowlet.connectors.memory import IterableSource
 RECORDS = int(os.environ.get("RECORDS", "30000"))
 RECORDS_IN_A_SMALL_FILE = 100
 # Ten times the input, and a half more for noise.
-MOST_GROWTH = 15
 
 JSON = ("", '{{"n":{0},"name":"Zoë {0}","price":12.5}}\n')
 CSV = ("n,name,price\n", '{0},"Zoë, {0}",12.5\n')

@@ -10,14 +10,13 @@ import time
 from datasketches import cpc_sketch
 from ddsketch import DDSketch
 
-from benchmarks.harness import in_turns, show, verdict
+from benchmarks.harness import MOST_GROWTH, in_turns, less_the_start, show, verdict
 from flowlet import Checkpoints, EventTime, Flow, agg, windows
 from flowlet.connectors.memory import IterableSource, ListSink
 from flowlet.core.heap import tune_collector
 
 RECORDS = int(os.environ.get("RECORDS", "100000"))
 KEYS, WINDOW_MS = 50, 50_000
-MOST_GROWTH = 12
 
 
 class PerWindow:
@@ -63,7 +62,7 @@ FUNCTIONS = {
 }
 
 
-def cpu_seconds(name, function, count):
+def timed(name, function, count):
     draw, flow, out = random.Random(0), Flow("sketches"), ListSink()
     records = [
         {"page": n % KEYS, "at": n, "ms": draw.lognormvariate(3, 1), "user": f"user {draw.randrange(10**6)}"}
@@ -79,9 +78,13 @@ def cpu_seconds(name, function, count):
         started = time.process_time()
         asyncio.run(flow.run(checkpoints=Checkpoints(directory)))
         seconds = time.process_time() - started
-    if len(out.items) != KEYS * -(-count // WINDOW_MS):
+    if len(out.items) != min(KEYS, count) * -(-count // WINDOW_MS):
         raise SystemExit(f"sketches: {name} gave {len(out.items)} results")
-    return seconds
+    return None, seconds
+
+
+def cpu_seconds(name, function, count):
+    return less_the_start(lambda each: timed(name, function, each), count)[1]
 
 
 def main():

@@ -12,14 +12,13 @@ import time
 from heapq import heappop, heappush
 from random import Random
 
-from benchmarks.harness import in_turns, show, speed_ratio, verdict
+from benchmarks.harness import MOST_GROWTH, in_turns, less_the_start, show, speed_ratio, verdict
 from flowlet import Checkpoints, EventTime, Flow, Sink
 from flowlet.connectors.memory import IterableSource
 from flowlet.core.heap import tune_collector
 
 RECORDS = int(os.environ.get("RECORDS", "300000"))
 WITHIN_MS = 5000
-MOST_GROWTH = 15
 # The number of keys, and the disorder as a share of the whole input.
 SHAPES = {"1,000 keys": (1000, 0.001), "one hot key": (1, 0.001), "heavy disorder": (1000, 0.5), "both": (1, 0.5)}
 
@@ -107,8 +106,8 @@ class Kept(Sink):
         self.ids += [record["id"] for record in records]
 
 
-def run(step, by_hand, shape, size):
-    """Every event comes twice, and none is late. Gives the job's CPU time, and a digest of its output."""
+def timed(step, by_hand, shape, size):
+    """Every event comes twice, and none is late. Gives a digest of the job's output, and its CPU time."""
     (keys, disorder), random = SHAPES[shape], Random(1)
     delay_ms = int(size * disorder)
     ids = sorted(list(range(size // 2)) * 2, key=lambda each: 2 * each + random.random() * delay_ms)
@@ -116,17 +115,18 @@ def run(step, by_hand, shape, size):
     if step == "in_time_order":
         records = [{**record, "n": n} for n, record in enumerate(records)]
     tune_collector()
-    seconds = []
-    # The first job pays for the imports. The second is taken off, since starting a job would hide the growth.
-    for items in (records[:10], records[:10], records):
-        flow, kept = Flow("steps"), Kept()
-        source = flow.source(IterableSource(items), time=EventTime("ts", unit="ms", delay=delay_ms / 1000))
-        STEPS[step][by_hand](source).sink(kept)
-        with tempfile.TemporaryDirectory() as directory:
-            started = time.process_time()
-            asyncio.run(flow.run(checkpoints=Checkpoints(directory, cache_bytes=1 << 32)))
-            seconds.append(time.process_time() - started)
-    return seconds[2] - seconds[1], hash(tuple(kept.ids))
+    flow, kept = Flow("steps"), Kept()
+    source = flow.source(IterableSource(records), time=EventTime("ts", unit="ms", delay=delay_ms / 1000))
+    STEPS[step][by_hand](source).sink(kept)
+    with tempfile.TemporaryDirectory() as directory:
+        started = time.process_time()
+        asyncio.run(flow.run(checkpoints=Checkpoints(directory, cache_bytes=1 << 32)))
+        seconds = time.process_time() - started
+    return hash(tuple(kept.ids)), seconds
+
+
+def run(step, by_hand, shape, size):
+    return less_the_start(lambda each: timed(step, by_hand, shape, each), size)
 
 
 def main():
@@ -138,7 +138,7 @@ def main():
         sizes["process, a tenth"] = (True, RECORDS // 10)
         measured = in_turns({name: (run, step, by_hand, shape, size) for name, (by_hand, size) in sizes.items()})
         for each in (each for runs in measured.values() for each in runs):
-            each.cpu_seconds, each.answer = each.answer
+            each.answer, each.cpu_seconds = each.answer
         if len({each.answer for each in measured["step"] + measured["process"]}) > 1:
             raise SystemExit(f"{step} with {shape}: the answers differ")
         cost = statistics.median(each.cpu_seconds for each in measured["step"]) / RECORDS

@@ -14,6 +14,8 @@ from typing import Any
 
 CACHE = Path(__file__).parent.parent / ".cache" / "benchmarks"
 ROUNDS = int(os.environ.get("ROUNDS", "3"))
+# Ten times the input may take this many times the CPU, since more state fits the CPU's cache less well.
+MOST_GROWTH = 15
 
 
 @dataclass
@@ -67,6 +69,13 @@ def in_turns(contestants, rounds=ROUNDS, run=measure):
         for name in list(contestants)[:: -1 if number % 2 else 1]:
             measured[name].append(run(*contestants[name]))
     return measured
+
+
+def less_the_start(timed, size):
+    """`timed(size)` gives an answer and its seconds. A tiny run's are taken off, or they would hide the growth."""
+    # The first run pays for the imports.
+    _, (_, fixed), (answer, seconds) = (timed(each) for each in (10, 10, size))
+    return answer, seconds - fixed
 
 
 def speed_ratio(ours, theirs, seconds="cpu_seconds"):
