@@ -125,6 +125,7 @@ def test_the_examples_type_check_against_the_installed_wheel(pip, wheel, checkou
     project = shutil.copytree(checkout / "examples", tmp_path / "project" / "examples").parent
     shutil.copy(checkout / "tests" / "typed_flow.py", project)
     if not CLICKS_CAN_RUN:
-        (project / "examples" / "clicks" / "app.py").unlink()
+        for service in ("clicks", "metering"):
+            (project / "examples" / service / "app.py").unlink()
     mypy = [sys.executable, "-m", "mypy", "--strict", "--disable-error-code", "import-untyped", "."]
     assert "Success" in call(*mypy, cwd=project, env={**os.environ, "PYTHONPATH": str(tmp_path / "site")})
