@@ -11,15 +11,21 @@ import pytest
 
 from tests import reference
 from tests.pulsar_client import need_pulsar_client
+from tests.sketch_library import needs_datasketches
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(
     r"^```python(?P<no_run> no-run)?\n(?P<code>.*?)^```\n(?:\s*^```text\n# prints\n(?P<printed>.*?)^```)?", re.M | re.S
 )
+WITH_CODE = [
+    pytest.param(page, id=page.name, marks=[needs_datasketches] if page.stem == "aggregators" else [])
+    for page in PAGES
+    if BLOCK.search(page.read_text())
+]
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", WITH_CODE)
 async def test_code_blocks_run_and_print_what_the_page_says(page, tmp_path, monkeypatch, capsys):
     if page.stem == "pulsar":
         need_pulsar_client()
@@ -40,10 +46,17 @@ async def test_code_blocks_run_and_print_what_the_page_says(page, tmp_path, monk
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_to_files_that_exist(page):
+def test_links_lead_to_files_and_headings_that_exist(page):
     prose = re.sub(r"```.*?```|`.*?`", "", page.read_text(), flags=re.S)
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", prose)
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        assert not anchor or anchor in anchors_of(target), f"{file}#{anchor}"
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", re.sub(r"```.*?```", "", page.read_text(), flags=re.S), flags=re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
 def test_the_api_reference_is_what_make_reference_writes():
