@@ -13,7 +13,6 @@ from flowlet.connectors.memory import IterableSource
 
 RECORDS = int(os.environ.get("RECORDS", "30000"))
 RECORDS_IN_A_SMALL_FILE = 100
-# Ten times the input, and a half more for noise.
 
 JSON = ("", '{{"n":{0},"name":"Zoë {0}","price":12.5}}\n')
 CSV = ("n,name,price\n", '{0},"Zoë, {0}",12.5\n')

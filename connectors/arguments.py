@@ -26,6 +26,7 @@ from flowlet.core.time_text import parse_date as parse_date
 from flowlet.core.time_text import parse_datetime as parse_datetime
 from flowlet.core.time_text import parse_time as parse_time
 from flowlet.core.times import epoch_ms as epoch_ms
+from flowlet.core.times import spell_ms as spell_ms
 from flowlet.core.times import to_seconds as to_seconds
 
 Guarantee = Literal["exactly_once", "at_least_once"]

@@ -1,11 +1,11 @@
 """What the sources for Kafka and Pulsar do alike with messages."""
 
 from collections.abc import Mapping
-from datetime import UTC, datetime
 from typing import NamedTuple
 
 from flowlet import ConnectorError, SourceContext, connector_log
 
+from .arguments import spell_ms
 from .workers import owns
 
 # The position of this split is the `start` of the last run.
@@ -71,8 +71,7 @@ def undecodable(which: str, cause: Exception) -> ConnectorError:
 
 
 def report_lost_history(partition: object, from_ms: int, why: str, skip: bool) -> None:
-    moment = datetime.fromtimestamp(from_ms / 1000, UTC).isoformat()
-    what = f"may no longer have all messages since {moment}, because {why}"
+    what = f"may no longer have all messages since {spell_ms(from_ms)}, because {why}"
     report_loss(partition, what if skip else f"{what}. Rewind to a later time, or to 1970-01-01T00:00Z for all", skip)
 
 

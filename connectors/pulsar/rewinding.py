@@ -1,9 +1,9 @@
 """Finds the place in a partition at which a job that is rewound begins."""
 
 from collections.abc import Callable
-from datetime import UTC, datetime
 from typing import Any
 
+from ..arguments import spell_ms
 from ..brokers import report_lost_history
 from .ids import BEGINNING, Entry, entry_of, id_of
 from .link import Trouble
@@ -32,7 +32,7 @@ async def last_before(side: SideLink, split: str, subscription: Subscription, fr
     if is_wanted(oldest):
         # Ids do not tell whether it was the topic's first.
         if (published_ms := oldest.publish_timestamp()) > from_ms:
-            why = f"the oldest that the broker has is of {datetime.fromtimestamp(published_ms / 1000, UTC).isoformat()}"
+            why = f"the oldest that the broker has is of {spell_ms(published_ms)}"
             report_lost_history(split, from_ms, why, subscription.skip_lost)
         return BEGINNING
     # A seek past the last message would be answered with silence, which a slow broker gives too.

@@ -19,7 +19,7 @@ Done = list[list[str | None]]
 _STORED_ALIKE = {"aggregate", "reduce"}
 
 
-class Verdict(NamedTuple):
+class Comparison(NamedTuple):
     """What a start does with a step's stored state."""
 
     action: Literal["keep", "convert", "refuse"]
@@ -32,7 +32,7 @@ class Verdict(NamedTuple):
     loses: bool = False
 
 
-def judge(stored: StoredStep, node: Node, done: Done) -> Verdict:
+def compare(stored: StoredStep, node: Node, done: Done) -> Comparison:
     before, now = {"kind": stored["kind"], **stored["definition"]}, {"kind": node.kind, **node.definition}
     changed = f"its definition has changed from {before} to {now}"
     found: list[Difference] = []
@@ -42,25 +42,25 @@ def judge(stored: StoredStep, node: Node, done: Done) -> Verdict:
         free = {*DEFINITION_KEYS, "slices", *(["kind"] if {stored["kind"], node.kind} <= _STORED_ALIKE else [])}
         before, now = ({key: each[key] for key in each.keys() - free} for each in (before, now))
     if not _same_meaning(before, now):
-        return Verdict("refuse", f"{changed}. Change it back")
+        return Comparison("refuse", f"{changed}. Change it back")
     names = ", ".join(map(name_of, new_functions(node, done).values()))
     new_aggregator = any(each.what != "renamed" for each in found)
     if problem := _other_slicing(stored, node, new_aggregator):
-        return Verdict("refuse", f"{changed}, {problem}")
+        return Comparison("refuse", f"{changed}, {problem}")
     if new_aggregator and node.kind == "group_aggregate":
-        return Verdict("convert", "its new aggregator is computed from the rows of each group", "rows", True)
+        return Comparison("convert", "its new aggregator is computed from the rows of each group", "rows", True)
     if names:
         purpose = " for its new aggregator" if new_aggregator else ""
-        return Verdict("convert", f"its state is converted with {names}{purpose}", "migrate", new_aggregator)
+        return Comparison("convert", f"its state is converted with {names}{purpose}", "migrate", new_aggregator)
     if replaced := _parts(found, "replaced"):
-        return Verdict("refuse", f"{changed}. Change it back, {_ways_to_replace(node, found, replaced)}")
+        return Comparison("refuse", f"{changed}. Change it back, {_ways_to_replace(node, found, replaced)}")
     if not new_aggregator:
-        return Verdict("keep", "its aggregator's old name is an alias" if found else "")
+        return Comparison("keep", "its aggregator's old name is an alias" if found else "")
     if problem := next((each.problem for each in found if each.problem), None):
-        return Verdict("refuse", problem)
+        return Comparison("refuse", problem)
     gained, lost = _parts(found, "gained"), _parts(found, "lost")
     news = [gained and f"gains {gained}, which starts empty", lost and f"loses {lost}, whose data is given up"]
-    return Verdict("convert", f"its agg.Fields {', and '.join(filter(None, news))}", "parts", True, bool(lost))
+    return Comparison("convert", f"its agg.Fields {', and '.join(filter(None, news))}", "parts", True, bool(lost))
 
 
 def _same_meaning(before: Any, now: Any) -> bool:
@@ -100,6 +100,10 @@ def functions_of(node: Node) -> Functions:
 
 def new_functions(node: Node, done: Done) -> Functions:
     return {state: fn for state, fn in functions_of(node).items() if not has_acted(fn, state, done)}
+
+
+def done_after(node: Node, done: Done) -> Done:
+    return done + [[state, name_of(fn)] for state, fn in new_functions(node, done).items()]
 
 
 def name_of(fn: Convert) -> str:

@@ -14,7 +14,6 @@ from flowlet.plan.planner import ChannelId, Plan, StepLayout, make_plan
 from flowlet.store.base import Store
 from flowlet.store.image import StoreImage
 
-from . import definitions
 from .concat import (
     Misfit,
     Move,
@@ -25,6 +24,7 @@ from .concat import (
     has_halves,
     only_inboxes,
 )
+from .definitions import Comparison, compare
 from .going_back import is_reference, redundant_inputs, turn_back
 from .manifest import (
     Manifest,
@@ -37,6 +37,7 @@ from .manifest import (
     in_flight,
     pending_output,
     unfinished_in,
+    was_rewound_to,
 )
 from .verdicts import Fit, Verdict
 
@@ -54,7 +55,7 @@ class _Judge:
     ) -> None:
         self._old, self._plan, self._drop_state = old, plan, drop_state
         self._positions = {name: concat_positions(store, name, stored) for name, stored in old["steps"].items()}
-        self._rewind_ms = None if rewind_ms in old.get("rewinds", ()) else rewind_ms
+        self._rewind_ms = None if was_rewound_to(old, rewind_ms) else rewind_ms
         self._with_records = {name for channel in old["channels"] for name in _ends(channel)}
         self._verdicts = {name: Verdict(name, "new", "starts empty") for name in plan.steps}
         self._refusals: list[Verdict] = []
@@ -119,8 +120,8 @@ class _Judge:
             ), None
         return None, move
 
-    def _compare(self, name: str, stored: StoredStep) -> definitions.Verdict:
-        return definitions.judge(stored, self._plan.steps[name].node, self._old["migrations"].get(name, []))
+    def _compare(self, name: str, stored: StoredStep) -> Comparison:
+        return compare(stored, self._plan.steps[name].node, self._old["migrations"].get(name, []))
 
     def _moved(self, name: str, move: Move) -> Verdict:
         if move.adds and self._old["finished"]:

@@ -14,7 +14,7 @@ from flowlet.store import addresses
 from flowlet.store.base import Changes
 from flowlet.store.image import StoreImage
 
-from . import definitions
+from .definitions import compare, new_functions
 from .fills import plan_fills, send_rows_again
 from .fit import judge
 from .manifest import Manifest, StoredBatch, StoredStep, batches_in, unfinished_in
@@ -45,7 +45,7 @@ def forecast(
         warns = level == "warning"
         if action == "convert" and name not in fit.moves:
             done = fitted["migrations"].get(name, [])
-            warns |= definitions.judge(fitted["steps"][name], plan.steps[name].node, done).loses
+            warns |= compare(fitted["steps"][name], plan.steps[name].node, done).loses
             send_rows_again(fitted, name)
         outcomes.append(Outcome(name, action, reason, warns))
     kept = dict(fitted["steps"])
@@ -114,7 +114,7 @@ def _unloadable(manifest: Manifest, image: StoreImage, plan: Plan, kept: list[st
             sections = (under(addresses.step(stored["id"], section)) for section in _LOADED_AT_A_START)
             tables = range(len(stored["tables"]))
             on_disk = (under(addresses.table(stored["id"], addresses.COLD, table), _SAMPLE) for table in tables)
-            migrates = definitions.new_functions(step.node, manifest["migrations"].get(name, []))
+            migrates = new_functions(step.node, manifest["migrations"].get(name, []))
             with for_migration() if migrates else nullcontext():
                 problem = _first_problem(name, chain(*sections, *on_disk))
             problem = problem or _first_problem(name, blobs(unfinished_in(stored)))

@@ -14,7 +14,7 @@ from flowlet.store import addresses
 from flowlet.store.image import StoreImage
 from flowlet.store.lmdb_file import damaged
 
-from .manifest import Manifest, StoredStep, blobs_of, read_manifest
+from .manifest import Manifest, StoredStep, blobs_of, positions_in, read_manifest
 
 Chunks = Iterator[tuple[bytes, bytes]]
 Decode = Callable[[bytes, str], Any]
@@ -62,10 +62,6 @@ def replay(chunks: Chunks, step: str, decode: Decode = codec.decode) -> Replayed
 
 def stored_bytes(image: StoreImage, step: StoredStep) -> int:
     return sum(len(address) + len(value) for address, value in _section(image, step, b""))
-
-
-def positions(image: StoreImage, name: str, step: StoredStep) -> dict[str, Any]:
-    return dict(codec.decode(data, name) for _, data in _section(image, step, addresses.POSITION))
 
 
 def entries(image: StoreImage, name: str, step: StoredStep, *, broadcast: bool = True) -> Iterator[Entry]:
@@ -135,7 +131,7 @@ class StoredJob:
         share = Share(0, len(self.parts), self.layout["dealt"] if self.layout else {})
         for worker, (image, manifest) in enumerate(self.parts):
             if (step := manifest["steps"].get(name)) is not None and step["subtasks"]:
-                for split, position in positions(image, name, step).items():
+                for split, position in positions_in(image, name, step):
                     if "divided" not in step or share.owner(name, split) == worker:
                         yield worker, split, position
 

@@ -180,6 +180,10 @@ def only_a_part(manifest: Manifest, place: object) -> str | None:
     )
 
 
+def was_rewound_to(manifest: Manifest, to_ms: int | None) -> bool:
+    return to_ms in manifest.get("rewinds", ())
+
+
 def last_rewind(manifest: Manifest) -> int | None:
     return next(reversed(manifest.get("rewinds", ())), None)
 

@@ -25,7 +25,17 @@ from flowlet.state.scope import Catalog, StateScope
 from flowlet.store import addresses
 from flowlet.store.base import Changes
 
-from .definitions import Done, Functions, Verdict, functions_of, has_acted, judge, name_of, new_functions
+from .definitions import (
+    Comparison,
+    Done,
+    Functions,
+    compare,
+    done_after,
+    functions_of,
+    has_acted,
+    name_of,
+    new_functions,
+)
 from .fills import send_rows_again
 from .manifest import StoredStep, read_manifest
 from .writer import CheckpointWriter
@@ -51,16 +61,16 @@ async def migrate(writer: CheckpointWriter, clock: Clock, log: Log) -> None:
         # A step that starts empty has nothing to convert, now or later.
         if stored := manifest["steps"].get(node.name):
             _warn_of_surprises(functions_of(node), new, writer.catalogs[node.name], step_log)
-            verdict = judge(stored, node, done)
-            if verdict.action == "convert":
-                if verdict.means == "rows":
+            compared = compare(stored, node, done)
+            if compared.action == "convert":
+                if compared.means == "rows":
                     converters = await _from_members(writer, node, clock)
                 else:
-                    converters = [_converter(stored, node, verdict, *table, done) for table in stored["tables"]]
+                    converters = [_converter(stored, node, compared, *table, done) for table in stored["tables"]]
                 await _migrate_step(writer, node, converters, clock)
-                (step_log.warning if verdict.loses else step_log.info)("%s", verdict.reason)
+                (step_log.warning if compared.loses else step_log.info)("%s", compared.reason)
         if node.migrate is not None:
-            history[node.name] = done + [[state, name_of(fn)] for state, fn in new.items()]
+            history[node.name] = done_after(node, done)
 
 
 def _state_in(table: str) -> str:
@@ -119,21 +129,21 @@ async def _migrate_step(writer: CheckpointWriter, node: Node, converters: list[C
 
 
 def _converter(
-    stored: StoredStep, node: Node, verdict: Verdict, table: str, table_kind: str, done: Done
+    stored: StoredStep, node: Node, compared: Comparison, table: str, table_kind: str, done: Done
 ) -> Converter | None:
     """None if the table's entries stay as they are."""
-    shape = shape_of(node.kind, table, table_kind, node.aggregator if verdict.new_aggregator else None)
+    shape = shape_of(node.kind, table, table_kind, node.aggregator if compared.new_aggregator else None)
     functions, state = functions_of(node), _state_in(table)
     fn = functions.get(state, functions.get(None))
     if shape is None:
         return None
-    if verdict.means == "parts":
+    if compared.means == "parts":
         assert node.aggregator is not None
         convert = rearranging(stored["definition"], node.aggregator.given)
     elif fn is None or has_acted(fn, state, done):
         return None
     else:
-        convert = _checked(fn, node, verdict)
+        convert = _checked(fn, node, compared)
         if node.aggregator is not None:
             convert = migrating(stored["definition"], node.aggregator.given, convert)
 
@@ -190,10 +200,10 @@ def _converted(data: bytes, node: Node, convert: Converter, *, in_journal: bool)
         raise StepError(node.name, problem) from None
 
 
-def _checked(fn: Convert, node: Node, verdict: Verdict) -> Convert:
+def _checked(fn: Convert, node: Node, compared: Comparison) -> Convert:
     aggregator = node.aggregator
     # Such as a Max that was a part of a Fields.
-    may_be_none = aggregator is not None and verdict.new_aggregator and aggregator.create() is None
+    may_be_none = aggregator is not None and compared.new_aggregator and aggregator.create() is None
 
     def convert(value: Any) -> Any:
         try:

@@ -22,7 +22,7 @@ from flowlet.plan.graph import graph_of
 from flowlet.plan.planner import Edge, Plan, Step, make_plan
 
 from .logs import WorkerLog
-from .run import count_of_workers, moment_of, refuse_without
+from .run import count_of_workers, drop_state_option, refuse_without, rewind_option
 from .summary import printable
 from .target import load_flow, set_option
 
@@ -47,8 +47,8 @@ _UNDIVIDED = (
 @click.option("--remote", metavar="URL", help="The same for a job that keeps its checkpoints in an object store.")
 @click.option("--from-savepoint", metavar="DIR|URL", help="Start from it, if there is no checkpoint.")
 @click.option("--must-exist", is_flag=True, help="Refuse to start without a checkpoint or a savepoint.")
-@click.option("--drop-state", multiple=True, metavar="STEP", help="Give up this step's stored state. Repeatable.")
-@click.option("--rewind-to", metavar="TIME", callback=moment_of, help="Forget state, and read again from then. Once.")
+@drop_state_option
+@rewind_option
 @click.option("--clean-stop", is_flag=True, help="Assume that the job stops cleanly before that start.")
 def plan(
     target: str,

@@ -50,13 +50,21 @@ def count_of_workers(context: click.Context, option: click.Parameter, given: str
     return given if given in (None, "auto") else click.IntRange(1, KEY_GROUPS)(given, option, context)
 
 
-def moment_of(context: click.Context, option: click.Parameter, given: str | None) -> datetime | None:
+def _moment_of(context: click.Context, option: click.Parameter, given: str | None) -> datetime | None:
     if given is None:
         return None
     with suppress(ValueError):
         if (moment := datetime.fromisoformat(given)).tzinfo is not None:
             return moment
     raise click.BadParameter(f"{given!r} is not a time with its offset, such as 2026-03-01T00:00Z")
+
+
+drop_state_option = click.option(
+    "--drop-state", multiple=True, metavar="STEP", help="Give up this step's stored state. Repeatable."
+)
+rewind_option = click.option(
+    "--rewind-to", metavar="TIME", callback=_moment_of, help="Forget state, and read again from then. Once."
+)
 
 
 @click.command()
@@ -94,8 +102,8 @@ def moment_of(context: click.Context, option: click.Parameter, given: str | None
 @click.option("--keep-savepoints", **_count(_default(Savepoints, "keep")), help="How many periodic ones to keep.")
 @click.option("--restarts", type=click.IntRange(min=0), metavar="N", default=0, help="Failures in a row to ride out.")
 @click.option("--restart-backoff", **_seconds(_default(Restart, "backoff")), help="The first pause before a restart.")
-@click.option("--drop-state", multiple=True, metavar="STEP", help="Give up this step's stored state. Repeatable.")
-@click.option("--rewind-to", metavar="TIME", callback=moment_of, help="Forget state, and read again from then. Once.")
+@drop_state_option
+@rewind_option
 @click.option("--batch-size", **_count(_default(Job, "batch_size")), help="Most records that move together.")
 @click.option("--capacity", **_count(_default(Job, "capacity")), help="A channel's credit, in records.")
 @click.option("--capacity-bytes", **_count(_default(Job, "capacity_bytes")), help="A channel's credit, in bytes.")

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from flowlet.checkpoint.definitions import name_of, new_functions
+from flowlet.checkpoint.definitions import done_after
 from flowlet.checkpoint.fills import EndedExchange
 from flowlet.checkpoint.forecast import Outcome, after_a_clean_stop, forecast
 from flowlet.checkpoint.inspection import StoredJob
-from flowlet.checkpoint.manifest import Layout, Manifest, needs_its_workers, read_manifest
+from flowlet.checkpoint.manifest import Layout, Manifest, last_rewind, needs_its_workers, read_manifest, was_rewound_to
 from flowlet.core.share import Share
 from flowlet.plan.division import divide
 from flowlet.plan.graph import RECEIVE, SEND, Graph
@@ -51,11 +51,11 @@ def _forecast(job: StoredJob, start: Start, clean_stop: bool, because: str | Non
             outcomes.append(Outcome("", "refuse", needs_its_workers(job.layout)))
         outcomes += _refusals_of_all(job.layout, root, manifests, start, because)
         # A rewind that the job's own store has noted is owed by any worker that has yet to do it.
-        if rewind_ms is None or rewind_ms in root.get("rewinds", ()):
-            rewind_ms = next(reversed(root.get("rewinds", ())), None)
+        if rewind_ms is None or was_rewound_to(root, rewind_ms):
+            rewind_ms = last_rewind(root)
     if start.workers not in (None, before):
         outcomes.append(Outcome("", "note", f"the state is rescaled from {before} to {start.workers} workers"))
-    if start.rewind_ms in root.get("rewinds", ()):
+    if was_rewound_to(root, start.rewind_ms):
         outcomes.append(Outcome("", "note", "the job has been rewound to that time before, and goes on"))
     exchanges = {name for name, kind in job.kinds.items() if kind in (SEND, RECEIVE)}
     for worker, ((image, _), manifest) in enumerate(zip(job.parts, manifests)):
@@ -85,7 +85,7 @@ def _refusals_of_all(
             manifests[index] = manifest | {"steps": steps}
     for name, step in plan.steps.items():
         done = [each["migrations"].get(name, []) if name in each["steps"] else [] for each in manifests]
-        after = [own + [[state, name_of(fn)] for state, fn in new_functions(step.node, own).items()] for own in done]
+        after = [done_after(step.node, own) for own in done]
         if name not in start.drop_state and any(each != after[0] for each in after):
             reasons.append(partly_migrated(name))
     return [Outcome("", "refuse", reason) for reason in reasons]

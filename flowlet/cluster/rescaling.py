@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable, Collection
 
 from flowlet.checkpoint.fit import judge
-from flowlet.checkpoint.manifest import Layout, Manifest, last_rewind, read_manifest
+from flowlet.checkpoint.manifest import Layout, Manifest, last_rewind, read_manifest, was_rewound_to
 from flowlet.checkpoint.redistribution import settled
 from flowlet.checkpoint.verdicts import refuse
 from flowlet.core.errors import FencedError, StateError, StepError
@@ -69,7 +69,7 @@ async def _fit(
     local: bool,
 ) -> None:
     root = read_manifest(stores.root)
-    if rewind_ms is not None and rewind_ms in root.get("rewinds", ()) and layout["workers"] > 1:
+    if rewind_ms is not None and was_rewound_to(root, rewind_ms) and layout["workers"] > 1:
         log.info("has been rewound to %s before, and goes on", spell_ms(rewind_ms))
     change, afresh = reasons_to_deal_anew(layout, root, plan, stores.drop_state, rewind_ms)
     if not ((change := change or because) or afresh):
@@ -114,16 +114,15 @@ def reasons_to_deal_anew(
 
     It has new exchanges, which know nothing of earlier watermarks or of an earlier end of input.
     """
-    if rewind_ms is not None and rewind_ms not in root.get("rewinds", ()) and not _moves_a_sink(layout, plan):
+    if rewind_ms is not None and not was_rewound_to(root, rewind_ms) and not _moves_a_sink(layout, plan):
         return None, []  # In a rewind each worker gives up its exchanges.
     dropped = [name for name in drop_state if name in plan.steps and name not in layout["dropped"]]
     # Rows on their way to their old groups would stay in them.
     regrouped = (
         f"the groups of step {name!r} are made anew" for name in dropped if plan.steps[name].node.kind == "group_by"
     )
-    return _change(layout, plan) or next(regrouped, None), [
-        name for name in dropped if plan.steps[name].node.makes_watermarks
-    ]
+    afresh = [name for name in dropped if plan.steps[name].node.makes_watermarks]
+    return _change(layout, plan) or next(regrouped, None), afresh
 
 
 def can_deal_anew(manifests: list[Manifest], root: Manifest) -> bool:

@@ -4,7 +4,7 @@ from datetime import datetime
 
 import anyio
 
-from flowlet.checkpoint.manifest import Layout, last_rewind, read_manifest
+from flowlet.checkpoint.manifest import Layout, last_rewind, read_manifest, was_rewound_to
 from flowlet.core.times import epoch_ms, to_datetime
 from flowlet.plan.planner import Plan
 
@@ -24,7 +24,7 @@ class Rewinding:
         self._stores, self._plan, self._noting = stores, plan, anyio.Lock()
         if stores is not None and layout is not None:
             manifest = read_manifest(stores.root)
-            self.is_new = wanted is not None and epoch_ms(wanted) not in manifest.get("rewinds", ())
+            self.is_new = wanted is not None and not was_rewound_to(manifest, epoch_ms(wanted))
             if not self.is_new:
                 self.to = None if (last_ms := last_rewind(manifest)) is None else to_datetime(last_ms)
 

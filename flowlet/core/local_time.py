@@ -6,12 +6,11 @@ from datetime import date, timedelta, tzinfo
 from functools import lru_cache
 from typing import Literal
 
-from .times import EARLIEST_MS, EPOCH, LATEST_MS, MILLISECOND, to_datetime
+from .times import DAY_MS, EARLIEST_MS, EPOCH, LATEST_MS, MILLISECOND, to_datetime
 from .zones import NEARBY
 
 Unit = Literal["day", "week", "month", "quarter", "year"]
 
-DAY_MS = 86_400_000
 NEARBY_MS = NEARBY // MILLISECOND
 _RECENT_SPANS = 16
 _REMEMBERED = 4096

@@ -12,6 +12,7 @@ END_OF_TIME = 2**62
 
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 MILLISECOND = timedelta(milliseconds=1)
+DAY_MS = 86_400_000
 
 
 def to_seconds(duration: Duration, what: str, *, signed: bool = False, zero: bool = True) -> float:

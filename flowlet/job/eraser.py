@@ -101,7 +101,7 @@ class Eraser:
 
     def _refusals(self, erasures: list[tuple[Step, Erasure]]) -> Iterator[JobError]:
         for step, _ in erasures:
-            if step.node.terminal and self._reaches_an_ended_exchange(step):
+            if step.node.keeps_table and self._reaches_an_ended_exchange(step):
                 yield JobError(
                     f"the input of the table {step.name!r} has ended, so its deletions cannot reach the other workers "
                     "any more. Start the job with one worker to erase from it, or leave it out of steps"

@@ -8,7 +8,6 @@ from typing import Any
 from flowlet.core.batch import Batch
 from flowlet.core.comparable import comparable
 from flowlet.core.frame import to_list
-from flowlet.core.keys import plainly_valid
 from flowlet.core.selectors import Selector
 from flowlet.state.kinds import PairTable
 from flowlet.state.table import StateTable
@@ -27,8 +26,7 @@ class KeyByValue(KeyBy):
         self.guard = replace(context.guard, step=step)
 
     def _keys_of_rows(self, batch: Batch) -> tuple[Batch, Any]:
-        batch, values = self.guard.select(self._selector, batch)
-        return (batch, values) if plainly_valid(values) else self.guard.apply(comparable, batch, values)
+        return self.guard.select_keys(self._selector, batch, comparable)
 
 
 class Distinct(Operator):

@@ -122,7 +122,9 @@ class Guard:
         column = selector.whole_column(batch.values)
         return self.apply(selector.get, batch) if column is None else (batch, column)
 
-    def select_keys(self, selector: Selector, batch: Batch) -> tuple[Batch, list[Any]]:
+    def select_keys(
+        self, selector: Selector, batch: Batch, as_key: Callable[[Any], Any] = checked_key
+    ) -> tuple[Batch, list[Any]]:
         """As `select`, and it also gives up a record whose value cannot be a key."""
         batch, keys = self.select(selector, batch)
-        return (batch, keys) if plainly_valid(keys) else self.apply(checked_key, batch, keys)
+        return (batch, keys) if plainly_valid(keys) else self.apply(as_key, batch, keys)

@@ -6,8 +6,8 @@ from typing import Any
 from zoneinfo import ZoneInfo
 
 from flowlet.core.errors import FlowError, brief
-from flowlet.core.local_time import DAY_MS, NEARBY_MS, LocalCalendar, Unit, first_reading, period_on
-from flowlet.core.times import END_OF_TIME
+from flowlet.core.local_time import NEARBY_MS, LocalCalendar, Unit, first_reading, period_on
+from flowlet.core.times import DAY_MS, END_OF_TIME
 from flowlet.core.zones import require_zone
 from flowlet.windows import Calendar, zone_finder
 

@@ -15,7 +15,7 @@ from flowlet.core.event_time import NANOSECONDS, TimeRules
 from flowlet.core.frame import Frame
 from flowlet.core.keys import all_ints
 from flowlet.core.time_text import PLAIN_INSTANT, parse_datetime
-from flowlet.core.times import EARLIEST_MS, EPOCH, LATEST_MS, MILLISECOND, epoch_ms, to_datetime
+from flowlet.core.times import DAY_MS, EARLIEST_MS, EPOCH, LATEST_MS, MILLISECOND, epoch_ms, to_datetime
 from flowlet.core.zones import UnknownZone, in_zone
 
 from .guard import Guard, Misuse
@@ -25,7 +25,6 @@ _NUMBER = re.compile(r"\s*[-+]?\d{1,30}(\.\d*)?(e[-+]?\d+)?\s*", re.ASCII | re.I
 _NUMBERS = (float, int, Real, Decimal)  # The abstract class is slow to ask.
 _MISSING = ("", "NaT", "<NA>")
 _YEAR_ONE_MS = epoch_ms(datetime.min.replace(tzinfo=EPOCH.tzinfo))
-_DAY_MS = 86_400_000
 _UNSET = (
     "stands for a time that was never set, as Go's zero time, .NET's default DateTime and MySQL's zero date do: "
     "have the producer set it, filter such records out first, or set on_error"
@@ -165,7 +164,7 @@ class TimestampReader:
         return ValueError(f"the record has no timestamp: {fix}, or set on_error")
 
     def _why_out_of_range(self, time: Any, ms: int) -> str:
-        if abs(ms - _YEAR_ONE_MS) <= _DAY_MS:
+        if abs(ms - _YEAR_ONE_MS) <= DAY_MS:
             return _UNSET
         if isinstance(time, _NUMBERS) or (self._unit is not None and _NUMBER.fullmatch(str(time))):
             return "is not in the years 2 to 9998: check EventTime's unit"

@@ -30,7 +30,7 @@ def stages_of_erasure(plan: Plan, names: Collection[str] | None) -> Stages:
     after: dict[Step, int] = {}
     for step in plan.steps.values():
         stage = max([after[edge.sender] for edge in step.inputs], default=0)
-        after[step] = stage + (step in chosen and step.node.terminal)
+        after[step] = stage + (step in chosen and step.node.keeps_table)
         if step in chosen:
             stages.setdefault(stage, []).append(step.name)
     return [stages[number] for number in sorted(stages)]

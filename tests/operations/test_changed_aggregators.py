@@ -6,7 +6,7 @@ from itertools import permutations
 import pytest
 
 from flowlet import Checkpoints, EventTime, Flow, Job, StateError, StepError, agg, triggers, windows
-from flowlet.checkpoint.definitions import judge
+from flowlet.checkpoint.definitions import compare
 from flowlet.connectors.memory import IterableSource, ListSink
 from flowlet.testing import Harness
 from tests.checkpoints.killing import live
@@ -349,7 +349,7 @@ async def outcome(directory, new, **options):
 
 async def test_the_manifest_and_the_plan_alone_say_what_a_start_would_do(state):
     steps, nodes = stored(state)[0]["steps"], changing.program(True)[0]._graph.nodes
-    verdicts = {node.name: judge(steps[node.name], node, [])[:2] for node in nodes}
+    verdicts = {node.name: compare(steps[node.name], node, [])[:2] for node in nodes}
     assert {name: verdict for name, verdict in verdicts.items() if verdict != ("keep", "")} == {
         "parts": ("convert", "its agg.Fields gains 'all', which starts empty, and loses 'top', whose data is given up"),
         "other": ("convert", "its state is converted with in_cents for its new aggregator"),

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 from collections import Counter
+from pathlib import Path
 from random import Random
 
 import orjson
@@ -27,6 +28,7 @@ from tests.helpers import Gated, crash, read_json_lines, until, write_json_lines
 from . import growing
 from .flows import contents
 
+ROOT = Path(__file__).parents[2]
 ROWS = {key: key * 3 for key in range(200)}
 
 
@@ -301,8 +303,7 @@ async def test_every_row_counts_once_when_a_fill_is_killed(tmp_path, monkeypatch
         return [line for path in tmp_path.glob(f"{name}*.jsonl") for line in read_json_lines(path)]
 
     monkeypatch.setattr(sys, "path", sys.path.copy())
-    root = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
-    monkeypatch.chdir(root)
+    monkeypatch.chdir(ROOT)
     keys = range(6000)
     write_json_lines(tmp_path / "rows.jsonl", [[key, key] for key in keys])
     write_json_lines(tmp_path / "asks.jsonl", [])
@@ -333,7 +334,7 @@ async def test_groups_that_only_one_worker_has_made_anew_are_not_left_so(tmp_pat
         return Cluster("tests.tables.growing:regrouped", 2, arguments={"folder": tmp_path, **arguments}, **options)
 
     monkeypatch.setattr(sys, "path", sys.path.copy())
-    monkeypatch.chdir(os.path.dirname(os.path.dirname(os.path.dirname(__file__))))
+    monkeypatch.chdir(ROOT)
     write_json_lines(tmp_path / "rows.jsonl", range(100))
     async with cluster() as running, asyncio.timeout(30):
         while sum((await contents(running, "sizes")).values()) < 100:
@@ -352,7 +353,7 @@ async def test_groups_that_only_one_worker_has_made_anew_are_not_left_so(tmp_pat
 @pytest.mark.parametrize("workers", [1, pytest.param(2, marks=pytest.mark.soak)])
 async def test_a_table_that_is_added_to_a_finished_job_says_why_it_has_no_rows(tmp_path, monkeypatch, workers):
     monkeypatch.setattr(sys, "path", sys.path.copy())
-    monkeypatch.chdir(os.path.dirname(os.path.dirname(os.path.dirname(__file__))))
+    monkeypatch.chdir(ROOT)
     for grown in (False, True):
         options = {"arguments": {"grown": grown}, "checkpoints": Checkpoints(tmp_path)}
         async with Cluster("tests.tables.growing:finite", workers, **options) as running:
