@@ -8,6 +8,7 @@ import pytest
 from obstore.store import MemoryStore
 
 from flowlet import CheckpointError, Checkpoints, Flow, Job, JobStatus, Restart
+from flowlet.checkpoint import budget
 from flowlet.connectors.memory import IterableSource
 from flowlet.delivery import outbox
 from flowlet.job import run
@@ -51,18 +52,23 @@ async def test_waiting_output_becomes_backpressure(tmp_path, folder, monkeypatch
 
 
 async def test_state_goes_on_leaving_memory_until_the_backlog_is_full(tmp_path, folder, monkeypatch):
-    monkeypatch.setattr(store, "_MOST_BACKLOG_BYTES", 3 << 20)
+    backlog, cache, value = 3 << 20, 1 << 19, 10_000
+    monkeypatch.setattr(store, "_MOST_BACKLOG_BYTES", backlog)
+    # Between two looks state grows by as much as the machine is fast. Without either, memory holds about the cache.
+    monkeypatch.setattr(budget, "_BETWEEN_LOOKS_SECONDS", 0)
+    monkeypatch.setattr(budget, "_LEAST_OVERDRAFT_BYTES", 0)
 
     def growing(directory, records):
         flow = Flow("test")
         keyed = flow.source(IterableSource(range(records))).key_by(lambda number: number)
-        keyed.stateful_map(lambda _, number: (os.urandom(10_000), None), name="grow").for_each(lambda _: None)
-        return Job(flow, checkpoints=Checkpoints(directory, remote=folder, cache_bytes=1 << 19), batch_size=10)
+        keyed.stateful_map(lambda _, number: (os.urandom(value), None), name="grow").for_each(lambda _: None)
+        return Job(flow, checkpoints=Checkpoints(directory, remote=folder, cache_bytes=cache), batch_size=10)
 
     async with growing(tmp_path / "a", 2000) as job:
         with away(tmp_path):
+            await until(lambda: job.metrics().checkpoints.remote.backlog_bytes >= backlog)
             await until(lambda: job.metrics().checkpoints.failed >= 5)
-            assert await until_still(lambda: job.metrics().steps["grow"].records_in) < 1000
+            assert await until_still(lambda: job.metrics().steps["grow"].records_in) * value < 2 * backlog
         await job.wait()
     assert job.metrics().steps["grow"].records_in == 2000
 
