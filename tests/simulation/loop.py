@@ -1,11 +1,14 @@
 """An event loop and a clock in which time passes only as a seed says."""
 
 import asyncio
+import time
 
 from flowlet.core.clock import Clock
 
 # Far more than any seed needs.
 _MOST_ROUNDS = 100_000
+# So many rounds take hours if each is a full turn that gets nowhere.
+_MOST_CPU_SECONDS = 60
 _ROUND_SECONDS = 0.000_02
 
 
@@ -26,11 +29,13 @@ class _Waiting:
 
     def __init__(self, loop):
         self._loop = loop
+        self._cpu_limit = time.thread_time() + _MOST_CPU_SECONDS
 
     def select(self, timeout):
         loop = self._loop
         loop.rounds += 1
-        if not loop.given_up and (timeout is None or loop.rounds > _MOST_ROUNDS):
+        endless = loop.rounds > _MOST_ROUNDS or time.thread_time() > self._cpu_limit
+        if not loop.given_up and (timeout is None or endless):
             loop.given_up = True
             stuck = Stuck("every task waits, and no timer is set" if timeout is None else "the job never ends")
             stuck.add_note("\n".join(sorted(f"waits: {_awaits(task.get_coro())}" for task in asyncio.all_tasks(loop))))
