@@ -1,5 +1,7 @@
 import os
 
+import pytest
+
 # Here, so that the tests of remotes share the broker and the database server.
 pytest_plugins = ["tests.kafka.fixtures", "tests.sql.fixtures"]
 
@@ -8,3 +10,10 @@ pytest_plugins = ["tests.kafka.fixtures", "tests.sql.fixtures"]
 for name in [name for name in os.environ if name.startswith(("AWS_", "AZURE_", "GOOGLE_"))]:
     del os.environ[name]
 os.environ.update(AWS_ENDPOINT_URL="http://127.0.0.1:1", AWS_ACCESS_KEY_ID="nobody", AWS_SECRET_ACCESS_KEY="no-secret")
+
+
+@pytest.fixture
+def prompt_budget(monkeypatch):
+    """Memory holds about the cache. State would otherwise grow between two looks by as much as the machine is fast."""
+    monkeypatch.setattr("flowlet.checkpoint.budget._LEAST_OVERDRAFT_BYTES", 0)
+    monkeypatch.setattr("flowlet.checkpoint.budget._BETWEEN_LOOKS_SECONDS", 0)

@@ -8,7 +8,6 @@ import pytest
 from obstore.store import MemoryStore
 
 from flowlet import CheckpointError, Checkpoints, Flow, Job, JobStatus, Restart
-from flowlet.checkpoint import budget
 from flowlet.connectors.memory import IterableSource
 from flowlet.delivery import outbox
 from flowlet.job import run
@@ -51,12 +50,9 @@ async def test_waiting_output_becomes_backpressure(tmp_path, folder, monkeypatch
     assert target.items == list(range(len(target.items)))
 
 
-async def test_state_goes_on_leaving_memory_until_the_backlog_is_full(tmp_path, folder, monkeypatch):
+async def test_state_goes_on_leaving_memory_until_the_backlog_is_full(tmp_path, folder, monkeypatch, prompt_budget):
     backlog, cache, value = 3 << 20, 1 << 19, 10_000
     monkeypatch.setattr(store, "_MOST_BACKLOG_BYTES", backlog)
-    # Between two looks state grows by as much as the machine is fast. Without either, memory holds about the cache.
-    monkeypatch.setattr(budget, "_BETWEEN_LOOKS_SECONDS", 0)
-    monkeypatch.setattr(budget, "_LEAST_OVERDRAFT_BYTES", 0)
 
     def growing(directory, records):
         flow = Flow("test")

@@ -20,10 +20,8 @@ SIZES = {"cache_bytes": CACHE_BYTES, "batch_size": 50, "capacity": 100}
 
 
 @pytest.fixture(autouse=True)
-def small_transactions(monkeypatch):
+def small_transactions(monkeypatch, prompt_budget):
     monkeypatch.setattr(eviction, "MOST_ENTRIES", 50)
-    monkeypatch.setattr(budget, "_LEAST_OVERDRAFT_BYTES", 0)
-    monkeypatch.setattr(budget, "_BETWEEN_LOOKS_SECONDS", 0)
 
 
 def tables(job):

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from flowlet import EventTime, Flow, agg, windows
-from flowlet.checkpoint import budget, unseen
+from flowlet.checkpoint import unseen
 from flowlet.connectors.memory import IterableSource, ListSink
 from flowlet.core import heap
 from flowlet.core.heap import Heap, SteadyHeap
@@ -21,11 +21,7 @@ from .test_sizes import new_table
 CACHE_BYTES = 200_000
 LARGE = 100_000
 
-
-@pytest.fixture(autouse=True)
-def prompt_budget(monkeypatch):
-    monkeypatch.setattr(budget, "_LEAST_OVERDRAFT_BYTES", 0)
-    monkeypatch.setattr(budget, "_BETWEEN_LOOKS_SECONDS", 0)
+pytestmark = pytest.mark.usefixtures("prompt_budget")
 
 
 def states(job):
