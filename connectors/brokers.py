@@ -8,7 +8,7 @@ from flowlet import ConnectorError, SourceContext, connector_log
 from .arguments import spell_ms
 from .workers import owns
 
-# The position of this split is the `start` of the last run.
+# The position of this split is the `start` of the last run as text, a time in UTC.
 _START = "start"
 # The position of this one has a KnownTopic by name.
 _TOPICS = "topics"

@@ -46,6 +46,10 @@ def loads(data: bytes | str) -> Any:
     """Reads JSON as flowlet's sources do: integers are exact, and `NaN` and `Infinity` are floats.
 
     It raises a `ValueError` for what is malformed, or past the limits of nesting and digits.
+
+    Any other number is a float, so it keeps about 16 digits and is refused beyond about 1.8e308. A BOM is dropped, a
+    key that occurs twice has its last value, and a lone surrogate is refused. `sys.set_int_max_str_digits` does not
+    change the limit on digits. A connector takes `decode=orjson.loads` to mean this function.
     """
     try:
         if sys.getrecursionlimit() > _SAFE_RECURSION_LIMIT and _levels_in(data) > MOST_LEVELS:

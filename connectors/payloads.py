@@ -56,7 +56,20 @@ def fields_of(record: Any, *, renamed: bool = True, mode: Literal["python", "jso
 
 
 def dumps(value: Any) -> bytes:
-    """Writes JSON as flowlet's sinks do: every field of a record, and integers of any size. NaN is `null`."""
+    """Writes JSON as flowlet's sinks do: every field of a record, and integers of any size. NaN is `null`.
+
+    - A dataclass or named tuple is an object with every field, also one such as `_id`. A Struct or pydantic model is
+      what its library writes. A WindowResult has `key`, `value`, `start_ms`, `end_ms`, `timing` and `retracted`.
+    - Any mapping is an object. A number, bool, None, date or UUID as a key becomes a string.
+    - A tuple, deque, set or frozenset is an array, a set in no fixed order.
+    - A datetime, date or time is an ISO 8601 string, a UUID or Decimal is a string, and an enum member is its value.
+    - NumPy's numbers and arrays are numbers and arrays. `NaT` and the `NA` of pandas are `null`.
+    - Infinity is `null` too, since most readers refuse Python's word for it. To keep it or NaN, map it to text first.
+    - Bytes are decoded as UTF-8, with a backslash escape for any other byte. That cannot be reversed, so use Base64 for
+      binary data.
+
+    It raises for any other type, for a lone surrogate, and past the limits of nesting and digits.
+    """
     try:
         return orjson.dumps(value, _known_form, _OPTIONS)
     except TypeError:

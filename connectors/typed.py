@@ -26,6 +26,9 @@ class Converter(Generic[T]):
     """One class's. pydantic builds its own models, and msgspec all else.
 
     Many records are tried in one call. If that fails they are made one by one, so a validator may see one twice.
+
+    Record classes can hold each other, but a generic class reads a NamedTuple only from an array. `bytes` are Base64.
+    The size of a number in a skipped field is not checked.
     """
 
     def __init__(self, cls: type[T], what: str = "type") -> None:

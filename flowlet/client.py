@@ -1,4 +1,24 @@
-"""For a process that has no flow, such as Django's, Celery's or cron's: it reaches a shared job by its directory."""
+"""For a process that has no flow, such as Django's, Celery's or cron's: it reaches a shared job by its directory.
+
+A client never runs the job. It follows the job from one process to the next, as every process with a shared `Job` does.
+
+When the job moves:
+
+- The process that holds the directory's lock runs the job, and the others try the lock every 50 ms. A takeover lasts as
+  long as loading the state that was in memory. A process that hangs keeps the lock until its server kills it.
+- A call to a process that has been silent for 10 s is treated as if that process had been killed. A send is then
+  repeated while the inbox remembers its id, and otherwise raises InboxUnconfirmed.
+- A read waits up to 10 s for the job. Listings and watches go on with the next process. A view keeps its last values
+  only if the job has finished.
+
+During a deploy:
+
+- A record's class may gain a field with a default, but an old process cannot load the new form. Until it has gone, such
+  a record raises InboxClosed on its way there, such an answer NoReply, and such a table value JobError.
+- Releases of flowlet with different versions of the protocol do not call each other. Each finds the other's job absent.
+
+`help(Job)` says how a shared `Job` behaves in a process that has entered it.
+"""
 
 import asyncio
 import os

@@ -66,6 +66,21 @@ class Calendar:
     """The days, weeks, months, quarters or years of a zone's calendar. A week starts on Monday.
 
     `tz` may be a function that gives a key's zone. It is asked as each of the key's windows opens.
+
+    Quarters start in January, April, July and October. A window starts when the zone's clock first reaches its date:
+    at the jump if the clock skips midnight, and at the first midnight if it shows two. A day that is skipped has no
+    window.
+
+    A function for `tz` must not wait. It is also asked when a record is late, and if it raises or gives no zone the
+    record follows `on_error`. Its answer may change, also between runs: an open window keeps its bounds, and the key's
+    next one starts where that ends, so each record counts once. Bounds are remembered until the watermark is 25 hours,
+    and `allowed_lateness`, past the period's end in UTC.
+
+    Windows with such a function cost a timer each, work on rows and not on frames, and make workers exchange records
+    in place of partial results. A fixed zone has none of these costs, but may not change while state is stored.
+
+    Prefer a zone's name or a ZoneInfo. Another library's tzinfo is pickled with windows and results, and that library's
+    next version may not load it.
     """
 
     def __init__(self, unit: Unit, tz: tzinfo | str | Callable[[Any], tzinfo | str] = UTC) -> None:
@@ -80,7 +95,12 @@ class Calendar:
 
 @final
 class Sliding:
-    """Windows of one size that start at each multiple of `every` since the epoch."""
+    """Windows of one size that start at each multiple of `every` since the epoch.
+
+    With the default trigger and no lateness, a record is added to one slice of time, and the work for a result does
+    not grow with `size / every`. That needs an aggregator with `merge`. `Collect`, and `CountDistinct` in a `Fields`
+    with anything but counts, still merge every slice for each result.
+    """
 
     def __init__(self, size: Duration, every: Duration) -> None:
         self.size_ms = to_ms(size, "a window's size", signed=True)
@@ -94,7 +114,12 @@ class Sliding:
 
 @final
 class Session:
-    """Records that are less than `gap` apart. A session ends at its last record plus `gap`."""
+    """Records that are less than `gap` apart. A session ends at its last record plus `gap`.
+
+    A record cannot join a session that the watermark has closed. If its own session would still be open, it is not
+    late and starts one, which can overlap the closed one, as in Flink. A `delay` that covers the disorder avoids that.
+    `allowed_lateness` merges the two, with a second result.
+    """
 
     def __init__(self, gap: Duration) -> None:
         self.gap_ms = to_ms(gap, "a session's gap", signed=True)
@@ -102,7 +127,10 @@ class Session:
 
 @final
 class Count:
-    """After each `every` records of a key, its last `size`. By default `every` is `size`."""
+    """After each `every` records of a key, its last `size`. By default `every` is `size`.
+
+    It needs no time. The end of the input fires the window that is under way.
+    """
 
     def __init__(self, size: int, every: int | None = None) -> None:
         self.size = size

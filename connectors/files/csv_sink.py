@@ -32,6 +32,13 @@ class CsvSink(FileSink[Any]):
     Without `columns`, they are those of the file that is appended to, or else of the first record. A field
     that a record lacks is an empty cell, and a record with a field that has no column follows `on_error`.
     `encode` makes such a row of any other record.
+
+    Rows end in CRLF. None is an empty cell, a bool is `true` or `false`, and lists, dicts and nested records are JSON.
+    Other values are written as in JSON without its quotes, except that NaN is `nan`.
+
+    `escape_formulas` puts `'` before a cell or name that begins with `=`, `+`, `-`, `@`, a tab or a line break, unless
+    it is a number. `encoding="utf-8-sig"` adds the BOM by which Excel knows UTF-8. A job that resumes must keep its
+    columns, separator and encoding. `if_exists` and `max_bytes` are as for JsonLinesSink, and each part has the header.
     """
 
     def __init__(

@@ -34,6 +34,41 @@ class CsvSource(FileSource[Row]):
     each file unless they are given. `header_line=0` is for files with no header, whose cells `columns` names.
     `nulls` are further spellings of an empty cell, such as "NA". With `type` each row is a record of that class,
     whose fields name the columns and their types.
+
+    The separator is what a first line such as `sep=;` says, or whichever of comma, semicolon, tab and `|` splits the
+    first 100 rows evenly. `header_line` counts from 1. `columns` are the columns to keep, and the others may then have
+    duplicate or empty names. Names in `types` and `columns` are found in any letter case and spacing, and records get
+    your spelling.
+
+    The header is the first row that has all those names, or without any, the first with two cells filled. A title above
+    it is skipped if an empty row follows it, it begins with `#`, or a column below the header holds numbers or dates. A
+    title that fills as many cells as the table has columns can pass for the header, and a row of totals looks like a
+    record.
+
+    A row with no cell filled gives no record. Spaces around a cell are kept, unless the header has one after every
+    separator. A row follows `on_error`, with its text as the record, if it has too few or too many cells, has a value
+    in an unnamed column, repeats the header or fails a type. An unclosed quote fails the job, since the next row cannot
+    be found.
+
+    - `float` and `Decimal` take `12.5`, `1e3`, `nan` and `inf`. They take `12,50` and `1.234,5` between semicolons or
+      tabs, or if the column's first rows show such a comma. `1,234` needs `decimal`, and so does `1.234` where it is in
+      doubt. With `decimal`, the other mark, a space or `'` may stand between thousands.
+    - `int` takes the same spellings of a whole number, such as `1.0`. It refuses `1.2E+11` and above, which a
+      spreadsheet may have rounded.
+    - `bool` takes true, false, t, f, yes, no, y, n, 1, 0, 1.0 and 0.0, in any case.
+    - `date`, `datetime` and `time` take the spellings of timestamps, but not digits alone. A datetime without a zone is
+      naive, and a date with a time other than midnight is refused.
+    - A function gets the cell without the spaces around it.
+
+    An empty cell, or one of `nulls`, is "" in a column of text and None in any other. `help(flowlet.connectors.files)`
+    covers paths, encodings, following, workers and URLs.
+
+    With `type`, a column that is no field is left out, unless the class allows or forbids extra fields. A renamed field
+    is looked for under its other name. An empty cell follows `on_error` if its field takes no None, is no `str` and has
+    no default. `int | float` gives an int if the cell has no point or exponent. An enum or Literal is read from its
+    value's text, and a list, dict or nested record from JSON. A function in `types`, or a pydantic validator that runs
+    before the type's own, gets the text. With `header_line=0` the cells are in the order of the fields, or of
+    `columns`.
     """
 
     def __init__(

@@ -17,11 +17,14 @@ from .line_file import HEAD_BYTES, START, Position, notes_in
 
 # No file's split begins like this.
 _NO_FILE = "//"
-# Stored under a name that the worker owns, so that it outlives a change in the number of workers.
+# Stored under a name that the worker owns, so that it outlives a change in the number of workers. A name is made to
+# fit by adding #2, #3 and so on, as is that of a followed file. The position is START with the notes `since_ns`,
+# `origins` (a set of names) and `outdated` (a set of `(split, offset, lines, fingerprint, identity)`).
 _CARRIED = "//carried"
-# Stored under a name that the worker does not own, so that it does not.
+# Stored under a name that the worker does not own, so that it does not. The position is START with the note `owners`,
+# which says whether this worker reads a mark, for each mark in the positions at the last division.
 _OWNERS = "//owners"
-# Stored by each worker of a source without `follow`.
+# Stored by each worker of a source without `follow`. The position is START.
 _BY_NAME = "//by name"
 # A first line falls into one of these, and so a worker can tell that it owns every first line.
 _LOTS = [f"//lot {number}" for number in range(360)]

@@ -31,6 +31,9 @@ class JsonLinesSource(FileSource[V]):
     """The values in a file, a folder or all files that match a pattern. A malformed line follows `on_error`.
 
     With `type` each is a record of that class, and a line that does not fit follows `on_error` too.
+
+    Lines end in LF or CRLF, and blank ones are passed over. The record of a line that fails is its bytes.
+    `help(flowlet.connectors.files)` covers paths, encodings, following, workers and URLs.
     """
 
     _CR_ENDS_LINES = False
@@ -112,6 +115,14 @@ class JsonLinesSink(FileSink[Any]):
     """Writes each record as a line of JSON, exactly once. `if_exists` is for content that this job did not write.
 
     `encode` gives a record's line in place of that, as bytes or text.
+
+    Missing folders are created. An advisory lock refuses a second sink on the same file, also while a frozen copy of
+    the job holds it. Without checkpoints, records are appended as they come and are not synced. `if_exists="append"`
+    adds a last newline to a file that lacks one.
+
+    With `max_bytes` it writes numbered parts, and only a part with one record can be larger than that.
+    `if_exists="append"` goes on in the newest part, and "replace" removes them all. The value of `max_bytes` can change
+    between runs, but adding or removing the option needs `drop_state`.
     """
 
     encode = encode_line

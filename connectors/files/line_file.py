@@ -19,8 +19,15 @@ _BLOCK_BYTES = 4 << 20
 _SPLIT_BLOCK_BYTES = 128 << 10
 _NULS = bytes(256 << 10)
 
-# Bytes read, lines read, the fingerprint there, and whether that is the end of the file. A dict of notes follows
-# if the file is converted or followed, or has a header, a hole or several names.
+# Bytes read, lines read, the fingerprint there, and whether that is the end of the file. A dict of notes may follow:
+# - header: a CSV file's `Header.stored`.
+# - kind, anchor: for a file that is converted, its `(compression, encoding)` and an `Anchor`. The compression is
+#   False, True for gzip, or its name.
+# - hole: how many NUL bytes it begins with. The offset counts from their end.
+# - identity: `(device, inode)`, if it is followed or has several names.
+# - name, origin, head, size, since_ns: if it is followed, its name now, the name that it was written under, its first
+#   HEAD_BYTES, its size on disk, and when following began.
+# - link: `(the absolute path as given, the real path)`, if it is followed through a symbolic link.
 Position = tuple[Any, ...]
 START: Position = (0, 0, fingerprint(b""), False)
 

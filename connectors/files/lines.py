@@ -10,7 +10,11 @@ from .source import Failures, FileSource
 
 
 class LinesSource(FileSource[str]):
-    """Each line of a file, a folder or all files that match a pattern, without its line break."""
+    """Each line of a file, a folder or all files that match a pattern, without its line break.
+
+    LF, CRLF and CR end a line. Empty lines and spaces are kept, and a line with a NUL byte follows `on_error`.
+    `help(flowlet.connectors.files)` covers paths, encodings, following, workers and URLs.
+    """
 
     def _cut(self, file: LineFile, block: Block, limit: Callable[[], int]) -> Iterator[list[bytes]]:
         lines, end, done = block.data[block.start :].splitlines(keepends=True), block.start, 0

@@ -34,7 +34,23 @@ _SLOW_SECONDS = 5.0
 
 
 class AvroDecoder(RemoteDecoder[Any]):
-    """For `KafkaSource(decode=...)`. Reads each message by its writer's schema, into `reader_schema` if given."""
+    """For `KafkaSource(decode=...)`. Reads each message by its writer's schema, into `reader_schema` if given.
+
+    `registry` can be a plain URL. A schema is a dict, a list, JSON text or a primitive type's name. `reader_schema`
+    cannot have references. The writer's logical types count, so a reader's default stays a number, text or bytes.
+
+    A message follows the source's `on_error` if it is damaged, does not fit `reader_schema`, or names a schema that
+    is not Avro or that the registry says it lacks. Such an id is asked for again after ten seconds. If the registry
+    refuses the login, lacks a referenced schema, or is unreachable at the start, the job fails and skips nothing.
+
+    Schemas are parsed as leniently as the registry does. A default that does not fit its type counts as none, and an
+    invalid logical type as its underlying type. A union's default is of the first branch that it fits. A reference
+    gives all types that its schema defines, and of two versions of one name the first counts.
+
+    A recursive schema is read more slowly, and only to a depth of about 190, or about 130 through a union with several
+    branches besides null. From fastavro 1.14 on, a duration is a timedelta with 30 days to the month, so a copy turns
+    45 days into a month and 15 days. With older releases it is its twelve bytes.
+    """
 
     def __init__(self, registry: str | SchemaRegistry, *, reader_schema: Schema | None = None) -> None:
         self._registry = registry if isinstance(registry, SchemaRegistry) else SchemaRegistry(registry)
@@ -107,6 +123,21 @@ class AvroEncoder(RemoteEncoder):
     The start registers `schema`, or with `register=False` only looks it up. Without a schema it takes the subject's
     latest. `subject` is `TOPIC-value` or `TOPIC-key` by default. `references` maps the names that the schema uses
     to their `(subject, version)`. `value` is a field or function that gives what to write; None is a tombstone.
+
+    After the start it does not need the registry. A record with a field that the schema lacks is refused. A logical
+    type drops what it has no room for: microseconds in timestamp-millis, the time in a date, and the zone in a local
+    timestamp or a time. In a schema that is a dict, give a default of "NaN" or "Infinity" as text, since JSON would
+    turn the float into null.
+
+    The branch of a union is chosen like this:
+
+    - A pair `(name, value)` goes to that branch.
+    - A value that was read, or made by `in_branch`, goes to its branch, also under an alias or in another namespace.
+      If the union lacks it, or the value no longer has its fields, it counts as any other value, but is refused where
+      that would be a guess: between two enums, two fixed types, or two records with the same fields.
+    - A typed record or an enum member goes to the branch with its class's name, if it fits.
+    - Any other value goes to the first branch that fits. A map comes before a record, and a branch of the value's own
+      type before one that would convert it, so an int goes to long before double, and text to string before date.
     """
 
     def __init__(

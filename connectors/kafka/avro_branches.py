@@ -61,7 +61,17 @@ def branch_of(value: object) -> str | None:
 
 
 def in_branch(name: str, value: Any) -> Any:
-    """An equal dict, text or bytes that `AvroEncoder` writes as the union's branch of that name."""
+    """An equal dict, text or bytes that `AvroEncoder` writes as the union's branch of that name.
+
+    A branch's name is its type's full name, or else "map", "string" and so on. With `reader_schema` it is the reader's.
+    `AvroDecoder` gives such values where two branches are both dicts, both text or both bytes. Numbers and logical
+    types remember no branch, so a copy may write a small long as the union's int, and a float as its double.
+
+    The value is of a subclass. State, checkpoints, `copy()` and `|` keep its branch. `dict(...)`, `str(...)` and
+    `bytes(...)` give the plain value, which a library that takes no subclasses needs, as msgspec's encoder and
+    `orjson.loads` do for text and bytes. Values that differ only in their branch are equal, so they are one key, and a
+    table sees no change between them.
+    """
     if isinstance(value, str):
         return _marked_class(name, str)(str.__str__(value))
     if isinstance(value, bytes | bytearray):

@@ -31,10 +31,33 @@ _ABORT_SECONDS = 0.5
 class KafkaSink(TransactionalSink[T]):
     """Writes each record as a message, by default as JSON. None is a tombstone, and bytes stay as they are.
 
-    `topic` is a name or a function of the record, and `topics` lists what the function may return. `key`, `headers`
-    and `timestamp_ms` are fields or functions; a `KafkaRecord` keeps its own unless they are given. `take_over`
-    accepts a marker that does not fit the job's state: the one that the error names, or with True any.
-    `config` takes aiokafka's options, such as SASL, TLS and compression_type.
+    `topic` is a name or a function of the record. `topics` lists what the function may return: these are checked at the
+    start, and any other name follows `on_error`. Without it, the sink fetches the metadata of all topics.
+
+    `key`, `headers` and `timestamp_ms` are fields or functions. A `KafkaRecord` keeps its own unless they are given,
+    and functions get the whole `KafkaRecord`. A key that is text or a UUID becomes UTF-8, bytes stay, and any other
+    becomes JSON. Headers are a dict or pairs, with bytes, text or None as values. A timestamp is epoch milliseconds or
+    an aware datetime, by default the time of publishing. `encode` returns bytes, text, or None for a tombstone.
+
+    A record follows `on_error` before it is stored if it is too large for its topic, has no key for a compacted one, or
+    has a timestamp out of range. Without DescribeConfigs, and until its first write to a topic that is newer than the
+    job's start, the sink assumes Kafka's defaults: 1 MB and, since Kafka 4, timestamps up to an hour ahead. Stored
+    output that Kafka still refuses, because a limit was lowered or a topic is missing, waits with the job unhealthy.
+
+    Without checkpoints the sink publishes at once and in no transaction, whatever `guarantee` is.
+
+    Jobs can share `marker_topic`, which must be compacted. `take_over` accepts a marker that does not fit the job's
+    state: the one that the error names, or with True any. With several workers it takes a list with commas, which each
+    error extends. A marker outlives its worker, so after a wipe a worker that is added later can find an old one.
+
+    `config` takes the options for connections that `KafkaSource` lists, and these:
+
+    - compression_type: None, "gzip", "snappy", "lz4" or "zstd".
+    - max_batch_size (256 KiB), and max_request_size, which caps a message below its topic's limit.
+    - transaction_timeout_ms (60 s). A transaction holds up to about 32 MiB, which must reach Kafka in this time. A job
+      that is killed in a transaction holds up read_committed consumers until it restarts or this time has passed.
+    - transactional_id, by default flowlet/FLOW/STEP/TOPIC, without the topic if a function picks it. Worker 0 uses it
+      as it is. Worker 2 has flowlet/FLOW/STEP#2/TOPIC, or ID#2 if you give one.
     """
 
     divisible = True

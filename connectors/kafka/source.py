@@ -43,10 +43,44 @@ class _Options(TypedDict, total=False):
 class KafkaSource(Source[T]):
     """The values of some topics, or of all whose whole name matches a compiled pattern. A tombstone is None.
 
-    With `type` each value is a record of that class, made of its JSON or of what `decode` gives.
-    `start` applies when no checkpoint says otherwise. `bounded` ends where the topics ended at the first start.
-    `group` gets the offsets of each checkpoint, for lag tools. `records=True` yields `KafkaRecord`s. `on_data_loss`
-    is for messages that were deleted before they were read. `config` takes aiokafka's options, such as SASL and TLS.
+    With `type` each value is a record of that class, made of its JSON or of what `decode` gives. `records=True` yields
+    `KafkaRecord`s. A message that cannot be decoded, does not fit `type` or has a header whose name is not UTF-8
+    follows the source's `on_error`. `bounded` ends where the topics ended at the first start.
+
+    With `records=True` the typed record is the wrapper's `value`.
+
+    `start` applies when no checkpoint says otherwise, and "group" means the earliest where the group has no offset.
+    A partition or a matching topic that appears later is read from its beginning, whatever `start` is. `group` gets
+    the offsets of each checkpoint, for lag tools, or without checkpoints what has been read, every second. Kafka takes
+    no offsets while the group has other members.
+
+    With `time=` on the source, the job lists the partitions again before it takes new messages, so that a partition
+    which was just added holds the watermark back. That costs a request for each live fetch, and one each second. It
+    does not cover a pattern's new topics, a later `assign_time`, or a watermark that `idle_after` moves. There `delay`
+    has to cover `metadata_max_age_ms` and one more second. If a worker has no partition, it has to cover one second.
+
+    `on_data_loss="skip"` logs a loss and goes on: after retention from the first message that is left, after a log was
+    cut back from the cut, and in a recreated topic from its beginning. Some losses cannot be noticed:
+
+    - Those of messages that the job never knew of, as in a pattern's topic that was deleted while the job was down.
+    - A cut that has grown over, unless the leader's epoch has risen. On Kafka 3.9, a lone broker that crashes and loses
+      the end of its log keeps its epoch.
+    - Before Kafka 2.8, a cut or a recreated topic, unless the job's offset is out of range. With any version, a running
+      job can read some messages of a recreated topic before it notices.
+
+    `config` takes aiokafka's option names. Options that an argument replaces or that weaken a guarantee are refused,
+    and those that neither this list nor that of `KafkaSink` names, such as linger_ms, have no effect.
+
+    - For a source and a sink: security_protocol, ssl_context, sasl_*, client_id, request_timeout_ms (30 s),
+      connections_max_idle_ms (9 min) and metadata_max_age_ms (5 s), which is how soon new topics and partitions are
+      found. Raise that for a pattern on a large cluster, because a pattern fetches the metadata of all topics.
+    - For a source: isolation_level ("read_committed"), check_crcs (on), fetch_min_bytes (1), fetch_max_wait_ms (500),
+      fetch_max_bytes (4 MiB) and max_partition_fetch_bytes (1 MiB). It buffers up to 32 MiB, or 32 KiB for each
+      partition if that is more, and still reads a larger batch.
+
+    An OAuth token provider is asked for each new connection, so it should keep its token until that expires. It has
+    request_timeout_ms to answer. Its failure or a refused token counts as an outage, which a start bears for ten
+    seconds. A job that is over a quota waits as the broker says, and is unhealthy if a wait exceeds three seconds.
     """
 
     divisible = rewindable = True

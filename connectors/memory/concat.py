@@ -28,6 +28,28 @@ class Concat(Source[T]):
     Both open when the job starts. Once a checkpoint has passed the seam, `first` is closed and never opened again.
     A job's source keeps its position when it is wrapped in a Concat. If both halves are of its class, `resumes` says
     which of them it is.
+
+    - `then` opens first, so a wrong address fails the start, and Kafka's `start="latest"` means the job's first start.
+    - `then` takes over the watermark that `first` reached, so its records can be late.
+    - Frames pass through. Expressions work if each half gives frames or records of the same `type`. A Python function
+      gets dicts from frames, so give both halves the `type` if it needs the class.
+    - `preload=True` reads all of `first`, and `then` to its present end.
+    - Give it source objects that no other step uses, since the flow's check for that does not look inside it.
+    - One worker reads all of it. For more than two sources, nest it: `Concat(a, Concat(b, c))`.
+
+    A source can go into a Concat or come out of one under the same step name. It keeps its position, its watermarks,
+    its queued records and an inbox's ids. Sources are matched by their class and order, so the nesting may change
+    freely. With several workers, stop the job cleanly first.
+
+    - From `a` to `Concat(a, b)`: `a` goes on to its end, and `b` follows.
+    - From `b` to `Concat(a, b)`: all of `a` is read, and then `b` goes on. The records of `a` meet the old watermark.
+    - From `Concat(a, b)` to `b` or `Concat(b, c)`: `b` goes on. Taking a source out before the seam is refused.
+    - From `Concat(a, b)` to `Concat(x, b)`, after the seam: `x` counts as over, and is not read. For a new backfill, go
+      to `b` in one start, and wrap it in the next.
+    - A Concat whose halves still have the stored classes counts as unchanged. So if all three have one class, go from
+      `Concat(a, b)` to `b` in one start, and to `Concat(b, c, resumes="first")` in the next.
+    - The end of a source closes the windows after it for good, so a further half is then refused unless those steps are
+      in `drop_state`. A job that has finished takes a further half only with `rewind_to`.
     """
 
     def __init__(self, first: Source[T], then: Source[T], *, resumes: Literal["first", "then"] | None = None) -> None:

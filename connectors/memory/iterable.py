@@ -75,6 +75,11 @@ class AsyncIterableSource(Source[T]):
     """The items of an async iterable, or of the one that a function returns at each start.
 
     It cannot go back: a crash loses the items that were taken since the last checkpoint.
+
+    A stop loses none, because the checkpoint keeps what was taken but had no room. Without checkpoints, or with
+    `drain=True`, those items are lost, which are at most a batch. Items that are ready move as one batch, and none
+    waits for another. If the job can restart, pass the function, since a generator that a run has closed cannot be read
+    again.
     """
 
     def __init__(self, items: AsyncIterable[T] | Callable[[], AsyncIterable[T]]) -> None:

@@ -46,6 +46,34 @@ class ParquetSink(TransactionalSink[Any]):
     Rows wait in `_flowlet/` for at most `roll` seconds, or until they would take more than `max_bytes` in memory.
     `partition_by` names the fields whose values become folders, as in `channel=web/`. The columns are those of
     `type`, or else of the folder's files, or else of the records before the first file.
+
+    Files are compressed with zstd, and each worker writes its own. At full speed the sink needs five to eight times
+    `max_bytes` in memory. With glibc a good part of that is freed memory which the allocator keeps for each thread, and
+    `MALLOC_ARENA_MAX=2` in the environment avoids that.
+
+    A field that a record lacks is null. Without `type`, and until the first file is made, a new key adds a column and a
+    float among ints makes a column of floats. After that they are refused, unless the key's value is None or the float
+    is whole. A column that had only None becomes text. If `type` changes, or workers without one accept rows that are
+    at odds before the first file, the files differ in their columns. DuckDB reads such a folder with `union_by_name`.
+
+    - Numbers have 64 bits, and times and durations are in microseconds. A time of day with a zone is refused.
+    - A Decimal has 38 digits, 9 of them after the point. For others, write `Annotated[Decimal, pl.Decimal(38, 18)]`.
+    - A field annotated as `datetime` is in UTC, and a naive value is taken to be in UTC. For a naive column, write
+      `Annotated[datetime, pl.Datetime()]`, or use `msgspec.Meta(tz=False)` or pydantic's `NaiveDatetime`. In a dict, a
+      naive datetime stays naive.
+    - A UUID is text, and an enum or Literal has the type of its values. The `record` of a Failure is its JSON, as text.
+    - A list, set or `tuple[X, ...]` is a list, and any other tuple is a struct of `field_0`, `field_1` and so on.
+    - A record class, or a dict with text for keys, is a struct, but `type` takes no `dict[K, V]`. A Struct's tag gets
+      no column. A dict that never had a key gets the null field `_empty`, since Parquet has no empty struct.
+    - Frames keep their types, except that categories become text, arrays lists, and 128-bit integers decimals.
+
+    A partition's value is text, an int, a bool, a date or None, and is percent-encoded in the path. DuckDB guesses its
+    type from the path unless it is given `hive_types_autocast=false`.
+
+    A bucket must honour conditional writes. Another job may write to the same folder under another flow or step name,
+    and a job without checkpoints adds files with each run. A start from an older savepoint fails with a MarkerError if
+    rows have been committed since. To go back all the same, rename the step and give its old name to `drop_state`.
+    Those rows are then written again.
     """
 
     uses_frames = True

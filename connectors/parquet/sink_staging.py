@@ -1,4 +1,18 @@
-"""Where committed rows wait, durably and unseen by readers, until a roll makes files of them."""
+"""Where committed rows wait, durably and unseen by readers, until a roll makes files of them.
+
+The keys and their bytes are part of the stored format. They lie under `_flowlet/NAME/WORKER/`, which `ParquetSink.open`
+names. N has 20 digits, and counts transactions from 1.
+
+pieces/N        a line of JSON with the marker and the items' sizes, the items' IPC streams, and a CRC-32 of all that
+rolls/N         a line of JSON with the `Roll` that begins at piece N, and then the columns as an IPC stream
+done/N-MARKER   nothing: it says that the pieces up to N are in files, so any piece or roll up to N is void
+drafts/         on a disk, files that are being written
+
+The target's marker is that of the last piece after `done`, or else the percent-encoded one in `done`.
+
+A start finishes a roll that a crash has cut short, and must write the same files. So these rules must never change:
+how `_carry_out` cuts loads, the order in which `files_of` gives a load's files, and how `ParquetSink` names them.
+"""
 
 import json
 import math

@@ -18,8 +18,9 @@ class Position(NamedTuple):
     rows: int = 0
     finished: bool = False
     fingerprint: int | None = None
+    """The CRC-32 of the file's end, from 16 KiB before its footer."""
     version: str = ""
-    """While the listing shows this one, the file is not opened to check its fingerprint."""
+    """SIZE-MTIME_NS, or SIZE-ETAG. While the listing shows it, the file is not opened to check its fingerprint."""
 
 
 @dataclass(slots=True)

@@ -2,6 +2,9 @@
 
 The log is one for the process, and belongs to the first client that names a logger. A Python logger would need the
 GIL while the client holds its own locks, so the client writes to a file without a name, which is read from here.
+
+The client's threads write without a lock, so a line can be lost when two write within microseconds. A dropped message
+goes unnoticed if all its lines are lost.
 """
 
 import atexit

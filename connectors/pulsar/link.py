@@ -48,7 +48,11 @@ class Trouble(Outage):
 
 
 class Link:
-    """`forget` drops the connector's consumers or producers, which end with their client."""
+    """`forget` drops the connector's consumers or producers, which end with their client.
+
+    The client gives up the GIL for each message, which is why a CPU-bound Python thread slows the connectors severely.
+    After a start that fails on a port that is not Pulsar's, its threads can take ten seconds to end.
+    """
 
     def __init__(
         self,

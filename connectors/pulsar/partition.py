@@ -20,7 +20,11 @@ from .witness import Unconfirmed
 _BETWEEN_LOOKS_SECONDS = 0.1
 
 Position = tuple[bytes, int | None, bytes | None, StoredGaps]
-"""The last message read, its publish time, the last of a bounded read, and open gaps. Its shape is fixed for good."""
+"""The last message read, its publish time, the last of a bounded read, and open gaps. Its shape is fixed for good.
+
+Ids are as the client serializes them. Until a message has been read, the first can be that of the entry before the
+partition's first message, whose number can be -1.
+"""
 
 
 class Partition:

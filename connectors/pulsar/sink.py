@@ -29,10 +29,28 @@ _BATCH_BYTES = 256 << 10
 class PulsarSink(TransactionalSink[T]):
     """Writes each record as a message, by default as JSON. None is a tombstone, and bytes stay as they are.
 
-    Exactly once needs deduplication on the topic, and `admin_url` to check that. `key`, `properties` and
-    `timestamp_ms` are fields or functions; a `PulsarRecord` keeps its own unless they are given. `take_over` accepts
-    sequence ids that do not fit the job's state: those that the error names, or with True any. `config` takes the
-    options of `pulsar.Client`.
+    `key`, `properties` and `timestamp_ms` are fields or functions. A `PulsarRecord` keeps its own unless they are
+    given, and functions get the whole `PulsarRecord`. A key that is text, a UUID or UTF-8 bytes becomes text, and any
+    other JSON. Properties are a dict of text. The timestamp is the event time, as epoch milliseconds or an aware
+    datetime. `encode` returns bytes, text, or None for a tombstone.
+
+    The sink sends no chunks, so a record that is too large follows `on_error` before it is stored. Stored output that
+    the broker still refuses, because a limit was lowered, waits with the job unhealthy. Each partition has one batch
+    under way at a time, so a distant broker needs more partitions.
+
+    Exactly once needs deduplication on the topic, and `admin_url` to check that. The broker forgets the sink's sequence
+    ids after brokerDeduplicationProducerInactivityTimeoutMinutes. A batch can repeat if that happens while it is under
+    way, or before the first batch in its partition was confirmed. `take_over` accepts ids that do not fit the job's
+    state: those that the error names, or with True any. With several workers it takes a list with commas, which each
+    error extends. A second copy of a running job fails to start, because the producer's name is taken.
+
+    `config` takes the options for connections that `PulsarSource` lists, and these:
+
+    - batching_max_messages (1000). A batch also ends at 256 KiB.
+    - compression_type: None, "lz4", "snappy", "zlib" or "zstd".
+    - max_message_size, in bytes. By default it is the broker's and the topic's, or 5 MiB if they cannot be read.
+    - producer_name (flowlet/FLOW/STEP), under which the broker keeps the ids. Worker 2 adds #2 to it. After a change
+      of the name, unconfirmed output can repeat.
     """
 
     divisible = True

@@ -45,11 +45,52 @@ class _Options(TypedDict):
 class PulsarSource(Source[T]):
     """The values of some topics. A tombstone is None.
 
-    With `type` each value is a record of that class, made of its JSON or of what `decode` gives.
-    The job owns `subscription`, which makes the broker keep what no checkpoint covers yet. `start` applies when no
-    checkpoint says otherwise. `bounded` ends where the topics ended at the first start. `records=True` yields
-    `PulsarRecord`s. `on_data_loss` is for messages that were deleted before they were read. With `admin_url`, a missing
-    topic is an error even where the broker would create it. `config` takes the options of `pulsar.Client`.
+    With `type` each value is a record of that class, made of its JSON or of what `decode` gives. `records=True` yields
+    `PulsarRecord`s. `bounded` ends where the topics ended at the first start. With `admin_url`, a missing topic is an
+    error even where the broker would create it. `start` applies when no checkpoint says otherwise, and a partition that
+    appears later is read from its beginning.
+
+    With `records=True` the typed record is the wrapper's `value`.
+
+    The job owns `subscription`, which is exclusive and makes the broker keep what no checkpoint covers yet. Without
+    checkpoints the source acknowledges what it has read, every second. With several workers, each partition is read by
+    one of them, as is a topic without partitions.
+
+    With `time=` on the source, the job lists the partitions again before it takes new messages, so that a partition
+    which was just added holds the watermark back. That costs a request for each partitioned topic. It does not cover a
+    later `assign_time`, a watermark that `idle_after` moves, or a worker without partitions. There `delay` has to cover
+    `metadata_max_age_ms`.
+
+    The source takes a second look at each gap between message ids, with a short-lived reader named
+    SUBSCRIPTION-reader-..., and reads what it has missed if the broker still has it. A look reads up to
+    `receiver_queue_size` messages again, which counts against a dispatch rate. Where gaps are dense, as with small
+    transactions, the topic is read twice and a message can wait 100 ms. If the topic has no room for the reader, looks
+    are slower, and dropped chunks wait for room. `on_data_loss` is for what cannot be read. Pulsar does not tell what
+    it has deleted, so a TTL that removed only what the job had read counts too, unless the job was connected and at
+    the partition's end.
+
+    A message in chunks is joined, and stands where its last chunk does. So that the broker keeps first chunks, the
+    subscription stays before a gap until the job has read a message published 70 seconds later. The message counts as
+    lost if its first chunks are deleted, if they lie more than a minute of reading back, and sometimes if its producer
+    began it again in a later ledger. One that was never finished is passed over, though a bounded read that ends with
+    it first waits a few minutes, or less with a shorter `operation_timeout_seconds`. With deduplication, a Pulsar 4.0
+    broker that loads a topic between two chunks never stores the last, which leaves the message unfinished.
+
+    `config` takes the options of `pulsar.Client`, whose tls_*_file_path options serve `admin_url` too. Note these:
+
+    - operation_timeout_seconds (10): how long a request or a batch may take before the connector connects anew.
+    - tls_validate_hostname (True), which the client itself leaves off.
+    - admin_headers: HTTP headers for `admin_url`.
+    - metadata_max_age_ms (5000): how soon new partitions are found.
+    - receiver_queue_size (1000): how many messages are asked for ahead, for each partition. A second look can hold
+      three times that, so lower it for large messages. A larger one makes the looks fewer.
+    - logger: a `pulsar.FileLogger` or `ConsoleLogger` that gets a copy of the client's log until the process ends. The
+      source needs that log to see what the client drops. It is one for the process, so the source takes it over from
+      any other `pulsar.Client`, with a warning. A level below Warn makes it likelier that a drop goes unnoticed.
+    - expect_chunks (True): if no producer sends chunks, False lets the subscription follow the job closely, and leaves
+      the log to another client that has it. Without the log, the source cannot see what the client drops.
+
+    The source polls, so after a silence a message can wait 20 ms, or 1 ms for each partition if that is more.
     """
 
     divisible = rewindable = True

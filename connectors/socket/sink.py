@@ -30,6 +30,13 @@ class SocketSink(TransactionalSink[T]):
 
     After a crash, what followed the last checkpoint is sent again. TCP has no receipts, so a connection that breaks
     can lose the lines on their way.
+
+    `encode` returns text or bytes. A result that holds LF or CR follows `on_error`, and none of it is sent. `tls`,
+    `connect_timeout` and `backoff` are as for SocketSource.
+
+    While the server is down, the sink holds its records, and in the end holds up the job. It then sends an interrupted
+    batch again from its start. At a stop, the checkpoint keeps what the server has not taken by the timeout. The sink
+    discards whatever the server sends, and takes the end of that for the end of the connection.
     """
 
     # Lines leave at once. The sink is transactional for `encode`, which lets `on_error` set aside single records.

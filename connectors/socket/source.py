@@ -30,6 +30,16 @@ class SocketSource(Source[T]):
 
     TCP cannot send anything again: a crash loses the lines that came since the last checkpoint, and a stop or a
     broken connection loses those on their way. With `reconnect=False`, the input ends when the server closes.
+
+    - `decode` gets a line's bytes without LF or CRLF. `flowlet.connectors.json.loads` reads JSON. An error follows
+      `on_error`.
+    - A line longer than `max_line_bytes` follows `on_error` with its first 100 bytes, and the rest is thrown away.
+    - `tls=True` checks the server against the system's certificates. An `ssl.SSLContext` can add a private authority or
+      a client certificate.
+    - `connect_timeout` is for one try, with its TLS handshake. `backoff` is the pause before connecting again, which
+      doubles up to 5 seconds. The job is unhealthy meanwhile, and misses whatever the server does not keep for it.
+    - Half a line is dropped with a warning when the connection breaks. With `reconnect=False`, a reset fails the job,
+      and a last line with no newline follows `on_error`.
     """
 
     @overload

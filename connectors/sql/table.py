@@ -11,7 +11,10 @@ Names = tuple[str, ...]
 Values = tuple[Any, ...]
 Shape = tuple[Literal["write", "delete"], Names]
 StoredRow = tuple[Shape, Values]
-"""Checkpoints store it, so its form is fixed for good. Rows share their shape, which a pickle holds once."""
+"""Checkpoints store it, so its form is fixed for good. Rows share their shape, which a pickle holds once.
+
+The values are built-in ones or those of `datetime`, so that stored rows depend on no other class.
+"""
 
 
 def quote(name: str) -> str:

@@ -63,7 +63,10 @@ class Count(Aggregator[Any, int, int]):
 
 @final
 class Sum(OfValues[T, Any, V]):
-    """The sum of the records, or of `fn` of each. It passes over None, and is None if there is nothing else."""
+    """The sum of the records, or of `fn` of each. It passes over None, and is None if there is nothing else.
+
+    A NaN makes the sum NaN. Floats are added as they come, so the rounding depends on their order.
+    """
 
     _reduces_by = "sum"
 
@@ -126,7 +129,10 @@ class _Extreme(OfValues[T, Any, V]):
 
 @final
 class Min(_Extreme[T, V]):
-    """The least record, or value of `fn`. It passes over None, and NaN is above every number."""
+    """The least record, or value of `fn`. It passes over None, and NaN is above every number.
+
+    That holds within a tuple or list too. Of equal values, such as 0.0 and -0.0, it may give either.
+    """
 
     _reduces_by = "min"
 
@@ -149,7 +155,10 @@ class Min(_Extreme[T, V]):
 
 @final
 class Max(_Extreme[T, V]):
-    """The largest record, or value of `fn`. It passes over None, and NaN is above every number."""
+    """The largest record, or value of `fn`. It passes over None, and NaN is above every number.
+
+    That holds within a tuple or list too. Of equal values, such as 0.0 and -0.0, it may give either.
+    """
 
     _reduces_by = "max"
 

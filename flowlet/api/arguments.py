@@ -42,7 +42,11 @@ def with_variables(fn: Callable[..., Any], given: Mapping[str, Any], variables: 
 
 
 def bind(fn: Callable[..., Any], target: str, given: Mapping[str, Any]) -> Callable[[], Any]:
-    """Text is converted by its parameter's annotation. Other values stay as they are."""
+    """Text is converted by its parameter's annotation. Other values stay as they are.
+
+    A union takes the first member that fits, with `str` last, and empty text is None if the union allows that. In JSON
+    for a class, a field that the class lacks is ignored. Without an annotation, the type of the default counts.
+    """
     signature = inspect.signature(fn)
     named = {n: p for n, p in signature.parameters.items() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
     rest = next((each for each in signature.parameters.values() if each.kind is each.VAR_KEYWORD), None)

@@ -23,6 +23,8 @@ class Extender:
 
     An extension is a state that the job could have been in, had its tasks been slow. Its cost follows the records
     alone. A recovery runs them again at full speed, so it is only for steps to which it cannot matter when they come.
+
+    It releases no output. Its figures show no state bytes, and all the added records as in flight.
     """
 
     def __init__(self, execution: Execution, writer: CheckpointWriter) -> None:

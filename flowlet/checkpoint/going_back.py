@@ -1,4 +1,9 @@
-"""What it means for the later steps of a flow that a source is read from an earlier point."""
+"""What it means for the later steps of a flow that a source is read from an earlier point.
+
+Two cases need a clean stop first. A broker's source that starts at "latest" or "group" does not read again the records
+in flight that are given up. And records that are kept set the watermark of an `assign_time` ahead, so that what is read
+again is late there.
+"""
 
 from collections.abc import Collection, Iterator, Mapping
 

@@ -70,8 +70,11 @@ class StoredStep(TypedDict):
     subtasks: list[StoredSubtask]
     # For a source or a sink.
     has_position: bool
+    # Workers that do not read a source are given its `ended` too, so that all judge a change to the flow alike.
+    # There it counts only while `has_position` is set.
     ended: bool
     outbox: StoredOutbox | None
+    # How it is divided, if it runs in every worker.
     divided: NotRequired[Divided]
     # For a source of frames that reads only some columns. Records in flight may lack the others.
     columns: NotRequired[list[str]]
@@ -81,9 +84,10 @@ class StoredStep(TypedDict):
     # Its journals were written by the subtasks of another number of workers.
     rescaled: NotRequired[bool]
     # The steps whose state its own is made from, and the input, kind and place (in hex) of each fill from them.
+    # Without `follows` it follows the same steps as before. A place is a key group and a key, or ff once all are sent.
     follows: NotRequired[list[str]]
     fills: NotRequired[list[tuple[int, Literal["stale", "rows"], str]]]
-    # This start has converted its state.
+    # A start has converted its state, and the steps that follow it have yet to be filled.
     converted: NotRequired[bool]
 
 
@@ -93,19 +97,24 @@ class Layout(TypedDict):
     workers: int
     # Names the folder of those stores.
     generation: str
+    # By source, the worker of each split that was unfinished at the division.
     dealt: dict[str, dict[str, int]]
     # By step: its kind, the number of workers that run it, and the meaning of its partial results or its Concats.
+    # The former is the window's definition and the name of its `migrate`. The latter are class names, nested alike.
     steps: dict[str, tuple[str, int, Any]]
-    # The names in `drop_state` at the division.
+    # The names in `drop_state` at the division, and those of groups' aggregates from before any worker acts on them.
+    # Each stays here for as long as it stays in `drop_state`.
     dropped: list[str]
     draining: bool
 
 
 class Manifest(TypedDict):
     format: int
+    # Random. Savepoints and workers' stores keep it, and sinks' markers carry it.
     store_id: str
     flow: str
     checkpoint: int
+    # The processing time at the cut.
     time_ms: int
     finished: bool
     next_step_id: int
@@ -118,7 +127,7 @@ class Manifest(TypedDict):
     channels: list[StoredChannel]
     # Each time that the job has been rewound to, in order, so that none acts twice.
     rewinds: NotRequired[list[int]]
-    # By source, the time from which it is read since the last of them.
+    # By source, the time from which it is read since the last of them. START_OF_TIME stands for all of it.
     rewound: NotRequired[dict[str, int]]
     layout: NotRequired[Layout]
     # In the store of one of several workers: its number, and how many there are.

@@ -2,6 +2,8 @@
 
 The converted entries are written beside the old ones, under a new step id and in bounded transactions. The next
 checkpoint names the new id and deletes the old entries, so a crash before it leaves the old state whole.
+
+The function may also get values that were replaced or deleted, since the journals still hold them.
 """
 
 from collections.abc import Callable, Iterator

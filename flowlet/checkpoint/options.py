@@ -20,7 +20,15 @@ Mode = Literal["unaligned", "aligned", "at_least_once"]
 
 @dataclass(frozen=True)
 class Savepoints:
-    """Takes a savepoint under `directory`, a path or a URL, at each `every`, and keeps the newest `keep`."""
+    """Takes a savepoint under `directory`, a path or a URL, at each `every`, and keeps the newest `keep`.
+
+    Each is named `savepoint-` and the time in UTC. The oldest are removed, so give each job a directory of its own.
+
+    For any savepoint, the sources pause until the channels are empty. If that takes longer than the checkpoints'
+    `timeout`, the savepoint fails and the job goes on. The store is then copied on a thread, which loads a second copy
+    of the state in memory, one table at a time, so the job is slower meanwhile and needs memory for that. A savepoint
+    for a URL is written in the state directory first, which needs room for two copies of the store.
+    """
 
     directory: str | Path
     _: KW_ONLY
@@ -43,6 +51,23 @@ class Checkpoints:
 
     `remote` is a URL (s3://, gs://, az:// or file://) or an obstore store. With it the job survives the loss of its
     machine, and the directory is a cache. `must_exist` refuses to start without a checkpoint or a savepoint.
+
+    A checkpoint is skipped when nothing has moved. Some cannot wait, so they are unaligned in every `mode` and ignore
+    `interval` and `min_pause`: the last one of a run, one that a source requests, one for state that has outgrown
+    `cache_bytes`, and one for a transactional sink with 8 MiB of output waiting. At 32 MiB such a sink takes no more.
+    Only the failure of its last checkpoint fails the job. While the directory is moved away or deleted, checkpoints
+    fail, and a stop takes no last one.
+
+    `cache_bytes` is for all steps together, in each worker. It is compared with an estimate from samples, so memory
+    that an extension type does not report counts only as far as it shows in the pickle. Broadcast state, and a window
+    while it fires, always stay in memory. A restart first loads all that was in memory before. Windows and timers that
+    are due at the same time can come in another order once they have been on disk.
+
+    A remote needs conditional writes and consistent listings, and a folder needs hard links. During an outage the job
+    works on until 256 MiB of changes wait. On a line below 10 Mbit/s, or with values of hundreds of megabytes, raise
+    obstore's 30 seconds for a request, as with AWS_TIMEOUT=5m. Below 2 Mbit/s uploads fail regardless. Writes to a
+    folder have no time limit. obstore cannot be used after a fork, so do not use it before you fork workers. The whole
+    store is uploaded again whenever the changes reach half its size, so keep the bucket in the job's region.
     """
 
     directory: str | Path

@@ -13,6 +13,7 @@ class Unseen:
     """Guesses it in two ways: by how much the heap has grown, and by what recent checkpoints found for each record.
 
     The first notices a change at once. The second also covers values that reuse the memory of those that have left.
+    The heap is known exactly only on Linux with glibc 2.33 or later. Elsewhere a burst may be noticed later.
     """
 
     def __init__(self, heap: Heap) -> None:

@@ -63,7 +63,15 @@ def plan(
     rewind_to: datetime | None,
     clean_stop: bool,
 ) -> None:
-    """Check a flow and print its tasks, or with --state what a start would do. It runs and changes nothing."""
+    """Check a flow and print its tasks, or with --state what a start would do. It runs and changes nothing.
+
+    The steps of one task are fused, x2 is a task's parallelism, and brackets hold a side output or a routing. With
+    --workers, records cross from a send step to a receive step.
+
+    With --state, give the flags that the start will have. It exits with 1 if the start would be refused. Without
+    --clean-stop it answers for a start after a kill at this moment. It unpickles what a start would load and a sample
+    of the rest, but opens no source or sink and runs no migrate, so it cannot foresee their errors.
+    """
     if not (has_state := (state, remote, from_savepoint) != (None, None, None)):
         refuse_without("--state DIR", {"must_exist", "drop_state", "rewind_to", "clean_stop"})
     elif form != "text":

@@ -41,7 +41,10 @@ _flow = click.option("--flow", metavar="FILE[:NAME]", help="Load this flow first
 
 @click.group()
 def state() -> None:
-    """Look into and look after a state directory, a remote or a savepoint. A URL is downloaded first."""
+    """Look into and look after a state directory, a remote or a savepoint. A URL is downloaded first.
+
+    For a job of several workers, give the job's own directory or remote, not a folder under workers/.
+    """
     click.get_current_context().call_on_close(WorkerLog("info").withdraw)  # For the progress of a download.
 
 
@@ -62,7 +65,13 @@ def info(directory: Place, flow: str | None) -> None:
 @_flow
 @set_option
 def dump(directory: Place, step: str, flow: str | None) -> None:
-    """Print a step's keyed state, or a source's positions, as JSON Lines."""
+    """Print a step's keyed state, or a source's positions, as JSON Lines.
+
+    A line has the table, the key and the value, and time_ms for state that is filed by time. A dict whose keys are not
+    all strings becomes a list of pairs, and any other value that JSON cannot hold exactly becomes its repr.
+
+    While this reads, as when it is piped to a pager, a running job cannot reuse freed space and its file grows.
+    """
     with reading(directory, flow) as job:
         if step not in job.kinds:
             raise click.UsageError(f"there is no step {step!r}: choose from {', '.join(map(repr, job.kinds))}")
@@ -75,7 +84,10 @@ def dump(directory: Place, step: str, flow: str | None) -> None:
 @state.command()
 @_directory
 def verify(directory: Place) -> None:
-    """Check every page and every checksum. No job may be running in a directory."""
+    """Check every page and every checksum. No job may be running in a directory.
+
+    It exits with 1 on damage. In a directory of several workers, it also checks that their stores agree.
+    """
 
     def check() -> None:
         with reading(directory, checking=True) as job:
@@ -92,7 +104,10 @@ def verify(directory: Place) -> None:
 @_flow
 @set_option
 def savepoint(directory: Place, savepoint: str, flow: str | None) -> None:
-    """Copy the last checkpoint to a folder or a URL. It must hold no records in flight, as after a clean stop."""
+    """Copy the last checkpoint to a folder or a URL. It must hold no records in flight, as after a clean stop.
+
+    What was deleted or replaced is left out. Several workers become one store, and must have no unpublished output.
+    """
 
     async def write(path: Path) -> set[str]:
         if job.layout is None:
@@ -113,7 +128,11 @@ def savepoint(directory: Place, savepoint: str, flow: str | None) -> None:
 @_flow
 @set_option
 def compact(directory: Place, flow: str | None) -> None:
-    """Remove what was deleted or replaced, and give the space back. Stop the job first: on a URL this fences it."""
+    """Remove what was deleted or replaced, and give the space back. Stop the job first: on a URL this fences it.
+
+    It needs room for a copy of the store. Output that a sink has not yet confirmed stays, with whatever it holds.
+    If it is cut short, run it again.
+    """
 
     def rewrite(image: StoreImage) -> None:
         folder, compaction = image.path.parent, Compaction(image, may_import=flow is not None)
@@ -155,7 +174,8 @@ def compact(directory: Place, flow: str | None) -> None:
 def detach(directory: Path) -> None:
     """Cut a directory's link to its remote, so that the job can go on without one, or on a new one.
 
-    The directory must be that of the job's last run. Never start on the old remote again.
+    The directory must be that of the job's last run. Never start on the old remote again. If it is cut short, run it
+    again. To move a remote, you can also copy the stopped job's prefix, and start on the copy from an empty directory.
     """
 
     def cut() -> None:

@@ -2,6 +2,9 @@
 
 One that read far ahead would keep every window open. One whose watermark followed the clock while the others were
 still at work would close their windows too soon.
+
+A worker without splits holds nobody back. When a split appears or wakes, its worker takes a checkpoint to tell the
+others, whose watermark goes on until then. A worker that has died is not idle, but one that froze while idle still is.
 """
 
 from collections import defaultdict, deque

@@ -27,6 +27,30 @@ class Cluster(Job):
     and "auto" takes the usable cores. It has the options and the methods of Job. State that was stored by another
     number of workers is rescaled at the start. If the target is a function, each worker calls it with `arguments`, and
     its annotations convert those that are text.
+
+    `parallelism`, `rescale`, `partition_by`, `capacity_bytes` and `cache_bytes` hold within each worker, and each
+    enters the flow's resources itself. A first start opens the connectors twice. Without checkpoints, records cross at
+    once and any failure ends the job. With `interval=None` they cross only when a checkpoint is asked for or enough
+    wait. Arguments that are not text must pickle, and no FLOWLET_SET_ variable is read.
+
+    A stop, a savepoint, `preload` and the start of a flow that follows the clock wait until the exchanges are empty
+    everywhere, and processing-time timers wait with them. For workers that are down or behind, each exchange holds up
+    to twice `capacity_bytes`. While its watermark follows the clock, even an idle job takes checkpoints.
+
+    A window sends partial results in place of its records if it fires once by event time, has `on_error="fail"` and no
+    reader of `.late`, and its aggregator has `merge` and is not `reduce`, Collect or CountDistinct. It must be
+    tumbling, sliding, a calendar window in a fixed zone, or a session window with a built-in aggregator.
+
+    Any other exchange cuts each batch into a piece for each worker, so a record costs more the more workers there are.
+    By calculation from the measured costs, such an exchange gains little past about 16 workers. What runs in worker 0
+    alone is a limit too. Jobs have been run on up to 64 workers on two cores, and through crashes on up to five.
+
+    `ray` is "auto" or the head's HOST:PORT, and not Ray Client's ray://. If the program has called `ray.init`, that
+    connection is used whatever the address. With `ray job submit --working-dir`, give the target by a relative path.
+    Ray drops similar lines of what workers print, unless RAY_DEDUP_LOGS=0 is set. A worker starts in the supervisor's
+    working directory, and also searches its `sys.path`. A file:// remote must be on a volume that all nodes have at one
+    path. `ray job` needs `ray[default]`, and `ray job stop` kills after three seconds, so set
+    RAY_JOB_STOP_WAIT_TIME_S to five more than the stop's timeout.
     """
 
     def __init__(

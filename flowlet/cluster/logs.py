@@ -1,4 +1,8 @@
-"""Carries the log records of a worker's process to its supervisor's loggers."""
+"""Carries the log records of a worker's process to its supervisor's loggers.
+
+The supervisor's levels count as they were at the start. A record gets the attribute `worker`. A worker that is killed
+loses the records that it had not passed on. What it prints, and what a fork of it logs, goes to its own output.
+"""
 
 import asyncio
 import logging

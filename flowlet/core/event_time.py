@@ -36,6 +36,25 @@ class EventTime(Generic[T_contra]):
     `idle_after` stops holding the watermark back. While every split is idle, the watermark follows the clock,
     or stays where it is with `when_all_idle="hold"`. A time more than `max_future` ahead of the wall clock
     is an error.
+
+    Silence counts only while the job is asking for records, so backpressure, a savepoint, a backlog or an unreachable
+    server makes no split idle. An idle source holds back no union or join with an active one. With "hold" the
+    watermark never passes the furthest split's own. With "advance", time that the job spends down counts as silence
+    once the source is found idle again, but not if a record comes first. For an `assign_time` in mid-stream it counts
+    only if all the sources before it stay silent and no earlier step has output to come.
+
+    Text may be in ISO 8601, or as mail, HTTP, web servers, SQL databases, Go, Java, JavaScript, .NET, `date` and git
+    write it:
+
+    - A date begins with its year or has its month's English name, and a weekday must agree with it.
+    - A year of two digits is read only after the day and the month's name and with a zone, as 1950 to 2049.
+    - A leap second is the last millisecond of its minute, 24:00 is the next midnight, and GMT+2 is east of Greenwich.
+    - An offset counts before a zone's name, and both before `tz`. An abbreviation means what `tz` means by it.
+      Otherwise only those with one meaning are read, such as EST and CET, and in a mail's date also PST and CDT.
+
+    With `format`, all text must fit it, and so must an integer unless there is a `unit`. `%Z` takes the zones above,
+    `%f` takes nanoseconds, and a literal Z, UTC or GMT at its end means UTC. The names of months follow the process's
+    `LC_TIME`.
     """
 
     def __init__(
@@ -70,4 +89,8 @@ def rules_of(time: EventTime[Any]) -> TimeRules:
 
 
 class IngestionTime:
-    """Stamps each record with the wall clock as it enters the flow, so that none is ever late."""
+    """Stamps each record with the wall clock as it enters the flow, so that none is ever late.
+
+    A record that a checkpoint holds keeps its time, however long the job is down. One that a source reads again gets
+    the time of that reading.
+    """

@@ -69,7 +69,16 @@ class ListState(Protocol[T]):
 
 
 class ProcessContext(Protocol[K_co, U_contra]):
-    """The `ctx` of one call, by the types of its key and its output. It is valid until that call returns."""
+    """The `ctx` of one call, by the types of its key and its output. It is valid until that call returns.
+
+    A checkpoint writes only the entries of a map, and the chunks of 32 items of a list, that were touched. Reading a
+    mutable object counts as touching it, so changes in place are saved. A map keeps the order of insertion. A loop
+    over a list or map sees the items or keys that it began with, so it may change them. It reads only as far as it
+    goes, so `len`, `popitem` and a loop that breaks early are cheap however large the state is, once a map's first
+    loop has put its keys in order.
+
+    `type` cannot name a union, so annotate the variable: `last: ValueState[int | str] = ctx.value("last")`.
+    """
 
     @property
     def key(self) -> K_co:
@@ -127,7 +136,19 @@ class ProcessContext(Protocol[K_co, U_contra]):
         time: Literal["event", "processing"] = "event",
         tag: object = None,
     ) -> None:
-        """Setting a tag again moves its timer. Without a tag, a key has one timer for each distinct time."""
+        """Setting a tag again moves its timer. Without a tag, a key has one timer for each distinct time.
+
+        `after` counts from `timestamp_ms`, or from now in processing time. A tag is any valid key, and can move its
+        timer to the other kind of time. A timer without one cannot be cancelled.
+
+        An event-time timer fires before any later record, or right after this call if it is in the past. One key's
+        timers for one time fire in the order in which they were set. A timer that always sets another for its own time
+        never ends. In its call `timestamp_ms` is `at_ms`, and so is `watermark_ms` unless it was set in the past. In a
+        processing-time timer, `timestamp_ms` is that of the call that set it, or the watermark if that is later.
+
+        At the end of the input and at `stop(drain=True)` all timers fire, those in event time first, and see a
+        `watermark_ms` of 2**62. Timers that they set are ignored with one warning.
+        """
 
     def cancel_timer(self, tag: object) -> None:
         """Does nothing if the key has no such timer."""

@@ -50,7 +50,11 @@ class _Zoned:
 
 @dataclass(slots=True, init=False)
 class WindowResult(_Zoned, Generic[K_co, V_co]):
-    """What one key's window `[start, end)` holds."""
+    """What one key's window `[start, end)` holds.
+
+    Its event time is `end_ms - 1`. A count or global window has the years 2 and 9999 as its bounds, and its result has
+    the time of the record, timer or end of input that fired it.
+    """
 
     key: K_co
     value: V_co
@@ -136,7 +140,12 @@ def describe_error(error: BaseException) -> ErrorInfo:
 
 @dataclass(frozen=True)
 class Failure:
-    """A dead letter: the record that `step` failed on."""
+    """A dead letter: the record that `step` failed on.
+
+    Where a source could not decode its input, `record` is the bytes of the line without its line break, the text of
+    the CSV row, or the bytes of the message. With `records=True` a KafkaRecord or PulsarRecord holds those bytes. A
+    sink that writes JSON or CSV gives a record that JSON cannot hold as its `repr`.
+    """
 
     step: str
     record: Any

@@ -49,6 +49,9 @@ def field(*path: Field) -> FieldPath:
     """Reads a nested field: `field("user", "id")` gives `record["user"]["id"]`, or `record.user.id`.
 
     Each part is a name or an index, and a dot is part of a name. It serves wherever a field or a function does.
+
+    A name reads a mapping's item or any other object's attribute, and an index reads `record[index]`. One stream may
+    mix these kinds of record.
     """
     if not path or not all(map(_is_field, path)):
         raise FlowError(f'field needs names or indexes, as in field("user", "id"), not {brief(path)}')

@@ -12,7 +12,12 @@ if TYPE_CHECKING:
 
 
 class Sink(Connector, ABC, Generic[T_contra]):
-    """Delivers each record at least once: after a crash, what followed the last checkpoint comes again."""
+    """Delivers each record at least once: after a crash, what followed the last checkpoint comes again.
+
+    An error in `write` applies the step's `retry`, and then its `on_error`, to the whole batch. With `uses_frames =
+    True` it gets frames in `write_frame`. With `divisible = True` it opens in every worker and gets that worker's
+    records, so the target must take several writers.
+    """
 
     divisible: bool = False
     """True opens it in every worker. Otherwise one worker gets all its records."""
@@ -84,6 +89,18 @@ class TransactionalSink(Connector, ABC, Generic[T_contra]):
 
     Records are encoded as they arrive and stored by the next checkpoint. Once that is durable they are handed
     to `commit`, one transaction at a time and in order, and again after a crash until one call has returned.
+
+    - A target with no room for a marker, such as a file, can use positions. What `commit` returns is the next
+      `transaction.position`, and the sink appends what the target lacks beyond that.
+    - `eager = True` commits without waiting for a checkpoint, which is sooner but only at least once.
+    - A sink that wants output larger than one checkpoint's, as ParquetSink does, stages it durably in `commit`, sets
+      `staging_seconds` and defines `publish_staged`.
+    - With `uses_frames = True` it gets both records and frames in `encode_batch`, which should return a frame as Arrow
+      IPC bytes.
+    - With `divisible = True` it opens in every worker, so the target must take several writers. `context.name` differs
+      between workers, so a marker that is filed under it needs no more care. Whatever else a writer must have to
+      itself, such as a lock or a producer's id, takes `context.name` or `context.worker` too. If the sink defines
+      `markers_of_other_workers`, a start with fewer workers also checks the markers of those that are gone.
     """
 
     divisible: bool = False

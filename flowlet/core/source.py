@@ -102,6 +102,44 @@ class Source(Connector, ABC, Generic[T]):
 
     A job calls `open`, iterates over `read`, and calls `close`. After a crash it does so again, with the
     positions of its last checkpoint, and the source yields what follows them.
+
+    Every method runs on the job's event loop, so a call that can block for long belongs in `run_blocking`. Positions
+    are pickled, so a class that is in one can never move. A source can also do the following.
+
+    - For several partitions or files, it calls `context.add_split` for all of them in `open`, names one in each
+      `Chunk(split=)`, and sends `finished=True` at a split's end.
+    - To start at "now", it calls `context.set_position` and `context.request_checkpoint` in `open`, since a job can
+      stop before it reads.
+    - It hands input that it cannot decode to `on_error` with `Chunk(failures=[(raw, error)])`.
+    - It supplies event times with `Chunk(timestamps=)`, and watermarks with `Chunk(watermark_ms=)`. With
+      `own_watermarks = True`, only the latter move the watermark.
+    - It supports `preload` and `idle_after` by calling `context.report_backlog`.
+    - With `rewindable = True` a job can be rewound. Opened without positions, the source must then give its records
+      again, at least from `context.rewind_ms` on, or raise in `open` if they are gone.
+    - With `chunk_record_type = Bid`, field names are checked against that class when the flow is built.
+    - With `uses_frames = True` it may yield `Chunk([], position, frame=frame)`, without timestamps. The Polars
+      DataFrame has at least one column and up to 32 times `context.limit` rows, and pays off when it is large and in
+      one piece. `context.columns` tells which columns are wanted. It can be empty, and can name columns that a later
+      step makes.
+    - While it waits for its server, it sets `self.problem` to a sentence, and afterwards to None. The job is unhealthy
+      meanwhile. `flowlet.connector_log` is a logger that names the job and the step, and masks secrets. Sinks have both
+      too.
+    - If the program around the job calls it, it sets `embedded = True`, and a Cluster refuses it. If it wraps an Inbox,
+      it lists that in `inner_sources`, so that a shared job finds it.
+
+    Among several workers only one opens it, unless it sets `divisible = True`. It then opens in all of them, and adds
+    and reads only the splits that `context.owns`:
+
+    - Splits that were added before the job was divided are dealt evenly, so ask `owns` about the names that you add. A
+      worker may own none, and its `read` then waits or ends.
+    - When the number of workers changes, each position is taken from the worker that owns its name, and every new
+      worker gets them all. So keep all that is known of a split in its own position.
+    - The positions of other workers' splits are stale. Do not check them against the input, or acknowledge them in
+      `commit`.
+    - Workers restart one at a time, and see a change in the input at different moments. So whether a worker reads
+      something must not depend on what it has seen before.
+    - A job's first start opens the source once in a worker that owns everything, so all splits share one "now". A
+      source that is added later, or has no checkpoints, starts in each worker with no positions.
     """
 
     divisible: bool = False

@@ -10,7 +10,17 @@ from .times import Duration, to_ms
 
 @dataclass(frozen=True, slots=True)
 class TTL:
-    """A value, a list's item or a map's entry is gone `duration` after it was last refreshed."""
+    """A value, a list's item or a map's entry is gone `duration` after it was last refreshed.
+
+    Expired state is invisible at once, and is swept even if its key never comes again. A change in place is not a
+    write, but a call of `stateful_map` is. Reading from a list with `refresh="read"` renews all its items, and an item
+    lives at least as long as the one before it. In event time a deadline counts from the watermark if that is later
+    than the record, and never moves back until the state is cleared.
+
+    Adding, changing or removing a TTL keeps stored state. Each piece keeps its deadline until it is refreshed, so
+    state from before the TTL stays until it is written again. A write without a TTL removes the deadline. A shorter TTL
+    brings a deadline forward in processing time, but not in event time.
+    """
 
     duration: Duration
     _: KW_ONLY

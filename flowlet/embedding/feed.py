@@ -32,6 +32,12 @@ class Feed(Sink[T]):
 
     With `key`, a field or a function, a subscriber can ask for the records of one key.
     `buffer` and `when_full` are the defaults for `subscribe`.
+
+    A subscriber of one key costs nothing while that key has no records. One without a key gets every record, also a
+    record whose key cannot be read.
+
+    In a shared job, a subscription goes on when the job moves to another process. It may miss records then, or when
+    its own process falls 8,192 records behind. With "block" or "disconnect" it is told so, by FeedOverflow.
     """
 
     embedded = True

@@ -24,6 +24,21 @@ class Inbox(Source[T]):
 
     With `id`, a field or a function, a record whose id was accepted within `remember` does not count again.
     A durable send that no checkpoint confirms within `confirm_timeout` raises InboxUnconfirmed.
+
+    An id is any key but None. A repeat's `send` returns as the first did. It is dropped even if its contents differ,
+    or the first became a dead letter. `remember` counts by the wall clock from the first acceptance, and a repeat does
+    not prolong it. Ids are the source's state, so they spill to disk and go into savepoints and to a remote. `id` can
+    be added to an inbox that has stored state, and `drop_state` on the source forgets the ids, but no record.
+
+    Waiting senders share one checkpoint, which starts at once. While sends follow each other, most checkpoints store
+    only the new records. State, output and the progress of other sources are then stored within a second, whatever
+    `min_pause` is, and after a crash the steps run again on that second's records.
+
+    In a job with checkpoints the inbox takes a copy of each record. Several jobs can share a process, each with its
+    own directory and inboxes.
+
+    With checkpoints, `send` raises a ConnectorError for a record nested more deeply than pickle takes, a little under
+    500 levels on Python 3.11.
     """
 
     embedded = True
@@ -45,6 +60,8 @@ class Inbox(Source[T]):
 
         `timeout` covers only the wait for credit, or for a process to run a shared job. A sender that is cancelled
         cannot know whether its record counts, but it counts at most once.
+
+        With `durable=False` it returns once the record is accepted, which is all that a job without checkpoints offers.
         """
         await self._sending([record], timeout, durable)
 
@@ -56,6 +73,13 @@ class Inbox(Source[T]):
         """Sends, and returns the first record with the same id to reach `replies`, once it would survive a crash.
 
         `timeout` covers the waits for credit and for the answer. NoReply says that the record counts all the same.
+
+        It also raises what `send` does. No answer comes if a step filters the record out or fails on it, or if
+        `replies` was added to the flow after the id was accepted.
+
+        With `Inbox(id=)` a repeated question gets the same answer, even if the first was a plain `send`. Without it,
+        the question's id is read as the answers' is, each question counts, and no answer is kept. A job without
+        checkpoints answers too, but nothing is durable.
         """
         seconds = to_seconds(timeout, "ask's timeout")
         if not isinstance(replies, Replies):

@@ -50,6 +50,36 @@ class Job:
     is given up, once. `reporters`, from `flowlet.metrics`, send its metrics while it runs.
     With `shared`, every process of this machine may enter it: one runs it, and the others' calls go there.
     `rewind_to` forgets state and watermarks and reads again from that time, once for each value. Sinks go on.
+
+    Cancelling the task that holds `async with job` stops the job, and cancelling it again ends the job as a crash
+    would. No task, thread or lock is left in either case. Steps see none of the caller's context variables, except the
+    context of `decimal`.
+
+    `from_savepoint` fills the directory even if the start is then refused, so empty it before you try another.
+    `drop_state` keeps the records that are queued for a step, if the flow has a place for them and they still load. A
+    job that has finished stays finished even with `drop_state`.
+
+    `rewind_to` must be in the past. It also acts on a finished job, after `from_savepoint` and in an empty directory,
+    and the flow or the number of workers may change in the same start. It is durable with the first checkpoint. A
+    rewind to 1970-01-01T00:00Z reads all that a broker has left, with no check for lost messages. A Concat reads both
+    halves again, so its first must still be there. Give a KafkaSource in it `start=datetime`, or it repeats what the
+    first half has too. An Inbox that is named in `drop_state` forgets its ids but keeps its queue, and Replies forgets
+    its answers. A shared job is rewound when a process with the option comes to run it.
+
+    In each process that has entered a `shared` job:
+
+    - `status` is the job's. It is "starting" until this process has reached the job, and "restarting" while the job
+      moves.
+    - `stop()` and leaving the block end only this process's part. `stop(drain=True)` and `inbox.close()` finish the job
+      for all. `checkpoint()` and `savepoint()` go to the job, and `lock_timeout` has no effect.
+    - `metrics()`, `diagnose()` and `problems` are the job's, and up to two seconds old. They are empty while the
+      running flow has other steps than this process's.
+    - The dashboard shows the job from any process. Mounted in a service it has no stop or start, since those would
+      reach only one process.
+    - Reporters and resources work only in the process that runs the job.
+    - If the job fails, its process logs that and leaves it to the others. Once none is left, it has failed in all.
+
+    `help("flowlet.client")` says what happens when the job moves to another process, and during a deploy.
     """
 
     def __init__(
@@ -105,7 +135,17 @@ class Job:
         return self._supervisor.metrics()
 
     def diagnose(self) -> list[Finding]:
-        """What is wrong with it, worst first. A healthy job has no findings."""
+        """What is wrong with it, worst first. A healthy job has no findings.
+
+        A finding's `step` is "checkpoints" for a fault of the store, and empty if no step is to blame. A job that has
+        ended keeps its failure, the late and failed records of its last run, and blocking and skew as they last were.
+
+        On a blocked loop or a loaded machine samples are further apart, so findings take longer to appear. Only on
+        Linux is the time in which other processes had the cores not blamed on a step, and even there a worker that
+        waits for a core can look skewed. A key's share is an estimate from about 500 recent records, and steps after
+        `group_by` are not sampled. The advised `delay` depends on the order in which the splits happened to be read.
+        While one of several workers is missing, late records, watermarks and skew are not judged.
+        """
         return self._supervisor.diagnose()
 
     @overload
@@ -124,6 +164,8 @@ class Job:
         """Writes a folder, or a URL, from which a job can start anywhere. Reading pauses until the channels are empty.
 
         A job that is not running saves the last checkpoint of its directory, or of its remote if it has one.
+
+        See `Savepoints` for what it costs. The state of several workers needs a Cluster, or `flowlet state savepoint`.
         """
         await self._supervisor.savepoint(path)
 
@@ -132,6 +174,16 @@ class Job:
 
         Tables emit the deletion. Reading pauses until the channels are empty. Returns the steps that had the key,
         once that is durable. After an error, call it again.
+
+        It also erases the records that were read before the call, and every `Inbox.send` that had returned. Windows,
+        joins and other steps emit nothing. A table's deletion has the latest watermark as its time, so it can be late
+        behind an idle source. A table that is made from tables, or a `lookup`, follows from the deletion and cannot be
+        in `steps`. A `distinct` without `key_by` forgets the value that equals the key. All timers, and the maps, lists
+        and window rows in memory, are looked through, so the pause grows with them. Calls that are made together share
+        their checkpoints.
+
+        It waits for exactly-once sinks, and raises JobError after the checkpoints' `timeout`, as while a sink is down.
+        With several workers it is refused once a table's input has ended, and works after a start with one worker.
         """
         return await self._supervisor.erase(key, steps)
 
@@ -140,6 +192,9 @@ class Job:
 
         Past `timeout` it checkpoints what is still in flight. `drain` also fires all windows and finishes the
         job. Raises the job's failure, if it fails while it stops.
+
+        After the last checkpoint, commits get at least a second, and each `close` between one and ten. The next start
+        publishes what is left, and completes a drain that timed out. A second call can only bring the deadline forward.
         """
         await self._supervisor.stop(drain, timeout)
 

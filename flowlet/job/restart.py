@@ -14,6 +14,9 @@ class Restart:
     """Restarts a failed job up to `attempts` times in a row. A run that lasts `reset_after` starts a new row.
 
     The first pause is `backoff`, and each further one is twice as long, up to a minute.
+
+    Connectors and resources are closed and opened again. A failure of the first start, a StateError and a sink's marker
+    that does not fit are not tried again. Each of several workers counts its failures and its deaths separately.
     """
 
     def __init__(self, attempts: int, backoff: Duration = 1, reset_after: Duration = 600) -> None:

@@ -1,4 +1,4 @@
-"""Every metric that reporters send. The docs' table is made from it."""
+"""Every metric that reporters send. A test compares docs/reference/metrics.md with it."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field

@@ -66,7 +66,10 @@ class Instrument:
         self._values: dict[LabelValues, float] = {} if self._labels or self._kind == "gauge" else {(): 0}
 
     def value(self, /, **labels: object) -> float:
-        """The total, a gauge's value, or a histogram's sum. It is 0 before the first update."""
+        """The total, a gauge's value, or a histogram's sum. It is 0 before the first update.
+
+        In a Cluster it reads only the calling process's part.
+        """
         return self._values.get(self._key(labels), 0)
 
     def _key(self, labels: dict[str, object]) -> LabelValues:

@@ -24,7 +24,10 @@ class Figures:
     backpressured_seconds: float
     """Without room in an output channel. The steps of one chain have the same."""
     loop_seconds: float
-    """Holding the event loop, coroutines included, without the steps chained after it."""
+    """Holding the event loop, coroutines included, without the steps chained after it.
+
+    Past 500 calls a second an async subtask times one call in 61, so a rare blocking call may show only as loop lag.
+    """
     longest_hold_seconds: float
     """The longest that it held the event loop at a stretch. A garbage collection in that stretch counts."""
     recent_hold_seconds: float
@@ -217,7 +220,13 @@ class ExchangeMetrics:
 
 @dataclass(frozen=True, slots=True)
 class JobMetrics:
-    """What `job.metrics()` gives."""
+    """What `job.metrics()` gives.
+
+    With several workers, counts and sizes are sums over their latest answers, which come about three times a second, or
+    less often in a large job. What a killed worker counted since its last answer is missing. A worker that has been
+    silent for 4 seconds makes the job unhealthy. A gauge of the user's gets the label `worker`, or `flowlet_worker` if
+    it has that one already.
+    """
 
     name: str
     status: JobStatus

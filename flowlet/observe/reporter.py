@@ -31,6 +31,8 @@ class Reporter(ABC):
         """Is called periodically and when the job ends, one call at a time for each job.
 
         An `async def` runs on the job's event loop, and a plain `def` on a thread. What it raises is logged.
+
+        An `async def` is cancelled after 30 seconds, and the job waits up to 2 seconds for the last report.
         """
 
     def _watch(self, observer: Observer) -> AbstractContextManager[object]:

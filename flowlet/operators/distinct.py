@@ -42,6 +42,7 @@ class Distinct(Operator):
         self._within_ms = within_ms
         self._timed = timed
         self._seen = context.state.table("seen", PairTable if selector else StateTable)
+        # {(when one of its times expires, the entry's key in `seen`): None}
         self._expiries = context.state.table("expiries", PairTimerQueue if selector else TimerQueue)
 
     def recover(self, memo: Any, unfinished: list[Batch]) -> None:

@@ -10,7 +10,7 @@ from .base import Context, Operator
 from .key_by import keys_of
 from .late import divert_late
 
-# A timer is stored and released whole.
+# A timer is stored and released whole. Stored state depends on this number.
 _MOST_IN_A_TIMER = 8
 
 
@@ -25,7 +25,9 @@ class InTimeOrder(Operator):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
+        # Of `(time, record)`.
         self._waiting = Timelines(context.state.table, "waiting")
+        # {(time, key): a tuple of records}
         self._due = context.state.table("agenda", TimerQueue)
 
     def recover(self, memo: Any, unfinished: list[Batch]) -> None:

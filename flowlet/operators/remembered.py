@@ -19,7 +19,10 @@ def alarm_for(expiries: TimerQueue) -> int | None:
 
 
 class Remembered:
-    """`entries` is `{id: until_ms}` or `{id: (until_ms, value)}`. Ids that come together share a timer."""
+    """`entries` is `{id: until_ms}` or `{id: (until_ms, value)}`. Ids that come together share a timer.
+
+    A timer lies under `(until_ms, its first id)`, and holds None or a list of the other ids.
+    """
 
     def __init__(self, state: KeyedState, name: str) -> None:
         self.entries = state.table(name, StateTable)

@@ -80,6 +80,7 @@ def _add_exchange(graph: Graph, edge: Edge, tap: Tap, receiver: Node, routing: R
     """Returns what the receiver reads in place of the tap."""
     port = "" if tap.port == MAIN else f" {tap.port}"
     again = f" {tap.side + 1}.{edge.repeat + 1}" if tap.side or edge.repeat else ""
+    # Packets are stored under these names, so they are part of the stored format.
     name = f"{tap.node.name}{port} to {receiver.name}{again}"
     own = Tap(tap.node, tap.port, _passing_on(edge))
     send = Node(SEND, inputs=[own], name=f"send {name}", named=True, parallelism=1, workers=tap.node.workers)

@@ -1,4 +1,7 @@
-"""Decides where a stream stays in frames, where rows are made, and which columns a source must read."""
+"""Decides where a stream stays in frames, where rows are made, and which columns a source must read.
+
+A task still looks at each batch, since a Concat gives both kinds and records in flight may be from an older flow.
+"""
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping

@@ -1,4 +1,4 @@
-"""The objects of a remote, and their bytes. docs/format.md describes them."""
+"""The objects of a remote, and their bytes. docs/internals/format.md describes them."""
 
 import re
 from collections.abc import Iterator
@@ -48,6 +48,7 @@ class Header(msgspec.Struct, frozen=True):
     """What a segment says of the store that it leads to."""
 
     format: int
+    # Random. It changes when another store is uploaded in this one's place.
     log_id: str
     flow: str
     checkpoint: int
@@ -55,6 +56,7 @@ class Header(msgspec.Struct, frozen=True):
     transaction: str
     base: Base
     # Of all segments so far: how many bytes of a base could be restored in the time that their replay takes.
+    # It only decides when a new base is made.
     weight: int = 0
     # The changes that go before those in the segment itself, if they are too many for one object.
     parts: Parts | None = None

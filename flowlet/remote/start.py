@@ -1,4 +1,9 @@
-"""Brings a directory and a remote together when a job starts. Nothing that only one of them has is given up."""
+"""Brings a directory and a remote together when a job starts. Nothing that only one of them has is given up.
+
+If a remote has lost its very last objects, only the job's directory or a sink's marker can tell, and each refuses the
+start. Without them the job resumes from an earlier checkpoint. A start with an up-to-date directory reads only the last
+object, so `flowlet state verify` is the only full check.
+"""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing, suppress

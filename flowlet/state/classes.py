@@ -3,6 +3,10 @@
 Plain pickle leaves a new field unset, and restores by position or number, which swaps reordered fields and members.
 Stored pickles call `blank`, `fill`, `blank_model`, `fill_model`, `struct`, `named_tuple`, `enum_by_name` and
 `enum_by_value` by name, so those are part of the stored format.
+
+Validators and `__post_init__` do not run when an object is loaded, except a Struct's. An enum's members may be added,
+reordered or renumbered, but a Flag, IntEnum or StrEnum is refused if a stored member's value has changed. A class with
+pickling hooks of its own, and a model of a pydantic before 2.10, is left to plain pickle.
 """
 
 import copyreg

@@ -32,7 +32,10 @@ class _Pickler(pickle.Pickler):
 
 
 class _InnermostFirst:
-    """Pickles as its value. pickle does not descend into what it has seen, so it never recurses far."""
+    """Pickles as its value. pickle does not descend into what it has seen, so it never recurses far.
+
+    It is stored as `operator.getitem(parts, -1)`: a list of some of its parts, innermost first, that ends with itself.
+    """
 
     def __init__(self, value: object) -> None:
         self._value = value

@@ -34,6 +34,10 @@ class StateTable:
 
     A hot loop calls `load(keys)`, then reads `changed` and `saved` and writes `changed` directly. Both are
     replaced by a checkpoint, so it looks them up anew for every batch.
+
+    Python resizes a dict in one step, which holds the event loop in proportion to its keys. A step's `parallelism`
+    divides them among several dicts. The checkpoint after a window closes deletes all that the window has on disk, and
+    takes longer in proportion. On disk, a key takes about 150 bytes besides its pickle.
     """
 
     kind: ClassVar[str] = "values"

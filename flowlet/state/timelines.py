@@ -27,6 +27,7 @@ class Timelines:
     def __init__(self, open_table: Callable[[str, Any], Any], name: str) -> None:
         self._roots: StateTable = open_table(name, StateTable)
         self._root = self._roots.peek
+        # {(key, number): page}, for the keys whose root is a directory
         self._pages: PairTable = open_table(f"{name} pages", PairTable)
 
     def add(self, key: Any, entry: Entry) -> None:

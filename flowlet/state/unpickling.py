@@ -1,6 +1,8 @@
 """Loads a pickle, and notices a changed class also in the models and Structs that release 0.1 stored.
 
-It left those to their libraries, so their pickles do not say which fields the class had.
+It left those to their libraries, so their pickles do not say which fields the class had. So a Struct's reordered
+fields of one type go unnoticed, and a model keeps a lost field as a stray attribute. A model that `model_construct`
+left without a required field looks like a changed class, and needs a default or `migrate`.
 """
 
 import pickle

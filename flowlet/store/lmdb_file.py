@@ -79,7 +79,10 @@ def open_environment(path: Path, *, readonly: bool = False, lock: bool = True, a
 
 
 def _headers_agree(path: Path, environment: lmdb.Environment) -> bool:
-    """LMDB takes the one with the higher number unchecked, so a flipped bit would undo the last checkpoint."""
+    """LMDB takes the one with the higher number unchecked, so a flipped bit would undo the last checkpoint.
+
+    A change by exactly two still passes, and brings back the checkpoint before the last.
+    """
     newest, page_size = environment.info()["last_txnid"], environment.stat()["psize"]
     with path.open("rb") as file:
         pages = file.read(2 * page_size)

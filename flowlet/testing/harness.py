@@ -46,6 +46,12 @@ class Harness:
 
     With `watermarks="manual"` only `watermark` moves event time. Processing time stands at `start_ms` until
     `advance` moves it. Other options are Job's, and `cache_bytes` is that of Checkpoints.
+
+    A tiny `cache_bytes` tests the flow with its state on disk. A kept source that never ends must report its backlog,
+    or the Harness cannot tell when the flow has settled. After sending to a kept Inbox, call `settle`.
+
+    A user's coroutine takes real time, and the pauses of a Retry take none. The Harness also reports a function that
+    emits its own mutable state.
     """
 
     def __init__(
@@ -89,7 +95,10 @@ class Harness:
         return self._clock.now_ms()
 
     async def send(self, source: str, *records: Any, timestamp_ms: int | None = None, split: str = "") -> None:
-        """`timestamp_ms` stands in for the source's own timestamps."""
+        """`timestamp_ms` stands in for the source's own timestamps.
+
+        The flow gets copies of the records. If the source was an `Inbox(id=)`, repeats are dropped as they would be.
+        """
         timestamps = None if timestamp_ms is None else [timestamp_ms] * len(records)
         chunk = Chunk(list(records), split=split, timestamps=timestamps)
         inbox = self._replaced.get(source)

@@ -26,8 +26,9 @@ class AsofJoin(Join):
     def __init__(self, context: Context, tolerance_ms: int | None) -> None:
         super().__init__(context)
         self._tolerance = tolerance_ms
-        # Each key's version in force: its time, its frozen record, and when the queue next looks at its age.
+        # Each key's version in force: its time, its frozen record, and when the queue next looks at its age, or NEVER.
         self._versions = context.state.table("versions", StateTable)
+        # Of `(their time, a full tuple of left records)`.
         self._overflow = Timelines(context.state.table, "overflow")
 
     def _is_late(self, key: Any, time: int, watermark: int) -> bool:

@@ -101,8 +101,9 @@ class ExpiringWindowRows(WindowRows):
     def __init__(self, context: Context, keep_ms: int) -> None:
         super().__init__(context)
         self._keep_ms = keep_ms
+        # {(expiry, the row's key): None}
         self._due = context.state.table("agenda", TimerQueue)
-        # A session that grows moves its row's expiry.
+        # {the row's key: expiry}, since a session that grows moves its row's expiry.
         self._expiries = context.state.table("expiries", StateTable)
 
     def recover(self, memo: Any, unfinished: list[Batch]) -> None:

@@ -23,6 +23,7 @@ class ZonedWindows(WindowOperator):
     def __init__(self, context: Context, assigner: Calendar, aggregator: Aggregation) -> None:
         super().__init__(context, aggregator)
         self._zones = KeyZones(context, assigner)
+        # {(end, key): accumulator}
         self._windows = context.state.table("windows", TimerQueue)
 
     def recover(self, memo: Any, unfinished: list[Batch]) -> None:
