@@ -1,7 +1,7 @@
 """What a remote costs, with MinIO on loopback.
 
 REMOTE_PARTS chooses among workloads, service, large and small. The last two each make 1 GB of state, of large and of
-small values, and need 10 GB of disk. STATE_SCALE scales them.
+small values, and need 10 GB of disk. STATE_SCALE scales them. All four take about 25 minutes.
 """
 
 import asyncio
@@ -19,14 +19,15 @@ from obstore.store import from_url
 from benchmarks import bench_embedding, bench_state, flows
 from benchmarks.bench_embedding import durable_sends, loop_lag, ms
 from benchmarks.bench_state import CHANGED_KEYS, SCALE, Counting, count, count_with_ballast
-from benchmarks.bench_workloads import EVENTS, TARGETS
+from benchmarks.bench_workloads import EVENTS
 from benchmarks.bids import bids_file
 from benchmarks.harness import CACHE, in_turns, measure, show, speed_ratio, verdict
+from benchmarks.race.contestants import WORKLOADS
 from flowlet import Checkpoints
 from flowlet.job.job import supervisor_of
-from flowlet.remote.bucket import open_bucket
 from flowlet.remote.contents import survey
 from flowlet.remote.layout import BASES, number_in
+from flowlet.remote.opening import open_bucket
 from tests.remote.minio import BUCKET, MISSING, Minio, find_minio, login
 
 PARTS = os.environ.get("REMOTE_PARTS", "workloads,service,large,small").split(",")
@@ -59,7 +60,7 @@ def with_and_without(fn, *arguments):
 
 
 def workload_rows():
-    for name in TARGETS:
+    for name in WORKLOADS:
         remote, local = with_and_without(getattr(flows, name), bids_file(EVENTS))
         if any(ours.answer[0] != theirs.answer[0] for ours, theirs in zip(remote, local)):
             raise SystemExit(f"{name}: the totals with a remote differ from those without")

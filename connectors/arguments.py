@@ -2,14 +2,15 @@
 
 import difflib
 import inspect
-from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from typing import Any, Literal, get_args
 
 from flowlet import FlowError
 from flowlet.core import options
-from flowlet.core.errors import MissingExtra
+from flowlet.core.errors import MissingExtra as MissingExtra
+from flowlet.core.extras import needs_extra as needs_extra
+from flowlet.core.extras import require_extra as require_extra
 from flowlet.core.frame import Frame as Frame
 from flowlet.core.frames import refuse_frame as refuse_frame
 from flowlet.core.options import is_url as is_url
@@ -33,15 +34,6 @@ Guarantee = Literal["exactly_once", "at_least_once"]
 
 # A client's options have None, numbers and False among their choices.
 require_choice = partial(options.require_choice, kind=object)
-
-
-@contextmanager
-def needs_extra(extra: str, user: str, package: str = "", kind: type[Exception] = MissingExtra) -> Iterator[None]:
-    """For the imports of an extra. Without `package`, the error names the module that is missing."""
-    try:
-        yield
-    except ModuleNotFoundError as error:
-        raise kind(f"{user} needs {package or error.name}: pip install 'flowlet-dataflow[{extra}]'") from error
 
 
 def require_text(value: object, what: str, wanted: str, fits: Callable[[str], object] = bool) -> str:

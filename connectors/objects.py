@@ -2,5 +2,5 @@
 
 from flowlet.remote.bucket import Bucket as Bucket
 from flowlet.remote.bucket import Version as Version
-from flowlet.remote.bucket import open_bucket as open_bucket
+from flowlet.remote.opening import open_bucket as open_bucket
 from flowlet.store.base import RemoteFailure as RemoteFailure

@@ -25,11 +25,10 @@ async def browser():
 
 @pytest_asyncio.fixture(loop_scope="module")
 async def page(browser):
-    """A script's error, or a breach of the page's Content-Security-Policy, fails the test."""
+    """A script's error, or a breach of the page's Content-Security-Policy, in any tab fails the test."""
     faults = []
     async with await browser.new_context() as context:
-        page = await context.new_page()
-        page.on("pageerror", faults.append)
-        page.on("console", lambda message: "Content Security Policy" in message.text and faults.append(message.text))
-        yield page
+        context.on("weberror", lambda fault: faults.append(fault.error))
+        context.on("console", lambda message: "Content Security Policy" in message.text and faults.append(message.text))
+        yield await context.new_page()
     assert faults == []

@@ -1,9 +1,13 @@
+import gc
 import os
 
 import pytest
 
 # Here, so that the tests of remotes share the broker and the database server.
 pytest_plugins = ["tests.kafka.fixtures", "tests.sql.fixtures"]
+
+# The tests' process holds every library, so with Python's thresholds collections take an eighth of its time.
+gc.set_threshold(20_000)
 
 # Without a login and an endpoint, an S3 client would ask the cloud's metadata address, and with the developer's own
 # it would reach a real bucket. Nothing listens on this port.

@@ -5,7 +5,7 @@ from itertools import count
 
 import orjson
 
-from flowlet import Chunk, Sink, Source
+from flowlet import Chunk, Sink, Source, agg
 
 
 async def until(condition, timeout=30):
@@ -97,3 +97,19 @@ class Gated(Sink):
 async def crash(job):
     """Ends a running job with no stop and no checkpoint."""
     await job._supervisor.abort_and_join()
+
+
+class Result(agg.Aggregator):
+    """Its result is whatever `make` gives."""
+
+    def __init__(self, make):
+        self.make = make
+
+    def create(self):
+        return 0
+
+    def add(self, accumulator, record):
+        return 1
+
+    def result(self, accumulator):
+        return self.make()

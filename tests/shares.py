@@ -5,6 +5,9 @@ import pickle
 import re
 from contextlib import aclosing, asynccontextmanager
 
+import pytest
+
+from flowlet import StepError
 from tests.files.parts import Context
 from tests.helpers import until
 
@@ -90,3 +93,16 @@ def in_worker(worker, sink):
     open_sink = sink.open
     sink.open = lambda context: open_sink(_InWorker(context, worker))
     return sink
+
+
+async def take_over_from_two_workers(write, refusal):
+    """`write(worker, state, take_over)` runs a job. Each worker's refusal names the next `take_over`."""
+    take_over = False
+    for worker in (0, 1):
+        await write(worker, "old", take_over)
+    for worker in (0, 1):
+        with pytest.raises(StepError, match=refusal) as refused:
+            await write(worker, "new", take_over)
+        take_over = re.search(r"take_over='(.+)'", str(refused.value))[1]
+    for worker in (0, 1):
+        await write(worker, "new", take_over)

@@ -36,7 +36,7 @@ class SchemaRegistry:
         if not _is_plain_address(url):
             raise FlowError(
                 "SchemaRegistry's url must be one address like 'https://HOST:PORT'. "
-                "Credentials go in username= and password="
+                "Credentials go in username= and password=, not in the url"
             )
         if (username is None) != (password is None) or (username is not None and token is not None):
             raise FlowError("SchemaRegistry takes both username and password, or else a token")

@@ -5,13 +5,12 @@ import time
 from collections.abc import AsyncIterator, Iterator, Sequence
 from functools import partial
 from importlib import import_module
-from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from flowlet import Chunk, FlowError, Source, SourceContext, run_blocking
 
-from ..arguments import Frame, needs_extra
+from ..arguments import Frame, require_extra
 from ..files.listing import FileQueue
 from ..files.urls import locate, location_of
 from ..typed import Converter, type_setting
@@ -23,7 +22,7 @@ if TYPE_CHECKING:
     from .records import Records
     from .scan import Scan
 
-# No file's split begins like this.
+# No file's split begins like this. Its position is the first file's columns and partitions, as an Arrow IPC schema.
 _SCHEMA = "//schema"
 # A thread decodes so many chunks of records at once.
 _CHUNKS_AT_ONCE = 16
@@ -37,6 +36,33 @@ class ParquetSource(Source[Row]):
 
     It gives frames, and reads only the columns that the flow uses. With `type` it gives records of that class, and a
     row that does not fit follows `on_error`. With `follow` it waits for new files.
+
+    Each file is a split with its own watermark, and workers divide the files by name. Names that begin with `.` or `_`
+    are passed over, unless `path` spells them out or they are partitions. Any other file must be Parquet, whatever its
+    suffix.
+
+    A partition's value is percent-decoded, and `__HIVE_DEFAULT_PARTITION__` is None. With `type` it takes the type of
+    its field. If the file has a column of that name too, the file's counts.
+
+    Categories are read as text, and a column that has only None fits any type. A UUID is 16 bytes, unless a `type` has
+    it as a UUID. Spark's INT96 times are read to the microsecond, and nanoseconds are cut to microseconds in rows.
+    Decimals of more than 38 digits or 256 bits, integers of 128 bits, and times whose zone is an offset with minutes
+    cannot be read, so leave those columns out.
+
+    A finished file may be removed. If a file is replaced, or an unfinished one is gone, the start is refused. A damaged
+    file fails the job whatever `on_error` is, but damage among the values is sure to be noticed only if the writer
+    stored checksums of its pages, as pyarrow does with `write_page_checksum=True`.
+
+    A file that is renamed, or gets a hard link whose name sorts first, counts as new and is read again. A start is
+    refused if the folder does not exist, but an empty folder or prefix counts as one whose files were removed. To
+    resume, it decodes the row group that holds the position again, up to that row.
+
+    With `follow`, a file is read once it has its footer. The source looks four times a second on a disk and every two
+    seconds in a store, or less often if listing is slow. A file that was read and removed is forgotten, so it is read
+    again if it is put back. The rows of a file that arrives after newer ones can be late, so allow for that in `delay`.
+
+    Memory depends on the columns that are read, and not on the size of a file or its row groups. A frame has up to
+    32,768 rows or about 8 MiB. Between 2 and 16 files are open at most, and each holds up to about 3 MiB for a column.
     """
 
     divisible = rewindable = True
@@ -49,10 +75,7 @@ class ParquetSource(Source[Row]):
         type: type[Row] | None = None,
         follow: bool = False,
     ) -> None:
-        with needs_extra("frames", "ParquetSource"):
-            for package in ("polars", "pyarrow"):
-                if find_spec(package) is None:
-                    raise ModuleNotFoundError(name=package)
+        require_extra("frames", "ParquetSource", "polars", "pyarrow")
         self._path = locate(path, "ParquetSource's path")
         self._columns = None if columns is None else _require_names(columns)
         self._converter = None if type is None else Converter(type, "ParquetSource's type")

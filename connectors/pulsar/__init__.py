@@ -2,7 +2,7 @@
 
 from ..arguments import needs_extra
 
-with needs_extra("pulsar", "Pulsar", "pulsar-client"):
+with needs_extra("pulsar", "Pulsar"):
     from .record import PulsarRecord
     from .sink import PulsarSink
     from .source import PulsarSource

@@ -1,6 +1,8 @@
 """The service. Run it as below, and open http://127.0.0.1:8000. The job's dashboard is at /flowlet.
 
 uvicorn examples.clicks.app:app --timeout-graceful-shutdown 2
+
+The flag is for clients of the streams under /live. A stream never ends by itself, and uvicorn would wait for it.
 """
 
 import asyncio
@@ -19,7 +21,7 @@ from flowlet import JobError, JobStatus
 from flowlet.connectors.app import InboxClosed, InboxFull, InboxUnconfirmed
 from flowlet.web import dashboard
 
-from .job import TOP, counts, feed, inbox, job, top
+from .job import LATEST, TOP, counts, feed, inbox, job, latest, top
 
 ADMISSION_SECONDS = 0.25
 REFRESH_SECONDS = 0.1
@@ -33,12 +35,17 @@ class Count(BaseModel):
     count: int
 
 
+class Summary(BaseModel):
+    top: list[Count]
+    latest: list[str]
+
+
 def ranking(leaders: dict[str, int] | None) -> list[Count]:
     return [Count(page=page, count=count) for page, count in (leaders or {}).items()]
 
 
 @app.post("/clicks", status_code=204)
-async def click(page: Annotated[str, Body(embed=True, min_length=1, max_length=200)]) -> None:
+async def click(page: Annotated[str, Body(embed=True, max_length=200, pattern=r"\S")]) -> None:
     """204 means that the click survives any crash. After 429 or 503 it is safe to send it again."""
     try:
         await inbox.send(page, timeout=ADMISSION_SECONDS)
@@ -63,6 +70,14 @@ async def one_count(page: str) -> Count:
 @app.get("/top")
 async def top_ten() -> list[Count]:
     return ranking(await top.get(TOP))
+
+
+@app.get("/summary")
+async def summary() -> Summary:
+    """What the page shows. It calls that live, so the last values of a job that is not running will not do."""
+    if job.status is not JobStatus.RUNNING:
+        raise HTTPException(503, f"the job's status is {job.status}")
+    return Summary(top=ranking(await top.get(TOP)), latest=await latest.get(LATEST) or [])
 
 
 @app.get("/live/counts", response_class=EventSourceResponse)

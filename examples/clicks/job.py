@@ -1,4 +1,4 @@
-"""The flow: a count for each page, the ten largest, and a feed of the clicks themselves."""
+"""The flow: a count for each page, the ten largest, the latest five, and a feed of the clicks themselves."""
 
 import logging
 import os
@@ -7,7 +7,7 @@ from collections import Counter
 from flowlet import Checkpoints, Flow, Job, Restart, agg
 from flowlet.connectors.app import Feed, Inbox
 
-TOP = "top"
+TOP, LATEST = "top", "latest"
 
 
 def ten_largest(leaders: dict[str, int], changed: dict[str, int]) -> dict[str, int]:
@@ -25,6 +25,8 @@ pages.sink(feed, name="feed")
 per_page = pages.key_by(lambda page: page).aggregate(agg.Count(), name="counts")
 changed = per_page.changes().map(lambda change: {change.key: change.new or 0})
 leaders = changed.key_by(lambda _: TOP).reduce(ten_largest, name="top")
+listed = pages.map(lambda page: [page])
+last_five = listed.key_by(lambda _: LATEST).reduce(lambda old, new: (new + old)[:5], name="latest")
 
 job = Job(flow, checkpoints=Checkpoints(os.environ.get("CLICKS_STATE", "state/clicks")), restart=Restart(3))
-counts, top = job.table(per_page), job.table(leaders)
+counts, top, latest = job.table(per_page), job.table(leaders), job.table(last_five)

@@ -9,7 +9,7 @@ from .job import flow, hourly
 
 __all__ = ["flow"]
 
-ROWS_PER_SECOND = 1000
+ROWS_PER_SECOND = 2000
 
 
 class SlowSink(Sink[Any]):

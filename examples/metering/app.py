@@ -1,5 +1,6 @@
 """The service. Run it as below, and open http://127.0.0.1:8000/docs. The job's dashboard is at /flowlet.
 
+pip install -e '.[web]' 'fastapi>=0.135'
 uvicorn examples.metering.app:app --workers 4 --timeout-graceful-shutdown 2
 """
 
@@ -32,7 +33,10 @@ class Total(BaseModel):
 
 @app.post("/usage", status_code=204)
 async def report(events: Annotated[list[Usage], Body(max_length=1000)]) -> None:
-    """After 204 each event counts exactly once. After any failure, send the same events again."""
+    """After 204 each event counts exactly once, or is a dead letter if its meter has no price.
+
+    After any failure, send the same events again.
+    """
     await usage.send_many(events, TIMEOUT)
 
 

@@ -28,6 +28,9 @@ class Aggregation:
         self.input = own._input if isinstance(own, OfValues) else None
         self.paths, self.reduction, self.fold_partials = own._selector_paths(), own._as_reduction(), own._fold_partials
 
+    def describe(self) -> dict[str, Any]:
+        return self.given._description()
+
 
 def of_partials(aggregator: Aggregation) -> Aggregation:
     """The same in all but its input, which is accumulators."""

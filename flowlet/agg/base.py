@@ -18,7 +18,27 @@ class Deferred(partial[Any]):
 
 
 class Aggregator(ABC, Generic[T, A, R]):
-    """Folds records of type T into an accumulator of type A, which must pickle, and shows it as an R."""
+    """Folds records of type T into an accumulator of type A, which must pickle, and shows it as an R.
+
+    Stored state belongs to the class's name, and for a built-in also to the field that it reads and to `k`. A renamed
+    class is accepted if its module keeps the old name as an alias. A sliding window that has stored slices refuses an
+    aggregator without `merge`, and one in time also refuses the reverse change.
+
+    A step's `migrate` gets each whole accumulator of the old aggregator, and returns one of the new. A window may keep
+    several for a key, and some may be empty. The built-in accumulators are:
+
+    - Count: the count. Mean: `(sum, count)`. CountDistinct: `{value: how often}`.
+    - Sum, Min, Max and `reduce`: the value so far. First and Last: `(time in ms, value)`. `migrate` is not called for
+      these while they are empty.
+    - Collect: a list of `(time in ms, value)`. TopK: a list of `(score, minus the time in ms, record)`, best last.
+    - Quantile and ApproxCountDistinct: private. Make one with the aggregator's `create` and `add`.
+    - Fields: a tuple of its parts' accumulators, sorted by their names. `migrate` may also return a dict by name, and
+      the parts that it leaves out start empty.
+
+    What was shown before the change keeps its form: records in flight, results that a window retracts, and the rows of
+    closed windows in a window's table. The steps that are built on a converted table get all its rows again, but its
+    own `changes()` shows nothing of the conversion.
+    """
 
     # Whether `_add_at` differs from `add`.
     _orders_by_time = False
@@ -73,6 +93,10 @@ class Aggregator(ABC, Generic[T, A, R]):
     def _definition(self) -> dict[str, Any]:
         """What must stay the same for stored accumulators to keep their meaning."""
         return {"aggregator": type(self).__name__}
+
+    def _description(self) -> dict[str, Any]:
+        """Its definition, and the arguments that may change under stored state. It is only shown."""
+        return self._definition()
 
     def _selector_paths(self) -> list[Path]:
         """The fields that it reads. An empty path is the whole record."""

@@ -5,7 +5,8 @@ from hashlib import blake2b
 from importlib import import_module
 from typing import Any, final
 
-from flowlet.core.errors import MissingExtra, brief
+from flowlet.core.errors import brief
+from flowlet.core.extras import needs_extra
 from flowlet.core.keys import encode_key
 from flowlet.core.selectors import Field
 from flowlet.core.typevars import T
@@ -75,19 +76,19 @@ class ApproxCountDistinct(OfValues[T, Distinct, int]):
     """About how many different records there are, or values of `fn`: within 2% nine times out of ten.
 
     They must be fit to be keys. None counts as a value, and all NaNs count as one. It needs the extra `sketches`.
+
+    It is exact up to 64 values. Beyond, it keeps a CPC sketch of Apache DataSketches with 4,096 rows, whose standard
+    error is 1.1% and which takes about 5 kB of memory, or 2.5 kB stored. After `group_by` it is exact and keeps every
+    value, since a sketch cannot retract a row.
     """
 
     _defers_changes = True
 
     def __init__(self, fn: Field | Callable[[T], Any] | None = None) -> None:
         super().__init__(fn)
-        try:
+        with needs_extra("sketches", "agg.ApproxCountDistinct"):
             # Only now, because it imports NumPy.
             library = import_module("datasketches")
-        except ImportError as error:
-            raise MissingExtra(
-                "agg.ApproxCountDistinct needs an extra: pip install 'flowlet-dataflow[sketches]'"
-            ) from error
         self._sketch_type, self._union_type = library.cpc_sketch, library.cpc_union
 
     def create(self) -> Distinct:

@@ -23,7 +23,12 @@ def require_aggregator(candidate: object, what: str) -> None:
 
 @final
 class Fields(Aggregator[T, Parts, dict[str, Any]]):
-    """`Fields(n=agg.Count(), top=agg.Max("price"))` gives `{"n": ..., "top": ...}`."""
+    """`Fields(n=agg.Count(), top=agg.Max("price"))` gives `{"n": ..., "top": ...}`.
+
+    A record that fails in one part changes none of the built-in parts. Parts may be added, removed and reordered
+    between runs, also in a nested Fields. A new part starts empty, and the start is refused if its `result` fails on
+    that.
+    """
 
     def __init__(self, /, **fields: Aggregator[T, Any, Any]) -> None:
         if not fields:
@@ -99,6 +104,9 @@ class Fields(Aggregator[T, Parts, dict[str, Any]]):
 
     def _definition(self) -> dict[str, Any]:
         return {"aggregator": "Fields", "of": {name: part._definition() for name, part in self._fields.items()}}
+
+    def _description(self) -> dict[str, Any]:
+        return {"aggregator": "Fields", "of": {name: part._description() for name, part in self._fields.items()}}
 
 
 def _carried_out(plan: Parts | Deferred) -> Parts:

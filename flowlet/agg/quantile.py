@@ -37,6 +37,10 @@ class Quantile(Tallying[T, float]):
     """The `q`-quantile of the records, or of `fn` of each, within 1% of its value. `q=0.5` gives the median.
 
     It passes over None, and is None if there is nothing else. NaN is above every number.
+
+    The value is `sorted(values)[floor(q * (len(values) - 1))]`, and the result is a float. A number too large for a
+    float counts as infinite, and one nearer to 0 than 2.2e-308 as 0. It keeps a count for each DDSketch bin that has a
+    value, with 116 bins to each power of ten and sign. The bins serve any `q`, so that may change between runs.
     """
 
     def __init__(self, q: float, fn: Field | Callable[[T], Any] | None = None) -> None:
@@ -45,6 +49,9 @@ class Quantile(Tallying[T, float]):
         super().__init__(fn)
         # As it was written: the float 0.29 times 100 is less than 29.
         self._q: tuple[int, int] = Decimal(str(float(q))).as_integer_ratio()
+
+    def _description(self) -> dict[str, Any]:
+        return {**self._definition(), "q": self._q[0] / self._q[1]}
 
     def _add_value(self, accumulator: Tally, value: Any) -> Tally:
         if (type(value) is float or type(value) is int) and _SMALLEST <= value < 1e308:

@@ -31,7 +31,14 @@ class ProcessedStream(Stream[T]):
 
 
 class ConnectedStreams(Generic[K, T, U]):
-    """Two streams on their way to one function."""
+    """Two streams on their way to one function.
+
+    They share each key's state, and the step has the lesser of their watermarks. It has event time only if both have.
+    A broadcast stream counts for neither. What `on_broadcast` stores stays in memory and survives a change of
+    parallelism, so it must depend only on the broadcast stream.
+
+    Without `key_by` the key is None. State and timers then need `parallelism=1`, and async calls run one at a time.
+    """
 
     def __init__(self, first: Stream[T], second: Stream[U]) -> None:
         self._first = first
@@ -58,9 +65,10 @@ def process_step(
             if keyed:
                 node.parallelism = node.parallelism or first._tap.node.deals_to
         function = Function.of(fn, method, keyed=keyed, timed=timed)
+        node.options = {"fn": fn, "concurrency": None}
         if function.is_async:
             most = _DEFAULT_CONCURRENCY if concurrency is None else require_count(concurrency, "concurrency")
-            node.build = partial(AsyncProcess, function=function, concurrency=most)
+            node.build, node.options["concurrency"] = partial(AsyncProcess, function=function, concurrency=most), most
         elif concurrency is None:
             node.build = partial(Process, function=function)
         else:

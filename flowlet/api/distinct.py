@@ -30,6 +30,7 @@ def add_distinct(
         node.build = partial(Distinct, selector=selector if tap.keyed else None, within_ms=within_ms, timed=timed)
         # `within` may change, since state holds the times of records and not their deadlines.
         node.definition = {"of": selector.definition, "per_key": tap.keyed, "time": "event" if timed else "processing"}
+        node.options = {"fn": fn, "within": within}
         node.uses_watermarks, node.columnar = timed, reading(selector, "it")
     if not tap.keyed:
         # Equal values must meet in one subtask. All that can fail happens on the way there.

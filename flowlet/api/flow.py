@@ -57,13 +57,19 @@ class Flow:
             if time is not None:
                 require_time(time)
             node.time, node.preload = time, preload
+            node.options = {"time": time, "preload": preload}
             attach_source(node, source)
             node.heads_chain = node.makes_watermarks = True
             deals_out(node)
         return Stream(self._graph, Tap(node, MAIN), timed=time is not None)
 
     def resource(self, factory: Callable[[], AbstractAsyncContextManager[T]]) -> Resource[T]:
-        """Enters `factory()` before any connector opens, and leaves it after the last call of a step has ended."""
+        """Enters `factory()` before any connector opens, and leaves it after the last call of a step has ended.
+
+        `factory` makes an async context manager. If that cannot be entered, the start fails. A restart leaves it and
+        makes a new one, and a failure there counts as one more of the restart's attempts. A flow with resources runs
+        in one job at a time.
+        """
         resource = Resource(factory)
         self._graph.resources.append(resource._open)
         return resource

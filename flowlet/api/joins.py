@@ -32,7 +32,15 @@ class _Interval(StepOptions):
 
 
 class JoinedStream(Stream[P], Generic[P, T]):
-    """The `(left, right)` pairs of a join. Each pair has its own copies of the records."""
+    """The `(left, right)` pairs of a join. Each pair has its own copies of the records.
+
+    A record waits as a copy or a pickle, and spills to disk as other state does. One that does not pickle is
+    deep-copied, which serves only without checkpoints, and one that cannot be copied follows `on_error`. Records wait
+    in small pages in time order, so finding a match or checkpointing a new record costs one page, however many wait
+    for its key.
+
+    A join has the `parallelism` that it is given, or else the larger of its two `key_by`s'.
+    """
 
     _join: Node
 
@@ -53,7 +61,11 @@ class JoinSteps(Stream[T], Generic[K, T]):
     def join(
         self, other: "JoinSteps[K, U]", window: Tumbling | Calendar | Sliding | Session, **options: Unpack[StepOptions]
     ) -> JoinedStream[tuple[T, U], T | U]:
-        """When a window ends, pairs each of a key's records in it with each of the other stream's."""
+        """When a window ends, pairs each of a key's records in it with each of the other stream's.
+
+        A pair has the time `end_ms - 1` of its window. A record is late once the watermark has reached the end of all
+        its windows, or of the session that it would be merged into.
+        """
         with self._join_step("join", other, options) as node:
             if type(window) not in _WINDOW_JOINS:
                 raise FlowError(f"join needs windows.Tumbling, Calendar, Sliding or Session, not {brief(window)}")
@@ -61,6 +73,7 @@ class JoinSteps(Stream[T], Generic[K, T]):
             operator: Any = ZonedJoin if zone_finder(window) else _WINDOW_JOINS[type(window)]
             node.build = partial(operator, assigner=window)
             node.definition = assigner_definition(window)
+            node.options = {"window": window}
         return self._joined(node)
 
     @overload
@@ -91,6 +104,11 @@ class JoinSteps(Stream[T], Generic[K, T]):
         """Pairs records of one key whose times have `left + lower <= right <= left + upper`.
 
         `how` says which side's records are emitted beside None, once the watermark shows that they have no match.
+
+        A pair has the later of its two times, and a record without a match has its own. So that this is not late for
+        later steps, an outer join's output watermark trails its input's: by `upper` for a left join, by `-lower` for a
+        right join, and by the larger for both. A record whose key is None has no match, and is emitted at once. A
+        record is late if the watermark is past its time.
         """
         with self._join_step("interval_join", other, options) as node:
             lower_ms, upper_ms = to_ms(lower, "lower", signed=True), to_ms(upper, "upper", signed=True)
@@ -98,6 +116,7 @@ class JoinSteps(Stream[T], Generic[K, T]):
                 raise FlowError(f"lower ({lower_ms} ms) is above upper ({upper_ms} ms), so nothing could match")
             node.build = partial(IntervalJoin, lower_ms=lower_ms, upper_ms=upper_ms, outer=outer_sides(how))
             node.definition = {"lower_ms": lower_ms, "upper_ms": upper_ms, "how": how}
+            node.options = {"lower": lower, "upper": upper, "how": how}
         return self._joined(node)
 
     def asof_join(
@@ -106,11 +125,18 @@ class JoinSteps(Stream[T], Generic[K, T]):
         """Pairs each record with its key's latest in `other` at or before its time, or else with None.
 
         A pair is emitted once the watermark has passed its time. A match is at most `tolerance` older.
+
+        The records of `other` are the versions. Of those with one key and time, the last to arrive wins. A late
+        version goes to `.late`, and also serves the pairs still to come unless a newer one is in force. When `other`
+        has ended, its versions stay in force. Without `tolerance`, each key's latest stays in state for good.
+
+        A pair has the left record's time, and one key's pairs leave in time order. A left record whose key is None is
+        emitted at once, beside None. A late one has no pair.
         """
         with self._join_step("asof_join", other, options) as node:
             tolerance_ms = None if tolerance is None else to_ms(tolerance, "tolerance")
             node.build = partial(AsofJoin, tolerance_ms=tolerance_ms)
-            node.definition = {"tolerance_ms": tolerance_ms}
+            node.definition, node.options = {"tolerance_ms": tolerance_ms}, {"tolerance": tolerance}
         return self._joined(node)
 
     @contextmanager

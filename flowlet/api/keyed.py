@@ -56,13 +56,20 @@ class KeyedStream(JoinSteps[K, T]):
         ttl: TTL | Duration | None = None,
         **options: Unpack[StepOptions],
     ) -> "KeyedStream[K, U]":
-        """As `stateful_map`, but `fn` returns `(new state, outputs)`, and each of the outputs is emitted."""
+        """As `stateful_map`, but `fn` returns `(new state, outputs)`, and each of the outputs is emitted.
+
+        If it fails halfway through the outputs, none is emitted and the new state is not set.
+        """
         return self._stateful("stateful_flat_map", fn, ttl, options)
 
     def in_time_order(self, **options: Unpack[StepOptions]) -> "OrderedStream[K, T]":
         """Holds each record until the watermark reaches it, and so sorts each key's by event time.
 
         Records of one time keep the order in which they came. Those that come behind the watermark go to `.late`.
+
+        Records keep their timestamps, and none of the sorted ones is late for the next step. They wait in keyed state,
+        so a longer `delay` costs state as well as latency. What is left goes out at the end of the input. `migrate`
+        converts each waiting record.
         """
         with self._step("in_time_order", options) as node:
             if not self._timed:
@@ -84,6 +91,21 @@ class KeyedStream(JoinSteps[K, T]):
         """Calls `fn.on_record(record, ctx)` and `fn.on_timer(timer, ctx)`, with state and timers for each key.
 
         If they are `async def`, up to `concurrency` keys have a call running at once.
+
+        Under `on_error="skip"` or "dead_letter" a failed timer is used up, and the Failure has the Timer as its
+        record. Emitting to a side output that no step consumes always fails the job.
+
+        An async call works on a private copy of what it reads. Its changes and output take effect together when it
+        returns. One key's records and timers take turns, and keys overtake each other. Further:
+
+        - A watermark passes on when the calls before it have returned. Later records do not wait for it, so a late
+          record's output may still be in time for the next step.
+        - A broadcast record waits for the calls before it, and later records wait for it.
+        - A subtask takes no more input when it holds as much as `map_async` would, so one slow key can hold up the
+          others.
+        - A stop and the end of input wait for the calls, which have no time limit of their own. After a crash or a
+          stop that timed out, a start is refused if stored calls find the function no longer async, or their second
+          input gone.
         """
         node, timed = process_step(self, None, fn, concurrency, options)
         return KeyedProcessedStream(self._graph, Tap(node, MAIN, "keep keys"), timed)
@@ -100,6 +122,7 @@ class KeyedStream(JoinSteps[K, T]):
         """A table of the aggregate of each key's records so far."""
         with self._step("aggregate", options) as node:
             self._aggregate_in(node, Aggregation(aggregator))
+            node.options = {"aggregator": node.aggregator}
         return Table(self._graph, node, self._timed)
 
     def reduce(self, fn: Callable[[T, T], T], **options: Unpack[StepOptions]) -> Table[K, T]:
@@ -107,10 +130,15 @@ class KeyedStream(JoinSteps[K, T]):
         with self._step("reduce", options) as node:
             require_sync(fn, "reduce")
             self._aggregate_in(node, Aggregation(Reduce(fn)))
+            node.options = {"fn": fn}
         return Table(self._graph, node, self._timed)
 
     def lookup(self, table: Table[K, V], **options: Unpack[StepOptions]) -> "KeyedStream[K, tuple[T, V | None]]":
-        """Emits `(record, the value that the table now has for its key, or None)`. A record never waits for a row."""
+        """Emits `(record, the value that the table now has for its key, or None)`. A record never waits for a row.
+
+        Records keep their keys and times, and the table holds back no watermark. A record whose key is None finds
+        nothing.
+        """
         with self._step("lookup", options) as node:
             add_right_side(node, require_table(table, self._graph, "lookup")._tap, gates_watermark=False)
             node.build = Lookup
@@ -127,6 +155,7 @@ class KeyedStream(JoinSteps[K, T]):
             if node.uses_watermarks and not self._timed:
                 raise needs_event_time("a TTL")
             node.build = partial(stateful_map_operator, fn=fn, ttl=lifetime, flat=kind == "stateful_flat_map")
+            node.options = {"fn": fn, "ttl": ttl}
             keeps_keyed_state(node)
         return self._following(node)
 

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from flowlet.core.errors import FlowError, MissingExtra
+from flowlet.core.errors import FlowError
+from flowlet.core.extras import needs_extra
 from flowlet.core.options import require_sync
 from flowlet.core.records import field_names, no_such_field, require_path
 from flowlet.core.selectors import Selector
@@ -67,10 +68,8 @@ def maps_frames(node: Node, fn: Callable[[Any], Any]) -> None:
 
 
 def _required(node: Node) -> Schema:
-    try:
+    with needs_extra("frames", node.kind):
         import polars  # noqa: F401
-    except ModuleNotFoundError as error:
-        raise MissingExtra(f"{node.kind} needs Polars: pip install 'flowlet-dataflow[frames]'") from error
     if (schema := _of_inputs(node)).lacking:
         raise FlowError(f"{node.kind} works on columns, and nothing says which the stream has: {schema.lacking}")
     return schema

@@ -36,14 +36,36 @@ _PASSING_KINDS = ("key_by", "partition_by", "union", "assign_time", "distinct", 
 
 class StepOptions(TypedDict, total=False):
     name: str | None
-    """Stored state belongs to it. The default is the step's kind and rank, such as "window-1"."""
+    """Stored state belongs to it. The default is the step's kind and rank, such as "window-1".
+
+    The rank counts all steps of that kind, named or not, in the order in which they are declared.
+    """
     parallelism: int | None
+    """The number of subtasks, from 1 to 128. On a source, `key_by` or `partition_by` it is that of the next step.
+
+    It defaults to 1 for a sink, a union, a window without keys, and a step after a source, `key_by` or routing.
+    Other steps have that of the step before. A parallel sink is one object, whose `write` calls overlap.
+    """
     chain: Chain
-    """With "head" the step is not fused with the one before it, and with "never" with neither neighbour."""
+    """With "head" the step is not fused with the one before it, and with "never" with neither neighbour.
+
+    By default, neighbours with equal parallelism and no routing between them fuse into one task. A sink, a union, a
+    step with state, the step after `key_by`, and an `assign_time` that watches the clock always start a new one.
+    """
     on_error: OnError
     """The default is the flow's."""
     migrate: Migrate | None
-    """Converts each of the step's stored values, once."""
+    """Converts each of the step's stored values, once.
+
+    The function gets a copy of each key's state in `stateful_map` and `stateful_flat_map`, each waiting record in
+    `in_time_order`, each accumulator in an `aggregate` or a window's `table`, and each value so far in a `reduce`. In a
+    `process` it gets each value, list item other than None, map value and broadcast value, and `{"name": fn}` converts
+    only the state of that name, or "broadcast". It may also get values that were since replaced or deleted.
+
+    An object that no longer fits its class comes as a SimpleNamespace of its old fields, and an enum member as one with
+    its `name`. None of these may be left in the result. Tables and lookups that are built on a converted table get all
+    its rows again.
+    """
 
 
 @contextmanager
@@ -113,6 +135,7 @@ def checked_caller(node: Node, fn: Callable[[Any], Any], timeout: Duration | Non
     seconds = None if timeout is None else to_seconds(timeout, "timeout")
     if seconds == 0:
         raise FlowError("timeout must be more than 0: for no timeout, leave it out")
+    node.options |= {"fn": fn, "timeout": seconds, "retry": retry}
     return Caller(fn, seconds, require_retry(retry), takes_plain=node.kind == "for_each")
 
 
@@ -123,6 +146,7 @@ def checked_overlap(node: Node, concurrency: int, per_key: int | None, ordered: 
         raise FlowError("per_key needs a keyed stream: call key_by first")
     if not isinstance(ordered, bool):
         raise FlowError(f"ordered must be True or False, not {brief(ordered)}")
+    node.options |= {"concurrency": concurrency, "per_key": per_key}
     return Overlap(require_count(concurrency, "concurrency"), per_key, ordered)
 
 

@@ -1,7 +1,7 @@
 """Streams, and the steps that any stream can take."""
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, Self, Unpack, cast, overload
 
@@ -20,7 +20,7 @@ from flowlet.operators.asynchronous.for_each import ForEach
 from flowlet.operators.asynchronous.map_async import MapAsync
 from flowlet.operators.key_by import KeyBy
 from flowlet.operators.outputs import MAIN
-from flowlet.operators.stateless import Filter, FlatMap, Map, MapBatch, Selecting, Split, branch_port
+from flowlet.operators.stateless import Filter, FlatMap, Map, MapBatch, Selecting, Split, branch_names, branch_port
 from flowlet.plan.graph import PASSING, Columnar, Graph, Node, Routing, Tap
 from flowlet.windows import Assigner
 
@@ -43,17 +43,14 @@ def require_time(time: object) -> None:
         raise FlowError(f"time must be EventTime(...) or IngestionTime(), not {brief(time)}")
 
 
-def _branch_names(names: Iterable[K]) -> list[K]:
-    with suppress(TypeError):
-        branches = [] if isinstance(names, str) else list(names)
-        # Names must differ as values, and also as the text that channels are stored under.
-        if 0 < len(branches) == len(set(branches)) == len(set(map(branch_port, branches))):
-            return branches
-    raise FlowError(f"split needs a list of distinct names, not {brief(names)}")
-
-
 class Stream(Generic[T]):
-    """Records of type T. No call changes the stream, and a stream that is used twice feeds both branches."""
+    """Records of type T. No call changes the stream, and a stream that is used twice feeds both branches.
+
+    A step owns the record that it receives and may change it, except in a sink and where branches share the object.
+    Without a routing, records stay in their subtask. Where the parallelism changes, a keyed stream goes by key and any
+    other as with `rescale`. A step that several subtasks feed has the least of their watermarks, so it may still count
+    a record that is late on one path.
+    """
 
     def __init__(self, graph: Graph, tap: Tap, timed: bool) -> None:
         self._graph = graph
@@ -85,14 +82,20 @@ class Stream(Generic[T]):
     @overload
     def flat_map(self, fn: Field, **options: Unpack[StepOptions]) -> "Stream[Any]": ...
     def flat_map(self, fn: Callable[[T], Iterable[Any]] | Field, **options: Unpack[StepOptions]) -> "Stream[Any]":
-        """Emits each item of `fn(record)`, or none of them if it fails halfway."""
+        """Emits each item of `fn(record)`, or none of them if it fails halfway.
+
+        All the items of one record are held in memory at once.
+        """
         return self._selecting("flat_map", FlatMap, fn, options)
 
     def map_batch(self, fn: Callable[[list[T]], Iterable[U]], **options: Unpack[StepOptions]) -> "Stream[U]":
-        """`fn` takes a list of records, and returns one result for each. If it fails, the whole list has."""
+        """`fn` takes a list of records, and returns one result for each. If it fails, the whole list has.
+
+        The list has at most the job's `batch_size` records, and nothing waits to fill it.
+        """
         with self._step("map_batch", options) as node:
             require_sync(fn, "map_batch")
-            node.build = partial(MapBatch, fn=fn)
+            node.build, node.options = partial(MapBatch, fn=fn), {"fn": fn}
         return cast("Stream[Any]", self._following(node))
 
     def select(self, *exprs: Any, **options: Unpack[StepOptions]) -> "Stream[dict[str, Any]]":
@@ -114,6 +117,7 @@ class Stream(Generic[T]):
         """`fn` takes a Polars DataFrame, and returns one with a row for each. If it fails, it is given each half."""
         with self._step("map_frame", options) as node:
             maps_frames(node, fn)
+            node.options = {"fn": fn}
         return cast("Stream[Any]", self._following(node))
 
     def map_async(
@@ -131,11 +135,16 @@ class Stream(Generic[T]):
 
         On a keyed stream one key has `per_key` calls at a time (one by default), and its results keep their
         order even without `ordered`. After a crash, calls that the last checkpoint saw unfinished are made again.
+
+        The step takes no more input once it holds `batch_size` records, or 8 times `concurrency` if that is more.
+        Large records stop it sooner, at `capacity_bytes`. A record that waits for its key uses up no `concurrency`,
+        but one that pauses before a retry does. Each attempt gets the same record object. Calls share a few long-lived
+        tasks, so a context variable that one call does not reset is seen by later ones.
         """
         with self._step("map_async", options) as node:
             caller = checked_caller(node, fn, timeout, retry)
             node.build = partial(MapAsync, caller=caller, overlap=checked_overlap(node, concurrency, per_key, ordered))
-            node.heads_chain = True
+            node.heads_chain, node.options["ordered"] = True, ordered
         return cast("Stream[Any]", self._following(node))
 
     def assign_time(self, time: EventTime[T] | IngestionTime, **options: Unpack[StepOptions]) -> Self:
@@ -144,6 +153,7 @@ class Stream(Generic[T]):
             require_time(time)
             node.build, node.columnar = partial(stamp_operator, time=time), reading_time(time)
             node.makes_watermarks, node.heads_chain = True, needs_alarms(time)
+            node.options = {"time": time}
         stream = self._following(node)
         stream._timed = True
         return stream
@@ -155,6 +165,16 @@ class Stream(Generic[T]):
 
         Without `fn`, whole records are compared. It goes by event time if the stream has it, and otherwise by the
         wall clock. On a keyed stream each key has its own repeats.
+
+        A dropped record does not renew the time. The first to arrive is let through, even if a repeat has an earlier
+        timestamp. A record behind the watermark counts as having the watermark's time, and there is no `.late`, so a
+        copy gets through once the watermark is `within` past its original. `within` may change between runs, but what
+        has expired stays forgotten.
+
+        A value may be any key, a naive datetime, a time or a timedelta, or a dict, list, set or typed record of these.
+        Typed records are compared by class name and fields, without `__eq__`, and NaN equals NaN. State holds the
+        whole value, so an id is cheaper than a record. Without keys, a step named "<name> values" sends equal values
+        to one subtask, so different values can overtake each other, and `erase` finds a value under itself.
         """
         return self._following(add_distinct(self._graph, self._tap, self._timed, fn, within, options))
 
@@ -165,7 +185,14 @@ class Stream(Generic[T]):
     @overload
     def key_by(self, fn: Field, **options: Unpack[StepOptions]) -> "KeyedStream[Any, T]": ...
     def key_by(self, fn: Callable[[T], Any] | Field, **options: Unpack[StepOptions]) -> "KeyedStream[Any, T]":
-        """Sends each key's records to one subtask, in order. `parallelism` is that of the keyed step after it."""
+        """Sends each key's records to one subtask, in order. `parallelism` is that of the keyed step after it.
+
+        A key is None, a bool, int, float, Decimal, Fraction, str, bytes, UUID, date, aware datetime or enum member, or
+        a tuple or frozen record of these. NumPy's numbers serve as the equal built-in ones. Keys that are equal in
+        Python are one key, such as 1, 1.0 and True. An enum member or a record is stored under the names of its class
+        and of itself or its fields, without the module. So keep those names while state exists, and do not mix two
+        classes of one name. A record's fields may be reordered, and one that defaults to None may be added.
+        """
         from .keyed import KeyedStream
 
         return KeyedStream(self._graph, Tap(self._keying("key_by", fn, options), MAIN, "key"), self._timed)
@@ -194,11 +221,15 @@ class Stream(Generic[T]):
     def split(
         self, fn: Callable[[T], K] | Field, names: Iterable[K], **options: Unpack[StepOptions]
     ) -> Mapping[K, Self]:
-        """Sends each record to the branch that `fn` names."""
+        """Sends each record to the branch that `fn` names.
+
+        A name that is not in `names` is a failure of the record. A branch that nothing consumes is dropped.
+        """
         with self._step("split", options) as node:
-            branches = _branch_names(names)
+            branches = branch_names(names)
             node.build = partial(Split, selector=(selector := Selector(fn, "split")), names=branches)
             node.columnar = Columnar(paths=[selector.path], passes_on=True)
+            node.options = {"fn": fn, "names": branches}
         return {name: self._following(node, branch_port(name)) for name in branches}
 
     # Routing to the subtasks of the next step
@@ -230,7 +261,7 @@ class Stream(Generic[T]):
     ) -> None:
         """`retry` repeats a failed `write` or `commit`. `on_error` covers `encode`, or a whole `write`."""
         with self._step("sink", options) as node:
-            node.retry = require_retry(retry)
+            node.retry = node.options["retry"] = require_retry(retry)
             attach_sink(node, sink)
             node.heads_chain = node.terminal = True
 
@@ -244,7 +275,11 @@ class Stream(Generic[T]):
         retry: Retry | None = None,
         **options: Unpack[StepOptions],
     ) -> None:
-        """Calls `fn`, plain or async, at least once for each record. The options are those of `map_async`."""
+        """Calls `fn`, plain or async, at least once for each record. The options are those of `map_async`.
+
+        A plain function runs on the event loop, and no `timeout` interrupts it or a thread that it awaits. If it
+        returns an awaitable for only some records, it must not change those first.
+        """
         with self._step("for_each", options) as node:
             caller = checked_caller(node, fn, timeout, retry)
             node.build = partial(ForEach, caller=caller, overlap=checked_overlap(node, concurrency, per_key, False))
@@ -254,6 +289,10 @@ class Stream(Generic[T]):
         """Runs only the steps that this stream needs, with no sinks or checkpoints, and gives its records.
 
         It returns at the end of the input, or with the first `limit` records. Sources commit nothing.
+
+        It starts with empty state and leaves the flow as it was. All resources are entered, and earlier steps may be
+        given more than `limit` records. A PulsarSource reads on a subscription `<subscription>-collect-<random>`, and
+        deletes it. A source of your own sees `context.checkpointing` as true, and gets no `commit`.
         """
         collector = Collector(None if limit is None else require_count(limit, "collect's limit", least=0))
         graph, tap = upstream_of(self._graph, self._tap)
@@ -278,6 +317,7 @@ class Stream(Generic[T]):
         with self._step(kind, options) as node:
             node.build = partial(operator, selector=(selector := Selector(fn, kind)))
             node.columnar = reading(selector, "it") if operator is Filter else Columnar(paths=[selector.path])
+            node.options = {"fn": fn}
         return self._following(node)
 
     def _evaluating(
@@ -285,12 +325,15 @@ class Stream(Generic[T]):
     ) -> "Stream[Any]":
         with self._step(kind, options) as node:
             evaluates(node, kind, unnamed, named)
+            node.options = (
+                {"fn": unnamed[0]} if kind == "filter" else {"exprs": [*unnamed, *([named] if named else ())]}
+            )
         return self._following(node)
 
     def _keying(self, kind: str, fn: Callable[[T], Any] | Field, options: StepOptions) -> Node:
         with self._step(kind, options) as node:
             node.build = partial(KeyBy, selector=(selector := Selector(fn, kind)))
-            node.columnar = reading(selector, "it")
+            node.columnar, node.options = reading(selector, "it"), {"fn": fn}
             deals_out(node)
         return node
 

@@ -40,7 +40,20 @@ class WindowOptions(TypedDict, total=False):
 
 
 class WindowedStream(Generic[K, T]):
-    """A stream whose records are grouped by key and window."""
+    """A stream whose records are grouped by key and window.
+
+    Tumbling, calendar, sliding and session windows are quickest with the default trigger and no lateness. Any other
+    window adds a record to each of its windows. A checkpoint pays for each slice of time or calendar period that has
+    had a record since the last. So if disorder keeps hundreds open, a short checkpoint interval can cost more than the
+    records do.
+
+    With "accumulating", `OnWatermark` gives an on-time result even if an early one had all the records. With
+    "discarding", nothing is emitted without new records. A window that expires emits what it has not shown. In a
+    processing-time window no record is late, and `triggers.Every` always goes by the clock.
+
+    Stored state belongs to the assigner, aggregator, time, lateness, accumulation and kind of trigger. A trigger's
+    count or duration may change between runs.
+    """
 
     def __init__(self, stream: Stream[T], assigner: Assigner, options: WindowOptions, keyed: bool) -> None:
         self._stream = stream
@@ -57,18 +70,27 @@ class WindowedStream(Generic[K, T]):
         return self._add_step(lambda spec: aggregator, options)
 
     def reduce(self, fn: Callable[[T, T], T], **options: Unpack[StepOptions]) -> Stream[WindowResult[K, T]]:
-        """`fn` makes one record of two. Sliding and session windows also give it their partial results."""
+        """`fn` makes one record of two. Sliding and session windows also give it their partial results.
+
+        Those are merged in an order that is repeatable, but is not the order of arrival.
+        """
 
         def reducer(spec: WindowSpec) -> Reduce[T]:
             require_sync(fn, "reduce")
             return Reduce(fn, shared_records=spec.shares_records)
 
-        return self._add_step(reducer, options)
+        results = self._add_step(reducer, options)
+        results._tap.node.options["fn"] = fn
+        return results
 
     def table(
         self, aggregator: Aggregator[T, Any, R], *, keep: Duration | None = None, **options: Unpack[StepOptions]
     ) -> Table[tuple[K, int], R]:
-        """Each window's last result, under `(key, start_ms)`. A row is deleted `keep` after its window's end."""
+        """Each window's last result, under `(key, start_ms)`. A row is deleted `keep` after its window's end.
+
+        A row changes when the trigger fires, and sessions that merge leave one row. `keep` goes by the watermark. The
+        window is a step of its own, named "<name> windows".
+        """
         # The window is one step, and the table another, since a row's key is not the window's.
         windowed, name = self, options.get("name")
         # Sessions merge, and only their retractions say which rows are gone. Other results just replace their row.
@@ -95,6 +117,7 @@ class WindowedStream(Generic[K, T]):
                 keeps_a_table(node, ExpiringWindowRows, keep_ms=to_ms(keep, "keep"))
                 node.uses_watermarks = True
             node.definition, node.share = {"expires": keep is not None}, Starts
+            node.options = {"keep": keep}
         return Table(results._graph, node, results._timed)
 
     @property
@@ -129,6 +152,14 @@ class WindowedStream(Generic[K, T]):
             why_rows = spec.why_rows(aggregator)
             node.columnar = Columnar("never" if why_rows else "gladly", aggregator.paths, why_rows=why_rows)
             node.definition = {**spec.definition(aggregator), "keyed": self._keyed}
+            node.options = {
+                "assigner": spec.assigner,
+                "aggregator": aggregator,
+                "time": self._options.get("time", "event"),
+                "trigger": spec.firing.trigger,
+                "allowed_lateness": self._options.get("allowed_lateness", 0),
+                "accumulation": spec.firing.accumulation,
+            }
             node.makes_watermarks = spec.on_the_clock
             node.uses_watermarks = spec.timed and not spec.on_the_clock
             keeps_keyed_state(node)

@@ -43,22 +43,36 @@ from .verdicts import Fit, Verdict
 
 
 def judge(
-    manifest: Manifest, store: Store | StoreImage, plan: Plan, drop_state: Collection[str], rewind_ms: int | None = None
+    manifest: Manifest,
+    store: Store | StoreImage,
+    plan: Plan,
+    drop_state: Collection[str],
+    rewind_ms: int | None = None,
+    refusals: Collection[Verdict] = (),
 ) -> Fit:
-    """The store is that of one process or one worker. Only the positions of a Concat are read from it."""
-    return _Judge(manifest, store, plan, drop_state, rewind_ms).fit
+    """The store is that of one process or one worker. Only the positions of a Concat are read from it.
+
+    `refusals` are those of the job's workers. They hold here too, even if this one has nothing stored for the step.
+    """
+    return _Judge(manifest, store, plan, drop_state, rewind_ms, refusals).fit
 
 
 class _Judge:
     def __init__(
-        self, old: Manifest, store: Store | StoreImage, plan: Plan, drop_state: Collection[str], rewind_ms: int | None
+        self,
+        old: Manifest,
+        store: Store | StoreImage,
+        plan: Plan,
+        drop_state: Collection[str],
+        rewind_ms: int | None,
+        refusals: Collection[Verdict],
     ) -> None:
         self._old, self._plan, self._drop_state = old, plan, drop_state
         self._positions = {name: concat_positions(store, name, stored) for name, stored in old["steps"].items()}
         self._rewind_ms = None if was_rewound_to(old, rewind_ms) else rewind_ms
         self._with_records = {name for channel in old["channels"] for name in _ends(channel)}
         self._verdicts = {name: Verdict(name, "new", "starts empty") for name in plan.steps}
-        self._refusals: list[Verdict] = []
+        self._refusals = list(refusals)
         self._kept: dict[str, StoredStep] = {}
         self._given_up: set[str] = set()
         self.fit = fit = Fit(plan, rewind_ms=self._rewind_ms)
@@ -94,7 +108,8 @@ class _Judge:
             return Verdict(name, compared.action, compared.reason or "goes on from what is stored")
         if _has_data(stored) or in_channels:
             return Verdict(name, "refuse", _refusal(name, stored, problem, in_channels))
-        return Verdict(name, "drop", "has changed or gone, and nothing is stored for it")
+        unused = Verdict(name, "drop", "has changed or gone, and nothing is stored for it")
+        return next((refusal for refusal in self._refusals if refusal.step == name), unused)
 
     def _keep_inboxes(self, name: str, source: Source[Any] | None, move: Move | None) -> None:
         """Any other source will read its queued records again. An inbox's exist nowhere else."""

@@ -18,7 +18,7 @@ from .definitions import compare, new_functions
 from .fills import plan_fills, send_rows_again
 from .fit import judge
 from .manifest import Manifest, StoredBatch, StoredStep, batches_in, unfinished_in
-from .verdicts import Action
+from .verdicts import Action, Verdict
 
 # Of each table on disk. All that a start itself would load is tried.
 _SAMPLE = 1000
@@ -34,10 +34,15 @@ class Outcome(NamedTuple):
 
 
 def forecast(
-    manifest: Manifest, image: StoreImage, plan: Plan, drop_state: Collection[str], rewind_ms: int | None
+    manifest: Manifest,
+    image: StoreImage,
+    plan: Plan,
+    drop_state: Collection[str],
+    rewind_ms: int | None,
+    refusals: Collection[Verdict],
 ) -> list[Outcome]:
     """At least one for each step of the flow or the checkpoint. It raises EndedExchange as a start does."""
-    fit = judge(manifest, image, plan, drop_state, rewind_ms)
+    fit = judge(manifest, image, plan, drop_state, rewind_ms, refusals)
     # With copies of the steps, which are marked here.
     fitted = fit.manifest | {"steps": {name: step.copy() for name, step in fit.manifest["steps"].items()}}
     outcomes = []

@@ -58,8 +58,9 @@ def _home(flow: str, state: Place | None, remote: Url | None, has_savepoint: boo
         return state
     has_store = state is not None and (state / FILE_NAME).exists()
     if remote is not None:
-        from flowlet.remote.bucket import Folder, as_state_error, folder_behind, name_of, open_bucket
         from flowlet.remote.contents import survey
+        from flowlet.remote.folder import Folder, folder_behind
+        from flowlet.remote.opening import as_state_error, name_of, open_bucket
         from flowlet.remote.start import needs_download
 
         missing = (folder := folder_behind(remote)) is not None and not folder.exists()  # A start makes it.

@@ -4,7 +4,7 @@ import errno
 import logging
 import socket
 import ssl
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import NoReturn
@@ -17,6 +17,7 @@ from flowlet.core.options import Place
 from flowlet.job.control import JobControl
 from flowlet.web.actions import Actions
 from flowlet.web.app import make_app
+from flowlet.web.farewell import Farewell
 from flowlet.web.security import Guard, LoopbackOnly, is_loopback
 from flowlet.web.server import serving
 
@@ -33,6 +34,7 @@ class Http:
         tls_key: Path | None,
         savepoints: Place | None,
         stop_timeout: float,
+        stays_up: bool,
     ) -> None:
         if token is None and not is_loopback(host):
             raise click.UsageError(f"--http-host {host} lets other machines in, so it needs FLOWLET_TOKEN or --token")
@@ -44,11 +46,21 @@ class Http:
             raise click.UsageError(str(error)) from error
         self._host, self._port = host, port
         self._tls = None if tls_cert is None else _tls_context(tls_cert, tls_key)
-        self._actions = Actions(savepoints, stop_timeout, may_start=False)
+        self.stays_up = stays_up
+        self._actions = Actions(savepoints, stop_timeout, in_worker=True, exits=not stays_up)
 
     @asynccontextmanager
-    async def serve(self, job: JobControl, handler: logging.Handler) -> AsyncIterator[None]:
+    async def serve(
+        self, job: JobControl, handler: logging.Handler
+    ) -> AsyncIterator[Callable[[float], Awaitable[None]]]:
+        """Gives the function that tells open pages of the worker's exit, within so many seconds."""
+
+        async def take_leave(patience: float) -> None:
+            self._actions.note_exit()
+            await farewell.say(job.status, patience)
+
         app = make_app([job], self._guard, self._actions)
+        farewell = Farewell(LoopbackOnly(app) if self._guard.read_only else app)
         server_log, log = logging.getLogger("uvicorn.error"), Log(job.name)
         server_log.setLevel(logging.ERROR)  # Its warnings are about clients' bad requests.
         server_log.addHandler(handler)
@@ -59,8 +71,8 @@ class Http:
             log.info("the dashboard is at %s%s", url, " (read-only)" if self._guard.read_only else "")
             if self._tls is None and not is_loopback(self._host):
                 log.warning("the token crosses the network unencrypted: add --tls-cert, or a proxy that ends TLS")
-            async with serving(LoopbackOnly(app) if self._guard.read_only else app, listener, self._tls):
-                yield
+            async with serving(farewell, listener, self._tls):
+                yield take_leave
 
     def _listen(self) -> socket.socket:
         family = socket.AF_INET6 if ":" in self._host else socket.AF_INET

@@ -7,6 +7,7 @@ from urllib.parse import parse_qsl, urlsplit
 import click
 
 from flowlet.core.errors import type_name
+from flowlet.core.extras import advice_on_extra
 
 if TYPE_CHECKING:
     from flowlet.metrics import Reporter
@@ -33,6 +34,8 @@ def make_reporter(target: str, every: float) -> "Reporter":
             raise ValueError(f"write {FORMS}")
         found = resolve_name(target)
     except (ValueError, ImportError, AttributeError) as error:
+        if advice := advice_on_extra(error):
+            raise click.ClickException(f"--report {target}: {advice}") from error
         raise click.UsageError(f"--report {target}: {error}") from error
     if not isinstance(found, Reporter):
         raise click.UsageError(f"--report {target}: it is a {type_name(found)}, not a Reporter")

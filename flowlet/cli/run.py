@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 from tempfile import TemporaryDirectory, gettempdir
@@ -18,7 +18,7 @@ from flowlet.core.keys import KEY_GROUPS
 from flowlet.core.log import Log
 from flowlet.core.masking import mask_text
 from flowlet.core.times import to_seconds
-from flowlet.job.job import Job, control_of
+from flowlet.job.job import Job
 from flowlet.job.restart import Restart
 from flowlet.store.lock import remove_if_abandoned
 
@@ -121,8 +121,14 @@ rewind_option = click.option(
     metavar="DIR|URL",
     help="Keep savepoints asked for over HTTP here.",
 )
+@click.option("--stay-up", is_flag=True, help="Keep the dashboard up after the job has ended, to start it again.")
 @click.option("--progress/--no-progress", default=True, help="A bar on a terminal, log lines elsewhere.")
-@click.option("--report", multiple=True, metavar="WHERE", help=f"Send metrics to {FORMS}. Repeatable.")
+@click.option(
+    "--report",
+    multiple=True,
+    metavar="WHERE",
+    help=f"Send metrics to {FORMS}. Repeatable. A URL may end in /PREFIX?TAG=VALUE.",
+)
 @click.option("--report-every", **_seconds(10), help="Time between reports.")
 @click.option("--log-format", type=click.Choice(["text", "json"]), default="text", help="JSON is one object a line.")
 @click.option(
@@ -149,6 +155,7 @@ def run(
     tls_cert: Path | None,
     tls_key: Path | None,
     http_savepoints: str | None,
+    stay_up: bool,
     progress: bool,
     report: tuple[str, ...],
     report_every: float,
@@ -156,7 +163,13 @@ def run(
     log_level: str,
     **options: Any,
 ) -> None:
-    """Run a flow until its input ends or a signal stops it. NAME is a Flow or a function, by default `flow`."""
+    """Run a flow until its input ends or a signal stops it. NAME is a Flow or a function, by default `flow`.
+
+    The process freezes the objects that exist at its start and raises the garbage collector's thresholds, which an
+    embedded Job does not. With --remote and no --state, the cache is a temporary folder, so that must not be in memory
+    if the state is large. --lock-timeout makes a standby only for the same directory: a start on another one takes the
+    remote over at once.
+    """
     job_options = {name: options.pop(name) for name in _JOB_OPTIONS}
     if state is None:
         refuse_without("--state DIR", {"shared"})
@@ -168,7 +181,7 @@ def run(
     if workers is None:
         refuse_without("--workers N", {"ray"})
     if http is None:
-        refuse_without("--http PORT", {"http_host", "token", "tls_cert", "tls_key", "http_savepoints"})
+        refuse_without("--http PORT", {"http_host", "token", "tls_cert", "tls_key", "http_savepoints", "stay_up"})
     if tls_cert is None:
         refuse_without("--tls-cert FILE", {"tls_key"})
     if savepoints is None:
@@ -193,7 +206,7 @@ def run(
             from .http import Http
         except ImportError as error:
             raise click.ClickException(str(error)) from error
-        server = Http(http, http_host, token, tls_cert, tls_key, asked_for, stop_timeout)
+        server = Http(http, http_host, token, tls_cert, tls_key, asked_for, stop_timeout, stay_up)
     handler = WorkerLog(log_level, as_json=log_format == "json")
     try:
         arguments, reporters = arguments_for(target), [make_reporter(where, report_every) for where in report]
@@ -211,8 +224,7 @@ def run(
         raise type(error)(mask_text(error.message)) from error
     home = checkpoints and (checkpoints.remote or state)
     Log(job.name).info("starting %s", f"with state in {home}" if home else "without --state: nothing is recovered")
-    beside = nullcontext() if server is None else server.serve(control_of(job), handler)
-    if not asyncio.run(work(job, handler, beside, stop_timeout=stop_timeout, drain=drain, progress=progress)):
+    if not asyncio.run(work(job, handler, server, stop_timeout=stop_timeout, drain=drain, progress=progress)):
         raise SystemExit(1)
 
 

@@ -2,7 +2,9 @@
 
 from flowlet.core.status import JobStatus
 from flowlet.job.job import Job
+from flowlet.observe.folding import last_steps
 from flowlet.observe.metrics import JobMetrics, RemoteMetrics
+from flowlet.plan.planner import Plan
 
 
 def printable(name: str) -> str:
@@ -21,13 +23,14 @@ def download_under_way(metrics: JobMetrics) -> RemoteMetrics | None:
     return remote if unfinished and metrics.status is JobStatus.STARTING else None
 
 
-def progress_line(metrics: JobMetrics) -> str:
+def progress_line(plan: Plan, metrics: JobMetrics) -> str:
     if remote := download_under_way(metrics):
         return f"{remote.downloaded_bytes:,} of {remote.download_bytes:,} bytes downloaded"
     read = sum(step.records_out for step in metrics.steps.values() if step.kind == "source")
-    written = sum(step.records_out for step in metrics.steps.values() if step.kind == "sink")
+    written = sum(metrics.steps[step.name].records_out for step in last_steps(plan) if step.node.kind == "sink")
     queued = sum(step.queued for step in metrics.steps.values())
-    return f"{read:,} read, {written:,} written, {queued:,} queued"
+    failed = sum(step.failed for step in metrics.steps.values())
+    return f"{read:,} read, {written:,} written, {queued:,} queued" + (f", {failed:,} failed" if failed else "")
 
 
 def summary(job: Job, seconds: float) -> str:

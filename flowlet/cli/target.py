@@ -9,6 +9,7 @@ import click
 from flowlet.api import target
 from flowlet.api.arguments import VARIABLE_PREFIX, BadArguments
 from flowlet.api.flow import Flow
+from flowlet.core.extras import advice_on_extra
 from flowlet.core.masking import mask_text
 
 from .logs import users_traceback
@@ -60,5 +61,7 @@ def loading() -> Iterator[None]:
         raise click.UsageError(mask_text(str(error))) from error
     except target.Unloadable as error:
         assert error.__cause__ is not None
+        if advice := advice_on_extra(error.__cause__):
+            raise click.ClickException(mask_text(f"{error.where} could not be loaded: {advice}")) from error.__cause__
         problem = users_traceback(error.__cause__) or error.problem  # It may quote the flow's source.
         raise click.ClickException(mask_text(f"{error.where} could not be loaded:\n{problem}")) from error.__cause__

@@ -1,9 +1,11 @@
 """Says what a start would do with a job's stores, for any number of workers before and after."""
 
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from flowlet.checkpoint.definitions import done_after
 from flowlet.checkpoint.fills import EndedExchange
+from flowlet.checkpoint.fit import judge
 from flowlet.checkpoint.forecast import Outcome, after_a_clean_stop, forecast
 from flowlet.checkpoint.inspection import StoredJob
 from flowlet.checkpoint.manifest import Layout, Manifest, last_rewind, needs_its_workers, read_manifest, was_rewound_to
@@ -11,6 +13,7 @@ from flowlet.core.share import Share
 from flowlet.plan.division import divide
 from flowlet.plan.graph import RECEIVE, SEND, Graph
 from flowlet.plan.planner import Plan, make_plan
+from flowlet.store.image import StoreImage
 
 from .regrouping import partly_regrouped
 from .rescaling import can_deal_anew, not_at_rest, reasons_to_deal_anew
@@ -58,16 +61,31 @@ def _forecast(job: StoredJob, start: Start, clean_stop: bool, because: str | Non
     if was_rewound_to(root, start.rewind_ms):
         outcomes.append(Outcome("", "note", "the job has been rewound to that time before, and goes on"))
     exchanges = {name for name, kind in job.kinds.items() if kind in (SEND, RECEIVE)}
-    for worker, ((image, _), manifest) in enumerate(zip(job.parts, manifests)):
-        plan = start.plan(share_in(job.layout, worker))
-        exchanges.update(name for name, step in plan.steps.items() if step.node.kind in (SEND, RECEIVE))
-        outcomes += forecast(manifest, image, plan, start.drop_state, rewind_ms)
+    plans = [start.plan(share_in(job.layout, worker)) for worker in range(before)]
+    exchanges.update(name for plan in plans for name, step in plan.steps.items() if step.node.kind in (SEND, RECEIVE))
+    outcomes += _of_workers(list(zip(manifests, (image for image, _ in job.parts), plans)), start.drop_state, rewind_ms)
     for name in start.drop_state:
         if name not in job.kinds and all(node.name != name for node in start.graph.nodes):
             outcomes.append(Outcome("", "note", f"drop_state names {name!r}, but there is no such step", True))
         elif all(each.action in ("keep", "convert", "fill") for each in outcomes if each.step == name):
             outcomes.append(Outcome(name, "note", "drop_state has acted on it before, and does not again", True))
     return [each for each in dict.fromkeys(outcomes) if each.step not in exchanges or each.action == "refuse"]
+
+
+def _of_workers(
+    parts: list[tuple[Manifest, StoreImage, Plan]], drop_state: Collection[str], rewind_ms: int | None
+) -> Iterator[Outcome]:
+    """A worker that holds nothing for a step must not speak for the job.
+
+    So each is told what the others refuse, and none has a say on a step that only others have run.
+    """
+    refusals = [each for part in parts for each in judge(*part, drop_state, rewind_ms).refusals]
+    ran = [{name for name, step in manifest["steps"].items() if step["subtasks"]} for manifest, _, _ in parts]
+    for part, own in zip(parts, ran):
+        elsewhere = set().union(*ran) - own
+        for each in forecast(*part, drop_state, rewind_ms, refusals):
+            if each.action == "refuse" or each.step not in elsewhere:
+                yield each
 
 
 def _refusals_of_all(

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, asynccontextmanager, nullcontext, suppress
 from functools import partial
 from typing import Literal, NamedTuple
 
@@ -44,6 +44,7 @@ class Prepared(NamedTuple):
     ended: dict[str, bool]
     # The steps that wait for a table's rows.
     unfilled: set[str]
+    finished_before: bool
 
 
 class Rest(NamedTuple):
@@ -95,6 +96,10 @@ class Member(Supervisor):
                 f"{options.remote or options.directory} has no store, but the job's own store names it as a worker's. "
                 "Was it deleted, or was only a part of the job restored? Restore all of it, or start from a savepoint"
             ) from None
+
+    def storing_timeline(self, outcome: Callable[[], JobStatus]) -> AbstractContextManager[None]:
+        """Its supervisor stores that of the whole job."""
+        return nullcontext()
 
     def log_failure(self, failure: Exception) -> None:
         """Its supervisor hears of it from `wait`, and logs it."""
@@ -169,7 +174,8 @@ class Member(Supervisor):
         if not self.prepared.done():
             follows_clock = any(task.head.follows_clock() for task in run.execution.tasks)
             ended = {name: reader.ended for name, reader in run.execution.readers.items()}
-            self.prepared.set_result(Prepared(run.migrations, follows_clock, ended, run.execution.unfilled))
+            unfilled = run.execution.unfilled
+            self.prepared.set_result(Prepared(run.migrations, follows_clock, ended, unfilled, run.finished_before))
         await self.changes.until(lambda: self._orders.number >= 0)
 
     async def _in_a_run(self, condition: Callable[[Run], bool]) -> Run:

@@ -19,7 +19,8 @@ from uuid import uuid4
 import anyio
 
 from flowlet.core.calls import answer, encode_call, outcome_of, result_of
-from flowlet.core.errors import FlowError, JobError, MissingExtra, brief, message_of
+from flowlet.core.errors import FlowError, JobError, brief, message_of
+from flowlet.core.extras import needs_extra
 from flowlet.core.peer import Unreachable
 from flowlet.core.threads import run_blocking
 
@@ -27,11 +28,9 @@ from .launcher import Handle, Make
 from .scratch import take_folder
 from .together import together
 
-try:
+with needs_extra("ray", "running on Ray"):
     import ray
     from ray.exceptions import ActorDiedError, ActorUnavailableError, RayError
-except ImportError as error:
-    raise MissingExtra("running on Ray needs an extra: pip install 'flowlet-dataflow[ray]'") from error
 
 _CONNECT_SECONDS = 5.0
 # An actor that is silent for so long is taken to be frozen.

@@ -101,6 +101,11 @@ class ClusterSupervisor(Lifetime):
     def status(self) -> JobStatus:
         return self.observer.status_for(super().status)
 
+    @property
+    def finished_before(self) -> bool:
+        prepared = self.workers.prepared.values() if self.workers else ()
+        return bool(prepared) and all(each.finished_before for each in prepared)
+
     def diagnose(self) -> list[Finding]:
         return self.observer.diagnose()
 
@@ -249,7 +254,8 @@ class ClusterSupervisor(Lifetime):
             chores += [partial(workers.align, index) for index in indices]
         if self._stores is not None:
             save = partial(self._save_running, workers=workers)
-            chores.append(partial(take_periodic, self.require_checkpoints(), save, self.environment.clock, self.log))
+            clock, timeline = self.environment.clock, self.observer.timeline
+            chores.append(partial(take_periodic, self.require_checkpoints(), save, clock, self.log, timeline))
             if layout is not None:
                 chores.append(partial(self._stores.root.maintain, self.environment.clock))
         await first_of(workers.finish, partial(workers.changes.until, lambda: stop.made), partial(_for_ever, chores))
@@ -283,6 +289,7 @@ class ClusterSupervisor(Lifetime):
         if await first_of(empty, partial(workers.changes.until, lambda: stop.overdue)):
             fate = "the checkpoints keep them" if self._stores else "without checkpoints they are lost"
             self.log.warning("the stop timed out with records on their way: %s", fate)
+            self.observer.timeline.note_timeout(f"Records were still on their way: {fate}")
 
         async def out_of_time() -> None:
             await workers.changes.until(lambda: stop.overdue)
@@ -291,6 +298,7 @@ class ClusterSupervisor(Lifetime):
         if await first_of(partial(workers.stop, max(0, stop.seconds_left)), out_of_time):
             silent = ", ".join(str(index) for index, outcome in enumerate(workers.outcomes) if outcome is None)
             self.log.warning("gave up on worker %s, whose last checkpoint stands", silent)
+            self.observer.timeline.note_timeout(f"Worker {silent} did not answer, and its last checkpoint stands")
 
     async def _while_at_work(self, request: Callable[[Workers], Awaitable[Any]]) -> Any:
         """None if the workers are not at work, or end first."""

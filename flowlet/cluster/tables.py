@@ -8,10 +8,11 @@ import anyio
 
 from flowlet.core.errors import FlowletError, JobError
 from flowlet.core.peer import Peer
+from flowlet.job.live_rows import Breaks
 from flowlet.job.live_tables import Unfilled, table_names, unfilled, unreadable
 from flowlet.job.peer_tables import PeerRows, PeerTables
 from flowlet.job.readers import size_of
-from flowlet.job.views import Breaks, NamedTable, TableView, name_of
+from flowlet.job.views import NamedTable, TableView, name_of
 from flowlet.plan.planner import Plan
 
 from .workers import Workers

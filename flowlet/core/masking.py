@@ -17,6 +17,9 @@ MASK = "***"
 
 # A shorter value turns up in ordinary words, where masking it would garble the text and give the value away.
 _SHORTEST_KNOWN = 6
+_PLAIN_WORD = re.compile("[a-z]{1,10}")
+# People choose it as a user's name or key id. Masking it would garble every path and command, and so give it away.
+_OWN_NAME = "flowlet"
 _DEEPEST = 8
 _MOST_ITEMS = 200
 
@@ -26,6 +29,8 @@ _SECRET_NAME = re.compile(rf"{_WORDS}|(?:^|[_.-])(?:auth|pass|jaas)(?:$|[_.-])",
 # The lookahead passes over most of a text at a glance.
 _NAME = rf"(?=[ackpst][aceioprwu])(?:{_WORDS}|signature|(?<=[?&])(?:sig|key))"
 _QUOTED = r"""b?'(?:[^'\\\n]|\\.)*+'|b?"(?:[^"\\\n]|\\.)*+\""""
+# A sentence that names an option, as in "give it token=, or ...", has no value there.
+_NO_PUNCTUATION = r"(?![,.:)`]++(?:\s|$))"
 # In each, the group is the secret.
 _SECRET_SHAPES = [
     re.compile(pattern, re.I)
@@ -33,9 +38,9 @@ _SECRET_SHAPES = [
         # Up to the last @, since people leave @, / and # in a password unescaped. A port is not a password.
         r"""://[^\s:/'"]{0,256}+:(?!\d{1,5}[/,?'])((?:(?!://)[^\s"])+)@""",
         r"""https?://([^\s:/@'"]++)@""",  # A token in the place of the user.
-        rf"{_NAME} ?= ?({_QUOTED}|\{{[^}}\n]{{0,256}}\}}|[^\s&;'\"=][^\s&;'\"]*+)",
+        rf"{_NAME} ?= ?({_QUOTED}|\{{[^}}\n]{{0,256}}\}}|{_NO_PUNCTUATION}[^\s&;'\"=][^\s&;'\"]*+)",
         rf"""{_NAME}['"]: ?({_QUOTED})""",
-        r"(?:authorization: ?(?:basic|bearer) |\bbearer (?=\S{16}))([\w.~+/=-]++)",
+        r"(?:authorization: ?(?:basic|bearer) |\bbearer (?=\S{16}))(?!(?-i:TOKEN)\.?(?![\w.~+/=-]))([\w.~+/=-]++)",
     )
 ]
 
@@ -43,18 +48,26 @@ _SECRET_SHAPES = [
 _known: dict[int, set[str]] = {}
 
 
+class OwnWords(str):
+    """Text that holds nothing but flowlet's words and the names of jobs and steps. A secret can only equal one."""
+
+
 def remember_secrets(owner: object, settings: Mapping[str, object]) -> None:
     """For as long as `owner` lives, the secrets among these settings are masked in any text."""
-    found = {secret for secret in _secrets_in(settings) if len(secret) >= _SHORTEST_KNOWN}
+    found = {secret for secret in _secrets_in(settings) if len(secret) >= _SHORTEST_KNOWN} - {_OWN_NAME}
     if id(owner) not in _known:
         finalize(owner, _known.pop, id(owner), None)
     _known.setdefault(id(owner), set()).update(found)
 
 
 def mask_text(text: str) -> str:
+    if isinstance(text, OwnWords):
+        return text
     # `list` copies in one step. Unpacking the view can start the collector midway, whose finalizers change the dict.
     for secret in sorted(set().union(*list(_known.values())), key=len, reverse=True):
-        text = text.replace(secret, MASK)
+        # A password that is a plain word, such as postgres, also begins other words, such as postgresql.
+        is_word = _PLAIN_WORD.fullmatch(secret)
+        text = re.sub(rf"{secret}(?![a-z])", MASK, text) if is_word else text.replace(secret, MASK)
     for shape in _SECRET_SHAPES:
         text = shape.sub(_without_group, text)
     return text

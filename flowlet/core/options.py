@@ -4,11 +4,11 @@ import inspect
 import os
 import re
 from collections.abc import Collection
-from importlib.util import find_spec
 from pathlib import Path
 from typing import TypeGuard
 
-from .errors import FlowError, MissingExtra, brief
+from .errors import FlowError, brief
+from .extras import require_extra
 
 # One slash is enough, since `Path` makes one of two. Some schemes are chained, as `jdbc:sqlite:/x` is.
 _URL = re.compile(r"\s*([a-z][a-z0-9+.:-]+):(?:/|$)", re.IGNORECASE)
@@ -73,8 +73,7 @@ def require_url(text: str, what: str) -> Url:
         problem = "its path has a control character, or a part that is empty, `.` or `..`"
     if problem:
         raise FlowError(f"{what} is no URL that flowlet can use: {problem}")
-    if find_spec("obstore") is None:
-        raise MissingExtra(f"a URL for {what} needs an extra: pip install 'flowlet-dataflow[remote]'")
+    require_extra("remote", f"a URL for {what}", "obstore")
     return Url(f"{scheme}://{rest.rstrip('/')}")
 
 

@@ -34,6 +34,10 @@ def policy_of(retry: Retry) -> dict[str, float]:
     return {"attempts": retry._attempts, "backoff": retry._backoff}
 
 
+def errors_of(retry: Retry) -> tuple[type[Exception], ...]:
+    return retry._on
+
+
 def require_retry(retry: Retry | None) -> Retry | None:
     if not isinstance(retry, Retry | None):
         raise FlowError(f"retry must be Retry(attempts), not {brief(retry)}")

@@ -16,7 +16,7 @@ from .errors import InboxClosed, InboxUnconfirmed, NoReply, not_accepted, unconf
 from .offers import Line, Offer, Original, Pickles, Receipts, copied, unpack
 from .replies import Replies
 
-_CLOSED = "the inbox has been closed"
+_CLOSED = "the inbox has been closed, now or in an earlier run on this state"
 REFUSALS = {
     JobStatus.CREATED: "the inbox's job has not been started: send inside `async with job`",
     JobStatus.STARTING: "the inbox's job is still starting",

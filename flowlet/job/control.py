@@ -8,8 +8,10 @@ from flowlet.core.status import Finding, JobStatus
 from flowlet.core.times import Duration
 from flowlet.observe.metrics import JobMetrics
 from flowlet.observe.observer import JobHistory
+from flowlet.observe.process import ProcessFacts
 from flowlet.plan.planner import Plan
 
+from .lifecycle import StopRequest
 from .options import JobSettings
 
 
@@ -19,12 +21,21 @@ class JobControl(Protocol):
     name: str
     plan: Plan
     settings: JobSettings
+    stop_request: StopRequest
 
     @property
     def status(self) -> JobStatus: ...
 
+    @property
+    def finished_before(self) -> bool: ...
+
+    @property
+    def finished_for_good(self) -> bool: ...
+
     async def refresh(self) -> None:
-        """Brings the next three up to date, if the job runs in another process."""
+        """Brings the next four up to date, if the job runs in another process."""
+
+    def process(self) -> ProcessFacts: ...
 
     def metrics(self, *, channels: bool = True) -> JobMetrics: ...
 

@@ -82,8 +82,8 @@ class _Opening:
 
     async def with_remote(self, counters: RemoteCounters) -> Store:
         from flowlet.remote import start
-        from flowlet.remote.bucket import as_state_error, open_bucket
         from flowlet.remote.contents import survey
+        from flowlet.remote.opening import as_state_error, open_bucket
 
         assert self.options.remote is not None
         with as_state_error():

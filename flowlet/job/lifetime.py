@@ -4,7 +4,7 @@ import asyncio
 import decimal
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, nullcontext, suppress
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, nullcontext, suppress
 from contextvars import Context
 from pathlib import Path
 from typing import Any
@@ -22,12 +22,14 @@ from flowlet.core.status import ENDED, Finding, JobStatus
 from flowlet.core.times import Duration, to_seconds
 from flowlet.observe.metrics import JobMetrics
 from flowlet.observe.observer import JobHistory, Observer
+from flowlet.observe.process import ProcessFacts, process_facts
 from flowlet.observe.reporter import Reporter
 from flowlet.observe.reporting import Reporting
 from flowlet.plan.erasure import Stages, erasable_key, stages_of_erasure
 from flowlet.plan.planner import Plan
-from flowlet.runtime.execution import Environment
+from flowlet.runtime.environment import Environment
 from flowlet.store.base import Store
+from flowlet.store.lmdb_file import FILE_NAME
 
 from . import savepoints
 from .directory import open_store
@@ -78,6 +80,11 @@ class Lifetime(ABC):
     @abstractmethod
     def problems(self) -> dict[str, str]: ...
 
+    @property
+    @abstractmethod
+    def finished_before(self) -> bool:
+        """Whether its latest start found a job that had finished, and so has nothing to read."""
+
     @abstractmethod
     async def checkpoint(self) -> CheckpointInfo: ...
 
@@ -97,6 +104,11 @@ class Lifetime(ABC):
             return nullcontext()
         return open_store(self.name, self.settings, self.observer.remote, self.log)
 
+    def storing_timeline(self, outcome: Callable[[], JobStatus]) -> AbstractContextManager[None]:
+        if (options := self.settings.checkpoints) is None:
+            return nullcontext()
+        return self.observer.timeline.stored_in(require_path(options.directory, "Checkpoints"), outcome)
+
     def on_begin(self) -> None:
         """The job is entered, perhaps once more."""
         return
@@ -115,6 +127,16 @@ class Lifetime(ABC):
     def status(self) -> JobStatus:
         return JobStatus.UNHEALTHY if self._status is JobStatus.RUNNING and self.problems else self._status
 
+    @property
+    def finished_for_good(self) -> bool:
+        """Without checkpoints, a job starts afresh. Once its directory has been emptied, only a start can tell."""
+        if (options := self.settings.checkpoints) is None or self._status is not JobStatus.FINISHED:
+            return False
+        return (require_path(options.directory, "Checkpoints") / FILE_NAME).exists()
+
+    def process(self) -> ProcessFacts:
+        return process_facts()
+
     def metrics(self, *, channels: bool = True) -> JobMetrics:
         return self.observer.metrics(channels=channels)
 
@@ -132,7 +154,8 @@ class Lifetime(ABC):
     async def savepoint(self, path: str | Path) -> None:
         directory = require_path(self.require_checkpoints().directory, "Checkpoints")
         place = require_place(path, "savepoint")
-        report_savepoint(self.log, place, await savepoints.save(place, self.write_savepoint, directory, self.log))
+        with self.observer.timeline.saving(place):
+            report_savepoint(self.log, place, await savepoints.save(place, self.write_savepoint, directory, self.log))
 
     async def erase(self, key: Any, steps: Collection[str] | None) -> list[str]:
         key, stages, options = erasable_key(key), stages_of_erasure(self.plan, steps), self.settings.checkpoints
@@ -251,8 +274,9 @@ class Lifetime(ABC):
                     async with self.saving:
                         pass
                 async with self._reporting.running(lambda: outcome), self.opening() as store:
-                    if await self.work(store, restarts, on_started):
-                        outcome = JobStatus.FINISHED
+                    with self.storing_timeline(lambda: outcome):
+                        if await self.work(store, restarts, on_started):
+                            outcome = JobStatus.FINISHED
         except asyncio.CancelledError:
             outcome, failure = JobStatus.FAILED, self._cancellation()
             raise

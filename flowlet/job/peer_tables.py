@@ -16,9 +16,9 @@ from flowlet.state.table import ABSENT
 from flowlet.state.unpickling import loads
 from flowlet.store.addresses import group_and_key
 
+from .live_rows import Breaks
 from .live_tables import Tables, no_windows
 from .readers import Row
-from .views import Breaks
 
 _PAUSE_SECONDS = 0.02
 _cursor_numbers = count()

@@ -9,8 +9,8 @@ from flowlet.core.conditions import Conditions
 from flowlet.core.errors import JobError, StepError, message_of
 from flowlet.state import codec
 
+from .live_rows import LiveRows
 from .live_tables import LiveTables
-from .views import LiveRows
 
 _PAGE_BYTES = 256 << 10
 # Rows are read for a quantum in each round of the loop, and a call to a busy worker takes many rounds.

@@ -12,7 +12,6 @@ from anyio.abc import TaskGroup
 
 from flowlet.checkpoint.coordinator import Coordinator
 from flowlet.checkpoint.fills import plan_fills
-from flowlet.checkpoint.history import CheckpointHistory
 from flowlet.checkpoint.manifest import at_rest, in_flight, processing_ms
 from flowlet.checkpoint.recovery import recover
 from flowlet.checkpoint.writer import CheckpointWriter
@@ -20,9 +19,10 @@ from flowlet.core.counters import timed
 from flowlet.core.errors import CheckpointError, JobError
 from flowlet.core.pace import run_paced
 from flowlet.delivery.delivery import Delivery
+from flowlet.observe.observer import Observer
 from flowlet.plan.planner import Plan
 from flowlet.runtime.catch_up import CatchUp
-from flowlet.runtime.execution import Environment, Execution
+from flowlet.runtime.execution import Execution
 from flowlet.runtime.filler import Filler
 from flowlet.state.scope import Catalog
 from flowlet.store.base import Displaced, RemoteFailure
@@ -44,15 +44,9 @@ class Run:
     It lasts until the input ends, a stop, or the first failure. After a failure nothing more is written.
     """
 
-    def __init__(
-        self,
-        plan: Plan,
-        environment: Environment,
-        writer: CheckpointWriter | None,
-        history: CheckpointHistory,
-        stop: StopRequest,
-    ) -> None:
-        self._writer = writer
+    def __init__(self, plan: Plan, observer: Observer, writer: CheckpointWriter | None, stop: StopRequest) -> None:
+        environment, history = observer.environment, observer.checkpoints
+        self._writer, self._timeline = writer, observer.timeline
         if writer is None:
             execution = Execution(plan, environment, {name: Catalog(name, 0) for name in plan.steps}, None)
         else:
@@ -63,7 +57,7 @@ class Run:
         self.temporary = execution.plan is not plan
         self.delivery = Delivery(execution, writer.manifest["store_id"] if writer else "")
         self.coordinator = Coordinator(execution, self.delivery, writer, history) if writer else None
-        self.saver = Saver(execution, self.coordinator, self._start) if self.coordinator else None
+        self.saver = Saver(execution, self.coordinator, self._start, self._timeline) if self.coordinator else None
         self.eraser = Eraser(execution, self.delivery, self.coordinator, self._start)
         self.finished = False
         # Its children have been started, and have been told to end.
@@ -76,13 +70,14 @@ class Run:
         self._rewinds = writer is not None and writer.fit.rewind_ms is not None
         self._announces = True
         self._admission: Callable[[], Awaitable[None]] | None = None
-        self._finished_before = writer is not None and writer.manifest["finished"]
+        self.finished_before = writer is not None and writer.manifest["finished"]
         self._history = history
         self._stop = stop
         self._log = environment.log
         self._until = execution.conditions.until
         self._failure: Exception | None = None
         self._children: TaskGroup | None = None
+        self._unstarted: set[Coroutine[Any, Any, None]] = set()
         self._opening = anyio.CancelScope()
         # The latest wait for a checkpoint that ends the run, and when a stop gives up on the remote.
         self._ending, self._give_up_at = anyio.CancelScope(), math.inf
@@ -116,7 +111,7 @@ class Run:
             with anyio.CancelScope() as scope:
                 async with AsyncExitStack() as resources:
                     try:
-                        for resource in () if self._finished_before else self.execution.plan.graph.resources:
+                        for resource in () if self.finished_before else self.execution.plan.graph.resources:
                             await resources.enter_async_context(resource())
                         await self._connect_and_work(on_started)
                     except Exception as error:
@@ -134,6 +129,9 @@ class Run:
             self._fail(failure)
         finally:
             self._halt()
+            # A loop that ends cancels tasks before their first step, and anyio leaves their coroutines to warn.
+            for coroutine in self._unstarted:
+                coroutine.close()
         if self._failure is not None:
             raise self._failure
 
@@ -143,7 +141,7 @@ class Run:
             try:
                 with self._opening:
                     sources = self.opens_sources or self._rewinds
-                    await connectors.open(stack, only_to_publish=self._finished_before, sources=sources)
+                    await connectors.open(stack, only_to_publish=self.finished_before, sources=sources)
                     if self._admission is not None:
                         await self._admission()
             except Exception as error:
@@ -184,7 +182,7 @@ class Run:
             self._start("checkpoints", partial(execution.store.maintain, execution.environment.clock))
         for step, acknowledger in self.delivery.acknowledgers.items():
             self._start(step, acknowledger.run)
-        if self._finished_before:
+        if self.finished_before:
             execution.scheduler.stop()
             return
         for step, child in execution.exchanges.open(execution.environment.peers, execution.environment.clock):
@@ -217,10 +215,12 @@ class Run:
         assert children is not None
 
         async def watched() -> None:
+            self._unstarted.remove(coroutine)
             with blaming(step, self._fail), self._log.for_step(step).serving_connector():
                 await child()
 
-        children.start_soon(watched, name=f"flowlet {self.execution.plan.graph.name}/{step}")
+        self._unstarted.add(coroutine := watched())
+        children.start_soon(lambda: coroutine, name=f"flowlet {self.execution.plan.graph.name}/{step}")
 
     def _start_timed(
         self, step: str, subtask: int, child: Callable[[], Coroutine[Any, Any, None]], *, busy: bool = False
@@ -242,7 +242,7 @@ class Run:
 
     async def _direct(self) -> None:
         execution, stop = self.execution, self._stop
-        if not self._finished_before:
+        if not self.finished_before:
             await self._until(lambda: execution.finished or stop.made or (self.temporary and execution.settled))
             stopping = stop.made
             if stopping:
@@ -260,7 +260,7 @@ class Run:
             if self.superseded:
                 return
         published = await self._publish()
-        self.finished = published and (self._finished_before or execution.finished)
+        self.finished = published and (self.finished_before or execution.finished)
 
     async def _last_checkpoint(self) -> None:
         """It waits out an outage of the remote, until a stop is out of time. The coordinator pauses between tries."""
@@ -291,6 +291,7 @@ class Run:
         if not execution.settled:
             fate = "the checkpoint keeps them" if self.coordinator else "without checkpoints they are lost"
             self._log.warning("the stop timed out with records in flight: %s", fate)
+            self._timeline.note_timeout(f"Records were still in flight: {fate}")
 
     async def _publish(self) -> bool:
         delivery = self.delivery
@@ -304,6 +305,7 @@ class Run:
         for step in unpublished:
             fate = "the next start will publish it" if self.coordinator else "without checkpoints it is lost"
             self._log.for_step(step).warning("the stop timed out with output unpublished: %s", fate)
+            self._timeline.note_timeout(f"The output of {step!r} was not yet published: {fate}")
         return not unpublished
 
     def _report_recovery(self) -> None:
@@ -312,8 +314,11 @@ class Run:
         manifest = self._writer.manifest
         records = sum(batch["records"] for batch in in_flight(manifest))
         self._history.note_resumed(manifest["checkpoint"], records)
-        if self._finished_before:
-            self._log.info("has already finished. To run it again, use rewind_to, or give it an empty state directory")
+        if self.finished_before:
+            self._log.info(
+                "has already finished, and reads nothing more. To start over, remove its output and its state, "
+                "also from a remote. rewind_to (--rewind-to) reads the input again, and adds to the output"
+            )
         else:
             self._log.info("resumed from checkpoint %d with %d records in flight", manifest["checkpoint"], records)
 

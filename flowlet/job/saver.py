@@ -16,6 +16,7 @@ from flowlet.core.errors import CheckpointError
 from flowlet.core.log import Log
 from flowlet.core.threads import run_blocking
 from flowlet.core.times import to_ms, to_seconds
+from flowlet.observe.timeline import Timeline
 from flowlet.runtime.execution import Execution
 from flowlet.store.image import StoreImage
 
@@ -27,11 +28,12 @@ StartChild = Callable[[str, Callable[[], Awaitable[None]]], None]
 class Saver:
     """Pauses the sources until nothing is in flight, and copies the store as that checkpoint left it."""
 
-    def __init__(self, execution: Execution, coordinator: Coordinator, start: StartChild) -> None:
+    def __init__(self, execution: Execution, coordinator: Coordinator, start: StartChild, timeline: Timeline) -> None:
         self._execution = execution
         self._coordinator = coordinator
         self._options = coordinator.options
         self._start = start
+        self._timeline = timeline
         self._running = False
         self._clock = execution.environment.clock
         self._log = execution.environment.log
@@ -66,7 +68,8 @@ class Saver:
     async def run(self) -> None:
         self._running = True
         self._execution.conditions.notify()
-        await take_periodic(self._options, self._write, self._clock, self._log, lambda: self._coordinator.halted)
+        arguments = self._options, self._write, self._clock, self._log, self._timeline
+        await take_periodic(*arguments, lambda: self._coordinator.halted)
 
     async def _write(self, path: Path) -> set[str]:
         seconds = to_seconds(self._options.timeout, "timeout")
@@ -97,7 +100,12 @@ class Saver:
 
 
 async def take_periodic(
-    options: Checkpoints, write: savepoints.Write, clock: Clock, log: Log, ending: Callable[[], bool] = lambda: False
+    options: Checkpoints,
+    write: savepoints.Write,
+    clock: Clock,
+    log: Log,
+    timeline: Timeline,
+    ending: Callable[[], bool] = lambda: False,
 ) -> None:
     """The period counts from the newest, so that restarts do not put them off."""
     if (periodic := options.savepoints) is None:
@@ -123,9 +131,10 @@ async def take_periodic(
         finally:
             alarm.cancel()
         with logging_failure():
-            name, others = periodic_name(clock.now_ms()), await savepoints.periodic(folder)
-            await savepoints.remove_periodic(folder, kept=others)
-            uncompacted = await savepoints.save(folder / name, write, directory, log)
+            with timeline.saving(folder / (name := periodic_name(clock.now_ms()))):
+                others = await savepoints.periodic(folder)
+                await savepoints.remove_periodic(folder, kept=others)
+                uncompacted = await savepoints.save(folder / name, write, directory, log)
             # The new one is kept even if others are dated later, as they are after the clock was set back.
             await savepoints.remove_periodic(folder, kept=[name, *others[::-1][: periodic.keep - 1]])
             report_savepoint(log, folder / name, uncompacted)

@@ -25,11 +25,12 @@ from flowlet.store.base import RemoteFailure, Store
 
 from . import savepoints
 from .lifetime import Lifetime
+from .live_rows import LiveRows
 from .live_tables import LiveTables
 from .options import JobSettings
 from .restart import Restarts
 from .run import Run
-from .views import LiveRows, NamedTable, TableView, name_of
+from .views import NamedTable, TableView, name_of
 
 
 class Supervisor(Lifetime):
@@ -48,6 +49,10 @@ class Supervisor(Lifetime):
         problems = {name: connector.problem for name, connector in connectors.items() if connector is not None}
         problems.setdefault("checkpoints", self.observer.checkpoints.problem)
         return {name: problem for name, problem in problems.items() if problem is not None}
+
+    @property
+    def finished_before(self) -> bool:
+        return self.run is not None and self.run.finished_before
 
     def view(self, table: NamedTable[Any, Any] | str) -> TableView[Any, Any]:
         return TableView(LiveRows(self.tables, name_of(table, self.name, self.tables.watchers)))
@@ -192,4 +197,4 @@ class Supervisor(Lifetime):
             self._announce(writer.fit)
             self.store_id = writer.manifest["store_id"]
             await migrate(writer, self.environment.clock, self.log)
-        return Run(self.plan, self.environment, writer, self.observer.checkpoints, self.stop_request)
+        return Run(self.plan, self.observer, writer, self.stop_request)

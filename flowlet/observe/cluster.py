@@ -6,6 +6,8 @@ from dataclasses import replace
 from operator import attrgetter, is_
 from typing import Protocol
 
+from msgspec import structs
+
 from flowlet.checkpoint.history import CheckpointHistory, CheckpointRecord
 from flowlet.checkpoint.options import Checkpoints
 from flowlet.core.errors import message_of
@@ -15,7 +17,7 @@ from flowlet.core.times import END_OF_TIME, START_OF_TIME
 from flowlet.operators.stats import Lateness, OperatorStats
 from flowlet.plan.planner import Plan
 from flowlet.remote.counters import RemoteCounters
-from flowlet.runtime.execution import Environment
+from flowlet.runtime.environment import Environment
 from flowlet.state.ledger import StateSize
 
 from .collect import StepReader, checkpoint_metrics, remote_metrics
@@ -27,7 +29,8 @@ from .feed import Feed
 from .instruments import UserMetric
 from .merging import merge, merge_processes, merge_remotes
 from .metrics import JobMetrics, ProcessMetrics
-from .observer import Event, Incident, JobHistory, Observation, Observer
+from .observer import Incident, JobHistory, Observation, Observer
+from .timeline import Event
 
 # Each sample takes a call to every worker.
 _MOST_CALLS_A_SECOND = 64
@@ -99,8 +102,9 @@ class ClusterObserver(Observer):
         self._read_local()
         rejects = [reject for kept in list(self._rejects.values()) for reject in list(kept)]
         attempts = sorted(self.checkpoints.recent, key=attrgetter("started_ms"))
-        events, incidents = sorted(self._timeline, key=_TIME), sorted(self._exceptions, key=_TIME)
-        return JobHistory(self.samples, attempts, events, incidents, sorted(rejects, key=_TIME))
+        events, incidents = sorted(self.timeline.events, key=_TIME), sorted(self._exceptions, key=_TIME)
+        savepoints = list(self.timeline.savepoints)
+        return JobHistory(self.samples, attempts, events, incidents, sorted(rejects, key=_TIME), savepoints)
 
     def diagnose(self) -> list[Finding]:
         if (member := self._local()) is not None and self._status() is not JobStatus.FAILED:
@@ -145,7 +149,7 @@ class ClusterObserver(Observer):
     def note_death(self, feed: Feed, failure: Exception) -> None:
         feed.note_death()
         self.note_status(JobStatus.RESTARTING, failure, feed.index)
-        feed.restart, self._exceptions[-1] = self._timeline[-1], replace(self._exceptions[-1], died=True)
+        feed.restart, self._exceptions[-1] = self.timeline.events[-1], replace(self._exceptions[-1], died=True)
 
     def note_status(self, status: JobStatus, failure: BaseException | None, worker: int | None = None) -> None:
         self._read_local()
@@ -163,9 +167,9 @@ class ClusterObserver(Observer):
             case Incident(restarted=True):
                 self._exceptions.append(replace(news, worker=feed.index))
             case Event(status=JobStatus.FAILED):
-                self._failed.setdefault(news.reason, feed.index)
+                self._failed.setdefault(news.cause, feed.index)
             case Event(status=status) if status is (JobStatus.RUNNING if feed.restart else JobStatus.RESTARTING):
-                self._timeline.append(replace(news, worker=feed.index))
+                self.timeline.add(structs.replace(news, worker=feed.index))
                 feed.restart = None if feed.restart else news
 
     def _read_local(self, channels: bool = False) -> None:

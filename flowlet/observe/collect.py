@@ -13,7 +13,8 @@ from flowlet.operators.stats import OperatorStats
 from flowlet.plan.planner import Plan, Step
 from flowlet.remote.counters import RemoteCounters
 from flowlet.runtime.channel import Channel
-from flowlet.runtime.execution import Environment, Execution
+from flowlet.runtime.environment import Environment
+from flowlet.runtime.execution import Execution
 from flowlet.state.ledger import StateSize
 
 from .metrics import (

@@ -23,7 +23,8 @@ from .diagnosis.workers import in_one_worker
 from .folding import exchanges_of, fold, users_steps
 from .merging import add
 from .metrics import ExchangeMetrics, JobMetrics, WorkerMetrics
-from .observer import Event, Incident, Observer
+from .observer import Incident, Observer
+from .timeline import Event
 
 News = CheckpointRecord | Event | Incident | Reject
 

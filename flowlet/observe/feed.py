@@ -8,7 +8,7 @@ from flowlet.core.status import JobStatus
 from .dispatch import Dispatch, Examination
 from .merging import carry
 from .metrics import JobMetrics, WorkerMetrics
-from .observer import Event
+from .timeline import Event
 
 SILENT_SECONDS = 4.0
 
@@ -37,7 +37,7 @@ class Feed:
     @property
     def problem(self) -> str | None:
         if (restart := self.restart) is not None:
-            return f"it is restarting, because {restart.reason}"
+            return f"it is restarting, because {restart.cause}"
         return None if (left := self.patience) > 0 else f"it has not answered for {SILENT_SECONDS - left:.0f} s"
 
     @property

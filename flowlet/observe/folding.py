@@ -4,6 +4,7 @@ from collections import defaultdict
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
+from flowlet.operators.outputs import DEAD_LETTERS
 from flowlet.plan.graph import RECEIVE, SEND
 from flowlet.plan.planner import Plan, Step
 
@@ -39,6 +40,17 @@ def exchanges_of(plan: Plan) -> list[Exchange]:
 
 def users_steps(plan: Plan) -> dict[str, Step]:
     return {name: step for name, step in plan.steps.items() if step.node.kind not in (SEND, RECEIVE)}
+
+
+def last_steps(plan: Plan) -> list[Step]:
+    """Those in which the flow's results end. A step that only dead letters reach is not among them."""
+    reached = {step for step in plan.steps.values() if step.is_source}
+    last = []
+    for step in plan.steps.values():
+        if step in reached:
+            reached.update(fed := [edge.receiver for edge in step.outputs if edge.tap.port != DEAD_LETTERS])
+            last += [] if fed else [step]
+    return last
 
 
 def fold(plan: Plan, steps: dict[str, StepMetrics], worker: int) -> dict[str, StepMetrics]:

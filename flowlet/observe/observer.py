@@ -12,20 +12,22 @@ from typing import NamedTuple
 from flowlet.checkpoint.history import CheckpointHistory, CheckpointRecord
 from flowlet.checkpoint.options import Checkpoints
 from flowlet.core.clock import Clock
-from flowlet.core.errors import StepError, message_of
-from flowlet.core.rejects import Reject, shorten, shorten_error
+from flowlet.core.errors import StepError
+from flowlet.core.rejects import Reject, shorten_error
 from flowlet.core.results import ErrorInfo, describe_error
 from flowlet.core.status import JobStatus
 from flowlet.operators.stats import OperatorStats
 from flowlet.plan.planner import Plan
 from flowlet.remote.counters import RemoteCounters
-from flowlet.runtime.execution import Environment, Execution
+from flowlet.runtime.environment import Environment
+from flowlet.runtime.execution import Execution
 from flowlet.store.lmdb_file import FILE_NAME
 
 from .collect import StepReader, channel_metrics, checkpoint_metrics
 from .instruments import UserMetric, read_instruments
 from .metrics import JobMetrics
 from .process import ProcessWatch
+from .timeline import Event, SavepointEvent, Timeline
 
 _PROBE_SECONDS = 0.1
 # Three minutes of every sample, and before them an hour of every thirtieth.
@@ -38,20 +40,7 @@ _FEWEST_SAMPLES = 20
 _KEPT_USER_METRICS = 50
 # A job so wide that a sample costs more than this share of the time is sampled less often.
 _SHARE_OF_SAMPLING = 0.005
-_KEPT_EVENTS = 200
 _KEPT_EXCEPTIONS = 50
-
-
-@dataclass(frozen=True, slots=True)
-class Event:
-    """The job's status changed."""
-
-    time_ms: int
-    status: JobStatus
-    reason: str | None
-    """The failure that made it restart or fail."""
-    worker: int | None = None
-    """If it is the status of one of several workers."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,6 +74,7 @@ class JobHistory(NamedTuple):
     exceptions: list[Incident]
     dead_letters: list[Reject]
     """Up to 20 of each step's latest dead letters or skipped records."""
+    savepoints: list[SavepointEvent]
 
 
 class Observer:
@@ -106,7 +96,7 @@ class Observer:
         self.checkpoints = CheckpointHistory()
         self.remote = RemoteCounters()
         self.restarts = 0
-        self._timeline: deque[Event] = deque(maxlen=_KEPT_EVENTS)
+        self.timeline = Timeline(environment)
         self._exceptions: deque[Incident] = deque(maxlen=_KEPT_EXCEPTIONS)
         self.sample_seconds = 1.0
         """Tests may shorten it before the job starts."""
@@ -137,8 +127,8 @@ class Observer:
     def history(self) -> JobHistory:
         kept = [reject for rejects in list(self.environment.rejects.values()) for reject in list(rejects.kept)]
         kept.sort(key=lambda reject: reject.time_ms)
-        events = list(self._timeline), list(self._exceptions)
-        return JobHistory(self.samples, list(self.checkpoints.recent), *events, kept)
+        events = list(self.timeline.events), list(self._exceptions)
+        return JobHistory(self.samples, list(self.checkpoints.recent), *events, kept, list(self.timeline.savepoints))
 
     def metrics(self, *, channels: bool = True) -> JobMetrics:
         return self.observe(channels=channels).metrics
@@ -219,13 +209,12 @@ class Observer:
         self.restarts += 1
 
     def note_status(self, status: JobStatus, failure: BaseException | None, worker: int | None = None) -> None:
-        now_ms, reason = self.clock.now_ms(), None if failure is None else shorten(message_of(failure))
-        self._timeline.append(Event(now_ms, status, reason, worker))
+        self.timeline.note_status(status, failure, worker)
         if failure is not None:
             step, error = None, describe_error(failure)
             if isinstance(failure, StepError):
                 step, error = failure.step, replace(error, type=type(failure.__cause__ or failure).__name__)
-            restarted = status is JobStatus.RESTARTING
+            now_ms, restarted = self.timeline.events[-1].time_ms, status is JobStatus.RESTARTING
             self._exceptions.append(Incident(now_ms, step, shorten_error(error), restarted, worker))
 
     def end(self) -> None:

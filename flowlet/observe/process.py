@@ -1,7 +1,9 @@
 """Watches the process that a job runs in."""
 
+import asyncio
 import gc
 import mmap
+import os
 import threading
 import time
 from collections import deque
@@ -23,6 +25,16 @@ class Contention(NamedTuple):
     time_ms: int
     ran: float
     waited: float
+
+
+class ProcessFacts(NamedTuple):
+    pid: int
+    threads: int
+    tasks: int
+
+
+def process_facts() -> ProcessFacts:
+    return ProcessFacts(os.getpid(), threading.active_count(), len(asyncio.all_tasks()))
 
 
 class ProcessWatch:

@@ -6,17 +6,16 @@ from contextlib import contextmanager, suppress
 from typing import Protocol
 from weakref import WeakKeyDictionary
 
-from flowlet.core.errors import FlowError, MissingExtra, brief
+from flowlet.core.errors import FlowError, brief
+from flowlet.core.extras import needs_extra
 
 from .catalogue import readings
 from .metrics import JobMetrics
 from .observer import Observer
 from .reporter import Report, Reporter
 
-try:
+with needs_extra("prometheus", "Prometheus"):
     from prometheus_client import CollectorRegistry, Metric
-except ImportError as error:
-    raise MissingExtra("Prometheus metrics need an extra: pip install 'flowlet-dataflow[prometheus]'") from error
 
 
 class Measured(Protocol):
@@ -63,7 +62,10 @@ _collectors_lock = threading.Lock()
 
 
 class Prometheus(Reporter):
-    """Puts jobs in `registry` while they run. Without one it makes its own, which keeps their last figures too."""
+    """Puts jobs in `registry` while they run. Without one it makes its own, which keeps their last figures too.
+
+    Give the jobs in one registry different names, since only the last of those that share a name shows.
+    """
 
     every = None
 

@@ -1,13 +1,15 @@
 """Steps that look at one record, or one batch, and remember nothing."""
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
 from flowlet.core.batch import Batch
-from flowlet.core.errors import brief
+from flowlet.core.errors import FlowError, brief
 from flowlet.core.frame import Frame
 from flowlet.core.frames import refuse_frame
 from flowlet.core.selectors import Selector
+from flowlet.core.typevars import K
 
 from .base import Context, Operator
 from .guard import last_index
@@ -118,6 +120,15 @@ class MapBatch(Operator):
 
 def branch_port(name: object) -> str:
     return f"branch {name}"
+
+
+def branch_names(names: Iterable[K]) -> list[K]:
+    with suppress(TypeError):
+        branches = [] if isinstance(names, str) else list(names)
+        # Names must differ as values, and also as the text that channels are stored under.
+        if 0 < len(branches) == len(set(branches)) == len(set(map(branch_port, branches))):
+            return branches
+    raise FlowError(f"split needs a list of distinct names, not {brief(names)}")
 
 
 class Split(Selecting):

@@ -118,6 +118,8 @@ class Node:
     keeps_table: bool = False
     # JSON that must stay the same for the step's stored state to keep its meaning.
     definition: dict[str, Any] = field(default_factory=dict)
+    # The arguments of its own kind, by the names that the user knows. They are only shown, and never stored.
+    options: dict[str, Any] = field(default_factory=dict, repr=False)
     # For a step that stores accumulators, so that they can be converted when it changes.
     aggregator: Aggregation | None = None
     # Makes the object that all subtasks of one run find as `Context.shared`.

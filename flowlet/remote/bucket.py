@@ -4,32 +4,23 @@ import os
 import re
 from collections.abc import AsyncIterator, Awaitable, Iterator
 from contextlib import contextmanager
-from datetime import timedelta
-from pathlib import Path
-from tempfile import NamedTemporaryFile
 from typing import TYPE_CHECKING, NamedTuple
-from urllib.parse import unquote, urlsplit
 
 import anyio
 from obstore.exceptions import AlreadyExistsError, BaseError, PreconditionError
-from obstore.store import LocalStore, from_url
 
 from flowlet.core.errors import StateError
 from flowlet.core.masking import mask_text, remember_secrets
-from flowlet.core.threads import run_blocking
 from flowlet.core.typevars import R
 from flowlet.store.base import RemoteFailure
-from flowlet.store.lmdb_file import sync_directory
 
 if TYPE_CHECKING:
     from obstore import GetOptions, ObjectMeta
-    from obstore.store import ObjectStore, RetryConfig
+    from obstore.store import ObjectStore
 
 # A request gets so long, and as much more as its bytes take on a very slow line. obstore's own limit holds too.
 _PATIENCE_SECONDS = 10.0
 _SLOWEST_BYTES_PER_SECOND = 200_000
-# Enough for a stray 503. An outage must show, and is waited out further up.
-_RETRIES: "RetryConfig" = {"max_retries": 3, "backoff": {"max_backoff": timedelta(seconds=1)}}
 _MOST_RESETS = 5
 _RESET = re.compile("ConnectionReset|BrokenPipe|IncompleteMessage")
 _KEYS_AT_ONCE = 250
@@ -137,6 +128,7 @@ class Bucket:
             await self._ask("delete from", self._store.delete_async(keys[start : start + _KEYS_AT_ONCE]))
 
     async def _list(self, folder: str) -> "AsyncIterator[ObjectMeta]":
+        # obstore prints a panic, and carries on, if it frees a listing that was cancelled while it connected.
         pages = self._store.list(folder, chunk_size=_KEYS_AT_ONCE)
         while page := await self._ask("list", anext(pages, None)):
             for each in page:
@@ -150,64 +142,11 @@ class Bucket:
         with anyio.move_on_after(_PATIENCE_SECONDS + seconds + sum(self._under_way.values())) as scope:
             self._under_way[scope] = seconds
             try:
-                with _failing_to(verb, self.name):
+                with failing_to(verb, self.name):
                     return await request
             finally:
                 del self._under_way[scope]
         raise RemoteFailure(f"cannot {verb} {self.name}: it does not answer")
-
-
-class Folder(Bucket):
-    """A folder, such as one on a network's file system. obstore would not sync what it writes there."""
-
-    def __init__(self, root: Path, name: str, drafts: str | None = None) -> None:
-        super().__init__(LocalStore(root), name)
-        self._root = root
-        self._drafts = None if drafts is None else root / drafts
-
-    async def create(self, key: str, data: bytes) -> bool:
-        with _failing_to("write to", self.name):
-            return await run_blocking(_create_file, self._root, key, data, self._drafts)
-
-    async def delete(self, keys: list[str]) -> None:
-        with _failing_to("delete from", self.name):
-            await run_blocking(self._delete_files, keys)
-
-    def _delete_files(self, keys: list[str]) -> None:
-        for key in keys:
-            (self._root / key).unlink(missing_ok=True)
-
-
-def open_bucket(remote: "str | ObjectStore", *, writing: bool, drafts: str | None = None) -> Bucket:
-    """Asks no server. A folder that is missing is made, if it is for `writing`.
-
-    `drafts` is for a folder that others read: files get the usual permissions, and lie under that key until whole.
-    """
-    name = name_of(remote)
-    with _failing_to("use", name):
-        if (root := folder_behind(remote)) is not None:
-            if writing and not root.is_dir():
-                root.mkdir(parents=True, exist_ok=True)
-                sync_directory(root.parent)
-            return Folder(root.resolve(strict=True), name, drafts)
-        if isinstance(remote, str):
-            # No `client_options`, which would hide those of the environment.
-            remote = from_url(remote, retry_config=_RETRIES)
-        return Bucket(remote, name)
-
-
-def name_of(remote: "str | ObjectStore") -> str:
-    """A store's repr has its bucket and prefix, and none of its settings."""
-    return remote.rstrip("/") if isinstance(remote, str) else mask_text(repr(remote))
-
-
-@contextmanager
-def as_state_error() -> Iterator[None]:
-    """For a start, which does not wait for a remote: the cause is more likely a mistake than an outage."""
-    try:
-        yield
-    except RemoteFailure as error:
-        raise StateError(f"{error}. Check the URL, and the endpoint, region and login in the environment") from None
 
 
 def without_conditional_writes(name: str) -> StateError:
@@ -217,44 +156,8 @@ def without_conditional_writes(name: str) -> StateError:
     )
 
 
-def folder_behind(remote: "str | ObjectStore") -> Path | None:
-    if isinstance(remote, LocalStore):
-        return remote.prefix or Path("/")
-    if isinstance(remote, str) and (url := urlsplit(remote)).scheme == "file":
-        return Path(unquote(url.path))
-    return None
-
-
-def _make_folder(folder: Path, root: Path) -> Path:
-    """Never the root, which may be a volume that is gone."""
-    if folder != root and not folder.is_dir():
-        _make_folder(folder.parent, root)
-        folder.mkdir(exist_ok=True)
-        sync_directory(folder.parent)
-    return folder
-
-
-def _create_file(root: Path, key: str, data: bytes, drafts: Path | None) -> bool:
-    """A link, unlike a rename, fails if the name is taken."""
-    path = root / key
-    _make_folder(path.parent, root)
-    with NamedTemporaryFile(dir=_make_folder(drafts or path.parent, root), prefix=f"{path.name}.draft-") as draft:
-        if drafts is not None:
-            os.chmod(draft.name, drafts.stat().st_mode & 0o666)
-        draft.write(data)
-        draft.flush()
-        os.fsync(draft.fileno())
-        try:
-            os.link(draft.name, path)
-        except FileExistsError:
-            return False
-        finally:  # Also what is there already may be an earlier try, which failed at this point.
-            sync_directory(path.parent)
-    return True
-
-
 @contextmanager
-def _failing_to(verb: str, name: str) -> Iterator[None]:
+def failing_to(verb: str, name: str) -> Iterator[None]:
     try:
         yield
     except (BaseError, OSError, ValueError) as error:

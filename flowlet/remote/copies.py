@@ -15,12 +15,12 @@ from flowlet.store.copies import scratch_folder
 from flowlet.store.lmdb_file import FILE_NAME
 from flowlet.store.lmdb_store import LmdbStore
 
-from .bucket import as_state_error, open_bucket
 from .contents import Contents, survey
 from .counters import RemoteCounters
 from .download import download
 from .layout import LOG, Listing, entry_key, number_in
 from .log import RemoteLog, claim
+from .opening import as_state_error, open_bucket
 from .store import RemoteStore
 
 if TYPE_CHECKING:

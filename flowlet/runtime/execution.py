@@ -2,19 +2,13 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from functools import partial
 from operator import attrgetter
-from random import Random
 from typing import Any
 
-from flowlet.core.clock import Clock
 from flowlet.core.conditions import Conditions
 from flowlet.core.counters import Counters
-from flowlet.core.heap import Heap, SteadyHeap
 from flowlet.core.keys import groups_of_subtask
-from flowlet.core.log import Log
-from flowlet.core.peer import Peer
 from flowlet.core.rejects import Rejects
 from flowlet.core.share import Share
 from flowlet.core.sizer import Sizer
@@ -30,13 +24,16 @@ from flowlet.store.base import Store
 
 from .chained import Chained
 from .channel import Channel, Signal
+from .demand import Demand
+from .environment import Environment
 from .exchanges import Exchanges
 from .incoming import Incoming
 from .inputs import Inputs, InputsInTimeOrder
 from .outgoing import Outgoing, limit_bytes
-from .reader import Reader, SourceProgress
+from .reader import Reader
 from .routing import Router
-from .scheduler import Scheduler, Waker
+from .scheduler import Waker
+from .source_progress import SourceProgress
 from .task import Task
 from .upstream import Upstream
 
@@ -45,58 +42,6 @@ _READ_AHEAD_BATCHES = 1
 # Partial results that wait for those of the other workers have the room of so many channels.
 _WAITING_CHANNELS = 32
 _ENDED = attrgetter("ended")
-
-
-class Demand:
-    """Made by a waiting sender, a filling outbox or the state budget. All who make it share one checkpoint."""
-
-    def __init__(self, conditions: Conditions) -> None:
-        # The sources that have made it, and None for all others, which need state to be stored.
-        self.makers: set[str | None] = set()
-        self._conditions = conditions
-
-    @property
-    def made(self) -> bool:
-        return bool(self.makers)
-
-    def make(self, source: str | None = None) -> None:
-        is_news = not self.makers
-        self.makers.add(source)
-        if is_news:
-            self._conditions.notify()
-
-    def meet(self) -> None:
-        """A checkpoint is being cut, and serves all who have asked so far."""
-        self.makers = set()
-
-
-@dataclass
-class Environment:
-    """Everything that a run takes from outside the flow. Tests replace time, chance and the order of turns."""
-
-    log: Log
-    batch_size: int
-    capacity: int
-    capacity_bytes: int
-    clock: Clock = field(default_factory=Clock)
-    heap: Heap = field(default_factory=Heap)
-    random: Random = field(default_factory=Random)
-    scheduler: type[Scheduler] = Scheduler
-    strict: bool = False
-    # The job's workers, if it has several.
-    peers: Sequence[Peer] = ()
-    # By step and subtask. They outlast a run, since a job may take several.
-    counters: dict[tuple[str, int], Counters] = field(default_factory=dict)
-    rejects: dict[str, Rejects] = field(default_factory=dict)
-
-    def put_under_test(self, clock: Clock) -> None:
-        self.clock, self.heap, self.strict = clock, SteadyHeap(), True
-
-    def join(self, peers: Sequence[Peer]) -> None:
-        self.peers = peers
-
-    def new_sizer(self) -> Sizer:
-        return Sizer(self.capacity, self.capacity_bytes, self.heap)
 
 
 class Execution:

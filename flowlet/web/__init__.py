@@ -1,12 +1,9 @@
 """The dashboard and its JSON API."""
 
-from importlib.util import find_spec
-
-from flowlet.core.errors import MissingExtra
+from flowlet.core.extras import require_extra
 
 __all__ = ["dashboard"]
 
-if missing := [name for name in ("starlette", "uvicorn", "prometheus_client") if find_spec(name) is None]:
-    raise MissingExtra(f"the dashboard needs {' and '.join(missing)}: pip install 'flowlet-dataflow[web]'")
+require_extra("web", "the dashboard", "starlette", "uvicorn", "prometheus_client")
 
-from .app import dashboard
+from .app import dashboard  # noqa: E402

@@ -26,6 +26,7 @@ from . import records, series
 from .actions import FIELDS, Actions
 from .configuration import configuration
 from .figures import Json, Present
+from .redirects import RelativeRedirects
 from .responses import json_response, to_id
 from .security import Guard, SecurityHeaders
 
@@ -41,7 +42,15 @@ def dashboard(*jobs: Job, token: str | None = None, savepoints: str | Path | Non
     """An app that shows these jobs, to mount under any prefix on the event loop that runs them.
 
     Without `token` anyone who reaches it can read, and nobody can act. With one, everything but the probes needs it.
-    `savepoints` is the folder or URL under which the savepoint action writes.
+    `savepoints` is the folder or URL under which the savepoint action writes. The jobs' names must differ.
+
+    A job that is not running can be started from the page, unless it is shared. The app's lifespan stops the jobs that
+    it started, but a mounted app gets no lifespan: call `job.stop()` at the end of your own. TLS, and the check of the
+    Host header that stops DNS rebinding, are left to the service that mounts it.
+
+    The token counts only in the Authorization header. The page keeps it in the tab's session storage, which other pages
+    of the same origin can read. Only that origin may frame the page, which needs a browser from 2024 or later. Each
+    visible tab asks once a second, on the jobs' event loop. Rates cover the last five seconds.
     """
     folder = None if savepoints is None else require_place(savepoints, "the dashboard's savepoints")
     for job in jobs:
@@ -65,7 +74,7 @@ def make_app(jobs: Sequence[JobControl], guard: Guard, actions: Actions) -> Star
 
     return Starlette(
         routes=[Route("/", page), Mount("/static", StaticFiles(directory=_STATIC)), *api.routes()],
-        middleware=[Middleware(SecurityHeaders)],
+        middleware=[Middleware(SecurityHeaders), Middleware(RelativeRedirects)],
         exception_handlers={HTTPException: _refusal, FlowletError: _refusal, Exception: _fault},
         lifespan=lifespan,
     )
@@ -148,18 +157,18 @@ class _Api:
         return Response(generate_latest(self._collector), headers={"Content-Type": _METRICS_TYPE})
 
     async def _all_jobs(self, request: Request) -> Json:
-        jobs = [Present(job).summary() | {"actions": self._possible(job)} for job in self._jobs.values()]
+        jobs = [Present(job).summary() | self._offer(job) for job in self._jobs.values()]
         return {"jobs": jobs, "read_only": self._guard.read_only}
 
     def _job_in_full(self, job: JobControl) -> Json:
         present = Present(job)
-        return present.summary() | {"actions": self._possible(job)} | present.graph()
+        return present.summary() | self._offer(job) | present.graph()
 
     async def _step_in_full(self, request: Request) -> Json:
         return Present(self._job(request)).step_in_full(self._step(request))
 
-    def _possible(self, job: JobControl) -> list[str]:
-        return [] if self._guard.read_only else self._actions.possible(job)
+    def _offer(self, job: JobControl) -> Json:
+        return self._actions.offer(job, self._guard.refusal)
 
     def _job(self, request: Request) -> JobControl:
         wanted = request.path_params["job"]

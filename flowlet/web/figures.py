@@ -1,13 +1,14 @@
 """A job and its steps as the API shows them now. Fields are listed by name, since each is a promise."""
 
+import math
 from dataclasses import asdict
 from operator import attrgetter
 from typing import Any
 
 from flowlet.core.status import JobStatus
 from flowlet.job.control import JobControl
-from flowlet.observe.folding import Exchange, exchanges_of, users_steps
-from flowlet.observe.metrics import CheckpointMetrics, JobMetrics
+from flowlet.observe.folding import Exchange, exchanges_of, last_steps, users_steps
+from flowlet.observe.metrics import CheckpointMetrics, JobMetrics, StepMetrics
 from flowlet.observe.rates import Rates, rates, sample_before
 from flowlet.operators.outputs import MAIN
 from flowlet.plan.planner import Edge, Plan
@@ -47,21 +48,29 @@ class Present:
         self._job = job
         self._now = now = job.metrics(channels=False)
         self._history = job.history()
+        self._event = self._history.timeline[-1] if self._history.timeline else None
         self._earlier = sample_before(RATE_SECONDS, now, self._history.samples)
-        self._rates = rates(self._earlier, now) if now.status in LIVE else None
+        self._rates = rates(self._earlier, now) if job.status in LIVE else None
 
     def summary(self) -> Json:
         job, now = self._job, self._now
-        steps, timeline = now.steps.values(), self._history.timeline
+        steps, plan = now.steps.values(), job.plan
+        skipping = [step for name, step in now.steps.items() if plan.steps[name].node.on_error == "skip"]
         return {
             "id": to_id(job.name),
-            **pick(now, "name", "status", "time_ms", "uptime_seconds", "restarts"),
+            "status": job.status,
+            **pick(now, "name", "time_ms", "uptime_seconds", "restarts"),
             "workers": job.plan.graph.share.workers,
-            "status_since_ms": timeline[-1].time_ms if timeline else None,
+            "status_since_ms": self._event and self._event.time_ms,
+            "status_reason": self._event and self._event.cause,
+            "timed_out": self._event is not None and self._event.timed_out,
+            "progress": self._progress(),
             "findings": [pick(finding, "step", "problem", "evidence", "advice") for finding in job.diagnose()],
             **throughput(job.plan, now),
             "late": sum(step.late for step in steps),
-            "failed": sum(step.failed for step in steps),
+            "dead_lettered": sum(step.dead_lettered for step in steps),
+            "skipped": sum(step.failed for step in skipping),
+            "exceptions": len(self._history.exceptions),
             "state_bytes": sum(step.state_bytes for step in steps),
             "watermark_lag_seconds": greatest_lag(now),
             "rates": self._job_rates(),
@@ -128,16 +137,42 @@ class Present:
             "rates": _rates(self._rates[name] if self._rates else None),
         }
 
+    def _progress(self) -> Json | None:
+        """Of a stop or a savepoint. Both wait until no record is on its way."""
+        saving = next((each for each in self._history.savepoints if each.duration is None), None)
+        if self._job.status is JobStatus.STOPPING and self._event is not None:
+            left = self._job.stop_request.seconds_left
+            action, since_ms, seconds_left = "stop", self._event.time_ms, max(0.0, left) if left < math.inf else None
+        elif saving is not None:
+            action, since_ms, seconds_left = "savepoint", saving.time_ms, None
+        else:
+            return None
+        waiting = {name: records for name, step in self._now.steps.items() if (records := _on_their_way(step))}
+        return {
+            "action": action,
+            "started_ms": since_ms,
+            "seconds_left": seconds_left,
+            "in_flight_records": sum(waiting.values()),
+            # Of the steps that have much before them, the last holds the others back.
+            "waits_for": next((name for name in reversed(waiting) if 2 * waiting[name] >= max(waiting.values())), None),
+        }
+
     def _job_rates(self) -> Json | None:
         return self._rates and job_rates(self._job.plan, self._earlier, self._now)
 
 
 def throughput(plan: Plan, sample: JobMetrics) -> dict[str, int]:
-    """What the sources have read, and what has reached the steps in which the flow ends."""
-    steps = plan.steps.values()
+    """What the sources have read, what the last steps have taken, and what any step has failed on.
+
+    `delivered` is `records_out` without the dead letters, and without what a last step gave up.
+    """
+    last = {step.name: sample.steps[step.name] for step in last_steps(plan)}
+    ends = last.keys() | {name for name, step in users_steps(plan).items() if not step.outputs}
     return {
-        "records_in": sum(sample.steps[step.name].records_out for step in steps if step.is_source),
-        "records_out": sum(sample.steps[step.name].records_in for step in steps if not step.outputs),
+        "records_in": sum(step.records_out for step in sample.steps.values() if step.kind == "source"),
+        "records_out": sum(sample.steps[name].records_in for name in ends),
+        "delivered": sum(max(0, step.records_in - step.failed) for step in last.values()),
+        "failed": sum(step.failed for step in sample.steps.values()),
     }
 
 
@@ -151,13 +186,20 @@ def job_rates(plan: Plan, earlier: JobMetrics, later: JobMetrics) -> dict[str, f
         if step.chain == name
         for then, now in zip(earlier.steps[name].subtasks, step.subtasks)
     )
-    counts = {name: (after[name] - before[name]) * per_second for name in after}
+    # A record counts as delivered when a sink takes it, and no longer once the write has failed.
+    counts = {name: max(0, after[name] - before[name]) * per_second for name in after}
     return counts | {"backpressured": min(1.0, waited * per_second)}
 
 
 def greatest_lag(sample: JobMetrics) -> float | None:
     lags = (step.watermark_lag_seconds for step in sample.steps.values())
     return max((lag for lag in lags if lag is not None), default=None)
+
+
+def _on_their_way(step: StepMetrics) -> int:
+    """An async step has taken more records than it has calls for. After a restart this is only about right."""
+    is_async = step.calls and step.kind in ("map_async", "for_each")
+    return step.queued + max(step.calls, step.records_in - step.records_out - step.failed if is_async else 0)
 
 
 def _rates(found: Rates | None) -> Json | None:

@@ -1,8 +1,10 @@
 """What has happened to a job, newest first."""
 
 from flowlet.checkpoint.history import CheckpointRecord
+from flowlet.core.rejects import LONGEST_RECORD
 from flowlet.core.results import ErrorInfo
 from flowlet.job.control import JobControl
+from flowlet.observe.timeline import SavepointEvent
 
 from .figures import Json, pick
 
@@ -18,8 +20,14 @@ def checkpoints(job: JobControl) -> Json:
 
 
 def timeline(job: JobControl) -> Json:
-    events = reversed(job.history().timeline)
-    return {"events": [pick(event, "time_ms", "status", "reason", "worker") for event in events]}
+    history = job.history()
+    return {
+        "events": [
+            pick(event, "time_ms", "status", "worker", "timed_out", "killed") | {"reason": event.cause}
+            for event in reversed(history.timeline)
+        ],
+        "savepoints": [_savepoint(each) for each in reversed(history.savepoints)],
+    }
 
 
 def errors(job: JobControl) -> Json:
@@ -30,14 +38,21 @@ def errors(job: JobControl) -> Json:
             for each in reversed(history.exceptions)
         ],
         "dead_letters": [
-            pick(each, "time_ms", "step", "record") | {"skipped": not each.dead_lettered, **_error(each.error)}
+            pick(each, "time_ms", "step", "record", "shortened")
+            | {"skipped": not each.dead_lettered, **_error(each.error)}
             for each in history.dead_letters[::-1][:_MOST_DEAD_LETTERS]
         ],
+        "longest_record": LONGEST_RECORD,
     }
 
 
 def _error(error: ErrorInfo) -> Json:
     return {"error": pick(error, "type", "message", "traceback")}
+
+
+def _savepoint(entry: SavepointEvent) -> Json:
+    status = "under_way" if entry.duration is None else "failed" if entry.cause else "completed"
+    return pick(entry, "time_ms", "path", "duration") | {"status": status, "reason": entry.cause}
 
 
 def _attempt(attempt: CheckpointRecord) -> Json:

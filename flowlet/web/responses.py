@@ -9,8 +9,12 @@ from starlette.responses import Response
 
 from flowlet.core.masking import mask_text
 
-# Names are the program's own, and must still find their job or step when they are sent back.
-_NAMES = {"id", "name", "step", "from", "to", "kind", "status"}
+# Names are the program's own, and must still find their job or step when they are sent back. The others are
+# flowlet's own words, which the page and other programs go by.
+_NAMES = {
+    *("id", "name", "step", "task", "from", "to", "sender", "receiver", "exchange", "waits_for"),
+    *("kind", "status", "routing", "action", "actions"),
+}
 _UNSAFE = re.compile(rb"[^A-Za-z0-9._-]|^\.")
 
 
@@ -26,7 +30,7 @@ def _presentable(value: Any, masked: bool = True) -> Any:
     if isinstance(value, dict):
         return {_presentable(key, False): _presentable(item, key not in _NAMES) for key, item in value.items()}
     if isinstance(value, list) and not (value and isinstance(value[0], int | float)):
-        return [_presentable(item) for item in value]
+        return [_presentable(item, masked) for item in value]
     return value
 
 

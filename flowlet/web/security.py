@@ -11,12 +11,13 @@ from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from flowlet.core.errors import FlowError
-from flowlet.core.masking import remember_secrets
+from flowlet.core.masking import OwnWords, remember_secrets
 
 from .responses import json_response
 
 _TOKEN = re.compile(r"[!-~]+")
 _HOST = re.compile(r"(?:\[(?P<ipv6>[^\]]+)\]|(?P<name>[^:]+))(?::\d+)?")
+_READ_ONLY = OwnWords("without a token the dashboard is read-only: give it token=, or FLOWLET_TOKEN")
 _HEADERS = {
     "Content-Security-Policy": (
         "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
@@ -44,17 +45,22 @@ class Guard:
     def read_only(self) -> bool:
         return self._digest is None
 
+    @property
+    def refusal(self) -> str | None:
+        """Of every action, whoever asks."""
+        return _READ_ONLY if self.read_only else None
+
     def allow_reading(self, request: Request) -> None:
         if self._digest is None:
             return
         scheme, _, token = request.headers.get("Authorization", "").partition(" ")
         if scheme.lower() != "bearer" or not hmac.compare_digest(_digest(token.strip()), self._digest):
             problem = "the token is missing or wrong: send the header `Authorization: Bearer TOKEN`"
-            raise HTTPException(401, problem, {"WWW-Authenticate": "Bearer"})
+            raise HTTPException(401, OwnWords(problem), {"WWW-Authenticate": "Bearer"})
 
     def allow_acting(self, request: Request) -> None:
         if self.read_only:
-            raise HTTPException(403, "without a token the dashboard is read-only: give it token=, or FLOWLET_TOKEN")
+            raise HTTPException(403, _READ_ONLY)
         self.allow_reading(request)
 
 
@@ -91,7 +97,7 @@ class LoopbackOnly:
             await self._app(scope, receive, send)
         else:
             problem = "without a token this worker answers only to localhost: use that name, or set FLOWLET_TOKEN"
-            await json_response({"error": problem}, 421)(scope, receive, send)
+            await json_response({"error": OwnWords(problem)}, 421)(scope, receive, send)
 
 
 def is_loopback(host: str) -> bool:

@@ -1,9 +1,10 @@
-"""Figures over time, as columns: one list for each figure, beside `time_ms`."""
+"""Figures over time, as columns: one list for each figure, beside `time_ms`.
+
+Records are per second. Points are a second apart for three minutes, and 30 s apart for the hour before that.
+"""
 
 import asyncio
-import os
 import platform
-import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -13,6 +14,7 @@ from typing import Any
 
 from flowlet.job.control import JobControl
 from flowlet.observe.metrics import JobMetrics
+from flowlet.observe.process import process_facts
 from flowlet.observe.rates import rates
 
 from .figures import LIVE, Json, greatest_lag, job_rates, pick
@@ -41,7 +43,7 @@ async def step_series(job: JobControl, name: str, seconds: float) -> Json:
 
 
 async def process(jobs: Iterable[JobControl], seconds: float) -> Json:
-    """Jobs do the sampling, so the series is that of the one that has been running longest."""
+    """Jobs do the sampling, so it is the process of the one that has been running longest, which may be shared."""
 
     def point(earlier: JobMetrics, later: JobMetrics) -> Json:
         passed = later.uptime_seconds - earlier.uptime_seconds
@@ -54,11 +56,9 @@ async def process(jobs: Iterable[JobControl], seconds: float) -> Json:
     running = [job for job in jobs if job.status in LIVE]
     longest = max(running, key=lambda job: len(job.history().samples), default=None)
     return {
-        "pid": os.getpid(),
+        **(process_facts() if longest is None else longest.process())._asdict(),
         "python": platform.python_version(),
         "flowlet": _VERSION,
-        "threads": threading.active_count(),
-        "tasks": len(asyncio.all_tasks()),
         "series": {"time_ms": []} if longest is None else await _columns(longest, seconds, point),
     }
 

@@ -229,9 +229,22 @@ async def test_a_worker_with_most_of_the_work_is_found(scene):
     assert found.step == "check" and "rebalance()" in found.advice
 
 
+async def test_skipped_records_are_judged_over_all_workers(scene):
+    await scene.feed([{"divisor": 0}] * 100)
+    found = await scene.finding("of its records fail")
+    assert found.step == "check" and "were skipped. The latest error was ZeroDivisionError" in found.evidence
+
+
+async def test_only_the_supervisor_stores_a_timeline_and_it_has_the_workers_restarts(scene):
+    [file] = (scene.folder / "state").rglob("timeline.jsonl")
+    entries = list(map(json.loads, file.read_text().splitlines()))
+    assert file.parent.name == "state" and ("restarting", 1) in [(e["status"], e.get("worker")) for e in entries]
+    assert not list((scene.folder / "remote").rglob("timeline*"))
+
+
 async def test_the_dashboard_shows_the_users_graph_and_the_workers(scene, page):
     async def visit(name, selector, texts):
-        await page.get_by_role("link", name=name, exact=True).first.click()
+        await page.get_by_role("link", name=re.compile(rf"^{name}( [\d.K]+)?$")).first.click()
         await expect(page.locator(selector)).to_contain_text(texts)
 
     async with served(dashboard(scene.cluster)) as url:
@@ -245,6 +258,8 @@ async def test_the_dashboard_shows_the_users_graph_and_the_workers(scene, page):
         await visit("Checkpoints", "[data-key=History] th", ["Worker", "Checkpoint"])
         await visit("Timeline", ".events li", ["running"])
         await visit("Errors", "[data-key='Dead letters']", "ZeroDivisionError")
+        await expect(page.locator("nav .pill")).to_have_text(re.compile(r"2\d\d"))
+        await visit("Configuration", "[data-key=count]", "assigner.size10")
     answer = (await client_of(dashboard(scene.cluster)).get("/api/jobs/shop/workers")).json()
     names = {name for part in answer.values() for each in part for name in (*each, *each["rates"])}
-    assert names <= set(re.findall(r"`(\w+)`", (Path(__file__).parents[2] / "docs/dashboard.md").read_text()))
+    assert names <= set(re.findall(r"`(\w+)`", (Path(__file__).parents[2] / "docs/reference/http.md").read_text()))

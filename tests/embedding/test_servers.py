@@ -27,9 +27,7 @@ def assert_no_errors_in(service):
     assert "Traceback" not in service.server.log, service.server.log
 
 
-@pytest.mark.parametrize(
-    ("kind", "kills"), [*(case(kind, 2) for kind in KINDS), *(case(kind, 50, soak=True) for kind in KINDS)]
-)
+@pytest.mark.parametrize(("kind", "kills"), [case(UVICORN, 2), *(case(kind, 50, soak=True) for kind in KINDS)])
 async def test_everything_counts_once_though_the_process_that_runs_the_job_is_killed(tmp_path, kind, kills):
     gaps = []
     with metering(tmp_path, kind, period=PERIOD) as service:

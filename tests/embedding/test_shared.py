@@ -12,15 +12,17 @@ import pytest
 
 from flowlet import Checkpoints, ConnectorError, Flow, FlowError, Job, JobError, StateError, StepError
 from flowlet.cluster import Cluster
-from flowlet.connectors.app import FeedOverflow, Inbox, InboxClosed, InboxFull, InboxUnconfirmed
+from flowlet.connectors.app import Inbox, InboxClosed, InboxFull, InboxUnconfirmed
 from flowlet.connectors.memory import Concat, IterableSource, ListSink
 from flowlet.core import sockets
 from flowlet.job.job import control_of
-from flowlet.job.sharing import link, service, shared_job
+from flowlet.job.sharing import link, mirror, service, shared_job
+from flowlet.observe.process import ProcessFacts
 from flowlet.web import dashboard
 from tests.embedding.parts import around_writes, leaving_nothing
 from tests.embedding.shop import Gate, Shop, order, sharing
-from tests.helpers import crash, rounds, until
+from tests.helpers import rounds, until
+from tests.web.parts import client_of
 
 
 def runs(shop):
@@ -217,46 +219,6 @@ async def test_a_follower_that_stops_waits_for_its_sends_and_leaves_the_job_runn
             assert (await second.total(), runs(first)) == (1, True)
 
 
-async def test_a_watch_and_a_subscription_outlast_the_process_that_ran_the_job(tmp_path):
-    async with sharing(tmp_path, 3) as (first, *others):
-        watches = [shop.totals.watch("ann") for shop in others]
-        lossy = [shop.feed.subscribe(key="ann") for shop in others]
-        lossless = others[0].feed.subscribe(when_full="block")
-        for total in (1, 2):
-            for shop in others:
-                await shop.inbox.send(order((total, id(shop)), "bob"))
-            await others[0].inbox.send(order(total))
-            assert [await anext(each) for each in watches] == [total, total]
-            assert [await anext(each) for each in lossy] == [order(total)] * 2
-            await others[0].job.checkpoint()  # Or the records could come again.
-            await crash(first.job)
-        with pytest.raises(FeedOverflow, match="moved to another process"):
-            _ = [record async for record in lossless]
-    assert [[item async for item in each] for each in (*watches, *lossy)] == [[]] * 4
-
-
-async def test_only_the_wanted_keys_cross_and_each_record_only_once(tmp_path):
-    async with sharing(tmp_path) as (first, second):
-        anns, bob = [second.feed.subscribe(key="ann") for _ in range(50)], second.feed.subscribe(key="bob")
-        await second.inbox.send_many([order(1), order(2, "eve"), order(3, "bob")])
-        assert ([await anext(each) for each in anns], await anext(bob)) == ([order(1)] * 50, order(3, "bob"))
-        assert [len(relay_of(first, key)) for key in ("ann", "bob", "eve", None)] == [1, 1, 0, 0]
-        async with second.feed.subscribe() as everything:
-            await second.inbox.send_many([order(4, "eve"), order(5, "bob")])
-            assert [(await anext(each))["id"] for each in (everything, everything, bob)] == [4, 5, 5]
-        del anns
-        await second.inbox.send_many([order(6), order(7, "bob")])
-        assert (await anext(bob))["id"] == 7
-        await until(lambda: list(first.feed._audiences) == ["bob"])
-
-
-async def test_a_blocking_subscriber_in_a_follower_loses_nothing(tmp_path):
-    async with sharing(tmp_path) as (first, second), second.feed.subscribe(buffer=10, when_full="block") as records:
-        await second.inbox.send_many(map(order, range(20_000)))
-        await until(lambda: first.feed._full)
-        assert [(await anext(records))["id"] for _ in range(20_000)] == list(range(20_000))
-
-
 async def test_a_followers_dashboard_shows_the_job_and_cannot_stop_one_process(tmp_path):
     async with sharing(tmp_path) as (first, second):
         await second.inbox.send_many(map(order, range(5)))
@@ -274,6 +236,28 @@ async def test_a_followers_dashboard_shows_the_job_and_cannot_stop_one_process(t
             assert (await web.post("/api/jobs/shop/checkpoint")).json()["id"] == 2
             assert "is shared" in (await web.post("/api/jobs/shop/stop")).json()["error"]
         assert second.job.metrics().steps["orders"].records_in == 5
+
+
+async def test_a_follower_is_sent_each_part_of_the_history_once_and_shows_the_runners_process(tmp_path, monkeypatch):
+    sent, news = [], mirror.Publisher.news
+
+    def noting(publisher, after):
+        sent.extend((answer := news(publisher, after)).entries)
+        return answer
+
+    monkeypatch.setattr(mirror.Publisher, "news", noting)
+    monkeypatch.setattr(mirror, "process_facts", lambda: ProcessFacts(4242, 1, 1))
+    async with sharing(tmp_path) as (first, second):
+        client, runner = client_of(dashboard(second.job)), control_of(first.job).runner
+        for _ in range(3):
+            await first.job.checkpoint()
+            samples = [runner.observer.sample() for _ in range(15)]
+            answers = await asyncio.gather(client.get("/api/process"), client.get("/api/process"))
+        mirrored = control_of(second.job).history()
+        assert mirrored.timeline == runner.history().timeline and len(mirrored.checkpoints) >= 3
+        assert samples[-1].uptime_seconds in [each.uptime_seconds for each in mirrored.samples]
+    assert [answer.json()["pid"] for answer in answers] == [4242] * 2
+    assert len(sent) == len(set(sent)) > 45
 
 
 async def test_an_inbox_behind_a_backfill_is_shared_too(tmp_path):
@@ -309,18 +293,6 @@ async def test_a_lost_reply_is_not_made_good_at_a_flow_that_has_no_ids(tmp_path,
         with pytest.raises(InboxUnconfirmed):
             await sending
         assert await new.total() == 1
-
-
-async def test_a_subscriber_that_came_between_two_connections_is_told_of_the_gap(tmp_path):
-    async with sharing(tmp_path) as (first, second):
-        way = control_of(second.job).link
-        way.connection.caller._wire.reading.cancel()
-        await way.changes.until(lambda: way.connection is None)
-        lossless = second.feed.subscribe(when_full="block")
-        await first.inbox.send(order(1), durable=False)
-        await second.inbox.send(order(2))
-        with pytest.raises(FeedOverflow, match="subscribe again"):
-            await anext(lossless)
 
 
 @pytest.mark.parametrize("delay", range(4))

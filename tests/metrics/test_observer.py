@@ -12,6 +12,8 @@ from pytest import approx
 
 from flowlet import CheckpointError, Checkpoints, EventTime, Flow, Job, Restart, StepError
 from flowlet.connectors.memory import IterableSource, ListSink
+from flowlet.core.rejects import LONGEST_RECORD, Rejects
+from flowlet.core.results import ErrorInfo
 from flowlet.observe.rates import sample_before
 from flowlet.testing import Harness
 from flowlet.testing.clock import VirtualClock
@@ -129,7 +131,7 @@ async def test_the_timeline_and_exceptions_outlive_restarts_and_the_end(tmp_path
     assert (observer.samples[-1].status, observer.samples[-1].restarts) == ("failed", 1)
 
 
-async def test_a_flood_of_failures_keeps_a_few_of_each_step_as_short_text():
+async def test_a_flood_of_failures_keeps_a_few_of_each_step_as_text():
     flow = Flow("rejects")
     stream = flow.source(IterableSource(["x" * 5000] + ["y"] * 500 + ["0"]))
     stream = stream.map(int, name="parse", on_error="skip").map(lambda n: 1 / n, name="invert", on_error="dead_letter")
@@ -141,8 +143,24 @@ async def test_a_flood_of_failures_keeps_a_few_of_each_step_as_short_text():
         await job.wait()
     kept = job._supervisor.history().dead_letters
     assert [(each.step, each.dead_lettered) for each in kept] == [("parse", False)] * 20 + [("invert", True)]
-    assert (kept[-1].record, kept[-1].error.type) == ("0", "ZeroDivisionError") and len(kept[0].record) < 200
+    assert (kept[-1].record, kept[-1].error.type) == ("0", "ZeroDivisionError") and kept[0].record == repr("x" * 5000)
     assert job.metrics().steps["parse"].failed == 501
+
+
+def test_a_record_is_kept_whole_up_to_a_limit_and_a_huge_field_hides_no_other():
+    class Broken:
+        def __repr__(self):
+            raise ValueError
+
+    whole = {f"field {n}": [n, (n,), (), {"deep": b"x" * 300}] for n in range(12, 0, -1)}
+    (circle := []).append(circle)
+    rejects = Rejects(VirtualClock())
+    for record in whole, {"photo": bytes(10**6), "zip": "n/a"}, list(range(10**5)), "x" * 10**6, circle, Broken():
+        rejects.add("step", record, ErrorInfo("", "", ""), True)
+    first, *others = rejects.kept
+    assert (first.record, first.shortened) == (repr(whole), False)
+    assert all(each.shortened and len(each.record) <= LONGEST_RECORD for each in others)
+    assert others[0].record.endswith("...', 'zip': 'n/a'}")
 
 
 async def test_samples_are_bounded_with_a_coarse_tail():

@@ -1,6 +1,7 @@
 """How a job calls its reporters, and that none of them can harm it."""
 
 import asyncio
+import re
 import threading
 from pathlib import Path
 
@@ -22,10 +23,15 @@ def increases(reports, name, **labels):
 
 
 def test_the_docs_list_the_catalogue():
-    rows = [f"| `{each.name}` | {each.kind} | {each.unit} | {each.scope} | {each.meaning} |" for each in CATALOGUE]
-    page = (Path(__file__).parents[2] / "docs" / "metrics.md").read_text()
-    table = page.split("| metric | kind | unit | scope | meaning |\n")[1].split("\n\n")[0]
-    assert table.splitlines()[1:] == rows
+    listed = []
+    for line in (Path(__file__).parents[2] / "docs/reference/metrics.md").read_text().splitlines():
+        if line.startswith("## "):
+            scope = ["job", *re.findall(r"`(\w+)`", line)][-1]
+        elif line in ("Counters:", "Gauges:"):
+            kind = line.removesuffix("s:").lower()
+        elif line.startswith("- "):
+            listed += [(name, kind, scope) for name in re.findall(r"`(\w+)`", line.partition(":")[0])]
+    assert sorted(listed) == sorted((each.name, each.kind, each.scope) for each in CATALOGUE)
 
 
 async def test_the_last_report_has_the_final_figures_and_status():

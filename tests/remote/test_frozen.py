@@ -7,8 +7,9 @@ import signal
 import pytest
 
 from flowlet import FencedError
-from flowlet.remote.bucket import Bucket, open_bucket
+from flowlet.remote.bucket import Bucket
 from flowlet.remote.layout import Listing, entry_key
+from flowlet.remote.opening import open_bucket
 from flowlet.store.base import RemoteFailure
 from tests.sql.targets import ON_ONE_SERVER
 
@@ -43,6 +44,7 @@ async def freeze_replace_and_wake(scene, point, *, restarts, collected=True, las
             await (scene.finish(new) if last else scene.publishes_more(new))
 
 
+@pytest.mark.soak
 async def test_a_woken_owner_is_fenced_after_a_collection(s3, postgres, tmp_path):
     async with set_up(tmp_path, s3, postgres) as scene:
         await freeze_replace_and_wake(scene, "collection", restarts=True, last=True)

@@ -13,8 +13,8 @@ from flowlet.cli import worker
 from flowlet.cli.bar import show_bars
 from flowlet.cli.summary import summary
 from flowlet.core.log import Log
-from flowlet.remote.bucket import Folder
 from flowlet.remote.download import _Download
+from flowlet.remote.folder import Folder
 from flowlet.web import dashboard
 from tests.checkpoints.parts import Marked, piped
 from tests.diagnosis.parts import finding

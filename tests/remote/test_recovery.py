@@ -14,7 +14,7 @@ from flowlet import Checkpoints, FencedError, FlowletError, Restart
 from flowlet.checkpoint.manifest import read_manifest
 from flowlet.connectors.app import InboxClosed, InboxUnconfirmed
 from flowlet.remote import download, log, start, store
-from flowlet.remote.bucket import Folder
+from flowlet.remote.folder import Folder
 from flowlet.remote.layout import CLAIM
 from flowlet.store.base import RemoteFailure
 from flowlet.store.draft import Draft

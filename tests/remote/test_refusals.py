@@ -13,10 +13,10 @@ from obstore.store import from_url
 
 from flowlet import CheckpointError, Checkpoints, FlowError, Savepoints, StateError, StepError
 from flowlet.checkpoint import manifest
-from flowlet.core import options
+from flowlet.core import extras
 from flowlet.core.errors import MissingExtra
 from flowlet.remote import layout, store
-from flowlet.remote.bucket import open_bucket
+from flowlet.remote.opening import open_bucket
 from flowlet.store.base import RemoteFailure
 from tests.java import HOST
 
@@ -279,7 +279,7 @@ async def test_other_spellings_of_a_url_lead_to_the_same_job(tmp_path, url):
 
 
 def test_without_the_extra_a_url_says_what_to_install(monkeypatch):
-    monkeypatch.setattr(options, "find_spec", lambda name: None)
+    monkeypatch.setattr(extras, "find_spec", lambda name: None)
     for make in (lambda url: Checkpoints("state", remote=url), lambda url: Savepoints(url, every=1)):
         with pytest.raises(MissingExtra, match=r"flowlet-dataflow\[remote\]"):
             make("s3://bucket/job")

@@ -55,10 +55,10 @@ def state_stays_with_the_first_worker(divided_chunk, data, step, kind, workers):
 
 
 CAUGHT_SOON = [
-    (Incoming, "restore", half_a_packet_taken_again),
     (Redistribution, "_positions", stale_position_from_another_worker),
 ]
 CAUGHT_SLOWLY = [
+    (Incoming, "restore", half_a_packet_taken_again),
     (Incoming, "seal", packet_acknowledged_before_its_checkpoint),
     (Outgoing, "seal", packet_served_before_it_is_durable),
     (Outgoing, "_stage", full_exchange_demands_no_checkpoint),

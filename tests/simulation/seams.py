@@ -17,7 +17,7 @@ from flowlet.delivery import committer, outbox
 from flowlet.job import directory, lifetime, savepoints, saver, supervisor
 from flowlet.operators.process import lists, maps
 from flowlet.operators.windows import queues, sessions, spec
-from flowlet.remote import backlog, bucket, contents, copies, download, layout, log, requests, start, store
+from flowlet.remote import backlog, bucket, contents, copies, download, layout, log, opening, requests, start, store
 from flowlet.runtime.scheduler import Scheduler
 from flowlet.state import eviction, journal, timelines, timers
 from flowlet.store import addresses, lmdb_store
@@ -80,7 +80,7 @@ def simulated(world):
     ids, written = Random(world.random.random()), {}
     replacements = [(module, "run_blocking", thread_of(world)) for module in _WITH_THREADS]
     replacements += [(module, "uuid4", lambda: UUID(int=ids.getrandbits(128))) for module in _WITH_UUIDS]
-    replacements += [(bucket, "from_url", lambda url, **options: world.prefixes[url]), *_SHORT_WAITS]
+    replacements += [(opening, "from_url", lambda url, **options: world.prefixes[url]), *_SHORT_WAITS]
     replacements += [(start, "download", _checked_download(world, written))]
     replacements += [(store.RemoteStore, "write", _noting_backlog(world))]
     replacements += [(owner, name, watched(world, stage, owner, name)) for stage, (owner, name) in _WATCHED.items()]

@@ -1,6 +1,7 @@
 """Acting on a job, and who may."""
 
 import asyncio
+import shutil
 
 import pytest
 
@@ -124,6 +125,22 @@ async def test_a_start_that_fails_answers_with_the_cause(tmp_path):
     async with Sample(tmp_path).job:
         answer = await client.post("/api/jobs/sums/start")
     assert answer.status_code == 500 and "in use" in answer.json()["error"]
+
+
+async def test_a_finished_job_answers_a_start_with_a_notice_and_offers_one_once_its_remote_is_emptied(tmp_path):
+    job = Sample(tmp_path, remote=(tmp_path / "remote").as_uri()).job
+    client = client_of(dashboard(job, token=TOKEN), TOKEN)
+    async with job:
+        await job.stop(drain=True)
+    answer = await client.post("/api/jobs/sums/start")
+    assert answer.status_code == 200 and "finished for good" in answer.json()["notice"]
+    await job.wait()
+    assert "start" not in (await client.get("/api/jobs/sums")).json()["actions"]
+    for folder in "state", "remote":
+        shutil.rmtree(tmp_path / folder)
+    assert "start" in (await client.get("/api/jobs/sums")).json()["actions"]
+    assert (await client.post("/api/jobs/sums/start")).json() == {"status": "running"}
+    await job.stop()
 
 
 async def test_a_start_outlives_its_request_and_ends_with_the_apps_lifespan():

@@ -11,12 +11,13 @@ import pytest
 from fastapi import FastAPI
 
 from examples.dashboard import flow as shop
-from flowlet import FlowError, Job, Restart, StepError
+from flowlet import Flow, FlowError, Job, Restart, Sink, StepError
+from flowlet.connectors.memory import IterableSource, ListSink
 from flowlet.web import dashboard
 from tests.helpers import Gated, until
 from tests.web.parts import MARKUP, Sample, client_of
 
-MANUAL = (Path(__file__).parents[2] / "docs" / "dashboard.md").read_text()
+MANUAL = (Path(__file__).parents[2] / "docs/reference/http.md").read_text()
 OF_A_JOB = ["", "/series", "/checkpoints", "/timeline", "/errors", "/config", "/user-metrics"]
 OF_A_STEP = ["/steps/divide", "/steps/divide/series"]
 PATHS = ["/api/jobs", "/api/process", *(f"/api/jobs/sums{path}" for path in OF_A_JOB + OF_A_STEP)]
@@ -88,10 +89,27 @@ async def test_a_failed_job_shows_its_restarts_its_exceptions_and_a_finding(tmp_
     ]
 
 
+async def test_delivered_leaves_out_dead_letters_and_what_a_sink_gave_up():
+    class Picky(Sink):
+        async def write(self, records):
+            assert records != [2]
+
+    flow = Flow("picky", on_error="dead_letter")
+    flow.source(IterableSource([0, 1, 2, 3])).map(lambda n: n // n * n).sink(Picky())
+    flow.dead_letters.map(str).sink(ListSink())
+    async with Job(flow, batch_size=1) as job:
+        await job.wait()
+    shown = await read(client_of(dashboard(job)), "/api/jobs/picky")
+    assert [shown[name] for name in ("records_in", "delivered", "failed", "dead_lettered")] == [4, 2, 2, 2]
+    assert shown["records_out"] == 5  # All that the last steps took, which programs go by.
+
+
 async def test_every_field_of_the_api_is_in_the_manual(tmp_path):
     def names_in(value):
         if isinstance(value, dict):
-            return set(value).union(*(names_in(value[name]) for name in value.keys() - {"settings", "job"}))
+            return set(value).union(
+                *(names_in(value[name]) for name in value.keys() - {"settings", "options", "job", "unavailable"})
+            )
         return set().union(*map(names_in, value)) if isinstance(value, list) else set()
 
     sample = Sample(tmp_path, on_error="dead_letter", remote=(tmp_path / "remote").as_uri())
@@ -99,7 +117,7 @@ async def test_every_field_of_the_api_is_in_the_manual(tmp_path):
     async with sample.job:
         sample.source.add(0, 1)
         await until(lambda: sample.sink.items and len(sample.job._supervisor.observer.samples) > 1)
-        await sample.job.checkpoint()
+        await sample.job.savepoint(tmp_path / "saved")
         names = names_in([await read(client, path) for path in PATHS])
     assert names - set(re.findall(r"`(\w+)`", MANUAL)) == set()
 
@@ -185,4 +203,4 @@ def test_wrong_arguments_are_refused():
 def test_without_the_extra_the_import_says_what_to_install():
     code = "import sys; sys.modules['starlette'] = None; import flowlet.web"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert "needs starlette: pip install 'flowlet-dataflow[web]'" in done.stderr
+    assert "`web`, since starlette is missing" in done.stderr

@@ -1,8 +1,11 @@
 """Secrets stay out of the API, the log and the state directory."""
 
+import ast
 import gc
 import logging
+import re
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 
@@ -11,6 +14,7 @@ from flowlet.connectors.kafka import KafkaSink, KafkaSource
 from flowlet.connectors.sql import PostgresSink
 from flowlet.core.masking import mask_settings, mask_text, remember_secrets
 from flowlet.web import dashboard
+from tests.helpers import until
 from tests.web.parts import TOKEN, Sample, client_of
 
 PASSWORD = "hunter2-of-tests"
@@ -28,6 +32,8 @@ PASSWORD = "hunter2-of-tests"
         ("https://h/x?access_token=abc&page=2&sig=def", "https://h/x?access_token=***&page=2&sig=***"),
         ("{'sasl_plain_password': 'x y', 'n': 1}", "{'sasl_plain_password': ***, 'n': 1}"),
         ('{"apiKey":"k"}', '{"apiKey":***}'),
+        ("password=,abc token=.d, Authorization: Bearer TOKEN1", "password=*** token=*** Authorization: Bearer ***"),
+        ("Authorization: Bearer TOKEN-1.b", "Authorization: Bearer ***"),
         ("Authorization: Bearer abc", "Authorization: Bearer ***"),
     ],
 )
@@ -40,6 +46,43 @@ def test_what_has_the_shape_of_a_secret_is_masked(text, masked):
 )
 def test_other_text_is_left_alone(text):
     assert mask_text(text) == text
+
+
+def test_no_text_in_flowlets_own_source_has_the_shape_of_a_secret():
+    def text_of(node):
+        if isinstance(node, ast.JoinedStr):
+            return "".join(part.value if isinstance(part, ast.Constant) else "NAME" for part in node.values)
+        return node.value if isinstance(node, ast.Constant) and isinstance(node.value, str) else ""
+
+    root, hint = Path(__file__).parents[2], re.compile(r"(key|word|secret|token|cookie) ?=|://.*@|bearer", re.I)
+    sources = [path.read_text() for folder in ("flowlet", "connectors") for path in (root / folder).rglob("*.py")]
+    texts = [text_of(node) for source in filter(hint.search, sources) for node in ast.walk(ast.parse(source))]
+    # Another sentence may follow any of them. Those with [^ are patterns.
+    sentences = [f"{text} and more" for text in texts if hint.search(text) and "[^" not in text and " " in text]
+    assert sentences and [mask_text(each) for each in sentences] == sentences
+
+
+async def test_a_password_that_is_a_plain_word_leaves_flowlets_own_words_alone(tmp_path, monkeypatch):
+    monkeypatch.setattr("flowlet.core.masking._known", {})
+    sample = Sample(tmp_path)
+    remember_secrets(sample, {"password": "postgres", "token": "checkpoint", "secret": "dashboard"})
+    assert mask_text("postgresql://db refused postgres.") == "postgresql://db refused ***."
+    remember_secrets(sample, {"password": "kQzRwXpLmVtB"})
+    assert mask_text("appkQzRwXpLmVtBshop") == "app***shop"
+    client = client_of(dashboard(sample.job, token=TOKEN), TOKEN)
+    async with sample.job:
+        job = (await client.get("/api/jobs/sums")).json()
+        refusal = (await client_of(dashboard(sample.job)).post("/api/jobs/sums/stop")).json()["error"]
+    assert job["actions"] == ["checkpoint", "stop"] and "the dashboard has no" in job["unavailable"]["savepoint"]
+    assert refusal == "without a token the dashboard is read-only: give it token=, or FLOWLET_TOKEN"
+
+
+def test_a_key_that_is_called_flowlet_leaves_paths_and_commands_readable(monkeypatch):
+    monkeypatch.setattr("flowlet.core.masking._known", {})
+    remember_secrets(monkeypatch, {"AWS_ACCESS_KEY_ID": "flowlet"})
+    assert (
+        mask_text("run `flowlet state detach` with password=flowlet") == "run `flowlet state detach` with password=***"
+    )
 
 
 def test_settings_are_masked_by_name_at_any_depth_and_objects_show_no_repr():
@@ -99,6 +142,15 @@ async def test_a_secret_in_a_connectors_error_reaches_neither_the_api_nor_the_lo
         assert "the server refused ***" in text and "Traceback" in text
         assert PASSWORD not in text and TOKEN not in text
     assert not any(PASSWORD.encode() in path.read_bytes() for path in (tmp_path / "state").iterdir())
+
+
+async def test_a_secret_is_masked_in_a_record_whose_fields_are_cut():
+    sample = Sample(on_error="skip")
+    async with sample.job:
+        sample.source.add({"token": "eyJ" * 100, "body": "x" * 9000})
+        await until(lambda: sample.job.metrics().steps["divide"].failed)
+    [shown] = (await client_of(dashboard(sample.job)).get("/api/jobs/sums/errors")).json()["dead_letters"]
+    assert shown["record"].startswith("{'token': ***, 'body': 'xxx")
 
 
 async def test_a_describe_that_fails_is_shown_and_harms_nothing():

@@ -87,11 +87,14 @@ async def test_the_token_opens_the_pages_and_the_actions(page, tmp_path):
         await press("Start")
         await press("Checkpoint")
         await expect(notice).to_contain_text("Checkpoint 1 took")
-        for name, outcome in ("../up", "a savepoint's name has"), ("before-upgrade", "Saved to"):
-            await press("Savepoint")
-            await page.get_by_label("Name").fill(name)
-            await page.keyboard.press("Enter")
-            await expect(notice).to_contain_text(outcome)
+        await press("Savepoint")
+        await page.get_by_label("Name").fill("../up")
+        await page.keyboard.press("Enter")
+        await expect(page.locator("dialog [role=alert]")).to_contain_text("savepoint's name has")
+        await expect(page.get_by_label("Name")).to_have_value("../up")
+        await page.get_by_label("Name").fill("before-upgrade")
+        await page.keyboard.press("Enter")
+        await expect(notice).to_contain_text("Saved to")
         await press("Stop")
         # In one go, so that the first dialog's close event comes when the second is open.
         cancel_and_stop = ["dialog [type=button]", "[data-action=stop]"]

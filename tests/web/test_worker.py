@@ -57,6 +57,38 @@ def test_with_a_token_and_tls_it_takes_a_savepoint_and_stops_on_request(project)
     assert (project.folder / "saved" / "one").is_dir() and TOKEN not in project.log
 
 
+@pytest.mark.parametrize(("cured", "code"), [(True, 0), (False, 1)])
+def test_a_worker_that_stays_up_exits_with_the_code_of_its_last_run(project, cured, code):
+    project.write("flow.source(Quiet(1)).map(lambda n: n / Path('cured').exists()).sink(ListSink())")
+    worker = project.start("--http", "0", "--token", TOKEN, "--stay-up")
+    project.wait_until(lambda: "stays up" in project.log)
+    if cured:
+        (project.folder / "cured").touch()
+    url, headers = re.search(r"the dashboard is at (\S+)", project.log)[1], {"Authorization": f"Bearer {TOKEN}"}
+    httpx.post(f"{url}api/jobs/test/start", headers=headers, trust_env=False, timeout=60)
+    if not cured:
+        project.wait_until(lambda: project.log.count("stays up") == 2)
+    worker.send_signal(signal.SIGTERM)
+    assert worker.wait(60) == code
+    assert (project.log.count("test failed after"), project.log.count("test stopped after")) == (2 - cured, cured)
+
+
+def test_a_start_from_the_page_that_fails_is_logged_though_its_error_holds_a_secret(project):
+    project.write("""
+        class Refused(Sink):
+            async def open(self, context):
+                raise OSError("password=" + "hunter2 was refused")
+            async def write(self, records): ...
+        flow.source(Quiet(1)).sink(Refused())
+    """)
+    project.start("--http", "0", "--token", TOKEN, "--stay-up")
+    project.wait_until(lambda: "stays up" in project.log)
+    url, headers = re.search(r"the dashboard is at (\S+)", project.log)[1], {"Authorization": f"Bearer {TOKEN}"}
+    assert httpx.post(f"{url}api/jobs/test/start", headers=headers, trust_env=False, timeout=60).status_code == 500
+    project.wait_until(lambda: project.log.count("stays up") == 2)
+    assert project.log.count("ERROR") == 2 and "password=hunter2" not in project.log
+
+
 def test_a_port_in_use_is_refused_before_the_job_starts(project):
     project.write(JOB)
     with socket.create_server(("127.0.0.1", 0)) as taken:
@@ -76,6 +108,7 @@ def test_a_port_in_use_is_refused_before_the_job_starts(project):
         (["--http", "0", "--tls-key", __file__], "--tls-key needs --tls-cert"),
         (["--http", "0", "--tls-cert", __file__], "must be a PEM certificate"),
         (["--token", TOKEN], "--token needs --http"),
+        (["--stay-up"], "--stay-up needs --http"),
     ],
 )
 def test_wrong_flags_are_refused_before_the_flow_is_looked_for(flags, problem):

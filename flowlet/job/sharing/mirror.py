@@ -3,13 +3,16 @@
 import asyncio
 import math
 from collections.abc import Collection
+from itertools import chain, count
+from operator import itemgetter
 from time import monotonic
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from flowlet.core.peer import Peer
 from flowlet.core.status import Finding, JobStatus
 from flowlet.observe.metrics import JobMetrics
 from flowlet.observe.observer import JobHistory
+from flowlet.observe.process import ProcessFacts, process_facts
 
 from ..supervisor import Supervisor
 
@@ -24,6 +27,14 @@ class Figures(NamedTuple):
     findings: list[Finding]
 
 
+class News(NamedTuple):
+    # Those of a JobHistory, with each entry's number in its place.
+    lists: list[list[int]]
+    # The next that the follower lacks, by number.
+    entries: dict[int, object]
+    process: ProcessFacts
+
+
 class Publisher:
     """Works out the figures once for all who ask."""
 
@@ -31,6 +42,9 @@ class Publisher:
         self._runner = runner
         self._figures: Figures | None = None
         self._made = -math.inf
+        # By their ids, which they keep while they are held here.
+        self._numbered: dict[int, tuple[int, object]] = {}
+        self._numbers = count(1)
 
     async def pulse(self, known: JobStatus | None, with_figures: bool) -> tuple[JobStatus, Figures | None]:
         """It answers after a second, or at once for a caller that knows no status yet."""
@@ -44,11 +58,17 @@ class Publisher:
             self._figures, self._made = Figures(runner.metrics(), runner.problems, runner.diagnose()), monotonic()
         return self._figures
 
-    def history(self, known: Collection[float]) -> tuple[list[float], JobHistory]:
-        """The uptime of every sample, and a history with some of the samples whose uptime is not known."""
-        history = self._runner.history()
-        new = [sample for sample in history.samples if sample.uptime_seconds not in known]
-        return [sample.uptime_seconds for sample in history.samples], history._replace(samples=new[-_SAMPLES_AT_ONCE:])
+    def news(self, after: int) -> News:
+        """Each entry of the history gets a number when it is first seen, so a follower is sent it only once."""
+        history, numbered = self._runner.history(), self._numbered
+        self._numbered = {
+            id(entry): numbered.get(id(entry)) or (next(self._numbers), entry) for entry in chain(*history)
+        }
+        unsent = sorted((pair for pair in self._numbered.values() if pair[0] > after), key=itemgetter(0))
+        samples = [number for number, entry in unsent if isinstance(entry, JobMetrics)]
+        last = samples[_SAMPLES_AT_ONCE] if samples[_SAMPLES_AT_ONCE:] else math.inf
+        lists = [[self._numbered[id(entry)][0] for entry in entries] for entries in history]
+        return News(lists, {number: entry for number, entry in unsent if number < last}, process_facts())
 
 
 class Mirror:
@@ -57,18 +77,21 @@ class Mirror:
     def __init__(self, steps: Collection[str]) -> None:
         self.figures: Figures | None = None
         self.history: JobHistory | None = None
+        self.process: ProcessFacts | None = None
         self._steps = set(steps)
-        self._samples: dict[float, JobMetrics] = {}
+        self._entries: dict[int, Any] = {}
+        self._turn = asyncio.Lock()
 
     def note(self, figures: Figures | None) -> None:
         self.figures = figures if figures is not None and figures.metrics.steps.keys() == self._steps else None
 
     async def refresh(self, peer: Peer) -> None:
-        self.note(await peer.call("figures"))
-        while self.figures is not None:
-            uptimes, history = await peer.call("history", set(self._samples))
-            self._samples.update((sample.uptime_seconds, sample) for sample in history.samples)
-            self._samples = {uptime: self._samples[uptime] for uptime in uptimes if uptime in self._samples}
-            self.history = history._replace(samples=list(self._samples.values()))
-            if len(history.samples) < _SAMPLES_AT_ONCE:
-                return
+        async with self._turn:
+            self.note(await peer.call("figures"))
+            while self.figures is not None:
+                lists, new, self.process = await peer.call("news", max(self._entries, default=0))
+                known, numbers = self._entries | new, list(chain(*lists))
+                self._entries = {number: known[number] for number in numbers if number in known}
+                if len(self._entries) == len(numbers) or not new:
+                    self.history = JobHistory(*([known[n] for n in each if n in known] for each in lists))
+                    return

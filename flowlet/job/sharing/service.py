@@ -12,6 +12,7 @@ import anyio
 
 from flowlet.checkpoint.history import CheckpointInfo
 from flowlet.core.errors import JobError, StateError
+from flowlet.core.options import Place
 from flowlet.core.peer import Unreachable
 from flowlet.core.sockets import accept, listen, serve
 from flowlet.core.status import JobStatus
@@ -22,14 +23,13 @@ from flowlet.embedding.inbox import inboxes_in, intake_of
 from flowlet.embedding.intake import Intake
 from flowlet.embedding.relay import RelaySender
 from flowlet.embedding.replies import Replies
-from flowlet.observe.observer import JobHistory
 from flowlet.operators.asynchronous.caller import being_cancelled
 from flowlet.plan.planner import Plan
 from flowlet.store.lock import in_place
 
 from ..readers import Readers
 from ..supervisor import Supervisor
-from .mirror import Figures, Publisher
+from .mirror import Figures, News, Publisher
 from .protocol import FOLDER, SOCKET, VERSION, Moved, socket_path
 
 _LEAVING = (JobStatus.STOPPING, JobStatus.STOPPED, JobStatus.FAILED)
@@ -131,8 +131,8 @@ class Session:
     async def figures(self) -> Figures:
         return self._service.publisher.figures(at_most_old=0.1)
 
-    async def history(self, known: Collection[float]) -> tuple[list[float], JobHistory]:
-        return self._service.publisher.history(known)
+    async def news(self, after: int) -> News:
+        return self._service.publisher.news(after)
 
     async def send(self, inbox: str, pickles: list[bytes], durable: bool, timeout: float | None) -> None:
         await self._offering(self._intake(inbox).send(tuple(pickles), timeout, durable))
@@ -174,9 +174,9 @@ class Session:
         self._require_staying()
         return await self._runner.checkpoint()
 
-    async def write_savepoint(self, path: Path) -> set[str]:
+    async def savepoint(self, place: Place) -> None:
         self._require_staying()
-        return await self._runner.write_savepoint(path)
+        await self._runner.savepoint(place)
 
     async def erase(self, key: Any, steps: Collection[str] | None) -> list[str]:
         try:

@@ -4,7 +4,7 @@ import asyncio
 import math
 import os
 from collections.abc import Awaitable, Callable, Collection
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, nullcontext, suppress
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, AsyncExitStack, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,13 +12,14 @@ from typing import Any
 import anyio
 
 from flowlet.checkpoint.history import CheckpointInfo
-from flowlet.checkpoint.options import require_path
+from flowlet.checkpoint.options import require_path, require_place
 from flowlet.core.peer import Unreachable
 from flowlet.core.status import Finding, JobStatus
 from flowlet.core.times import Duration, to_seconds
 from flowlet.embedding.relay import RelayReceiver, note_gap
 from flowlet.observe.metrics import JobMetrics
 from flowlet.observe.observer import JobHistory, Observer
+from flowlet.observe.process import ProcessFacts
 from flowlet.store.base import Store
 from flowlet.store.lock import holder_of, is_locked, lock_directory
 
@@ -83,13 +84,23 @@ class SharedJob(Lifetime):
             return self.runner.problems
         return self._mirror.figures.problems if self._mirror.figures else {}
 
+    @property
+    def finished_before(self) -> bool:
+        return self.link.ends_here and self.runner.finished_before
+
+    def process(self) -> ProcessFacts:
+        elsewhere = self.link.connection is not None and not self.link.ends_here
+        return (self._mirror.process if elsewhere else None) or super().process()
+
     def metrics(self, *, channels: bool = True) -> JobMetrics:
         if self.link.ends_here:
             return self.runner.metrics(channels=channels)
         return self._mirror.figures.metrics if self._mirror.figures else self.observer.metrics(channels=channels)
 
     def history(self) -> JobHistory:
-        return self.runner.history() if self.link.ends_here else self._mirror.history or self.observer.history()
+        if self.link.ends_here:
+            return self.runner.history()
+        return (None if self.ended else self._mirror.history) or self.observer.history()
 
     def diagnose(self) -> list[Finding]:
         if self.link.ends_here:
@@ -110,10 +121,16 @@ class SharedJob(Lifetime):
     async def checkpoint(self) -> CheckpointInfo:
         return await (self.runner.checkpoint() if self.link.ends_here else self.link.call("checkpoint"))
 
-    async def write_savepoint(self, path: Path) -> set[str]:
+    async def savepoint(self, path: str | Path) -> None:
+        """The runner takes it, and so has it on the timeline that all processes show."""
+        place = require_place(path, "savepoint")
         if self.link.ends_here or not self.active:
-            return await self.runner.write_savepoint(path)
-        return await (await self.link.connected()).call("write_savepoint", path)  # type: ignore[no-any-return]
+            await self.runner.savepoint(place)
+        else:
+            await (await self.link.connected()).call("savepoint", place)
+
+    async def write_savepoint(self, path: Path) -> set[str]:
+        return await self.runner.write_savepoint(path)
 
     async def erase(self, key: Any, steps: Collection[str] | None) -> list[str]:
         """The flow that runs decides which steps there are."""
@@ -128,6 +145,10 @@ class SharedJob(Lifetime):
     # Its life
 
     def opening(self) -> AbstractAsyncContextManager[Store | None]:
+        return nullcontext()
+
+    def storing_timeline(self, outcome: Callable[[], JobStatus]) -> AbstractContextManager[None]:
+        """Its runner does, under the lock."""
         return nullcontext()
 
     def on_begin(self) -> None:

@@ -10,6 +10,7 @@ from .cache import outgrown_cache, slow_reading
 from .case import Case, Ranked
 from .checkpoints import checkpoint_trouble
 from .failures import failures
+from .given_up import records_given_up
 from .growth import growing_cost, growing_state
 from .keys import skewed_steps
 from .late import late_records
@@ -19,7 +20,7 @@ from .watermarks import held_watermarks
 def diagnose(observer: Observer) -> list[Finding]:
     """Worst first. It changes nothing, and may be called from any thread."""
     case = Case(observer)
-    return in_order([*of_one_process(case), *of_event_time(case)])
+    return in_order([*of_one_process(case), *records_given_up(case), *of_event_time(case)])
 
 
 def of_one_process(case: Case) -> list[Ranked]:

@@ -12,6 +12,7 @@ from ..folding import exchanges_of
 from . import of_event_time, of_one_process
 from .case import Case, Harm, Ranked
 from .failures import dying_workers, failed
+from .given_up import records_given_up
 from .keys import SPLIT_THE_KEY, TopKey
 from .span import Span
 from .wording import duration, listed, percent
@@ -52,6 +53,7 @@ def in_the_cluster(
         *dying_workers(case),
         *(_missing(case, missing, own) if at_work else ()),
         *_merged(own),
+        *records_given_up(case),
         # While one is missing the others wait for it, and seem to have little to do and to be behind.
         *(() if missing else (*of_event_time(case), *_skewed(case, hot_keys))),
     ]

@@ -47,6 +47,11 @@ async def check_sink(
     record. `broken` builds a sink that cannot open. Within the async context manager that `stall` returns, the
     target takes nothing. `timeout` limits each wait. A transactional sink that is `divisible` is also opened by
     two workers.
+
+    "exactly_once" allows no loss and no doubles. "at_least_once" allows doubles, if the first copies keep their
+    order. With two workers, `ordered` holds within each. `read` is called again until all records are there, so only a
+    sink that hangs or loses some uses up the timeout. Records are compared with `==`, and `record` gives `{"n": n}` by
+    default.
     """
     require_choice(guarantee, "check_sink's guarantee", get_args(Guarantee))
     trial = Trial(record, guarantee, timeout)
@@ -109,12 +114,8 @@ class _SinkCheck:
         if stall is not None:
             stages["stop while stuck"] = partial(self._stop_while_stuck, stall)
         if broken is not None:
-            with self._trial.stage("failure to open"):
-                await self._trial.start_in_vain(self._build(broken), self._probe, state="broken")
-        for name, stage in stages.items():
-            with self._trial.stage(name):
-                await stage()
-                await self._recover_and_judge()
+            await self._trial.fail_to_open(self._build(broken), self._probe)
+        await self._trial.run_stages(stages, self._recover_and_judge)
         if isinstance(self._probe, TransactionalProbe) and self._probe.divides:
             second = Trial(self._trial.record, self._trial.guarantee, self._trial.seconds)
             async with second.running():

@@ -46,6 +46,14 @@ async def check_source(
     otherwise some at a time. `record` makes the nth record, as the source yields it. `broken` builds a source that
     cannot open. `timeout` limits each wait. A source that is `divisible` is also read by several workers, and one
     that is `rewindable` is read again.
+
+    "exactly_once" allows no loss, no doubles and no disorder within a split. "at_least_once" only forbids loss.
+    "not_resumable" is like the first, except that a crash may lose what was read since the last checkpoint. Such a
+    source gets records only while a job reads it, so `add` can send to a live connection.
+
+    Records are compared with `==`, and the rows of frames as dicts. `record` gives `{"n": n}` by default, for n below
+    300. A source with `uses_frames` gets 32 times as many, in two calls of `add` if it is bounded. The check of a
+    divisible source shows the most on an input with several splits.
     """
     require_choice(guarantee, "check_source's guarantee", get_args(Guarantee))
     if bounded and guarantee == "not_resumable":
@@ -119,12 +127,8 @@ class _SourceCheck:
                 await self._add(len(self._trial.records))
                 self._first = self._make()
         if broken is not None:
-            with self._trial.stage("failure to open"):
-                await self._trial.start_in_vain(self._build(broken), self._probe, state="broken")
-        for name, stage in stages.items():
-            with self._trial.stage(name):
-                await stage()
-                self._judge()
+            await self._trial.fail_to_open(self._build(broken), self._probe)
+        await self._trial.run_stages(stages, self._judge)
 
     @property
     def _portion(self) -> int:

@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
 from datetime import datetime
 from itertools import pairwise
@@ -87,6 +87,14 @@ class Trial:
                 raise error.__cause__ from None
             raise self.breach(f"the job failed: {error}") from error
 
+    async def run_stages(
+        self, stages: Mapping[str, Callable[[], Awaitable[None]]], judge: Callable[[], object]
+    ) -> None:
+        for name, stage in stages.items():
+            with self.stage(name):
+                await stage()
+                await call(judge)
+
     def breach(self, problem: str) -> Breach:
         return Breach(f"the {self.guarantee} contract is broken at {self.stage_name!r}: {problem}")
 
@@ -126,6 +134,10 @@ class Trial:
         else:
             raise self.breach("the job started: open() should raise when the connector cannot work")
         self._require_clean_close()
+
+    async def fail_to_open(self, flow: Flow, probe: Probe) -> None:
+        with self.stage("failure to open"):
+            await self.start_in_vain(flow, probe, state="broken")
 
     async def checkpoint(self) -> None:
         await self.within(self.job.checkpoint(), "a checkpoint did not complete")

@@ -6,9 +6,9 @@ import { card, facts } from "./parts.js";
 
 export async function configPage(job) {
   const config = await get(`jobs/${job.id}/config`);
-  const step = ({ name, kind, settings, connector }) =>
-    card(name, h("span.pill.muted", kind), facts([...flatten(settings), ...flatten(connector ?? {})]));
-  return [card("Job", null, facts(flatten(config.job))), h("div.cards", config.steps.map(step))];
+  const step = ({ name, kind, options, connector }) =>
+    card(name, h("span.pill.muted", kind), facts([...flatten(options), ...flatten(connector ?? {})]));
+  return [card("Job", h("span.muted", "durations are in seconds"), facts(flatten(config.job))), h("div.cards", config.steps.map(step))];
 }
 
 function flatten(settings, prefix = "") {

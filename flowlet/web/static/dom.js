@@ -40,6 +40,7 @@ function alter(old, node) {
     if (old.data !== node.data) old.data = node.data;
     return;
   }
+  if (old.matches("[data-still-while-open]:has([open])")) return;
   for (const name of new Set([...old.getAttributeNames(), ...node.getAttributeNames()])) {
     const value = node.getAttribute(name);
     if (name === "open" || value === old.getAttribute(name)) continue;

@@ -13,6 +13,8 @@ export const percent = orNone(numbers({ style: "percent" }));
 export const clock = orNone(dates({ timeStyle: "medium" }));
 export const moment = orNone(dates({ dateStyle: "short", timeStyle: "medium" }));
 export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
+export const capital = (text) => text.replace(/^[a-z]/, (first) => first.toUpperCase());
+export const sentence = (text) => capital(text).replace(/[^.]$/, "$&.");
 
 // A job may count event time from any origin, also one beyond the calendar.
 export const eventTime = orNone((ms) => (Math.abs(ms) < 2.5e14 ? moment(ms) : `${count(ms)} ms`));

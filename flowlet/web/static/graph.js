@@ -1,4 +1,5 @@
 // The live graph: a box for each task, with a row for each of the steps that are fused in it. Sizes are in em.
+// On a phone, graph.css puts the boxes below each other, and each names its inputs in place of the arrows.
 
 import { h, svg } from "./dom.js";
 import { eventTime, percent, rate, seconds } from "./format.js";
@@ -13,6 +14,8 @@ const ROW = 3;
 const FOOTER = 3.4;
 
 const em = (size) => `${size}em`;
+// Below this share, failures are only counted.
+const FAILING = 0.01;
 const left = (node) => node.column * (WIDTH + BETWEEN);
 const rowMiddle = (task, id) => task.y + HEADER + ROW * (task.steps.findIndex((step) => step.id === id) + 0.5);
 
@@ -27,15 +30,33 @@ export function graph(job) {
     .map((edge) => ({ ...edge, sender: edge.from, from: taskOf.get(edge.from), to: taskOf.get(edge.to) }));
   const { columns, height } = layOut(tasks, edges, GAP);
   const width = columns * (WIDTH + BETWEEN) - BETWEEN;
+  const bottleneck = tasks.findLast((task) => task.steps[0].rates && (isFull(task.steps[0].fill) || condition(task)[0] === "warn"));
   const canvas = h(
     "div.canvas",
-    { style: { "--width": width, width: em(width), height: em(height) } },
+    { style: { "--width": width, "--height": height } },
     svg("svg", { viewBox: `0 0 ${width} ${height}`, "aria-hidden": "true" }, edges.map(arrow)),
-    tasks.map((task) => box(job, task)),
+    tasks.map((task) => box(job, task, edges, task === bottleneck)),
   );
-  const tones = legend({ "keeping up": "good", "at its limit": "warn", backpressured: "bad" });
-  const wide = job.edges.some((edge) => edge.exchange) && h("small.muted", "Thick arrows lead from worker to worker");
+  const tones = legend({ "keeping up": "good", "at its limit": "warn", "backpressured or failing": "bad" });
+  const wide = job.edges.some((edge) => edge.exchange) && h("small.muted.arrows", "Thick arrows lead from worker to worker");
   return card("Graph", [wide, tones], h("div.graph", { tabindex: 0, role: "region", "aria-label": "Graph" }, canvas));
+}
+
+let revealed = null;
+
+// A graph that is too wide scrolls, and is moved to a new bottleneck once.
+export function revealBottleneck() {
+  const box = document.querySelector(".task[data-bottleneck]");
+  if (!box || box === revealed) return;
+  revealed = box;
+  const frame = box.closest(".graph");
+  frame.scrollLeft = box.offsetLeft - (frame.clientWidth - box.offsetWidth) / 2;
+}
+
+function failing({ kind, rates }) {
+  if (!rates?.failed) return 0;
+  const share = rates.failed / Math.max(rates.failed, kind === "source" ? rates.records_out + rates.failed : rates.records_in);
+  return share >= FAILING ? share : 0;
 }
 
 function condition({ steps }) {
@@ -44,6 +65,7 @@ function condition({ steps }) {
   const busy = Math.min(1, steps.reduce((sum, step) => sum + step.rates.busy, 0));
   const { backpressured } = steps[0].rates;
   if (backpressured >= 0.1 && backpressured >= busy / 2) return ["bad", `backpressured ${percent(backpressured)}`];
+  if (steps.some(failing)) return ["bad", "records fail"];
   return [busy >= 0.8 ? "warn" : "good", `busy ${percent(busy)}`];
 }
 
@@ -58,24 +80,26 @@ function watermark(step) {
   return h("small.wide", { title: eventTime(step?.watermark_ms) }, words);
 }
 
-function box(job, task) {
+function box(job, task, edges, isBottleneck) {
   const [head] = task.steps;
   const [tone, words] = condition(task);
   const routings = inputs(job, head, "routing").filter((routing) => routing !== "forward");
   const subtasks = head.parallelism * head.workers;
   const spread = subtasks > 1 ? `×${subtasks} ${routings.join(", ").replace("key", "by key")}` : job.workers > 1 ? "in worker 0" : "";
+  const senders = new Set(edges.filter((edge) => edge.to === task).map((edge) => edge.from.steps.find((step) => step.id === edge.sender).name));
   const ports = (step) => step.kind !== "dead_letters" && inputs(job, step, "port").map((port) => ` ← ${port}`);
   const row = (step) =>
     h(
       "a",
       { href: stepAddress(job, step), title: step.name, style: { height: em(ROW) } },
-      h("span", h("b", step.name), h("small.muted", step.kind, ports(step))),
+      h("span", h("b", step.name), h("small.muted", step.kind, ports(step), failing(step) > 0 && h("span.bad", ` · ${percent(failing(step))} fail`))),
       h("b", rate(step.rates?.[step.kind === "source" ? "records_out" : "records_in"])),
     );
   return h(
     `div.task.${tone}`,
-    { style: { left: em(left(task)), top: em(task.y), width: em(WIDTH), height: em(task.height) } },
+    { "data-bottleneck": isBottleneck, style: { "--x": em(left(task)), "--y": em(task.y), "--w": em(WIDTH), "--h": em(task.height) } },
     h("header", { style: { height: em(HEADER) } }, h("small", words), h("small", { title: spread }, spread)),
+    senders.size > 0 && h("small.muted.senders", `from ${[...senders].join(", ")}`),
     task.steps.map(row),
     h(
       "footer",

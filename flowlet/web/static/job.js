@@ -6,12 +6,12 @@ import { get } from "./client.js";
 import { configPage } from "./config.js";
 import { h } from "./dom.js";
 import { errorsPage, timelinePage } from "./events.js";
-import { download, FIGURE_COLUMNS, jobTiles, LOAD_TONES } from "./figures.js";
-import { count, percent, rate, seconds } from "./format.js";
+import { FIGURE_COLUMNS, jobTiles, LOAD_TONES, progress } from "./figures.js";
+import { compact, count, percent, rate, seconds } from "./format.js";
 import { graph } from "./graph.js";
 import { heading } from "./jobs.js";
-import { card, findings, legend, stepAddress, tab, table } from "./parts.js";
-import { charts, spanQuery } from "./span.js";
+import { card, findings, legend, stepAddress, stepLink, tab, table } from "./parts.js";
+import { address, charts, spanQuery } from "./view.js";
 import { stepPage } from "./step.js";
 import { workersPage } from "./workers.js";
 
@@ -28,16 +28,14 @@ export async function jobPage(id, page = "", stepId) {
   const job = await get(`jobs/${id}`);
   const [, render] = TABS.get(page) ?? TABS.get("");
   const body = await (page === "steps" && stepId ? stepPage(job, stepId) : render(job));
-  const link = (name) => {
-    const step = job.steps.find((step) => step.name === name);
-    return step ? h("a", { href: stepAddress(job, step) }, name) : name;
-  };
+  const errors = job.exceptions + job.dead_lettered + job.skipped;
+  const badge = (path) => path === "errors" && errors > 0 && [" ", h("span.pill.bad", compact(errors))];
   const paths = [...TABS].filter(([path]) => path !== "workers" || job.workers > 1);
-  const tabs = paths.map(([path, [label]]) => tab(label, `#/jobs/${job.id}/${path}`, path === page));
+  const tabs = paths.map(([path, [label]]) => tab([label, badge(path)], address(`jobs/${job.id}/${path}`), path === page));
   const content = [
     heading(job, h("h1", job.name)),
-    findings(job, link),
-    download(job),
+    progress(job),
+    findings(job, (name) => stepLink(job, name)),
     h("nav", { "aria-label": "Pages of the job" }, tabs),
     h("div.stack", { "data-key": `${id}/${page}/${stepId}` }, body),
   ];
@@ -58,7 +56,7 @@ async function overview(job) {
     jobTiles(job),
     graph(job),
     charts(
-      chart("Records", series.time_ms, { in: series.records_in, out: series.records_out }, rate),
+      chart("Records", series.time_ms, { in: series.records_in, out: series.delivered, ...(job.failed && { failed: series.failed }) }, rate, { tones: ["accent", "good", "bad"] }),
       chart("Backpressure", series.time_ms, { worst: series.backpressured }, percent, { top: 1, tones: ["bad"] }),
       chart("Watermark lag", series.time_ms, { greatest: series.watermark_lag_seconds }, seconds, { tones: ["other"] }),
     ),

@@ -1,14 +1,15 @@
 // Shows the page that the address names, and keeps it fresh.
 
 import { act } from "./actions.js";
-import { Refused, token } from "./client.js";
+import { exit, Refused, token } from "./client.js";
 import { update } from "./dom.js";
-import { moment } from "./format.js";
+import { capital, moment } from "./format.js";
+import { revealBottleneck } from "./graph.js";
 import { jobPage } from "./job.js";
 import { jobsPage } from "./jobs.js";
 import { card, empty, tab } from "./parts.js";
 import { processPage } from "./process.js";
-import { chooseSpan } from "./span.js";
+import { address, path } from "./view.js";
 
 const REFRESH_MS = 1000;
 const THEME = "flowlet theme";
@@ -18,7 +19,7 @@ const main = $("main");
 let timer;
 let latestRefresh = 0;
 let answeredAt = null;
-let shownAddress = null;
+let shownPath = null;
 
 function render(section, ...rest) {
   if (section === "process") return processPage();
@@ -27,45 +28,55 @@ function render(section, ...rest) {
 
 async function refresh() {
   clearTimeout(timer);
-  const [mine, address] = [++latestRefresh, location.hash];
-  const route = address.split("/").slice(1).map(encodeURIComponent);
+  const [mine, hash] = [++latestRefresh, location.hash];
+  const route = path().split("/").map(encodeURIComponent);
   const inProcess = route[0] === "process";
-  update($("#sections"), tab("Jobs", "#/", !inProcess), tab("Process", "#/process", inProcess));
+  update($("#sections"), tab("Jobs", address(""), !inProcess), tab("Process", address("process"), inProcess));
   const outcome = await render(...route).catch((error) => error);
-  if (mine !== latestRefresh || address !== location.hash) return;
+  if (mine !== latestRefresh || hash !== location.hash) return;
   const locked = outcome instanceof Refused && outcome.status === 401;
   $("#sign-in").hidden = !locked;
   $("#sign-out").hidden = locked || !token.get();
   if (locked) return askForToken();
-  if (outcome instanceof Refused) show({ title: "Error", content: card("This page cannot be shown", null, empty(outcome.message)) }, address);
+  if (outcome instanceof Refused) show({ title: "Error", content: card("This page cannot be shown", null, empty(outcome.message)) });
   else if (outcome instanceof Error) showOutage(outcome);
-  else show(outcome, address);
+  else show(outcome);
   if (!document.hidden) timer = setTimeout(refresh, REFRESH_MS);
 }
 
-function show({ title, content }, address) {
+function show({ title, content }) {
   answeredAt = Date.now();
   document.title = `${title} · flowlet`;
   const hadFocus = main.contains(document.activeElement);
   update(main, content);
   if (hadFocus && !main.contains(document.activeElement)) main.focus({ preventScroll: true });
-  if (address !== shownAddress) scrollTo(0, 0);
-  shownAddress = address;
-  setConnection("good", "Live");
+  if (path() !== shownPath) scrollTo(0, 0);
+  shownPath = path();
+  revealBottleneck();
+  if (exit) showExit();
+  else setConnection("good", "Live");
+  main.className = exit ? "exited" : "";
+}
+
+function showExit() {
+  const advice = exit === "finished" ? "" : " To start it again, run the same flowlet run command. With --stay-up, a worker keeps this page, and has Start.";
+  setConnection(exit === "failed" ? "bad" : "muted", capital(exit), `The job has ${exit}, and its worker has exited.${advice}`);
 }
 
 function showOutage(error) {
+  // A page that was drawn after its job's end is still true, unless the address has moved on.
+  main.classList.toggle("stale", !main.matches(".exited") || path() !== shownPath);
+  if (exit) return showExit();
   console.warn(error);
   const age = answeredAt ? ` What you see is from ${moment(answeredAt)}, and is not live.` : "";
   setConnection("bad", "Offline", `The server does not answer.${age} Trying again.`);
 }
 
 function setConnection(tone, word, outage = "") {
-  $("#connection").className = tone;
+  $("#connection").className = $("#outage").className = tone;
   update($("#connection"), new Text(word));
   update($("#outage"), new Text(outage));
   $("#outage").hidden = !outage;
-  main.classList.toggle("stale", Boolean(outage));
 }
 
 function askForToken() {
@@ -88,11 +99,9 @@ $("#sign-out").onclick = () => {
   token.forget();
   refresh();
 };
-main.onclick = async (event) => {
-  const button = event.target.closest("button");
-  if (!button) return;
-  await (button.dataset.span ? chooseSpan(button) : act(button));
-  refresh();
+main.onclick = (event) => {
+  const button = event.target.closest("[data-action]");
+  if (button) act(button, refresh);
 };
 
 const root = document.documentElement;

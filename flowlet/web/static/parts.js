@@ -2,17 +2,26 @@
 
 import { h } from "./dom.js";
 import { percent } from "./format.js";
+import { address } from "./view.js";
+
+export const ENDS = ["failed", "stopped", "finished"];
 
 const STATUS_TONES = {
   running: "good", completed: "good", finished: "accent", starting: "accent", under_way: "accent",
-  unhealthy: "warn", restarting: "warn", stopping: "warn", failed: "bad",
+  unhealthy: "warn", restarting: "warn", stopping: "warn", failed: "bad", killed: "bad",
 };
 
 export const empty = (text) => h("p.empty", text);
-export const pill = (status) => h(`span.pill.${STATUS_TONES[status] ?? "muted"}`, status.replace("_", " "));
+export const pill = (status, label = status.replace("_", " ")) => h(`span.pill.${STATUS_TONES[status] ?? "muted"}`, label);
 export const tab = (label, href, current) => h("a", { href, "aria-current": current && "page" }, label);
 export const legend = (tones) => h("ul.legend", Object.entries(tones).map(([label, tone]) => h(`li.${tone}`, label)));
-export const stepAddress = (job, step) => `#/jobs/${job.id}/steps/${step.id}`;
+export const stepAddress = (job, step) => address(`jobs/${job.id}/steps/${step.id}`);
+
+// The name of a step as a link, if the job has such a step.
+export function stepLink(job, name) {
+  const step = job.steps?.find((step) => step.name === name);
+  return step ? h("a", { href: stepAddress(job, step) }, name) : name;
+}
 
 export function card(title, aside, ...content) {
   return h("section.card", { "data-key": title }, h("header", h("h2", title), aside), content);
@@ -25,7 +34,7 @@ export function tiles(...all) {
 }
 
 export function facts(pairs) {
-  return h("dl.facts", pairs.map(([name, value]) => [h("dt", name), h("dd", value)]));
+  return h("dl.facts", pairs.map(([name, value]) => h("div", h("dt", name), h("dd", value))));
 }
 
 // `columns` maps each heading to the cell of a row. Those in `left` hold text, and the others figures.

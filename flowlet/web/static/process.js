@@ -5,7 +5,7 @@ import { get } from "./client.js";
 import { h } from "./dom.js";
 import { bytes, count, percent, plural, seconds } from "./format.js";
 import { empty, tiles } from "./parts.js";
-import { charts, spanQuery } from "./span.js";
+import { charts, spanQuery } from "./view.js";
 
 export async function processPage() {
   const { series, pid, python, flowlet, threads, tasks } = await get(`process${spanQuery()}`);

@@ -6,7 +6,7 @@ import { h } from "./dom.js";
 import { FIGURE_COLUMNS, LOAD_TONES } from "./figures.js";
 import { bytes, compact, count, eventTime, percent, plural, rate, seconds } from "./format.js";
 import { card, legend, stepAddress, table, tiles } from "./parts.js";
-import { charts, spanQuery } from "./span.js";
+import { charts, spanQuery } from "./view.js";
 
 const SPLIT_COLUMNS = {
   Split: ({ split }) => split || h("span.muted", "(unnamed)"),
