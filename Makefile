@@ -1,7 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
-PYTEST := pytest -n 2 --dist loadgroup
+BARE := .venv/bare
+INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --editable
+# One more than the cores of a small machine, since many tests wait for a server.
+PYTEST := pytest -n 3 --dist loadgroup
 
 # With it, each worker that a test or benchmark starts would compile flowlet again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -12,7 +15,13 @@ setup: $(READY)
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[dev]'
+	$(INSTALL) '.[dev]'
+	touch $@ $(BARE)
+
+# flowlet alone, without the development tools.
+$(BARE): pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(INSTALL) .
 	touch $@
 
 test: $(READY)
@@ -43,7 +52,7 @@ lint: $(READY)
 reference: $(READY)
 	$(BIN)/python -m tests.reference
 
-demo: $(READY)
+demo: $(BARE)
 	$(BIN)/python -m examples.flights.demo
 
 bench: $(READY)
