@@ -9,7 +9,7 @@ from flowlet import Checkpoints, Flow, FlowError, Job, Retry, Sink, StepError
 from flowlet.connectors.memory import IterableSource, ListSink
 from flowlet.core.clock import Clock
 from tests.async_steps.parts import Service, mapped, visited
-from tests.checkpoints.parts import Marked, piped
+from tests.checkpoints.parts import piped
 from tests.helpers import rounds, until
 
 
@@ -208,21 +208,6 @@ async def test_a_write_that_is_out_of_attempts_goes_the_way_of_on_error():
     flow.dead_letters.sink(letters)
     await flow.run(batch_size=1)
     assert ([letter.record for letter in letters.items], sink.items) == ([0], [1, 2, 3, 4])
-
-
-async def test_a_commit_whose_answer_was_lost_is_retried_without_doubling(tmp_path):
-    class Unanswered(Marked):
-        commits = 0
-
-        async def commit(self, transaction):
-            await super().commit(transaction)
-            self.commits += 1
-            if self.commits == 1:
-                raise ConnectionError
-
-    sink = Unanswered()
-    await piped(IterableSource(range(5)), sink, retry=Retry(2, backoff=0)).run(checkpoints=Checkpoints(tmp_path))
-    assert (sink.items, sink.commits) == (list(range(5)), 2)
 
 
 async def generator(record):

@@ -61,7 +61,7 @@ def kill_in_every_phase(audit, mode, random):
     return words
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", ["unaligned", "aligned", pytest.param("at_least_once", marks=pytest.mark.soak)])
 def test_kills_in_every_phase_and_at_random_keep_the_modes_guarantee(tmp_path, mode):
     random = Random(mode)
     audit = Audit(tmp_path, 20_000, random)

@@ -21,6 +21,8 @@ from tests.java import HOST, skip_unless_ci
 ROOT = Path(__file__).parents[2]
 # Ray notices a lost node in about three seconds, and not in fifteen.
 _SETTINGS = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 1000, "health_check_failure_threshold": 3}
+# This module needs the tests' libraries. The nodes do not inherit `sys.path`, and so do not get them.
+_BORROWING = f"import runpy, sys; sys.path += {sys.path!r}; runpy.run_module({__name__!r}, run_name='__main__')"
 
 
 def need_ray():
@@ -29,10 +31,14 @@ def need_ray():
 
 
 class RayCluster:
-    """The head has `cpus`. Drivers need `environment`, and the nodes also get what is in `os.environ` at the start."""
+    """The head has `cpus`. Drivers need `environment`, and the nodes also get what is in `os.environ` at the start.
 
-    def __init__(self, cpus):
+    `python` is that of another environment, for the nodes to run on.
+    """
+
+    def __init__(self, cpus, python=None):
         self._cpus = cpus
+        self._command = [sys.executable, "-m", __name__] if python is None else [python, "-c", _BORROWING]
 
     def __enter__(self):
         need_ray()
@@ -50,7 +56,7 @@ class RayCluster:
         }
         # In a session of its own, so that it lives to end the nodes when the tests are killed.
         self._process = subprocess.Popen(
-            [sys.executable, "-m", __name__],
+            self._command,
             cwd=ROOT,
             env=self.environment,
             stdin=subprocess.PIPE,

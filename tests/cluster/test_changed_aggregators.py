@@ -4,6 +4,8 @@ import os
 from functools import reduce
 from pathlib import Path
 
+import pytest
+
 from flowlet import Checkpoints, EventTime, Flow, agg, windows
 from flowlet.cluster import Cluster
 from flowlet.connectors.files import JsonLinesSink
@@ -32,6 +34,7 @@ def __getattr__(name):
 
 
 @needs_datasketches
+@pytest.mark.soak
 async def test_workers_give_what_one_sketch_gives_also_when_parts_come_and_go(tmp_path, monkeypatch):
     def cluster(name, allowed):
         (tmp_path / "allowed").write_text(str(allowed))

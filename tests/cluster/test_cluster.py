@@ -87,12 +87,13 @@ async def crash_with_records_for_worker_1(job, folder, count):
     await crash(job)
 
 
-@pytest.mark.parametrize(("workers", "state"), [(3, "state"), (2, None)])
+@pytest.mark.parametrize(("workers", "state"), [(3, "state"), pytest.param(2, None, marks=pytest.mark.soak)])
 async def test_every_step_gives_the_results_of_one_worker(folder, expected, workers, state):
     await finish(cluster("from_files", folder, workers, state))
     assert shop.output(folder) == expected
 
 
+@pytest.mark.soak
 async def test_state_follows_the_keys_up_and_down_and_back_into_one_process(folder, expected):
     for workers, count, end in [(3, 300, Cluster.stop), (2, 600, crash), (1, 900, Cluster.stop)]:
         allow(folder, count)
@@ -105,6 +106,7 @@ async def test_state_follows_the_keys_up_and_down_and_back_into_one_process(fold
     assert shop.output(folder) == expected
 
 
+@pytest.mark.soak
 async def test_a_savepoint_of_running_workers_starts_any_number(folder, expected):
     allow(folder, 500)
     periodic = Savepoints(folder / "periodic", every=0.2, keep=1)
@@ -164,6 +166,7 @@ async def test_without_restarts_a_kill_or_an_error_fails_the_job(folder):
         await shop.counts(folder).run(checkpoints=Checkpoints(folder / "state"))
 
 
+@pytest.mark.soak
 async def test_a_new_exchange_needs_a_clean_stop(folder):
     allow(folder, 400)
     async with cluster("counts", folder, 2) as job:
@@ -183,6 +186,7 @@ async def test_a_new_exchange_needs_a_clean_stop(folder):
     assert job.status == "finished" and shop.output(folder) == COUNTED
 
 
+@pytest.mark.soak
 async def test_a_start_that_one_worker_refuses_changes_nothing_in_the_others(folder):
     allow(folder, 24)
     async with cluster("counts", folder, 2):
@@ -194,6 +198,7 @@ async def test_a_start_that_one_worker_refuses_changes_nothing_in_the_others(fol
     assert shop.output(folder) == COUNTED
 
 
+@pytest.mark.soak
 async def test_dropping_every_step_reads_and_counts_again(folder):
     allow(folder, len(shop.ORDERS))
     for times, dropped in enumerate([(), ("orders", "key_by-1", "window", "map-1")], 1):
@@ -213,6 +218,7 @@ async def test_partial_results_on_their_way_are_not_given_to_another_aggregator(
         await finish(cluster("sums", folder, 2, drop_state=["window"]))
 
 
+@pytest.mark.soak
 async def test_an_older_copy_of_the_jobs_own_store_costs_no_state(folder):
     await finish(cluster("counts", folder, 2), Cluster.stop)
     shutil.copy(folder / "state/state.mdb", folder / "older")
@@ -289,6 +295,7 @@ async def crash_amid_the_second_file(folder):
     allow(folder, 1)
 
 
+@pytest.mark.soak
 async def test_a_worker_whose_source_had_ended_reads_new_files_at_the_next_start(folder):
     await crash_amid_the_second_file(folder)
     for name in "cdefgh":
@@ -297,6 +304,7 @@ async def test_a_worker_whose_source_had_ended_reads_new_files_at_the_next_start
     assert shop.output(folder) == [*"acdefgh", *["held"] * 200]
 
 
+@pytest.mark.soak
 async def test_one_worker_is_a_way_out_when_a_source_refuses_to_be_divided(folder):
     await crash_amid_the_second_file(folder)
     (folder / "follow").touch()

@@ -1,4 +1,4 @@
-"""The manifest in docs/ray.md, against the schema that KubeRay installs."""
+"""The manifest in docs/operations/ray.md, against the schema that KubeRay installs."""
 
 import json
 import os
@@ -16,7 +16,7 @@ from tests.java import CACHE, skip_unless_ci
 pytestmark = pytest.mark.soak
 
 OPERATOR = "github.com/ray-project/kuberay/ray-operator@v1.5.0"
-PAGE = Path(__file__).parents[2] / "docs" / "ray.md"
+PAGE = Path(__file__).parents[2] / "docs/operations/ray.md"
 
 
 def fetch_definition():

@@ -52,7 +52,8 @@ def cluster():
         yield cluster
 
 
-@pytest.mark.parametrize("marks", ["not soak", pytest.param("soak", marks=pytest.mark.soak)])
+@pytest.mark.soak
+@pytest.mark.parametrize("marks", ["not soak", "soak"])
 def test_the_launcher(cluster, marks):
     command = [sys.executable, "-m", "pytest", "-q", "--timeout=60", "-m", marks, "tests/cluster/ray_driver.py"]
     environment = cluster.environment | {"FLOWLET_TEST_RAY": cluster.address, "FLOWLET_TEST_CPUS": str(CPUS)}
@@ -130,4 +131,4 @@ def test_a_launch_removes_the_folders_that_nobody_holds_except_its_own(tmp_path)
 def test_a_missing_extra_says_what_to_install():
     code = "import sys; sys.modules['ray'] = None; import flowlet.cluster.ray"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert "MissingExtra: running on Ray needs an extra: pip install 'flowlet-dataflow[ray]'" in done.stderr
+    assert "MissingExtra: running on Ray needs the extra `ray`" in done.stderr

@@ -1,4 +1,4 @@
-"""What the file connectors store, as docs/format.md has it. What is expected here may never change."""
+"""What the file connectors store, as docs/internals/format.md has it. What is expected here may never change."""
 
 import gzip
 import pickle

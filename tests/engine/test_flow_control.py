@@ -4,11 +4,11 @@ from itertools import count
 
 import pytest
 
-from flowlet import Job, agg, windows
+from flowlet import Job, windows
 from flowlet.connectors.memory import IterableSource
 from flowlet.core.clock import Clock
 from flowlet.runtime.scheduler import Scheduler, Waker
-from tests.helpers import Gated, least_when_full, rounds
+from tests.helpers import Gated, Result, least_when_full, rounds
 
 from .flows import collect, driven, own_time, start
 
@@ -61,20 +61,6 @@ class Costly(Clock):
         return record
 
 
-class SlowResult(agg.Aggregator):
-    def __init__(self, work):
-        self.work = work
-
-    def create(self):
-        return 0
-
-    def add(self, accumulator, record):
-        return 1
-
-    def result(self, accumulator):
-        return self.work(accumulator)
-
-
 @pytest.mark.parametrize("slow", ["source", "chained map", "map", "parallel map", "firing"])
 async def test_slow_code_gets_small_slices(slow):
     clock = Costly()
@@ -84,7 +70,7 @@ async def test_slow_code_gets_small_slices(slow):
         "chained map": lambda: stream.map(clock.work),
         "map": lambda: stream.map(clock.work, chain="head"),
         "parallel map": lambda: stream.map(clock.work, parallelism=8),
-        "firing": lambda: stream.key_by(int).window(windows.Tumbling(60)).aggregate(SlowResult(clock.work)),
+        "firing": lambda: stream.key_by(int).window(windows.Tumbling(60)).aggregate(Result(lambda: clock.work(1))),
     }
     out = collect(steps[slow]())
     job = Job(flow)

@@ -7,12 +7,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from flowlet import FlowError, Job, agg, windows
+from flowlet import FlowError, Job, windows
 from flowlet.connectors.memory import ListSink
 from flowlet.core.heap import SteadyHeap
 from flowlet.core.sizer import Sizer
 from tests.checkpoints.parts import job_in
-from tests.helpers import Gated, crash, until
+from tests.helpers import Gated, Result, crash, until
 
 from .flows import collect, driven, own_time, start
 
@@ -41,20 +41,6 @@ class Maker:
 
     async def on_record(self, _, ctx):
         ctx.emit(self())
-
-
-class Result(agg.Aggregator):
-    def __init__(self, make):
-        self.make = make
-
-    def create(self):
-        return 0
-
-    def add(self, accumulator, record):
-        return 1
-
-    def result(self, accumulator):
-        return self.make()
 
 
 STREAMS = {

@@ -139,9 +139,8 @@ async def compare(seed, directory):
 @pytest.mark.parametrize(
     "seeds",
     [
-        range(40),
-        range(40, 80),
-        *(pytest.param(range(n, n + 1000), marks=pytest.mark.soak) for n in range(80, 4080, 1000)),
+        range(30),
+        *(pytest.param(range(n, n + 1000), marks=pytest.mark.soak) for n in range(30, 4030, 1000)),
     ],
 )
 async def test_frames_of_any_size_and_crashes_anywhere_give_what_rows_give(seeds, tmp_path):

@@ -265,4 +265,4 @@ def test_nothing_imports_polars_until_a_step_needs_it():
         rows.select("n")
     """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert done.stdout == "False\n" and "select needs Polars: pip install 'flowlet-dataflow[frames]'" in done.stderr
+    assert done.stdout == "False\n" and "select needs the extra `frames`" in done.stderr

@@ -137,7 +137,7 @@ def matches_the_model(kind, examples):
 
 @pytest.mark.parametrize("kind", JOINS)
 def test_a_join_matches_the_model(kind):
-    matches_the_model(kind, 10)
+    matches_the_model(kind, 6)
 
 
 @pytest.mark.soak

@@ -1,4 +1,9 @@
-"""Apache Kafka from its Maven artifacts, on 127.0.0.1. `make kafka` runs one node until it is interrupted."""
+"""Apache Kafka from its Maven artifacts, on 127.0.0.1. `make kafka` runs one node until it is interrupted.
+
+`make test` starts its own broker. Without Java or Maven it skips the Kafka tests, and with CI=true it fails.
+FLOWLET_TEST_KAFKA=host:port uses a running broker, and skips the tests that kill it or need SASL. `make soak` adds
+hundreds of kills, and clusters of three with unclean elections and a policy for new topics.
+"""
 
 from contextlib import ExitStack, contextmanager
 from pathlib import Path

@@ -1,6 +1,8 @@
 """A stand-in for the Confluent Schema Registry on 127.0.0.1. confluent-kafka's client talks to it too.
 
 Also short ways to write schemas, and a decoder and an encoder that need no broker.
+
+With FLOWLET_TEST_REGISTRY=URL, the tests of test_avro.py that inject no faults use a real registry instead.
 """
 
 import threading

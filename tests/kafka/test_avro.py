@@ -342,6 +342,6 @@ def test_a_wrong_option_is_refused_at_once(build, complaint):
 def test_importing_it_without_the_extra_says_what_to_install(monkeypatch):
     monkeypatch.delitem(sys.modules, avro.__name__)
     monkeypatch.setitem(sys.modules, "fastavro", None)
-    with pytest.raises(ImportError, match=r"needs fastavro: pip install 'flowlet-dataflow\[avro\]'") as caught:
+    with pytest.raises(ImportError, match=r"`avro`, since fastavro is missing") as caught:
         importlib.import_module(avro.__name__)
     assert isinstance(caught.value, FlowletError)

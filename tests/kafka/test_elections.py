@@ -100,6 +100,7 @@ async def check_readers(kafka, topic, whole, folder, fetching, cut_back):
 
 
 @pytest.mark.timeout(300)
+@pytest.mark.soak
 async def test_a_broker_that_lost_the_end_of_its_log(broker, kafka, tmp_path, fetching):
     topic, whole = await kafka.topic(), await kafka.topic()
     await kafka.write(topic, KEPT)

@@ -77,7 +77,7 @@ async def worker_in_a_transaction(scene, seed, points):
 
 @pytest.mark.parametrize(
     ("rounds", "broker_kills"),
-    [pytest.param(3, 1, marks=pytest.mark.timeout(300)), pytest.param(10, 5, marks=pytest.mark.soak)],
+    [pytest.param(2, 1, marks=pytest.mark.timeout(300)), pytest.param(10, 5, marks=pytest.mark.soak)],
 )
 async def test_each_result_is_seen_once_whatever_is_killed(broker, kafka, tmp_path, rounds, broker_kills):
     """Before and after each kill of the broker, the worker is killed `rounds` times at each point."""

@@ -18,6 +18,7 @@ def leftovers(before):
     return [task for task in asyncio.all_tasks() - before if not task.cancelling()]
 
 
+@pytest.mark.soak
 async def test_a_dead_broker_makes_jobs_unhealthy_and_they_stop_in_time_or_ride_it_out(broker, kafka, tmp_path):
     riding, stopping, eager, group = await kafka.topic(), await kafka.topic(), await kafka.topic(), unique("group")
     rider, rider_source = writing(kafka.address, riding, tmp_path / "rider")

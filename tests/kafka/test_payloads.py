@@ -49,7 +49,7 @@ async def test_a_record_too_deep_for_avro_follows_on_error(kafka):
 
 async def test_the_round_trip_in_the_docs_keeps_every_byte_and_the_place(kafka):
     page = {"Flow": Flow, "loads": loads}
-    exec(BLOCK.findall((ROOT / "docs" / "dead-letters.md").read_text())[-1][1], page)
+    exec(BLOCK.findall((ROOT / "docs/guides/dead-letters.md").read_text())[-1][1], page)
     orders, dead, euros = await kafka.topic(), await kafka.topic(), ListSink()
     values = [b'{"cents": 250}', b"\xff\\xff\0", b'{ "cents": "1.10" }', None]
     await kafka.write(orders, values, key=lambda _: b"\xfe", headers=[("trace", b"\xfd"), ("trace", None)])
@@ -66,7 +66,9 @@ async def test_the_round_trip_in_the_docs_keeps_every_byte_and_the_place(kafka):
 
 async def test_the_ways_in_the_docs_to_copy_long_decimals_keep_every_digit(kafka):
     page = {"brokers": kafka.address, "KafkaSource": KafkaSource, "KafkaSink": KafkaSink}
-    [block] = [code for _, code, _ in BLOCK.findall((ROOT / "docs" / "kafka.md").read_text()) if "float_hook" in code]
+    [block] = [
+        code for _, code, _ in BLOCK.findall((ROOT / "docs/connectors/kafka.md").read_text()) if "float_hook" in code
+    ]
     exec(block, page)
     origin, value = await kafka.topic(), b'{"id":123456789012345678901234567890,"price":0.12345678901234567890120}'
     await kafka.write(origin, [value])

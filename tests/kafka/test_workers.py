@@ -7,13 +7,13 @@ from datetime import UTC, datetime
 
 import pytest
 
-from flowlet import ConnectorError, StepError
+from flowlet import ConnectorError
 from flowlet.connectors.kafka import KafkaSink, KafkaSource
 from tests.helpers import until
 from tests.kafka.flows import ON_ONE_BROKER, WATCHFUL
 from tests.kafka.outsider import unique
 from tests.kafka.test_markers import HeldCommit
-from tests.shares import Share, divided, in_worker, rescaled
+from tests.shares import Share, divided, in_worker, rescaled, take_over_from_two_workers
 from tests.sql.targets import published, write_all, writing
 
 pytestmark = ON_ONE_BROKER
@@ -145,18 +145,11 @@ async def test_sinks_create_the_marker_topic_together_and_do_not_fence_each_othe
 
 
 async def test_take_over_lists_a_marker_for_each_worker(kafka, tmp_path):
-    topic, take_over = await kafka.topic(), False
+    topic = await kafka.topic()
 
-    async def write(number, state):
+    async def write(number, state, take_over):
         sink = in_worker(number, KafkaSink(kafka.address, topic, take_over=take_over))
         await write_all(sink, [number], tmp_path / f"{state}{number}")
 
-    for number in (0, 1):
-        await write(number, "old")
-    for number in (0, 1):
-        with pytest.raises(StepError, match="another state directory") as refused:
-            await write(number, "new")
-        take_over = re.search(r"take_over='(.+)'", str(refused.value))[1]
-    for number in (0, 1):
-        await write(number, "new")
+    await take_over_from_two_workers(write, "another state directory")
     assert await kafka.values(topic) == [0, 1, 0, 1]

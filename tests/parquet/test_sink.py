@@ -13,7 +13,7 @@ import pytest
 from flowlet import Checkpoints, FlowError, Job, StepError
 from flowlet.connectors.memory import ListSink
 from flowlet.connectors.parquet import ParquetSink, ParquetSource
-from flowlet.remote.bucket import Folder
+from flowlet.remote.folder import Folder
 from flowlet.store.base import RemoteFailure
 from flowlet.testing import check_sink
 from tests.helpers import crash, until
@@ -228,7 +228,7 @@ def test_bad_arguments(options, words):
 def test_without_the_extra():
     code = "import sys; sys.modules['polars'] = None; import flowlet.connectors.parquet"
     error = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
-    assert "needs polars: pip install 'flowlet-dataflow[frames]'" in error
+    assert "`frames`, since polars is missing" in error
 
 
 async def test_the_source_reads_what_the_sink_wrote(tmp_path):

@@ -9,7 +9,7 @@ import pytest
 
 from flowlet import Checkpoints, Job, StepError
 from flowlet.cluster import Cluster
-from flowlet.remote.bucket import Folder
+from flowlet.remote.folder import Folder
 from tests.checkpoints.killing import live
 from tests.helpers import until
 from tests.remote.conftest import minio, s3  # noqa: F401

@@ -184,5 +184,5 @@ def test_wrong_arguments_are_refused(monkeypatch):
     with pytest.raises(FlowError, match="type must be"):
         ParquetSource("a", type=int)
     monkeypatch.setitem(sys.modules, "pyarrow", None)
-    with pytest.raises(ImportError, match=r"needs pyarrow: pip install 'flowlet-dataflow\[frames\]'"):
+    with pytest.raises(ImportError, match=r"`frames`, since pyarrow is missing"):
         ParquetSource("a")

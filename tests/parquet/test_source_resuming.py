@@ -234,6 +234,7 @@ flow.source(ParquetSource({lake!r})).map_async(slowly, concurrency=2).sink(JsonL
 """
 
 
+@pytest.mark.soak
 async def test_the_number_of_workers_changes_in_the_middle_of_files(tmp_path):
     lake, out, job, count = tmp_path / "lake", tmp_path / "out.jsonl", tmp_path / "slow_job.py", 0
     for number in range(3):

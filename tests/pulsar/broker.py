@@ -1,4 +1,10 @@
-"""Apache Pulsar standalone from its Maven artifacts, on 127.0.0.1. As a program it runs until it is interrupted."""
+"""Apache Pulsar standalone from its Maven artifacts, on 127.0.0.1. As a program it runs until it is interrupted.
+
+`.venv/bin/python -m tests.pulsar.broker` runs it with deduplication on and no topics, and prints its two addresses.
+`make test` starts its own broker. Without Java or Maven it skips the Pulsar tests, and with CI=true it fails.
+`make soak` adds a hundred kills of a worker, kills of the broker, minutes between two chunks, and brokers with
+authentication, transactions, a TTL and a quota.
+"""
 
 from pathlib import Path
 

@@ -34,6 +34,7 @@ async def left_with_one_chunk(server):
     assert sink.items == [*[1] * 15, LARGE, 3]
 
 
+@pytest.mark.soak
 async def test_a_message_in_chunks_is_read_once_and_its_chunks_are_kept_while_the_job_stands_at_it(server, tmp_path):
     topic = server.topic()
     for value in (b"1", bytes(LARGE), b"333"):

@@ -1,17 +1,16 @@
 """The source and the sink, each divided among workers."""
 
 import asyncio
-import re
 from contextlib import AsyncExitStack
 
 import pytest
 
-from flowlet import Checkpoints, StepError
+from flowlet import Checkpoints
 from flowlet.cluster import Cluster
 from tests.helpers import crash, until
 from tests.kafka.flows import published
 from tests.pulsar.flows import NO_CHUNKS, ON_ONE_BROKER, WATCHFUL, sink_to, source_of, write_all, writing
-from tests.shares import divided, in_worker, rescaled
+from tests.shares import divided, in_worker, rescaled, take_over_from_two_workers
 
 pytestmark = ON_ONE_BROKER
 
@@ -82,20 +81,13 @@ async def test_each_sink_numbers_its_batches_under_a_name_of_its_own(server, tmp
 
 
 async def test_take_over_lists_the_ids_of_each_worker(server, tmp_path):
-    topic, take_over = server.topic(), False
+    topic = server.topic()
 
-    async def write(number, state):
+    async def write(number, state, take_over):
         sink = in_worker(number, sink_to(server, topic, take_over=take_over, config={"batching_max_messages": 1}))
         await write_all(sink, tmp_path / f"{state}{number}", [number] * (number + 1))
 
-    for number in (0, 1):
-        await write(number, "old")
-    for number in (0, 1):
-        with pytest.raises(StepError, match="was the state wiped") as refused:
-            await write(number, "new")
-        take_over = re.search(r"take_over='(.+)'", str(refused.value))[1]
-    for number in (0, 1):
-        await write(number, "new")
+    await take_over_from_two_workers(write, "was the state wiped")
     assert await server.values(topic) == [0, 1, 1] * 2
 
 

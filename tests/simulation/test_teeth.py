@@ -161,20 +161,20 @@ def deletions_not_uploaded(encode, cleared, values):
 
 
 CAUGHT_SOON = [
-    (Task, "hold_clock", downtime_overtakes_recovered_records),
-    (InputLog, "take", extension_lacks_a_batch),
     (PendingCheckpoint, "_encode_channel", dropped_in_flight_batch),
-    (Journal, "append_deletions", lost_deletion),
     (Committer, "seal", early_commit),
     (Reader, "snapshot", position_ahead_of_its_batch),
     (_Transaction, "is_published", republished_output),
     (LmdbStore, "write", changes_forgotten_by_a_failed_write),
     (Acknowledger, "seal", early_acknowledgement),
-    (Channel, "consume", lost_wake_up),
     (MapAsync, "unfinished", running_calls_not_stored),
     (MapAsync, "_pass_watermark", watermark_overtakes_calls),
 ]
 CAUGHT_SLOWLY = [
+    (Channel, "consume", lost_wake_up),
+    (Journal, "append_deletions", lost_deletion),
+    (InputLog, "take", extension_lacks_a_batch),
+    (Task, "hold_clock", downtime_overtakes_recovered_records),
     (StampIngestionTime, "_time_of", stamped_at_the_restart),
     (BarrierAligner, "expect", barriers_not_aligned),
     (KeyedState, "resume_scans", firing_starts_over_after_a_crash),
@@ -183,11 +183,11 @@ CAUGHT_SLOWLY = [
 REMOTE_CAUGHT_SOON = [
     (Coordinator, "_write", release_before_upload),
     (RemoteLog, "collect", claims_get_collected),
-    (start, "claim", no_listing_after_a_claim),
-    (RemoteLog, "settle", own_try_taken_for_another_owner),
     (layout, "encode_changes", deletions_not_uploaded),
 ]
 REMOTE_CAUGHT_SLOWLY = [
+    (RemoteLog, "settle", own_try_taken_for_another_owner),
+    (start, "claim", no_listing_after_a_claim),
     (start, "claim", claim_in_a_collected_place_counts),
     (RemoteLog, "settle", segment_in_doubt_forgotten),
     (Supervisor, "_upload_before_restart", restart_without_upload),

@@ -1,4 +1,9 @@
-"""A PostgreSQL of the tests' own on 127.0.0.1, and a relay to it that can fail as networks do."""
+"""A PostgreSQL of the tests' own on 127.0.0.1, and a relay to it that can fail as networks do.
+
+`make test` starts its own PostgreSQL and PgBouncer (`apt-get install postgresql pgbouncer`). Without them it skips
+those tests, and with CI=true it fails. `make soak` adds hundreds of kills, and runs the tests that both databases share
+through PgBouncer too.
+"""
 
 import asyncio
 import os

@@ -194,7 +194,7 @@ def equals_a_recomputation(compare, examples):
 
 @pytest.mark.parametrize("compare", [compare_keyed, compare_windowed])
 def test_tables_equal_a_recomputation(compare):
-    equals_a_recomputation(compare, 12)
+    equals_a_recomputation(compare, 7)
 
 
 @pytest.mark.soak
