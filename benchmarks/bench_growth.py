@@ -1,6 +1,9 @@
-"""Ten times the size, along each dimension: the CPU that it takes, and the heap against the rule in docs/state.md.
+"""Ten times the size, along each dimension: the CPU that it takes, and the heap against the rule for memory.
 
 GROWTH_PARTS chooses among the functions of growth.py. A run that passes its memory cap fails.
+
+Both sizes of a row are on the same side of two steps in cost: state that leaves memory, and a job that lasts until its
+first checkpoint. A pair of sizes that crosses either can take 17 to 33 times the CPU.
 """
 
 import asyncio

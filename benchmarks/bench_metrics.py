@@ -6,6 +6,8 @@ and the stopwatch readings that size its slices.
 
 A difference of a percent is less than the noise between two runs. So the last column measures the cost within
 one run: the CPU time of sampling, reporting and scraping, plus the number of bookings times the cost of one.
+
+REPORT_EVERY is the reporters' interval in seconds, and EVENTS sizes the input.
 """
 
 import asyncio

@@ -1,4 +1,8 @@
-"""An embedded job against a plain loop, reading and parsing included: on dicts, on Structs and on frames."""
+"""An embedded job against a plain loop, reading and parsing included: on dicts, on Structs and on frames.
+
+Unlike in the race, the collector keeps Python's own settings. WORKLOADS chooses among the five, and EVENTS sizes the
+input. All five take about ten minutes.
+"""
 
 import os
 

@@ -1,4 +1,4 @@
-"""Writes docs/reference.md from the public names and their docstrings: python -m tests.reference"""
+"""Writes docs/reference/api.md from the public names and their docstrings: python -m tests.reference"""
 
 import dataclasses
 import enum
@@ -13,13 +13,14 @@ from flowlet.api.joins import JoinedStream
 from flowlet.api.table import GroupedTable
 from tests.test_exports import EXPORTS
 
-PAGE = Path(__file__).parent.parent / "docs" / "reference.md"
+PAGE = Path(__file__).parent.parent / "docs/reference/api.md"
 INTRODUCTION = """\
 # API reference
 
-Every public name, from its docstring. Anything else is private. A duration is a `timedelta` or a number of seconds,
+Every public name, with the first paragraph of its docstring. `help(name)` has the rest, such as rare options and
+cases. Anything else is private. A duration is a `timedelta` or a number of seconds,
 a name that ends in `_ms` holds epoch milliseconds, and a path is a `str` or a `Path`. A step's `**options` are
-[`name`, `on_error`, `parallelism` and `chain`](streams.md#options).
+[`name`, `on_error`, `parallelism` and `chain`](../guides/streams.md).
 """
 
 
@@ -28,7 +29,7 @@ def summary(thing):
     text = vars(thing).get("__doc__") if inspect.isclass(thing) else thing.__doc__
     if not text or text.startswith(f"{getattr(thing, '__name__', '')}("):
         return ""
-    return " ".join(text.strip().split("\n\n")[0].split()).replace("|", "\\|")
+    return " ".join(text.strip().split("\n\n")[0].split())
 
 
 class _Shown(str):
@@ -115,8 +116,8 @@ def page():
     sections = [(module.__name__, rows(module, public)) for module in modules]
     sections.insert(1, ("What other steps return", returned_rows(public)))
     for title, section in sections:
-        lines += [f"## {title}\n", "| name | meaning |", "| --- | --- |"]
-        lines += [f"| {name} | {text} |" for name, text in section]
+        lines.append(f"## {title}\n")
+        lines += [f"{'' if name.startswith('**') else '  '}- {name} {text}".rstrip() for name, text in section]
         lines.append("")
     return "\n".join(lines)
 

@@ -14,12 +14,18 @@ from tests.pulsar_client import need_pulsar_client
 from tests.sketch_library import needs_datasketches
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(
     r"^```python(?P<no_run> no-run)?\n(?P<code>.*?)^```\n(?:\s*^```text\n# prints\n(?P<printed>.*?)^```)?", re.M | re.S
 )
+
+
+def name_of(page):
+    return str(page.relative_to(ROOT))
+
+
 WITH_CODE = [
-    pytest.param(page, id=page.name, marks=[needs_datasketches] if page.stem == "aggregators" else [])
+    pytest.param(page, id=name_of(page), marks=[needs_datasketches] if page.stem == "aggregators" else [])
     for page in PAGES
     if BLOCK.search(page.read_text())
 ]
@@ -45,7 +51,7 @@ async def test_code_blocks_run_and_print_what_the_page_says(page, tmp_path, monk
         assert block["printed"] in (None, printed), f"the block after line {len(lines_before)} printed:\n{printed}"
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links_lead_to_files_and_headings_that_exist(page):
     prose = re.sub(r"```.*?```|`.*?`", "", page.read_text(), flags=re.S)
     for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
@@ -62,3 +68,9 @@ def anchors_of(page):
 def test_the_api_reference_is_what_make_reference_writes():
     need_pulsar_client()
     assert reference.PAGE.read_text() == reference.page()
+
+
+def test_the_index_links_to_every_page():
+    index = ROOT / "docs" / "README.md"
+    linked = {(index.parent / file).resolve() for file in re.findall(r"\]\(([^)#]+)", index.read_text())}
+    assert {page.resolve() for page in index.parent.rglob("*.md") if page != index} <= linked

@@ -104,9 +104,9 @@ def tables():
 
 
 @main.command()
-@click.argument("path", type=click.Path(dir_okay=False, path_type=Path), default=ROOT / "docs" / "race.svg")
+@click.argument("path", type=click.Path(dir_okay=False, path_type=Path), default=ROOT / "docs/pictures/race.svg")
 def chart(path):
-    """Draws the stored measurements to PATH, or to docs/race.svg."""
+    """Draws the stored measurements to PATH, or to docs/pictures/race.svg."""
     path.write_text(draw(results.Results()))
 
 
