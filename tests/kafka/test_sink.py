@@ -178,10 +178,13 @@ async def test_a_limit_lowered_under_stored_output_holds_it_up_and_loses_nothing
 async def test_refused_output_does_not_hold_up_other_readers_while_it_waits(kafka, tmp_path, monkeypatch):
     topic, mended = await kafka.topic(), asyncio.Event()
     monkeypatch.setattr(Refusal, "back_off", lambda *_: mended.wait())
-    job, source = writing(kafka.address, topic, tmp_path, config={"transaction_timeout_ms": 600_000})
+    # A periodic checkpoint could fall between the records, and publish the first ones on their own.
+    job, source = writing(kafka.address, topic, tmp_path, interval=None, config={"transaction_timeout_ms": 600_000})
     async with job:
         await kafka.configure(topic, "max.message.bytes", 3000)
         source.add(*range(10), "x" * (300 << 10))
+        await until(lambda: job.metrics().steps["out"].records_in == 11)
+        await job.checkpoint()
         await until(lambda: "max.message.bytes" in job.problems.get("out", ""))
         await kafka.write(topic, ["another producer's"])
         assert await kafka.values(topic) == ["another producer's"]
