@@ -53,6 +53,7 @@ async def test_records_are_stored_as_they_were_sent_and_count_once_after_a_crash
     shop = Shop(tmp_path / ("empty" if remote else "state"), lambda stream: stream.map(double), keeping=keeping)
     async with shop.job:
         assert (await shop.total(), await shop.ask(2)) == (8, 6)
+        await at_rest(shop.job)  # The answer does not wait for the other branches.
         assert (await shop.job.checkpoint()).in_flight_records == 0
 
 
