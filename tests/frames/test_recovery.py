@@ -38,7 +38,7 @@ def open_sink():
 
 
 async def test_a_stuck_sink_stops_the_source_and_its_frames_outlive_a_crash(tmp_path):
-    assert 0 < (await stuck(tmp_path)).steps["out"].queued < 32 * 25
+    assert 100 < (await stuck(tmp_path)).steps["out"].queued < 32 * 25
     await finish(job_in(tmp_path, selecting(sink := open_sink(), "a", on_error="dead_letter")))
     assert sink.items == [{"a": number} for number in range(5000)]
 
