@@ -104,6 +104,10 @@ class Checkpoints:
             _require_a_millisecond(self.interval, "Checkpoints' interval")
 
 
+def directory_of(options: Checkpoints) -> Path:
+    return require_path(options.directory, "Checkpoints")
+
+
 def require_path(path: object, what: str) -> Path:
     if not isinstance(path, str | Path) or not path:
         raise FlowError(f"{what} needs the path of a directory, not {brief(path)}")

@@ -4,7 +4,7 @@ from contextlib import AsyncExitStack
 from pathlib import Path
 
 from flowlet.checkpoint.manifest import Layout, read_manifest
-from flowlet.checkpoint.options import Checkpoints, require_path
+from flowlet.checkpoint.options import Checkpoints, directory_of
 from flowlet.checkpoint.redistribution import settled
 from flowlet.checkpoint.savepoints import write_savepoint
 from flowlet.core.errors import CheckpointError, StateError
@@ -19,7 +19,7 @@ from .stores import images_of, write_merged
 
 async def save_stored(options: Checkpoints, store_id: str | None, path: Path, log: Log) -> set[str]:
     """Returns the steps that could not be compacted."""
-    directory = require_path(options.directory, "Checkpoints")
+    directory = directory_of(options)
     remote = None if options.remote is None else Url(options.remote)
     failures: dict[str, StateError] = {}
     while True:

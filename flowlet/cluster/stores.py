@@ -16,7 +16,7 @@ from uuid import uuid4
 import orjson
 
 from flowlet.checkpoint.manifest import Layout, Manifest, encode_manifest, first_manifest, read_manifest
-from flowlet.checkpoint.options import Checkpoints, require_path
+from flowlet.checkpoint.options import Checkpoints, directory_of
 from flowlet.checkpoint.redistribution import Redistribution
 from flowlet.checkpoint.savepoints import write_savepoint
 from flowlet.core.log import Log
@@ -67,7 +67,7 @@ def options_of(options: Checkpoints, layout: Layout, worker: int) -> Checkpoints
     """A worker never starts from nothing: it would read again what the job has read."""
     folder = folder_of(layout, worker)
     remote = None if options.remote is None else f"{options.remote}/{folder}"
-    directory = require_path(options.directory, "Checkpoints") / folder
+    directory = directory_of(options) / folder
     # Its last process may still be on its way out.
     return replace(options, directory=directory, remote=remote, savepoints=None, must_exist=True, lock_timeout=10)
 
@@ -111,7 +111,7 @@ class Stores:
     def __init__(self, root: Store, options: Checkpoints, drop_state: Collection[str], log: Log) -> None:
         self.root = root
         self.drop_state = sorted(drop_state)
-        self.directory = require_path(options.directory, "Checkpoints")
+        self.directory = directory_of(options)
         self.remote = None if options.remote is None else Url(options.remote)
         self._log = log
 

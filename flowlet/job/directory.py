@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from flowlet.checkpoint.manifest import encode_manifest, first_manifest, read_manifest
-from flowlet.checkpoint.options import Checkpoints, require_path, require_place
+from flowlet.checkpoint.options import Checkpoints, directory_of, require_place
 from flowlet.core.errors import StateError
 from flowlet.core.log import Log
 from flowlet.core.threads import run_blocking
@@ -34,7 +34,7 @@ class NoState(StateError):
 async def open_store(flow: str, settings: JobSettings, counters: RemoteCounters, log: Log) -> AsyncIterator[Store]:
     options = settings.checkpoints
     assert options is not None
-    directory = require_path(options.directory, "Checkpoints")
+    directory = directory_of(options)
     timeout = to_seconds(options.lock_timeout, "lock_timeout")
     # A shared job holds the lock around this.
     async with nullcontext() if settings.shared else lock_directory(directory, timeout, _Standby(directory, log).wait):

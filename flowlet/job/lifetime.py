@@ -12,7 +12,7 @@ from typing import Any
 import anyio
 
 from flowlet.checkpoint.history import CheckpointInfo
-from flowlet.checkpoint.options import Checkpoints, require_path, require_place
+from flowlet.checkpoint.options import Checkpoints, directory_of, require_place
 from flowlet.checkpoint.savepoints import report_savepoint
 from flowlet.core.conditions import Conditions
 from flowlet.core.connector import Connector, learn_settings
@@ -107,7 +107,7 @@ class Lifetime(ABC):
     def storing_timeline(self, outcome: Callable[[], JobStatus]) -> AbstractContextManager[None]:
         if (options := self.settings.checkpoints) is None:
             return nullcontext()
-        return self.observer.timeline.stored_in(require_path(options.directory, "Checkpoints"), outcome)
+        return self.observer.timeline.stored_in(directory_of(options), outcome)
 
     def on_begin(self) -> None:
         """The job is entered, perhaps once more."""
@@ -132,7 +132,7 @@ class Lifetime(ABC):
         """Without checkpoints, a job starts afresh. Once its directory has been emptied, only a start can tell."""
         if (options := self.settings.checkpoints) is None or self._status is not JobStatus.FINISHED:
             return False
-        return (require_path(options.directory, "Checkpoints") / FILE_NAME).exists()
+        return (directory_of(options) / FILE_NAME).exists()
 
     def process(self) -> ProcessFacts:
         return process_facts()
@@ -152,7 +152,7 @@ class Lifetime(ABC):
         return diagnose(self.observer)
 
     async def savepoint(self, path: str | Path) -> None:
-        directory = require_path(self.require_checkpoints().directory, "Checkpoints")
+        directory = directory_of(self.require_checkpoints())
         place = require_place(path, "savepoint")
         with self.observer.timeline.saving(place):
             report_savepoint(self.log, place, await savepoints.save(place, self.write_savepoint, directory, self.log))

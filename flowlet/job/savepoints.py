@@ -9,7 +9,7 @@ from pathlib import Path
 
 from flowlet.checkpoint import savepoints
 from flowlet.checkpoint.manifest import read_manifest
-from flowlet.checkpoint.options import Checkpoints, require_path
+from flowlet.checkpoint.options import Checkpoints, directory_of
 from flowlet.core.errors import CheckpointError, StateError
 from flowlet.core.log import Log
 from flowlet.core.options import Place
@@ -49,7 +49,7 @@ def _failing_the_savepoint() -> Iterator[None]:
 @asynccontextmanager
 async def last_checkpoint(options: Checkpoints, store_id: str | None, log: Log) -> AsyncIterator[StoreImage]:
     """Of a job that is not running, and had this store if any."""
-    source = directory = require_path(options.directory, "Checkpoints")
+    source = directory = directory_of(options)
     async with AsyncExitStack() as stack:
         if options.remote is not None:  # The directory may be outdated.
             from flowlet.remote import copies

@@ -9,7 +9,7 @@ import anyio
 
 from flowlet.checkpoint.coordinator import Coordinator
 from flowlet.checkpoint.manifest import at_rest, read_manifest
-from flowlet.checkpoint.options import Checkpoints, require_path, require_place
+from flowlet.checkpoint.options import Checkpoints, directory_of, require_place
 from flowlet.checkpoint.savepoints import last_taken_ms, periodic_name, report_savepoint, write_savepoint
 from flowlet.core.clock import Clock
 from flowlet.core.errors import CheckpointError
@@ -120,7 +120,7 @@ async def take_periodic(
                 log.error("a periodic savepoint failed: %s", error)
 
     folder, every_ms = require_place(periodic.directory, "Savepoints"), to_ms(periodic.every, "every")
-    directory, last_ms = require_path(options.directory, "Checkpoints"), clock.now_ms()
+    directory, last_ms = directory_of(options), clock.now_ms()
     with logging_failure():
         last_ms = last_taken_ms(await savepoints.periodic(folder), last_ms)
     while True:

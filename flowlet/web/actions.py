@@ -55,12 +55,12 @@ class Actions:
         fitting = [action for action in FIELDS if job.status in _STATUSES[action]]
         obstacles = {action: refusal or self._obstacle(job, action) for action in fitting}
         # No token would help. It is still not refused: a program may start a job without knowing that it has finished.
-        if job.finished_for_good:
+        if finished := job.finished_for_good:
             obstacles["start"] = _finished_for_good(job)
         return {
             "actions": [action for action, obstacle in obstacles.items() if obstacle is None],
             "unavailable": {action: OwnWords(obstacle) for action, obstacle in obstacles.items() if obstacle},
-            "finished_for_good": job.finished_for_good,
+            "finished_for_good": finished,
             "exits": self._exits,
         }
 

@@ -12,7 +12,7 @@ from typing import Any
 import anyio
 
 from flowlet.checkpoint.history import CheckpointInfo
-from flowlet.checkpoint.options import require_path, require_place
+from flowlet.checkpoint.options import directory_of, require_place
 from flowlet.core.peer import Unreachable
 from flowlet.core.status import Finding, JobStatus
 from flowlet.core.times import Duration, to_seconds
@@ -155,7 +155,7 @@ class SharedJob(Lifetime):
         for intake in self._steps.inboxes.values():
             intake.require_free()
         self._has_followed, self._mirror = False, Mirror(())
-        self.link.directory = require_path(self.require_checkpoints().directory, "Checkpoints")
+        self.link.directory = directory_of(self.require_checkpoints())
         self.link.open()
         for name, intake in self._steps.inboxes.items():
             intake.forward(InboxForwarder(self.link, name, self._steps.replies))
